@@ -2,25 +2,40 @@
 
 from collections import defaultdict
 from collections.abc import Callable, Iterable, Mapping, Sequence
+from operator import attrgetter
+from typing import TypeVar
 
 from axfuse.graph.origin import inheriting
 from axfuse.graph.tensor import Tensor, with_inputs
 
+Node = TypeVar("Node")
+
+
+def post_order(
+    roots: Iterable[Node], sources: Callable[[Node], Iterable[Node]], known: Iterable[Node] = ()
+) -> list[Node]:
+    """Everything under `roots`, once, after its sources. The walk stops short of what is `known`."""
+    ordered: list[Node] = []
+    seen = set(known)
+    path: list[Node] = []
+    pending = [iter(roots)]
+    while pending:
+        for node in pending[-1]:
+            if node not in seen:
+                seen.add(node)
+                path.append(node)
+                pending.append(iter(sources(node)))
+                break
+        else:
+            pending.pop()
+            if path:
+                ordered.append(path.pop())
+    return ordered
+
 
 def in_order(roots: Iterable[Tensor], known: Iterable[Tensor] = ()) -> list[Tensor]:
     """Every node under `roots`, once, after its inputs. The walk stops short of the nodes in `known`."""
-    ordered: list[Tensor] = []
-    seen = set(known)
-    stack = [(root, False) for root in reversed(list(roots))]
-    while stack:
-        node, expanded = stack.pop()
-        if expanded:
-            ordered.append(node)
-        elif node not in seen:
-            seen.add(node)
-            stack.append((node, True))
-            stack.extend((source, False) for source in reversed(node.inputs))
-    return ordered
+    return post_order(roots, attrgetter("inputs"), known)
 
 
 def readers(nodes: Iterable[Tensor]) -> dict[Tensor, list[Tensor]]:

@@ -6,25 +6,24 @@ import heapq
 from collections import defaultdict
 from collections.abc import Sequence
 
-import networkx as nx
-
 from axfuse.graph.tensor import Tensor, count
+from axfuse.graph.walk import post_order
 from axfuse.passes.groups import Group
 
 
-def kernel_graph(groups: Sequence[Group]) -> nx.DiGraph:
-    """Kernels by position, with an edge from each to those that read its results."""
+def _sources(groups: Sequence[Group]) -> list[list[int]]:
+    """For each kernel, the positions of those whose results it reads."""
     made_by = {tensor: number for number, group in enumerate(groups) for tensor in group.outputs}
-    graph = nx.DiGraph()
-    graph.add_nodes_from(range(len(groups)))
-    graph.add_edges_from((made_by[x], n) for n, group in enumerate(groups) for x in group.inputs if x in made_by)
-    return graph
+    return [list(dict.fromkeys(made_by[x] for x in group.inputs if x in made_by)) for group in groups]
 
 
 def schedule(groups: Sequence[Group], roots: Sequence[Tensor]) -> list[Group]:
     """Go depth first, but run a kernel as soon as it is ready if that frees no less than it takes."""
-    groups = [groups[number] for number in _shallowest_first(kernel_graph(groups))]
-    graph = kernel_graph(groups)
+    groups = [groups[number] for number in _shallowest_first(_sources(groups))]
+    sources, followers = _sources(groups), defaultdict(set)
+    for number, needed in enumerate(sources):
+        for source in needed:
+            followers[source].add(number)
     inputs = [group.inputs for group in groups]
     temporary = {tensor for group in groups for tensor in group.outputs} - set(roots)
     unread: dict[Tensor, set[int]] = defaultdict(set)
@@ -36,7 +35,7 @@ def schedule(groups: Sequence[Group], roots: Sequence[Tensor]) -> list[Group]:
         freed = sum(_bytes(x) / len(unread[x]) for x in inputs[number] if x in temporary)
         return freed > 0 and freed >= sum(_bytes(x) for x in groups[number].outputs if x in temporary)
 
-    waiting = dict(graph.in_degree)
+    waiting = {number: len(needed) for number, needed in enumerate(sources)}
     ready = [(1, number) for number, degree in waiting.items() if not degree]
     ordered: dict[int, Group] = {}
     while ready:
@@ -44,7 +43,7 @@ def schedule(groups: Sequence[Group], roots: Sequence[Tensor]) -> list[Group]:
         if number in ordered:
             continue
         ordered[number] = groups[number]
-        affected = set(graph.successors(number))
+        affected = followers.pop(number, set())
         for follower in affected:
             waiting[follower] -= 1
         for tensor in temporary.intersection(inputs[number]):
@@ -56,20 +55,17 @@ def schedule(groups: Sequence[Group], roots: Sequence[Tensor]) -> list[Group]:
     return list(ordered.values())
 
 
-def _shallowest_first(graph: nx.DiGraph) -> list[int]:
+def _shallowest_first(sources: Sequence[Sequence[int]]) -> list[int]:
     """Finish the results with the shortest history first, so that each filter gradient follows its delta at once.
 
     Of a kernel's operands, the one with the longest history comes first, so that the quick ones do not wait for it.
     """
-    depth: dict[int, int] = {}
-    for number in graph:
-        depth[number] = 1 + max((depth[source] for source in graph.predecessors(number)), default=0)
-    needs = nx.DiGraph()
-    needs.add_node(-1)
-    needs.add_edges_from((-1, end) for end in sorted(graph, key=depth.__getitem__) if not graph.out_degree(end))
-    for number in graph:
-        needs.add_edges_from((number, source) for source in sorted(graph.predecessors(number), key=lambda n: -depth[n]))
-    return list(nx.dfs_postorder_nodes(needs, -1))[:-1]
+    depth: list[int] = []
+    for needed in sources:
+        depth.append(1 + max((depth[source] for source in needed), default=0))
+    read = {source for needed in sources for source in needed}
+    ends = sorted((number for number in range(len(sources)) if number not in read), key=depth.__getitem__)
+    return post_order(ends, lambda number: sorted(sources[number], key=lambda source: -depth[source]))
 
 
 def _bytes(tensor: Tensor) -> int:
