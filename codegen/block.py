@@ -6,13 +6,14 @@ import re
 from collections.abc import Iterable, Mapping
 from typing import NamedTuple
 
+from axfuse.codegen.blends import blended, padded_read
 from axfuse.codegen.ctypes import component, literal, memory_type, register_type, vector
 from axfuse.codegen.kernel import Writer
 from axfuse.graph import scalar
 from axfuse.graph.dtypes import BOOL, FLOAT64, HALVES, INT32, INT64, DType, is_float
 from axfuse.graph.index import Guard, Index, IndexLike, Quotient, Remainder, Var, as_index, counter, needed
 from axfuse.graph.tensor import Tensor
-from axfuse.passes.values import Apply, Cases, Choose, Literal, Lookup, Position, Read, Store, Value, walk
+from axfuse.passes.values import Apply, Blend, Cases, Choose, Literal, Lookup, Position, Read, Store, Value, walk
 
 _INLINED = re.compile(r"\b(exp|erf)\(")  # see helpers.cl.j2
 
@@ -151,6 +152,8 @@ class Block:
             return self._read(value)
         if isinstance(value, Apply):
             return self._apply(value)
+        if isinstance(value, Blend):
+            return self._blend(value)
         if isinstance(value, Choose):
             return self._choose(value)
         if isinstance(value, Lookup):
@@ -297,6 +300,18 @@ class Block:
             self.lines += [f"{kind} {name} = {texts[1]};", f"if ({test}) {{", *inside.lines]
             self.lines += [f"{name} = {texts[0]};", "}"]
         return Term(name, width)
+
+    def _blend(self, value: Blend) -> Term:
+        guards, (inside, outside) = self.guards(value.guards), value.operands
+        if any(guard.never for guard in guards):
+            return self.value(outside)
+        if isinstance(inside, Read):
+            text, width = padded_read(self, inside, outside, guards)
+        elif guards:
+            text, width = blended(self, value, guards)
+        else:
+            return self.value(inside)
+        return self._define(value.dtype, width, text)
 
     def _choose(self, value: Choose) -> Term:
         guards, (inside, outside) = self.guards(value.guards), value.operands

@@ -6,21 +6,26 @@ import itertools
 import math
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
-from functools import reduce
 
+from axfuse.codegen.arrangement import arrange
 from axfuse.codegen.block import Across, Block, Term, lane_of, scalar_expression
 from axfuse.codegen.ctypes import literal, register_type
 from axfuse.codegen.kernel import Writer, render
-from axfuse.codegen.lanes import choose_lanes
-from axfuse.codegen.loops import Reshaper, all_forms, declare, extent, flat_stores
-from axfuse.graph import scalar
-from axfuse.graph.dtypes import is_float
+from axfuse.codegen.loops import declare, extent
+from axfuse.codegen.stencil import arrange_stencil
 from axfuse.graph.index import Index, IndexLike, Var, assign, ceil_div, counter
-from axfuse.graph.tensor import count
 from axfuse.passes.groups import Group
 from axfuse.passes.inverse import variables
-from axfuse.passes.layouts import spacing
-from axfuse.passes.values import Apply, Cases, Read, Store, Total, Value, reads, substitute_stores, walk
+from axfuse.passes.values import (
+    Blend,
+    Cases,
+    Read,
+    Store,
+    Total,
+    Value,
+    is_conditional,
+    walk,
+)
 
 
 @dataclass
@@ -38,12 +43,10 @@ class LoopKernel:
         """`first_group` is this kernel's first work-group, if it shares a launch."""
         self.writer, self.target = writer, writer.target
         self.first_group = first_group
-        outer, inner, stores = _reshaped(group)
+        arranged = (arrange_stencil if group.stencil else arrange)(group, self.target)
+        outer, inner, self._unrolled, stores, self.lanes = arranged
         self._cases = [value for value in walk(store.value for store in stores) if isinstance(value, Cases)]
-        self._unrolled = [loop for loop in outer if any(loop in value.which.variables for value in self._cases)]
-        outer = [loop for loop in outer if loop not in self._unrolled]
         self.sweeps, self.stores = _sweeps(stores, inner)
-        self.lanes = choose_lanes(outer, inner, stores, self.target, extent(self._unrolled))
         self.width, self.lanes_inner = self.lanes.width, self.lanes.loop in inner
         self.positions: dict[Index, IndexLike] = {}  # of the loops that vectors run along
         self.last_start: int | None = None  # of an outer vector that overlaps the one before, in place of a tail
@@ -78,7 +81,8 @@ class LoopKernel:
         self.positions[lane_loop] = self.vector_step * width + lane
         if lane_loop.size % width:
             self.last_start = lane_loop.size - width
-            self.positions[lane_loop] = counter("start", self.last_start + 1) + lane
+            self._aligned = math.gcd(lane_loop.size, width)  # what every start is a multiple of
+            self.positions[lane_loop] = counter("start", self.last_start // self._aligned + 1) * self._aligned + lane
         if across is None:
             return [*others, *variables([near])]
         if not self.lanes.transposes:
@@ -166,14 +170,20 @@ class LoopKernel:
     def vector_start(self) -> str:
         if self.last_start is None:
             return ""
-        kind, start = self.writer.index_type, Block(self.writer).index(self.vector_step * self.width)
-        return f"const {kind} start = min(({kind})({start}), ({kind}){self.last_start});"
+        kind, start = self.writer.index_type, Block(self.writer).index(self.vector_step * (self.width // self._aligned))
+        return f"const {kind} start = min(({kind})({start}), ({kind}){self.last_start // self._aligned});"
 
     def store(self) -> str:
         """Everything that is stored once for each outer position."""
         block = Block(self.writer, self.positions, self.total_width, self.totals)
         across = Var("across", self.width if self.lanes.transposes else 1)
-        for step, *unrolled in itertools.product(*(range(loop.size) for loop in (across, *self._unrolled))):
+        copies = list(itertools.product(*(range(loop.size) for loop in (across, *self._unrolled))))
+        early = _padded_reads(self.stores) if self.target.gpu else []  # a GPU waits once for loads that go together
+        for _, *unrolled in copies:
+            block.move(self.positions | assign(self._unrolled, unrolled), self.totals)
+            for value in early:
+                block.value(value)
+        for step, *unrolled in copies:
             block.move(self.positions | assign(self._unrolled, unrolled), self.totals)
             block.across = Across(across, step) if self.lanes.transposes else None
             for value in self._cases[-1:]:
@@ -204,7 +214,7 @@ class LoopKernel:
         for total in sweep.totals:
             name = self.name(total) + "_lanes" * (self.lanes_inner and not in_tail)
             (term,) = total.operands
-            if _is_sum_of_products(total, term):
+            if total.sums_products:
                 left, right = (block.widened(factor, width) for factor in term.operands)
                 block.lines.append(f"{name} = fma({left}, {right}, {name});")
             else:
@@ -232,29 +242,16 @@ class LoopKernel:
         return str(block)
 
 
-def _is_sum_of_products(total: Total, term: Value) -> bool:
-    product = isinstance(term, Apply) and term.op is scalar.MULTIPLY
-    return product and total.op.combine is scalar.ADD and is_float(total.dtype) and total.dtype.itemsize >= 4
+def _padded_reads(stores: Sequence[Store]) -> list[Value]:
+    """Those that lie outside every branch."""
+    values = walk(
+        (store.value for store in stores), lambda value: isinstance(value, Blend) or not is_conditional(value)
+    )
+    return [value for value in values if isinstance(value, Blend) and isinstance(value.operands[0], Read)]
 
 
 def _power_below(number: int) -> int:
     return 1 << number.bit_length() >> 1
-
-
-def _reshaped(group: Group) -> tuple[list[Var], list[Var], list[Store]]:
-    stores = flat_stores(group.stores)
-    accesses: list[Store | Read] = [*stores, *reads(store.value for store in stores)]
-    offsets = [(count(each.tensor), each.index[0]) for each in accesses]
-    offsets.sort(key=lambda pair: -pair[0] if group.inner else 0)
-    reshaper = Reshaper(all_forms([], stores))
-    outer, inner = reshaper.split(group.outer), reshaper.split(group.inner)
-    placed = [reduce(Index.substitute, reshaper.changes, offset) for _, offset in offsets]
-
-    def in_memory_order(loops: list[Var]) -> list[Var]:
-        return reshaper.merge(sorted(loops, key=lambda loop: [-spacing(offset, loop) for offset in placed]))
-
-    outer, inner = in_memory_order(outer), in_memory_order(inner)
-    return outer, inner, reduce(substitute_stores, reshaper.changes, stores)
 
 
 def _sweeps(stores: Sequence[Store], inner: Sequence[Var]) -> tuple[list[Sweep], list[Store]]:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Mapping
 from dataclasses import dataclass
 
@@ -10,11 +11,11 @@ from axfuse.graph.computation import updating
 from axfuse.graph.elementwise import cast, maximum, narrow, rsqrt, sqrt, where, widen
 from axfuse.graph.errors import AxisError, Error
 from axfuse.graph.leaves import Variable, full
-from axfuse.graph.pooling import avg_pool, pool_windows
+from axfuse.graph.pooling import pool_windows
 from axfuse.graph.reductions import moments, size, sum
 from axfuse.graph.tensor import Op, Operand, Tensor, check_tensors
 from axfuse.graph.views import align, merge, split, within
-from axfuse.graph.windows import positive
+from axfuse.graph.windows import positive, windowed
 
 _X, _SCALE, _BIAS = 1, 2, 3  # positions among the inputs of Normalized
 
@@ -155,6 +156,20 @@ def group_norm(
     return align(merge(result, (group, channels), channels), x.axes, "normalize")
 
 
+@dataclass(frozen=True)
+class InversePower(Op):
+    """Its first input, which is its second to the power `-exponent`. The third is the second's inverse root, with
+    which the gradient needs no division.
+    """
+
+    exponent: float
+    transparent = True
+
+    def gradient(self, node: Tensor, upstream: Tensor, position: int) -> Tensor | None:
+        root = node.inputs[2]
+        return upstream * node * (root * root * -self.exponent) if position == 1 else None
+
+
 def lrn(x: Tensor, window: Mapping[str, int], alpha: float = 1e-4, beta: float = 0.75, k: float = 1.0) -> Tensor:
     """`x / (k + alpha * m) ** beta`, where `m` is the mean of the squares in a window around each element.
 
@@ -163,10 +178,12 @@ def lrn(x: Tensor, window: Mapping[str, int], alpha: float = 1e-4, beta: float =
     pool_windows(x, window, 1, 0, 1)
     wide = widen(x)
     around = {name: ((taps - 1) // 2, taps // 2) for name, taps in window.items()}
-    base = avg_pool(wide * wide, window, stride=1, pad=around) * alpha + k
+    squares, taps = windowed(wide * wide, pool_windows(x, window, 1, around, 1), 0, False)
+    base = sum(squares, taps) * (alpha / math.prod(window.values())) + k
     if beta in (0.5, 0.75):  # the usual exponents, at a fraction of the cost of pow
         root = rsqrt(base)
-        return narrow(wide * (root if beta == 0.5 else root * sqrt(root)), x)
+        steps = [root if beta == 0.5 else root * sqrt(root), base, root]
+        return narrow(wide * Tensor(InversePower(beta), steps, base.axes, base.dtype), x)
     return narrow(wide / base if beta == 1 else wide * base**-beta, x)
 
 

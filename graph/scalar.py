@@ -111,6 +111,7 @@ SUBTRACT = ScalarOp("subtract", "{0} - {1}", np.subtract, lambda g, y, a, b: (g,
 MULTIPLY = ScalarOp("multiply", "{0} * {1}", np.multiply, lambda g, y, a, b: (g * b, g * a))
 DIVIDE = ScalarOp("divide", "{0} / {1}", np.divide, lambda g, y, a, b: (g / b, -g * y / b), domain="float", cost=3)
 NEGATIVE = ScalarOp("negative", "-{0}", np.negative, lambda g, y, x: -g)
+FMA = ScalarOp("fma", "fma({0}, {1}, {2})", lambda a, b, c: a * b + c)  # only the compiler makes these
 POWER = _math("power", np.power, _power_gradients, "pow({0}, {1})", cost=48)
 FMOD = _math("fmod", np.fmod, lambda g, y, a, b: (g, -g * _apply(TRUNC, a / b)), "fmod({0}, {1})")
 # The divisor is never 0 or -1 here: elementwise.py sees to that.

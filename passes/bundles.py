@@ -43,5 +43,5 @@ def bundle(groups: Sequence[Group], target: Target) -> list[list[Group]]:
 
 
 def _is_light(group: Group) -> bool:
-    """Unrolled transforms need many registers, which the whole launch would be charged for."""
-    return group.anchor is None and not group.unrolled
+    """Unrolled transforms and stencils need many registers, which the whole launch would be charged for."""
+    return group.anchor is None and not group.unrolled and not group.stencil

@@ -16,6 +16,7 @@ from axfuse.passes.context import Context
 from axfuse.passes.exchange import rounds_awaited
 from axfuse.passes.groups import Group, Lowering
 from axfuse.passes.merging import Refusal, merge
+from axfuse.passes.stencils import as_stencil, recomputing
 from axfuse.passes.storage import stored_nodes
 
 
@@ -49,6 +50,10 @@ def fuse_kernels(roots: Sequence[Tensor], context: Context, fuse: bool = True) -
             continue
         group = lowering.group(node)
         group.hoisted = node in hoisted
+        if fuse:
+            group = as_stencil(group)
+            for producer in dict.fromkeys(made_by[x] for x in group.inputs if x in made_by):
+                group = recomputing(group, producer.group)
         inputs = group.inputs
         producers = {made_by[x] for x in inputs if x in made_by}
         work = max(count(x) for x in (node, *node.inputs))

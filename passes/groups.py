@@ -51,6 +51,7 @@ class Group:
     operands: tuple[Value, ...] = ()  # of the anchor
     right_sum: Tensor | None = None  # the anchor's second result
     unrolled: bool = False  # it computes a Mix, so that only an epilogue can join it
+    stencil: bool = False  # it holds a short window, written out term by term
     hoisted: bool = False  # it runs only after a variable was assigned
     refusals: list[str] = field(default_factory=list)  # why it did not join the kernels that it reads from
 
@@ -172,9 +173,6 @@ class Lowering:
         return choose([Guard(at[axis], length)], *sides)
 
 
-_FMA = scalar.ScalarOp("fma", "fma({0}, {1}, {2})", lambda a, b, c: a * b + c)
-
-
 def _weighted_sum(weights: Sequence[float], terms: Sequence[Value]) -> Value:
     (weight, total), *rest = sorted((pair for pair in zip(weights, terms) if pair[0]), key=lambda pair: pair[0] != 1)
     dtype = total.dtype
@@ -184,5 +182,5 @@ def _weighted_sum(weights: Sequence[float], terms: Sequence[Value]) -> Value:
         if abs(weight) == 1:
             total = Apply(dtype, (total, term), scalar.ADD if weight > 0 else scalar.SUBTRACT)
         else:
-            total = Apply(dtype, (Literal(dtype, (), weight), term, total), _FMA)
+            total = Apply(dtype, (Literal(dtype, (), weight), term, total), scalar.FMA)
     return total

@@ -32,6 +32,8 @@ def merge(host: Group, guest: Group, most_buffers: int) -> Group:
         raise Refusal("a contraction or a scatter reads its operands from memory")
     if _is_tiled(host) and guest.inner:
         raise Refusal("a reduction cannot follow the tiles of a contraction")
+    if (host.stencil and guest.inner) or (guest.stencil and not host.stencil):
+        raise Refusal("a sliding window has loops of its own")
     if host.hoisted != guest.hoisted:
         raise Refusal("one of them runs only when a variable has changed")
     if len(host.nodes) + len(guest.nodes) > _MOST_NODES:
@@ -47,7 +49,7 @@ def merge(host: Group, guest: Group, most_buffers: int) -> Group:
             continue
         if stores[-1].value.depth > _DEEPEST or _totals(stores) > _MOST_TOTALS:
             raise Refusal("the kernel would be too long")
-        return replace(placed, stores=stores, nodes=[*host.nodes, *guest.nodes])
+        return replace(placed, stores=stores, nodes=list(dict.fromkeys([*host.nodes, *guest.nodes])))
     raise refusal
 
 

@@ -5,15 +5,18 @@ Its depth is bounded by the rules that form kernels, so walks over it may recurs
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable
 from dataclasses import dataclass, field, replace
+from operator import attrgetter
 from typing import Self
 
-from axfuse.graph.dtypes import DType, Scalar
+from axfuse.graph import scalar
+from axfuse.graph.dtypes import DType, Scalar, is_float
 from axfuse.graph.index import Guard, Index, Substitution, Var, needed
 from axfuse.graph.reductions import Reduce
 from axfuse.graph.scalar import ScalarOp
 from axfuse.graph.tensor import Tensor
+from axfuse.graph.walk import post_order
 
 
 @dataclass(frozen=True, eq=False)
@@ -88,6 +91,11 @@ class Choose(Value):
 
 
 @dataclass(frozen=True, eq=False)
+class Blend(Choose):
+    """A choice whose operands may both be evaluated anywhere, except that a read is made only where the guards hold."""
+
+
+@dataclass(frozen=True, eq=False)
 class Cases(Value):
     """The operand at the position `which`. Kernels unroll the loops that it depends on."""
 
@@ -114,6 +122,13 @@ class Total(Value):
     """Its operand, combined over the kernel's inner loops."""
 
     op: Reduce
+
+    @property
+    def sums_products(self) -> bool:
+        """Whether each step can be one multiply-add."""
+        (term,) = self.operands
+        product = isinstance(term, Apply) and term.op is scalar.MULTIPLY
+        return product and self.op.combine is scalar.ADD and is_float(self.dtype) and self.dtype.itemsize >= 4
 
 
 @dataclass(frozen=True, eq=False)
@@ -142,18 +157,9 @@ def choose(guards: Iterable[Guard], inside: Value, outside: Value) -> Value:
     return Choose(inside.dtype, (inside, outside), guards) if guards else inside
 
 
-def walk(values: Iterable[Value], enter: Callable[[Value], bool] = lambda value: True) -> Iterator[Value]:
+def walk(values: Iterable[Value], enter: Callable[[Value], bool] | None = None) -> list[Value]:
     """Each value once, after the operands of those that `enter` accepts."""
-    seen: set[Value] = set()
-    stack = [(value, False) for value in reversed(list(values))]
-    while stack:
-        value, expanded = stack.pop()
-        if expanded:
-            yield value
-        elif value not in seen:
-            seen.add(value)
-            stack.append((value, True))
-            stack.extend((operand, False) for operand in reversed(value.operands) if enter(value))
+    return post_order(values, attrgetter("operands") if enter is None else lambda x: x.operands if enter(x) else ())
 
 
 def reads(values: Iterable[Value]) -> list[Read]:
@@ -174,9 +180,13 @@ def transform(values: Iterable[Value], change: Callable[[Value], Value]) -> list
     return [rebuilt[value] for value in values]
 
 
+def substituted(values: Iterable[Value], loops: Substitution) -> list[Value]:
+    return transform(values, lambda value: value.substitute(loops))
+
+
 def substitute_stores(stores: Iterable[Store], values: Substitution) -> list[Store]:
     stores = list(stores)
-    moved = transform((store.value for store in stores), lambda value: value.substitute(values))
+    moved = substituted((store.value for store in stores), values)
     return [
         Store(
             store.tensor,

@@ -36,6 +36,13 @@ def reductions():
     ]
 
 
+def stencils():
+    make = Leaves()
+    x = make.data(C=4, H=4, W=24)
+    windows = [af.lrn(x, {"C": 3}), af.max_pool(x, {"H": 3, "W": 3}, 2, 1), af.upsample(x, {"W": 2}, "linear")]
+    return [output for y in windows for output in with_gradients(make, y, x)]
+
+
 def lookups():
     make = Leaves()
     table, picks = make.weight(V=11, D=6), make.given(np.array([[3, 10, 3], [0, 3, 7]], "int32"), "N", "T")
@@ -57,4 +64,4 @@ def contractions():
     ]
 
 
-EVERY_TEMPLATE = (maps, reductions, lookups, contractions)
+EVERY_TEMPLATE = (maps, reductions, stencils, lookups, contractions)

@@ -221,6 +221,26 @@ def pool(b, x):
     return [indices, af.max_unpool(values, indices, {name: x.axes[name].extent for name in window})]
 
 
+def windows(b, x):
+    """Short windows in a row, on an innermost length that whole vectors fit."""
+    x = _floating(b, x)
+    if not x.axes:
+        raise Unsuitable
+    last = x.axes.names[-1]
+    x = af.pad(x, {last: (0, -b.shape(x.axes)[last] % 4)})
+    for _ in range(b.one_of(1, 2, 2, 3)):
+        window, kind = {name: b.one_of(3, 3, 2, 5) for name in _names(b, x, 1, 2)}, b.random.randrange(4)
+        same = {name: (taps // 2, (taps - 1) // 2) for name, taps in window.items()}
+        if kind == 0:
+            x = af.lrn(x, window, alpha=0.5, beta=b.one_of(0.75, 0.5, 1))
+        elif kind == 1:
+            x = af.upsample(x, dict.fromkeys(window, b.one_of(2, 2, 4, 3)), "linear", b.chance(0.5))
+        else:
+            x = (af.avg_pool if kind == 2 else af.max_pool)(x, window, b.one_of(1, 1, 2), same)
+        x = x * b.partner(x) if b.chance(0.3) else x
+    return x
+
+
 # Lookups
 
 
@@ -324,5 +344,5 @@ _ELEMENTWISE = (unary, unary, unary, binary, binary, binary, binary, choose, cas
 _VIEWS = (reorder, reorder, rename, subscript, subscript, set_slice, pad, merge, merge, split, split, repeat, concat)
 _REDUCTIONS = (reduce, reduce, reduce_merged, cumsum, softmax, normalize, batch_norm, pool, pool, upsample)
 AFTER_A_LAYER = (bias, bias, bias, batch_norm, unary, unary, binary, reorder, conv, dot, subscript, merge, split)
-WITHOUT_PRODUCTS = (*_ELEMENTWISE, *_VIEWS, *_REDUCTIONS, take, embed, scatter, loss)
+WITHOUT_PRODUCTS = (*_ELEMENTWISE, *_VIEWS, *_REDUCTIONS, windows, take, embed, scatter, loss)
 ALL = (*WITHOUT_PRODUCTS, dot, dot, dot, conv, conv, conv, conv_transpose, conv_transpose, attention)

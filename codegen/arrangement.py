@@ -1,0 +1,49 @@
+"""How a map's or a reduction's loops are split, ordered, unrolled and vectorised."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from functools import reduce
+from typing import NamedTuple
+
+from axfuse.codegen.lanes import Lanes, choose_lanes
+from axfuse.codegen.loops import Reshaper, all_forms, extent, flat_stores
+from axfuse.graph.index import Index, Var
+from axfuse.graph.tensor import count
+from axfuse.passes.context import Target
+from axfuse.passes.groups import Group
+from axfuse.passes.layouts import spacing
+from axfuse.passes.values import Cases, Read, Store, reads, substitute_stores, walk
+
+
+class Arrangement(NamedTuple):
+    """The stores' indices are flat offsets over these loops."""
+
+    outer: list[Var]
+    inner: list[Var]
+    unrolled: list[Var]
+    stores: list[Store]
+    lanes: Lanes
+
+
+def arrange(group: Group, target: Target) -> Arrangement:
+    stores = flat_stores(group.stores)
+    accesses: list[Store | Read] = [*stores, *reads(store.value for store in stores)]
+    reshaper = Reshaper(all_forms([], stores))
+    outer, inner = reshaper.split(group.outer), reshaper.split(group.inner)
+    offsets = [reduce(Index.substitute, reshaper.changes, x) for x in offsets_of(accesses, bool(inner))]
+    outer, inner = (reshaper.merge(in_memory_order(loops, offsets)) for loops in (outer, inner))
+    stores = reduce(substitute_stores, reshaper.changes, stores)
+    cases = [value for value in walk(store.value for store in stores) if isinstance(value, Cases)]
+    unrolled = [loop for loop in outer if any(loop in value.which.variables for value in cases)]
+    outer = [loop for loop in outer if loop not in unrolled]
+    return Arrangement(outer, inner, unrolled, stores, choose_lanes(outer, inner, stores, target, extent(unrolled)))
+
+
+def offsets_of(accesses: Sequence[Store | Read], largest_first: bool) -> list[Index]:
+    return [each.index[0] for each in sorted(accesses, key=lambda each: -count(each.tensor) * largest_first)]
+
+
+def in_memory_order(loops: Sequence[Var], offsets: Sequence[Index]) -> list[Var]:
+    """Outermost first, as the first offset that uses them has it."""
+    return sorted(loops, key=lambda loop: [-spacing(offset, loop) for offset in offsets])
