@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Hashable, Iterable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from typing import Protocol
 
 from axfuse.codegen.attention import AttentionKernel
@@ -10,6 +10,7 @@ from axfuse.codegen.contract_cpu import CpuContraction
 from axfuse.codegen.contract_gpu import GpuContraction
 from axfuse.codegen.contract_tensor import TensorContraction
 from axfuse.codegen.kernel import Kernel, Writer, render
+from axfuse.codegen.library import Library, Storage
 from axfuse.codegen.loop_kernel import LoopKernel
 from axfuse.codegen.scatter import ScatterKernel
 from axfuse.codegen.signature import signature
@@ -51,9 +52,9 @@ class Bundle:
 class Generator:
     """Writes the kernels of one plan."""
 
-    def __init__(self, target: Target, roots: Iterable[Tensor]) -> None:
+    def __init__(self, target: Target, roots: Iterable[Tensor], storage: Storage) -> None:
         self._target, self._roots = target, set(roots)
-        self._written: dict[Hashable, tuple[Kernel, list[Tensor]]] = {}
+        self._library = Library(target, storage)
 
     def _has_offset(self, tensor: Tensor) -> bool:
         """Temporaries share buffers, and a CPU reads inputs where they lie. Needless offsets cost a GPU registers."""
@@ -63,12 +64,11 @@ class Generator:
 
     def kernels(self, groups: Sequence[Group]) -> list[Kernel]:
         key, tensors = signature(groups, self._has_offset)
-        if key in self._written:
-            kernel, originals = self._written[key]
-            return [kernel.on(dict(zip(originals, tensors)), groups)]
+        if kernel := self._library.find(key, tensors, groups):
+            return [kernel]
         kernels = generate(groups, self._target, self._has_offset)
         if len(kernels) == 1:
-            self._written[key] = kernels[0], tensors
+            self._library.add(key, tensors, kernels[0])
         return kernels
 
 

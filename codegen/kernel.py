@@ -4,20 +4,24 @@ from __future__ import annotations
 
 import hashlib
 import re
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Iterable
 from dataclasses import dataclass
 from functools import cache
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
-import jinja2
+import numpy as np
 
 from axfuse.codegen.ctypes import memory_type
 from axfuse.graph.dtypes import FLOAT64
 from axfuse.graph.errors import DeviceError
+from axfuse.graph.leaves import constant
 from axfuse.graph.tensor import Tensor, sizes
 from axfuse.passes.context import Target
 from axfuse.passes.groups import Group
 from axfuse.passes.pipeline import operations
+
+if TYPE_CHECKING:
+    import jinja2
 
 
 @dataclass(frozen=True, eq=False)
@@ -34,18 +38,13 @@ class Kernel:
     lookups: tuple[Tensor, ...]  # the nodes whose indices it checks; the last arguments say where faults go
     groups: tuple[Group, ...]
 
-    def on(self, tensors: Mapping[Tensor, Tensor], groups: Iterable[Group]) -> Kernel:
-        """The same code, for other groups with these tensors in place of its own."""
-
-        def moved(own: Iterable[Tensor]) -> tuple[Tensor, ...]:
-            return tuple(tensors.get(tensor, tensor) for tensor in own)
-
-        arguments, placed, outputs, lookups = map(moved, (self.arguments, self.placed, self.outputs, self.lookups))
-        launch = self.name, self.source, self.work_items, self.group_size
-        return Kernel(*launch, arguments, placed, frozenset(outputs), lookups, tuple(groups))
-
     def __repr__(self) -> str:
         return f"<kernel {self.name}>"
+
+
+def zeros(length: int, dtype: str) -> Tensor:
+    """The only buffers that a template may add to those of its groups."""
+    return constant(np.zeros(length), "zeros", dtype=dtype)
 
 
 class Writer:
@@ -109,6 +108,8 @@ class Writer:
 
 @cache
 def _environment() -> jinja2.Environment:
+    import jinja2  # a warm start does without it
+
     return jinja2.Environment(
         loader=jinja2.PackageLoader("axfuse.codegen"),
         undefined=jinja2.StrictUndefined,

@@ -1,42 +1,69 @@
-"""A description of groups that is equal exactly when their kernels are, so that equal layers are written once."""
+"""A digest of groups that is equal only when their kernels are, so that equal layers are written once."""
 
 from __future__ import annotations
 
-from collections.abc import Callable, Hashable, Sequence
-from dataclasses import fields, replace
+import hashlib
+from collections.abc import Callable, Sequence
+from dataclasses import fields, is_dataclass, replace
+from functools import cache
+
+import numpy as np
 
 from axfuse.graph.contraction import Contract
+from axfuse.graph.index import Index
+from axfuse.graph.scalar import ScalarOp
 from axfuse.graph.tensor import Tensor, sizes
 from axfuse.passes.groups import Group
 from axfuse.passes.pipeline import operations
-from axfuse.passes.values import Literal, Value, walk
+from axfuse.passes.values import Value, walk
 
 
-def signature(groups: Sequence[Group], has_offset: Callable[[Tensor], bool]) -> tuple[Hashable, list[Tensor]]:
-    """The description, in which tensors are numbers, and those tensors in order."""
-    tensors: dict[Tensor, int] = {}
-    values: dict[Value, int] = {}
+def signature(groups: Sequence[Group], has_offset: Callable[[Tensor], bool]) -> tuple[str, list[Tensor]]:
+    """The digest, which is the same in every process, and the tensors in the order in which it numbers them."""
+    tensors: dict[Tensor, str] = {}
+    values: dict[Value, str] = {}
 
-    def described(part: object) -> Hashable:
-        if isinstance(part, Tensor):
-            number = tensors.setdefault(part, len(tensors))
-            return number, sizes(part), part.dtype, has_offset(part)
+    def described(part: object) -> str:
+        if isinstance(part, Index):
+            return part.key
         if isinstance(part, Value):
             return values[part]
-        return tuple(map(described, part)) if type(part) in (tuple, list) else part  # type: ignore[call-overload]
+        if isinstance(part, Tensor):
+            if part not in tensors:
+                tensors[part] = f"t{len(tensors)}{sizes(part)}{part.dtype.type}{has_offset(part)}"
+            return tensors[part]
+        if isinstance(part, ScalarOp):
+            return _scalar_op(part)
+        if isinstance(part, tuple | list):
+            return f"({','.join(map(described, part))})"
+        if isinstance(part, np.dtype):
+            return repr(part.type)  # its own name is slow to find
+        return by_fields(part) if is_dataclass(part) else repr(part)
 
-    parts: list[object] = []
+    def by_fields(part: object) -> str:
+        kind: type = type(part)
+        return kind.__name__ + described([getattr(part, name) for name in _field_names(kind)])
+
+    lines = []
     for group in groups:
         for value in walk(group.values):
-            values[value] = len(values)
-            own = (
-                [repr(value.number)] if isinstance(value, Literal) else [getattr(value, f.name) for f in fields(value)]
-            )
-            parts.append((type(value), value.dtype, described(own)))
-        stores = [(store.tensor, store.index, store.value, store.guards) for store in group.stores]
+            lines.append(by_fields(value))
+            values[value] = f"v{len(lines)}"
         labels = [node.op.label for node in operations(group.nodes)]
-        parts.append(described([group.outer, group.inner, stores, group.operands, group.right_sum, labels]))
+        lines.append(described([group.outer, group.inner, group.stores, group.operands, group.right_sum, labels]))
+        lines.append(described(group.stencil))
         if (anchor := group.anchor) is not None:
             op = replace(anchor.op, signature="") if isinstance(anchor.op, Contract) else anchor.op
-            parts.append((op, described(anchor), *((sizes(x), x.dtype) for x in anchor.inputs)))
-    return tuple(parts), list(tensors)
+            lines.append(described([op, anchor, *((sizes(x), x.dtype) for x in anchor.inputs)]))
+    return hashlib.sha256("\n".join(lines).encode()).hexdigest(), list(tensors)
+
+
+@cache
+def _field_names(kind: type) -> list[str]:
+    return [each.name for each in fields(kind)]
+
+
+@cache
+def _scalar_op(op: ScalarOp) -> str:
+    """Its Python functions play no part in a kernel."""
+    return repr([value for value in vars(op).values() if not callable(value)])

@@ -16,6 +16,8 @@ from axfuse.passes.context import Context
 from axfuse.passes.groups import Group
 from axfuse.passes.pipeline import operations, optimise
 from axfuse.passes.sparse_updates import ScatterInPlace
+from axfuse.runtime import cache
+from axfuse.runtime.collector import collector_paused
 from axfuse.runtime.memory import byte_size, lifetimes, share_slots
 
 
@@ -27,6 +29,7 @@ class Plan:
     `op_count` counts the ops as built, and `peak_bytes` is the device memory that the plan uses.
     """
 
+    @collector_paused()
     def __init__(
         self, roots: Sequence[Tensor], inputs: Sequence[Tensor], context: Context, disabled: Collection[str] = ()
     ) -> None:
@@ -34,7 +37,7 @@ class Plan:
         self.optimised = optimise(roots, context, disabled)
         self.roots, self.rewrites = self.optimised.roots, self.optimised.rewrites
         self.op_count = len(operations(in_order(roots)))
-        groups, generator = self.optimised.groups, Generator(context.target, self.roots)
+        groups, generator = self.optimised.groups, Generator(context.target, self.roots, cache)
         each_call = [group for group in groups if not group.hoisted]
         bundles = self._bundles(each_call, "fuse_kernels" not in disabled)
         self.setup_kernels: list[Kernel] = [k for group in groups if group.hoisted for k in generator.kernels([group])]

@@ -3,11 +3,13 @@
 import errno
 import os
 import tempfile
+from dataclasses import replace
 
 import pytest
-from compiling import output_of, start_python
+from compiling import CPU, Leaves, output_of, planned, start_python
 
 import axfuse as af
+from axfuse.codegen import library
 from axfuse.runtime import builder, cache
 
 
@@ -55,7 +57,31 @@ def test_a_damaged_entry_is_rebuilt(builds, folder, damage):
     builds()
     for path in sorted(folder.iterdir()):
         DAMAGE[damage](path)
-        assert [builds(), builds()] == [True, False]
+        assert [builds(), builds()] == [path.suffix != ".json", False]
+
+
+def test_another_process_finds_the_text_of_every_kernel(folder):
+    script = """
+        import sys
+        from compiling import CPU, GPU, planned
+        from template_cases import EVERY_TEMPLATE
+
+        plans = [planned(case(), target=target) for case in EVERY_TEMPLATE for target in (CPU, GPU)]
+        print([(k.source, k.work_items, k.arguments, k.placed, k.lookups) for plan in plans for k in plan.launches])
+        print("jinja2" in sys.modules)
+    """
+    first, second = (output_of(start_python(script)).splitlines() for _ in range(2))
+    assert first[0] == second[0] and (first[1], second[1]) == ("True", "False")
+
+
+def test_a_changed_compiler_or_target_writes_its_kernels_anew(folder, monkeypatch):
+    def entries(target=CPU):
+        planned(Leaves().data(A=64) + 1, target=target)
+        return len(list(folder.glob("*.json")))
+
+    assert [entries(), entries(), entries(replace(CPU, vector_width=4))] == [1, 1, 2]
+    monkeypatch.setattr(library, "_compiler_digest", lambda: "another")
+    assert entries() == 3
 
 
 def test_a_binary_that_the_driver_refuses_is_rebuilt(builds, folder):
