@@ -5,20 +5,19 @@ from __future__ import annotations
 import math
 from functools import cached_property
 
-import numpy as np
-
 from axfuse.codegen.block import Block, lane_of
 from axfuse.codegen.contraction import Contraction, Operand, Position
 from axfuse.codegen.ctypes import memory_type
-from axfuse.codegen.kernel import Writer, render
+from axfuse.codegen.kernel import Writer, render, zeros
 from axfuse.codegen.loops import declare, extent, spread
 from axfuse.graph.dtypes import FLOAT32
 from axfuse.graph.index import Guard, Index, Var, ceil_div, counter
-from axfuse.graph.leaves import constant
 from axfuse.graph.tensor import count
 from axfuse.passes.groups import Group
 from axfuse.passes.layouts import spacing
 from axfuse.passes.tiling import CpuTile
+
+_BEYOND_CACHE = 2**18  # elements that no second-level cache holds
 
 
 class CpuContraction(Contraction):
@@ -41,10 +40,16 @@ class CpuContraction(Contraction):
 
         # Steps of a kilobyte fall into a few cache sets, and half values are slow to widen. Either is better done once.
         crowded = self._stride >= 128 and tile.block_columns >= 4 * tile.columns
+        self.strip_steps = (1, self.batch_of * self.run + 16) if self._stride == 1 else (tile.rows, 1)  # k, row
         self.copies_left = (crowded or self.left.tensor.dtype != FLOAT32) and tile.block_columns > tile.columns
         self.flat = self.copies_left and self.packs and not self.live and self._length % self.run == 0
         large = count(self.right.tensor) >= 2**16 and self.right.tensor.dtype == FLOAT32
         self.prefetches = large and not self.packs and self.m <= 1024 and self.run >= 16 and self.unroll == 4
+        # The hardware does not see a jump to the next row coming, and short runs leave it no time to catch up.
+        plain = not self._taps and not self.left.guards and self._stride == 1
+        self.prefetches_left = plain and count(self.left.tensor) >= _BEYOND_CACHE
+        streams = not self.gathers and not self.right.guards and self.run >= 16
+        self.prefetches_packing = self.packs and streams and count(self.right.tensor) >= _BEYOND_CACHE
 
         # Vectors that run down a block must start where blocks do.
         down = math.gcd(8, self.width, tile.block_rows if self.m > tile.block_rows else 0)
@@ -125,11 +130,15 @@ class CpuContraction(Contraction):
             block.lines.append(f"global const {memory_type(tensor.dtype)} *a{row} = {pointer};")
         return str(block)
 
+    def upcoming_row(self) -> str:
+        """Declares `upcoming`, this segment of the row `m_ahead`."""
+        block = Block(self.writer)
+        pointer = self._start_of(self.left.at(self._term() | self.position(m=counter("m_ahead", self.m))), block)
+        return f"{block}\nglobal const {memory_type(self.left.tensor.dtype)} *upcoming = {pointer};"
+
     @cached_property
     def _zeros(self) -> str:
-        return self.writer.buffer(
-            constant(np.zeros(self.run * self._stride + 2), "zeros", dtype=self.left.tensor.dtype)
-        )
+        return self.writer.buffer(zeros(self.run * self._stride + 2, self.left.tensor.dtype.name))
 
     def point_at_panel(self) -> str:
         block, panel = Block(self.writer), self._right_at(self._column_tile * self.tile.columns)
@@ -145,6 +154,9 @@ class CpuContraction(Contraction):
     def left_element(self, row: int) -> str:
         return Block(self.writer).from_memory(f"a{row}[k * {self._stride}]", self.left.tensor.dtype, 1)
 
+    def left_vector(self, row: int) -> str:
+        return Block(self.writer).from_memory(f"vload{self.width}(0, a{row} + k)", self.left.tensor.dtype, self.width)
+
     def right_vector(self, vector: int) -> str:
         position = f"k * {self.tile.columns // self.width} + {vector}"
         if self.packs:
@@ -155,6 +167,11 @@ class CpuContraction(Contraction):
         block = Block(self.writer, width=self.width)
         per_block = self.tile.block_columns // self.tile.columns
         block.lines.append(f"const {self.writer.index_type} column_tile = column_block * {per_block} + panel;")
+        if self.prefetches_packing:
+            k = counter("k", self.run)
+            ahead = self._right_at(self._column_tile * self.tile.columns).at({k: k + 4})
+            start = f"{self.writer.buffer(ahead.tensor)} + ({block.index(ahead.offset)})"
+            block.lines += [f"PREFETCH({start} + {line});" for line in range(0, self.tile.columns, 16)]
         for vector in range(self.tile.columns // self.width):
             column = self._vector_of_columns(vector)
             value = self._right_at(column, Guard(column, self.n)).value

@@ -66,9 +66,11 @@ def _blocked(rows: int, columns: int, extents: Extents, target: Target) -> CpuTi
 
     fewest_parts = ceil_div(k, 2**20)  # a longer sum would lose precision
     splits = {max(parts, fewest_parts) for parts in (1, *(target.units << n for n in range(4))) if k >= 2048 * parts}
+    # In a large product, packing the operands again costs more than letting the sums leave the cache.
+    most_rows, most_columns = (528, 256) if min(m, n, k) >= 1000 else (288, 128 if k > 128 else 256)
     options = itertools.product(
-        sorted(sizes(row_tiles, rows, 288)),
-        sorted(sizes(column_tiles, columns, 128 if k > 128 else 256)),
+        sorted(sizes(row_tiles, rows, most_rows)),
+        sorted(sizes(column_tiles, columns, most_columns)),
         sorted(splits or {1}),
     )
     return min((CpuTile(rows, columns, down, across, 256, parts) for down, across, parts in options), key=cycles)
