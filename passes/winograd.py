@@ -1,7 +1,7 @@
-"""3 by 3 convolutions, and both of their gradients, by Winograd's method where that is faster.
+"""3 by 3 and 5 by 5 convolutions, and both of their gradients, by Winograd's method where that is faster.
 
-For a tile of `m` positions, `sum(x[p + r] * w[r] * y[p]) == sum((X @ x) * (W @ w) * (Y @ y))` with `m + 2` products
-in place of `3 * m`. Whichever of `w` and `y` is wanted, its matrix is applied transposed to the product of the rest.
+For a tile of `m` positions, `sum(x[p + r] * w[r] * y[p]) == sum((X @ x) * (W @ w) * (Y @ y))` with `m + taps - 1`
+products in place of `m * taps`. Whichever of `w` and `y` is wanted, its matrix is applied transposed to the rest.
 """
 
 from __future__ import annotations
@@ -29,7 +29,8 @@ from axfuse.passes.mix import Matrix, mix
 from axfuse.passes.tiling import uses_tensor_cores
 
 # Where the polynomials are evaluated, besides infinity. Halves lose less precision than the usual -2 and 2 together.
-_POINTS = {2: (0, 1, -1), 3: (0, 1, -1, 0.5), 4: (0, 1, -1, 0.5, -2)}
+_POINTS = (0, 1, -1, 0.5, -2)
+_TILE_SIZES = {3: (2, 3, 4), 5: (2,)}  # by the window's taps; more points would cost too much precision
 
 
 @dataclass(frozen=True)
@@ -51,6 +52,10 @@ class _Convolution:
     channels: tuple[Var, ...]  # and those that go with the taps
     filters: tuple[Var, ...]  # the other operand's own loops
 
+    @property
+    def taps(self) -> int:
+        return self.windows[0].tap.size
+
 
 def winograd(roots: list[Tensor], context: Context) -> tuple[list[Tensor], int]:
     fixed = context.fixed(in_order(roots))
@@ -59,7 +64,7 @@ def winograd(roots: list[Tensor], context: Context) -> tuple[list[Tensor], int]:
         if not isinstance(node.op, Contract) or not (found := _match(Nest(node), context)):
             return None
         prepared = original.inputs[node.op.weight] in fixed
-        options = list(_POINTS) if context.convolution == "winograd" else [1, *_POINTS]
+        options = [1] * (context.convolution != "winograd") + list(_TILE_SIZES[found.taps])
         size = min(options, key=lambda size: _cost(found, size, prepared, context))
         return _transformed(found, size) if size > 1 else None
 
@@ -77,13 +82,15 @@ def _match(nest: Nest, context: Context) -> _Convolution | None:
     windows = []
     for form in (form for form in data.index if len(form.variables) > 1):
         position = [loop for loop in with_positions if form.stride(loop) == 1]
-        tap = [loop for loop in with_taps if form.stride(loop) in (1, -1) and loop.size == 3]
+        tap = [loop for loop in with_taps if form.stride(loop) in (1, -1) and loop.size in _TILE_SIZES]
         if len(form.variables) != 2 or not position or not tap:
             return None
         windows.append(_Window(position[0], tap[0], form.stride(tap[0]) == -1))
     sliding = {loop for window in windows for loop in (window.position, window.tap)}
     tied = [*data.index, *(guard.position for guard in data.guards)]
     if len(windows) != 2 or len(sliding) != 4 or not all(_only_slides(form, windows) for form in tied):
+        return None
+    if windows[0].tap.size != windows[1].tap.size:
         return None
     images, channels = (tuple(loop for loop in loops if loop not in sliding) for loops in (with_positions, with_taps))
     return _Convolution(nest, data, other, tuple(windows), images, channels, filters) if channels else None
@@ -99,30 +106,30 @@ def _cost(found: _Convolution, size: int, prepared: bool, context: Context) -> f
     """The time for tiles of `size`, 1 being the direct method, counted in multiply-adds."""
     images, channels, filters = (math.prod(v.size for v in x) for x in (found.images, found.channels, found.filters))
     tiles = images * math.prod(ceil_div(window.position.size, size) for window in found.windows)
-    target = context.target
+    target, points = context.target, (size + found.taps - 1) ** 2
     # A float's trip to or from memory. On a CPU it is quicker while the transforms fit the last cache.
-    spills = tiles * (size + 2) ** 2 * (channels + filters) > 2**21
+    spills = tiles * points * (channels + filters) > 2**21
     per_float = 24 if target.gpu else (3.2 if spills else 1.6) * target.vector_width
-    weights = channels * filters * (9 if size == 1 else (size + 2) ** 2)
+    weights = channels * filters * points
     products = weights * (ceil_div(tiles, 32) * 32 if target.gpu else tiles)
     if size == 1:
         return max(products, weights * per_float) + (0 if prepared else 2 * weights * per_float)
-    moved = 2 * tiles * (size + 2) ** 2 * (channels + filters) + (0 if prepared else 3 * weights)
+    moved = 2 * tiles * points * (channels + filters) + (0 if prepared else 3 * weights)
     launches = 2 * (1.5e6 * target.units if target.gpu else 1e6)
     return max(1.15 * products, weights * per_float) + moved * per_float + launches
 
 
 @cache
-def _matrices(size: int) -> tuple[Matrix, Matrix, Matrix]:
+def _matrices(size: int, taps: int) -> tuple[Matrix, Matrix, Matrix]:
     """X, W and Y of the module's identity."""
 
     def evaluation(terms: int) -> np.ndarray:
-        return np.vstack([np.vander(_POINTS[size], terms, increasing=True), np.eye(terms)[-1]])
+        return np.vstack([np.vander(_POINTS[: size + taps - 2], terms, increasing=True), np.eye(terms)[-1]])
 
-    interpolation = np.linalg.inv(evaluation(size + 2)).T
+    interpolation = np.linalg.inv(evaluation(size + taps - 1)).T
     # Each row of X is scaled to hold a 1, which makes its entries exact in binary. W takes up the scale.
     scales = np.array([[row[np.abs(row) > 1e-9][-1]] for row in interpolation])
-    matrices = (np.round(interpolation / scales, 9), evaluation(3) * scales, evaluation(size))
+    matrices = (np.round(interpolation / scales, 9), evaluation(taps) * scales, evaluation(size))
     return _frozen(matrices[0]), _frozen(matrices[1]), _frozen(matrices[2])
 
 
@@ -131,18 +138,18 @@ def _frozen(matrix: np.ndarray) -> Matrix:
 
 
 def _transformed(found: _Convolution, size: int) -> Tensor:
-    nest, windows = found.nest, found.windows
-    to_filter, (for_data, for_filter, for_delta) = nest.op.filter_gradient, _matrices(size)
+    nest, windows, last = found.nest, found.windows, found.taps - 1
+    to_filter, (for_data, for_filter, for_delta) = nest.op.filter_gradient, _matrices(size, found.taps)
     purpose = "filter gradient" if to_filter else "convolution"
     tiles = [counter(f"tile{n}", ceil_div(each.position.size, size)) for n, each in enumerate(windows)]
-    points = [Var(f"point{n}", size + 2) for n in (0, 1)]
+    points = [Var(f"point{n}", size + last) for n in (0, 1)]
 
     def tiled(read: Access, span: int, inside: Sequence[Var], matrix: Matrix) -> tuple[Tensor, list[Index]]:
         """Tiles `span` wide, mixed. A row of tiles stays together at each point, so that both sides stream."""
         offsets = [Var(f"offset{n}", span) for n in (0, 1)]
         at: dict[Index, IndexLike] = {w.position: t * size + o for w, t, o in zip(windows, tiles, offsets)}
         ends = [Guard(t * size + o, w.position.size + span - size) for w, t, o in zip(windows, tiles, offsets)]
-        read = _channels_last(read, inside).substitute(at | {each.tap: 2 * each.flipped for each in windows})
+        read = _channels_last(read, inside).substitute(at | {each.tap: last * each.flipped for each in windows})
         loops: list[Index] = [*found.images, tiles[0], *offsets, tiles[1], *inside]
         patches = replace(read, guards=(*read.guards, *ends)).as_node(loops)
         first = len(found.images) + 1
@@ -152,10 +159,10 @@ def _transformed(found: _Convolution, size: int) -> Tensor:
     def labelled(loops: Sequence[Index]) -> list[object]:
         return [loop if loop.terms else place for place, loop in enumerate(loops)]
 
-    left, left_loops = tiled(found.data, size + 2, found.channels, for_data)
+    left, left_loops = tiled(found.data, size + last, found.channels, for_data)
     loops: list[Index]
     right_loops: list[Index]
-    taps = [2 - each.tap if each.flipped else each.tap for each in windows]
+    taps = [last - each.tap if each.flipped else each.tap for each in windows]
     if to_filter:
         right, right_loops = tiled(found.other, size, found.filters, for_delta)
         # Vectors run along whichever of the two lies further inside the filter.

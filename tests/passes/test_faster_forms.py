@@ -22,17 +22,19 @@ IMAGE = {"N": 2, "C": 4, "H": 7, "W": 10}
 
 
 @pytest.mark.parametrize(("side", "pad"), [(4, 0), (5, 1), (6, (2, 0)), (11, 1)])
-def test_winograd_keeps_the_values_at_any_length_and_pad(side, pad):
-    outputs = layer({"H": side + 1, "C": 3, "N": 2, "W": side}, pad=pad)
+@pytest.mark.parametrize("taps", [3, 5])
+def test_winograd_keeps_the_values_at_any_length_and_pad(side, pad, taps):
+    outputs = layer({"H": side + taps - 2, "C": 3, "N": 2, "W": side + taps - 3}, (taps, taps), pad=pad)
     assert planned(outputs, convolution="winograd").rewrites["winograd"]
 
 
-def test_winograd_and_its_gradients_on_the_device(each_skeleton):
-    check(layer(IMAGE, pad=1), each_skeleton, convolution="winograd", disable=("detect_dbias",))
+@pytest.mark.parametrize("taps", [3, 5])
+def test_winograd_and_its_gradients_on_the_device(each_skeleton, taps):
+    check(layer(IMAGE, (taps, taps), pad=1), each_skeleton, convolution="winograd", disable=("detect_dbias",))
 
 
 @pytest.mark.parametrize(
-    "options", [{"taps": (5, 5)}, {"taps": (1, 1)}, {"stride": 2}, {"dilation": 2}, {"dtype": "float16"}], ids=str
+    "options", [{"taps": (3, 5)}, {"taps": (1, 1)}, {"stride": 2}, {"dilation": 2}, {"dtype": "float16"}], ids=str
 )
 def test_winograd_leaves_other_convolutions_alone(options):
     assert planned(layer(IMAGE, **options)[0], convolution="winograd").rewrites["winograd"] == 0
