@@ -37,6 +37,7 @@ class Device:
         self.lock = threading.RLock()
         self.scratch: weakref.WeakSet[Any] = weakref.WeakSet()
         self.constants: weakref.WeakKeyDictionary[Any, Any] = weakref.WeakKeyDictionary()
+        self.prepared: weakref.WeakValueDictionary[str, Any] = weakref.WeakValueDictionary()
         self.proven = False  # whether the target's tensor cores have shown that they work
         self.programs: dict[str, cl.Program] = {}
 
@@ -56,6 +57,14 @@ class Device:
         device = self.cl_device
         host = _host_processor() if self.is_cpu else ""
         return " | ".join([device.platform.version, self.name, device.version, device.driver_version, host])
+
+    @cached_property
+    def shares_memory(self) -> bool:
+        """Whether this is a CPU that sees the host's writes to shared memory at a launch, and the reverse at a wait."""
+        try:
+            return self.is_cpu and bool(self.cl_device.svm_capabilities & cl.device_svm_capabilities.FINE_GRAIN_BUFFER)
+        except (cl.Error, AttributeError):  # before OpenCL 2.0
+            return False
 
     def imitating(self, **limits: Any) -> Device:
         """This device, described to the compiler with other `Target` fields: another skeleton, or weaker limits."""

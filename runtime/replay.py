@@ -21,6 +21,7 @@ from axfuse.runtime import memory
 from axfuse.runtime.devices import Device
 from axfuse.runtime.memory import Home, byte_size
 from axfuse.runtime.plan import Plan
+from axfuse.runtime.prepared import Prepared
 from axfuse.runtime.programs import programs_for
 
 Launch = tuple[cl.Kernel, tuple[int], tuple[int]]
@@ -57,11 +58,7 @@ class Replay:
                 built.set_arg(position, value)
             self.launches.append((built, (kernel.work_items,), (kernel.group_size,)))
         first, last = len(plan.setup_kernels), len(self.launches) - len(plan.in_place)
-        self._setup, self._each_call, self._last = (
-            self.launches[:first],
-            self.launches[first:last],
-            self.launches[last:],
-        )
+        self._each_call, self._last = self.launches[first:last], self.launches[last:]
         self._allocate()
         in_setup = {tensor for kernel in plan.setup_kernels for tensor in kernel.arguments}
         self._sources = [variable.op.contents for variable in plan.variables if variable in in_setup]
@@ -77,8 +74,9 @@ class Replay:
         for slot, allocation in zip(plan.slots, self._scratch):
             for tensor, offset in slot.offsets.items():
                 self.bind(tensor, allocation.buffer, offset)
-        for tensor in plan.prepared:
-            self.bind(tensor, memory.allocate(device, byte_size(tensor)))
+        self._prepared = Prepared(plan, device)
+        for tensor, shared in self._prepared.shared.items():
+            self.bind(tensor, shared.buffer)
         for tensor in plan.constants:
             assert isinstance(tensor.op, Constant)
             self.bind(tensor, memory.constant_buffer(tensor.op, device))
@@ -122,8 +120,7 @@ class Replay:
         versions = [contents.version for contents in self._sources]
         self.bind_variables(self._read_each_call if versions == self._prepared_from else None)
         if versions != self._prepared_from:
-            for launch in self._setup:
-                cl.enqueue_nd_range_kernel(self.device.queue, *launch)
+            self._prepared.refresh(lambda number: cl.enqueue_nd_range_kernel(self.device.queue, *self.launches[number]))
             self._prepared_from = versions
         self.launch_each_call()
 
@@ -150,6 +147,7 @@ class Replay:
     def forget_faults(self) -> None:
         memory.upload(self.device, self._faults, np.zeros_like(self._fault_flags))
         self._prepared_from = None
+        self._prepared.forget()
 
     def commit(self) -> None:
         """Let the updates take effect: all of them, even if Ctrl-C arrives meanwhile."""

@@ -23,7 +23,10 @@ _PAGE = 4096
 
 
 class Transfer:
-    """A CPU device works on large arrays where they lie. All others are copied through buffers that are kept."""
+    """A CPU device works on large arrays where they lie. All others are copied through buffers that are kept.
+
+    Where the device shares memory, the host makes those copies itself: a queued one costs as much as a launch.
+    """
 
     def __init__(self, replay: Replay, outputs: int) -> None:
         self.replay, self.device = replay, replay.device
@@ -32,6 +35,11 @@ class Transfer:
         self._shared_from = _WORTH_SHARING if self.device.is_cpu and not self.device.target.gpu else math.inf
         self._kept: dict[Tensor, cl.Buffer] = {}
         self._pinned: dict[Tensor, np.ndarray] = {}
+        self._visible: dict[Tensor, np.ndarray] = {}  # kept buffers that the host can read and write
+        if self.device.shares_memory and not self.device.target.gpu:
+            for tensor in [*(x for _, x in self._inputs), *(x for x, _, _ in self._outputs)]:
+                if 0 < byte_size(tensor) < _WORTH_SHARING:
+                    self._kept[tensor], self._visible[tensor] = memory.allocate_visible(self.device, tensor)
 
     def call(self, arrays: Sequence[np.ndarray]) -> list[np.ndarray]:
         replay, queue = self.replay, self.device.queue
@@ -39,11 +47,18 @@ class Transfer:
         try:
             for position, tensor in self._inputs:
                 array = arrays[position]
-                if array.nbytes >= self._shared_from and array.flags.aligned:
+                if tensor in self._visible:
+                    self._keep(tensor)
+                    self._visible[tensor][...] = array
+                elif array.nbytes >= self._shared_from and array.flags.aligned:
                     shared.append(self._share(tensor, array, cl.mem_flags.READ_ONLY))
                 else:
                     pending += self._upload(tensor, array)
             for tensor, shape, size in self._outputs:
+                if tensor in self._visible:
+                    self._keep(tensor)
+                    results.append(self._visible[tensor])
+                    continue
                 if size >= self._shared_from:
                     results.append(_page_aligned(shape, tensor.dtype, size))
                     shared.append(self._share(tensor, results[-1], cl.mem_flags.READ_WRITE))
@@ -58,6 +73,7 @@ class Transfer:
             if not reads:
                 queue.finish()
             replay.check_indices()
+            results = [x.copy() if out[0] in self._visible else x for x, out in zip(results, self._outputs)]
         except BaseException:
             queue.finish()
             replay.forget_faults()

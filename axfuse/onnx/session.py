@@ -23,7 +23,7 @@ from axfuse.runtime.executor import PRECISIONS
 
 _Key: TypeAlias = tuple[Hashable, ...]  # the signature of a call, then what each probe so far gave
 
-_MEMORY_SHARE = 0.25  # of the device's, for the cached programs; each holds its own packed copy of the weights
+_MEMORY_SHARE = 0.25  # of the device's, for the cached programs; each may hold its own packed copy of the weights
 
 
 class _Step(NamedTuple):

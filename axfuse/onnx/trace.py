@@ -33,7 +33,7 @@ class Program:
         self._random = random if random in nodes else None
         self._function = executor(list(outputs), *(placeholders[number] for number in self._used), **options)
         plan = self._function.plan
-        self.own_bytes = sum(map(byte_size, (*plan.prepared, *plan.roots)))  # what no other program shares
+        self.own_bytes = sum(map(byte_size, (*plan.prepared, *plan.roots)))  # at most; packed weights may be shared
 
     def __call__(self, arrays: Sequence[np.ndarray], state: np.ndarray) -> list[np.ndarray]:
         if self._random is not None:
