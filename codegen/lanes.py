@@ -31,7 +31,7 @@ class _Traffic(NamedTuple):
 def choose_lanes(
     outer: Sequence[Var], inner: Sequence[Var], stores: Sequence[Store], target: Target, unrolled: int
 ) -> Lanes:
-    values = list(walk(store.value for store in stores))
+    values = walk(store.value for store in stores)
 
     def weight(offset: Index) -> float:
         return 1 if not inner or offset.variables.intersection(inner) else 1 / extent(inner)
