@@ -74,7 +74,11 @@ def with_rounds(roots: Sequence[Tensor]) -> list[Tensor]:
 
 
 def between_rounds(groups: Sequence[Group], roots: Sequence[Tensor]) -> list[list[Group]]:
-    """The kernels in runs, so that a whole round is written before any of it is read. Few leave their given order."""
+    """The kernels in runs, so that a whole round is written before any of it is read. Few leave their given order.
+
+    What the next round does not need, such as a filter gradient, runs while that round travels. So a rank that is
+    ahead has work to do in place of waiting.
+    """
     last = max((op.round for _, op in collectives(roots)), default=0)
     awaited = rounds_awaited(in_order(roots))
     inputs = {group: group.inputs for group in groups}
@@ -86,7 +90,7 @@ def between_rounds(groups: Sequence[Group], roots: Sequence[Tensor]) -> list[lis
         latest[group] = min(written)
         due |= {x: min(due.get(x, last), latest[group]) for x in inputs[group]}
 
-    runs: dict[Group, int] = {}
+    runs: dict[Group, tuple[int, bool]] = {}
     reached = 0
     for group in groups:
         earliest = max((x.op.round if isinstance(x.op, Exchange) else awaited[x] for x in inputs[group]), default=0)
@@ -94,5 +98,6 @@ def between_rounds(groups: Sequence[Group], roots: Sequence[Tensor]) -> list[lis
             raise Tangled(f"the exchange after {group.nodes[-1].origin} has no place in the order of the ranks.")
         if earliest < last:
             reached = max(reached, earliest)
-        runs[group] = max(earliest, min(reached, latest[group]))
+        run = min(max(earliest, reached) + 1, latest[group])
+        runs[group] = run, earliest == run
     return [list(run) for _, run in itertools.groupby(sorted(groups, key=runs.__getitem__), runs.__getitem__)]

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import bisect
+import math
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
 
@@ -36,12 +37,12 @@ def allocate(device: Device, size: int) -> cl.Buffer:
     return cl.Buffer(device.context, cl.mem_flags.READ_WRITE, max(size, 1))  # OpenCL has no empty buffers
 
 
-def allocate_visible(device: Device, tensor: Tensor) -> tuple[cl.Buffer, np.ndarray]:
+def allocate_visible(device: Device, shape: tuple[int, ...], dtype: DType) -> tuple[cl.Buffer, np.ndarray]:
     """A buffer on a device that shares memory, and the same bytes as an array."""
     flags = cl.svm_mem_flags.READ_WRITE | cl.svm_mem_flags.SVM_FINE_GRAIN_BUFFER
-    shared = cl.svm_empty(device.context, flags, byte_size(tensor), np.uint8, alignment=128)
+    shared = cl.svm_empty(device.context, flags, math.prod(shape) * dtype.itemsize, np.uint8, alignment=128)
     buffer = cl.Buffer(device.context, cl.mem_flags.USE_HOST_PTR, hostbuf=shared)
-    return buffer, np.asarray(shared).view(tensor.dtype).reshape(sizes(tensor))
+    return buffer, np.asarray(shared).view(dtype).reshape(shape)
 
 
 def upload(device: Device, buffer: cl.Buffer, array: np.ndarray) -> cl.Buffer:

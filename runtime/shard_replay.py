@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import time
 from collections import defaultdict, deque
-from collections.abc import Collection, Sequence
+from collections.abc import Callable, Collection, Sequence
 from dataclasses import dataclass, field, replace
 from typing import Any
 
@@ -24,7 +24,7 @@ from axfuse.runtime.plan import Plan
 from axfuse.runtime.ranks import World
 from axfuse.runtime.replay import Replay
 
-_BUCKET_BYTES = 2**22  # a bucket is closed once it has this many
+_BUCKET_BYTES = 2**21  # a bucket is closed once it has this many, and a tensor that has travels alone
 _POLL_SECONDS = 0.0005  # MPI moves data only when it is asked, but a CPU device needs the core too
 
 
@@ -64,7 +64,7 @@ def _buckets(exchanges: Sequence[tuple[Tensor, Collective]]) -> list[Message]:
     filling: dict[Any, Message] = {}
     for tensor, op in exchanges:
         kind = op if isinstance(op, AllGather) else (op.round, tensor.dtype)
-        if kind not in filling or filling[kind].nbytes >= _BUCKET_BYTES:
+        if kind not in filling or max(filling[kind].nbytes, byte_size(tensor)) >= _BUCKET_BYTES:
             filling[kind] = Message(op, lane=int(op.round == exchanges[-1][1].round))
             messages.append(filling[kind])
         filling[kind].tensors.append(tensor)
@@ -73,12 +73,21 @@ def _buckets(exchanges: Sequence[tuple[Tensor, Collective]]) -> list[Message]:
 
 
 class _Transit:
-    """A message's place in host memory, and how far it has come in this call."""
+    """A message's place in host memory, and how far it has come in this call.
 
-    def __init__(self, message: Message) -> None:
+    Where the device shares memory, a tensor that travels alone is written and read right there.
+    """
+
+    def __init__(self, message: Message, own: Collection[Tensor], device: Device) -> None:
         self.message = message
-        counts = [count(tensor) for tensor in message.tensors]
-        self.array = np.zeros(sum(counts), message.tensors[0].dtype)
+        counts, dtype = [count(tensor) for tensor in message.tensors], message.tensors[0].dtype
+        self.in_place = device.shares_memory and len(counts) == 1 and counts[0] > 0 and message.tensors[0] in own
+        if self.in_place:
+            buffer, self.array = memory.allocate_visible(device, (counts[0],), dtype)
+            self.buffers = {message.tensors[0]: buffer}
+        else:
+            self.array = np.zeros(sum(counts), dtype)
+            self.buffers = {x: memory.allocate(device, byte_size(x)) for x in message.tensors if x in own}
         self.parts = dict(zip(message.tensors, map(as_bytes, np.split(self.array, np.cumsum(counts[:-1], dtype=int)))))
         self.downloads: list[cl.Event] = []
         self.uploads: list[cl.Event] = []  # pyopencl waits for a copy when its event is dropped
@@ -93,9 +102,11 @@ class ShardedReplay(Replay):
     def __init__(self, plan: ShardedPlan, device: Device, world: World) -> None:
         super().__init__(plan, plan.updated, device)
         self._world = world
-        for tensor in plan.exchanged:
-            self.bind(tensor, memory.allocate(device, byte_size(tensor)))
-        self._transits = [_Transit(message) for message in plan.messages]
+        own = set(plan.exchanged)  # the others are outputs or new values, which each call binds
+        self._transits = [_Transit(message, own, device) for message in plan.messages]
+        for transit in self._transits:
+            for tensor, buffer in transit.buffers.items():
+                self.bind(tensor, buffer)
         self._transit_of = {tensor: transit for transit in self._transits for tensor in transit.parts}
         self._sends: dict[int, list[Tensor]] = defaultdict(list)  # by kernel: what leaves after it
         self._awaits: dict[int, list[_Transit]] = defaultdict(list)  # and what has to arrive before it
@@ -110,6 +121,7 @@ class ShardedReplay(Replay):
                     self._awaits[number].append(transit)
                     del unread[transit]
         self._unread = list(unread)
+        self._urgent = {each.written_by: each for each in self._transits if each.message.lane == 0}
         self._unstarted: list[deque[_Transit]] = []
         self._travelling: list[_Transit] = []
 
@@ -128,11 +140,9 @@ class ShardedReplay(Replay):
                 self._receive(transit)
             cl.enqueue_nd_range_kernel(queue, *launch)
             for tensor in self._sends.get(number, ()):
-                transit = self._transit_of[tensor]
-                download = cl.enqueue_copy(
-                    queue, transit.parts[tensor], self.buffer(tensor), src_offset=self.offset(tensor), is_blocking=False
-                )
-                transit.downloads.append(download)
+                self._transit_of[tensor].downloads.append(self._download(tensor))
+            if number in self._urgent:
+                self._send(self._urgent[number])
         for transit in self._unread:
             self._receive(transit)
 
@@ -140,24 +150,41 @@ class ShardedReplay(Replay):
         """One rank's bad index fails the call on all of them, so that no variable changes anywhere."""
         self._world.meet("is finishing a call", super().check_indices)
 
-    def _receive(self, wanted: _Transit) -> None:
-        """Keep every message moving until `wanted` has arrived, and put it back on the device."""
-        queue = self.device.queue
-        queue.flush()
+    def _download(self, tensor: Tensor) -> cl.Event:
+        queue, transit = self.device.queue, self._transit_of[tensor]
+        if transit.in_place:
+            return cl.enqueue_marker(queue)
+        source, offset = self.buffer(tensor), self.offset(tensor)
+        return cl.enqueue_copy(queue, transit.parts[tensor], source, src_offset=offset, is_blocking=False)
+
+    def _keep_moving(self, until: Callable[[], bool]) -> None:
+        enqueued = cl.enqueue_marker(self.device.queue)
+        self.device.queue.flush()
         patience = self._world.patience()
-        while not wanted.arrived:
+        while not until():
             ready = self._advance()
-            if wanted.arrived:
+            if until():
                 break
-            if not ready:
+            if _has_ended(enqueued) and not ready:
                 next(patience)
-            elif self._travelling:
+            elif self._travelling or not ready:
                 time.sleep(_POLL_SECONDS)
             else:
                 min(ready, key=lambda transit: transit.written_by).downloads[-1].wait()
+
+    def _send(self, urgent: _Transit) -> None:
+        """It leaves before more is enqueued, since a CPU runtime that is waited on may first run all that it has."""
+        self._keep_moving(until=lambda: _has_ended(urgent.downloads[-1]))
+        self._advance()
+
+    def _receive(self, wanted: _Transit) -> None:
+        """Wait for `wanted`, and put it back on the device."""
+        queue = self.device.queue
+        self._keep_moving(until=lambda: wanted.arrived)
         wanted.uploads = [
             cl.enqueue_copy(queue, self.buffer(tensor), part, dst_offset=self.offset(tensor), is_blocking=False)
             for tensor, part in wanted.parts.items()
+            if not wanted.in_place
         ]
 
     def _advance(self) -> list[_Transit]:
@@ -166,7 +193,7 @@ class ShardedReplay(Replay):
         for lane, waiting in enumerate(self._unstarted):
             while waiting and len(waiting[0].downloads) == len(waiting[0].parts):
                 transit, op = waiting[0], waiting[0].message.op
-                if transit.downloads[-1].command_execution_status > cl.command_execution_status.COMPLETE:
+                if not _has_ended(transit.downloads[-1]):
                     computing.append(transit)
                     break
                 transit.downloads[-1].wait()  # raises if a kernel failed
@@ -190,3 +217,7 @@ class ShardedReplay(Replay):
             self._world.broadcast(array)
             if self._world.rank:
                 cl.enqueue_copy(queue, self.buffer(tensor), array)
+
+
+def _has_ended(event: cl.Event) -> bool:
+    return bool(event.command_execution_status <= cl.command_execution_status.COMPLETE)  # a failure is below it

@@ -39,7 +39,8 @@ class Transfer:
         if self.device.shares_memory and not self.device.target.gpu:
             for tensor in [*(x for _, x in self._inputs), *(x for x, _, _ in self._outputs)]:
                 if 0 < byte_size(tensor) < _WORTH_SHARING:
-                    self._kept[tensor], self._visible[tensor] = memory.allocate_visible(self.device, tensor)
+                    allocated = memory.allocate_visible(self.device, sizes(tensor), tensor.dtype)
+                    self._kept[tensor], self._visible[tensor] = allocated
 
     def call(self, arrays: Sequence[np.ndarray]) -> list[np.ndarray]:
         replay, queue = self.replay, self.device.queue
