@@ -61,10 +61,9 @@ class Device:
     @cached_property
     def shares_memory(self) -> bool:
         """Whether this is a CPU that sees the host's writes to shared memory at a launch, and the reverse at a wait."""
-        try:
-            return self.is_cpu and bool(self.cl_device.svm_capabilities & cl.device_svm_capabilities.FINE_GRAIN_BUFFER)
-        except (cl.Error, AttributeError):  # before OpenCL 2.0
+        if not self.is_cpu or self.cl_device.version.startswith("OpenCL 1.") or cl.get_cl_header_version() < (2, 0):
             return False
+        return bool(self.cl_device.svm_capabilities & cl.device_svm_capabilities.FINE_GRAIN_BUFFER)
 
     def imitating(self, **limits: Any) -> Device:
         """This device, described to the compiler with other `Target` fields: another skeleton, or weaker limits."""

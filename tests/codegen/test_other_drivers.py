@@ -12,7 +12,8 @@ SKELETONS = {
     "cpu": {"gpu": False, "units": 2, "vector_width": 8},
     "gpu": {"gpu": True, "units": 4, "max_group": 64, "local_bytes": 32768},
 }
-OCLGRIND = ("oclgrind", "--data-races", "--uniform-writes", "--check-api")
+# Oclgrind 21.10 misreads its optimiser's vectors of bits: `a == b ? (int4)1 : (int4)0` comes out as 255.
+OCLGRIND = ("oclgrind", "--data-races", "--uniform-writes", "--check-api", "--build-options", "-cl-opt-disable")
 needs_oclgrind = pytest.mark.skipif(not shutil.which("oclgrind"), reason="Oclgrind is not installed")
 
 
