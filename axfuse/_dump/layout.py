@@ -162,8 +162,11 @@ def _skeleton(boxes: Sequence[Box], first: int) -> str:
 def _run_dot(skeleton: str) -> Any:
     try:
         import pygraphviz
-    except ImportError:
-        raise Error("drawing a graph needs Graphviz. Install it with: pip install pygraphviz") from None
+    except ImportError as error:
+        raise Error(
+            f"drawing a graph needs pygraphviz, which did not load: {error}. Install it with pip, and on a minimal "
+            "Linux also the libraries that it uses: apt install libglib2.0-0 libxrender1 libxext6 libexpat1"
+        ) from None
     return json.loads(pygraphviz.AGraph(string=skeleton).draw(format="json0", prog="dot"))
 
 
