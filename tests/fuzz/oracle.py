@@ -62,6 +62,8 @@ class Oracle:
         with np.errstate(all="ignore"):
             for node in in_order(self.roots):
                 inputs = [values[source] for source in node.inputs]
+                if node.op in (Map(scalar.EQUAL), Map(scalar.NOT_EQUAL)):  # near values can round to the same one
+                    inputs = [x.astype(source.dtype) for x, source in zip(inputs, node.inputs)]
                 if node in self.given:
                     value = self.given[node]
                 else:
