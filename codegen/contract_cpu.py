@@ -9,6 +9,7 @@ from axfuse.codegen.block import Block, lane_of
 from axfuse.codegen.contraction import Contraction, Operand, Position
 from axfuse.codegen.ctypes import memory_type
 from axfuse.codegen.kernel import Writer, render, zeros
+from axfuse.codegen.lookahead import BEYOND_CACHE
 from axfuse.codegen.loops import declare, extent, spread
 from axfuse.graph.dtypes import FLOAT32
 from axfuse.graph.index import Guard, Index, Var, ceil_div, counter
@@ -16,8 +17,6 @@ from axfuse.graph.tensor import count
 from axfuse.passes.groups import Group
 from axfuse.passes.layouts import spacing
 from axfuse.passes.tiling import CpuTile
-
-_BEYOND_CACHE = 2**18  # elements that no second-level cache holds
 
 
 class CpuContraction(Contraction):
@@ -47,9 +46,9 @@ class CpuContraction(Contraction):
         self.prefetches = large and not self.packs and self.m <= 1024 and self.run >= 16 and self.unroll == 4
         # The hardware does not see a jump to the next row coming, and short runs leave it no time to catch up.
         plain = not self._taps and not self.left.guards and self._stride == 1
-        self.prefetches_left = plain and count(self.left.tensor) >= _BEYOND_CACHE
+        self.prefetches_left = plain and count(self.left.tensor) >= BEYOND_CACHE
         streams = not self.gathers and not self.right.guards and self.run >= 16
-        self.prefetches_packing = self.packs and streams and count(self.right.tensor) >= _BEYOND_CACHE
+        self.prefetches_packing = self.packs and streams and count(self.right.tensor) >= BEYOND_CACHE
 
         # Vectors that run down a block must start where blocks do.
         down = math.gcd(8, self.width, tile.block_rows if self.m > tile.block_rows else 0)
@@ -130,6 +129,9 @@ class CpuContraction(Contraction):
             block.lines.append(f"global const {memory_type(tensor.dtype)} *a{row} = {pointer};")
         return str(block)
 
+    def prefetch(self) -> str:
+        return self.writer.helper("prefetch_x", 16)
+
     def upcoming_row(self) -> str:
         """Declares `upcoming`, this segment of the row `m_ahead`."""
         block = Block(self.writer)
@@ -171,7 +173,7 @@ class CpuContraction(Contraction):
             k = counter("k", self.run)
             ahead = self._right_at(self._column_tile * self.tile.columns).at({k: k + 4})
             start = f"{self.writer.buffer(ahead.tensor)} + ({block.index(ahead.offset)})"
-            block.lines += [f"PREFETCH({start} + {line});" for line in range(0, self.tile.columns, 16)]
+            block.lines += [f"{self.prefetch()}({start} + {line});" for line in range(0, self.tile.columns, 16)]
         for vector in range(self.tile.columns // self.width):
             column = self._vector_of_columns(vector)
             value = self._right_at(column, Guard(column, self.n)).value

@@ -11,6 +11,7 @@ from axfuse.codegen.arrangement import arrange
 from axfuse.codegen.block import Across, Block, Term, lane_of, scalar_expression
 from axfuse.codegen.ctypes import literal, register_type
 from axfuse.codegen.kernel import Writer, render
+from axfuse.codegen.lookahead import next_rows, prefetch
 from axfuse.codegen.loops import declare, extent
 from axfuse.codegen.stencil import arrange_stencil
 from axfuse.graph.index import Index, IndexLike, Var, assign, ceil_div, counter
@@ -34,6 +35,7 @@ class Sweep:
 
     totals: list[Total] = field(default_factory=list)
     stores: list[Store] = field(default_factory=list)
+    prefetches: list[Read | Store] = field(default_factory=list)
 
 
 class LoopKernel:
@@ -59,6 +61,9 @@ class LoopKernel:
             self._share_among_work_groups()
         else:
             self._share_among_cores()
+            if (later := self.sweeps[1:]) and self.lanes.loop in inner and self.run_loop:
+                for sweep, row in zip(itertools.cycle(later), next_rows(stores, inner, self.lanes.loop, self.run_loop)):
+                    sweep.prefetches.append(row)
 
     def body(self) -> str:
         return f"{self.declare_shared()}\n{self.statements()}"
@@ -211,6 +216,8 @@ class LoopKernel:
             at = {self.lanes.loop: counter("extra", self.tail) + (self.lanes.loop.size - self.tail)}
         width = 1 if in_tail else self.width
         block = Block(self.writer, at, width, self.totals)
+        for row in [] if in_tail else sweep.prefetches:
+            prefetch(block, row)
         for total in sweep.totals:
             name = self.name(total) + "_lanes" * (self.lanes_inner and not in_tail)
             (term,) = total.operands

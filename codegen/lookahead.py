@@ -1,0 +1,35 @@
+"""On a CPU, the sweeps that find their row in the cache ask memory for the next row meanwhile."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from dataclasses import replace
+
+from axfuse.codegen.block import Block
+from axfuse.codegen.loops import extent
+from axfuse.graph.index import Var
+from axfuse.graph.tensor import count
+from axfuse.passes.values import Read, Store, is_conditional, walk
+
+BEYOND_CACHE = 2**18  # elements that no second-level cache holds
+_LONGEST_ROW = 2**14
+
+
+def next_rows(stores: Sequence[Store], inner: Sequence[Var], along: Var, rows: Var) -> list[Read | Store]:
+    """For each large tensor that is contiguous `along` a row, its access one step of `rows` later."""
+    values = walk((store.value for store in stores), lambda value: not is_conditional(value))
+    accesses: list[Read | Store] = [*(value for value in values if isinstance(value, Read)), *stores]
+    ahead = {
+        each.tensor: replace(each, index=(each.index[0] + step,))
+        for each in accesses
+        if count(each.tensor) >= BEYOND_CACHE and each.index[0].stride(along) == 1
+        if (step := each.index[0].stride(rows))
+    }
+    return list(ahead.values()) if extent(inner) <= _LONGEST_ROW else []
+
+
+def prefetch(block: Block, access: Read | Store) -> None:
+    """A hint may point past the end of its buffer."""
+    name = block.writer.buffer(access.tensor, written=isinstance(access, Store))
+    offset = block.index(block.at_lane(block.place(access.index[0]), 0))
+    block.lines.append(f"{block.writer.helper('prefetch_x', block.width)}({name} + ({offset}));")
