@@ -44,9 +44,6 @@ class CpuContraction(Contraction):
         self.flat = self.copies_left and self.packs and not self.live and self._length % self.run == 0
         large = count(self.right.tensor) >= 2**16 and self.right.tensor.dtype == FLOAT32
         self.prefetches = large and not self.packs and self.m <= 1024 and self.run >= 16 and self.unroll == 4
-        # The hardware does not see a jump to the next row coming, and short runs leave it no time to catch up.
-        plain = not self._taps and not self.left.guards and self._stride == 1
-        self.prefetches_left = plain and count(self.left.tensor) >= BEYOND_CACHE
         streams = not self.gathers and not self.right.guards and self.run >= 16
         self.prefetches_packing = self.packs and streams and count(self.right.tensor) >= BEYOND_CACHE
 
@@ -79,6 +76,21 @@ class CpuContraction(Contraction):
         self.batch_of = ceil_div(self.segments, ceil_div(self.segments, max(self.tile.depth * 5 // 4 // self.run, 1)))
         # Asked to unroll by a factor that leaves a rest, Intel's compiler unrolls the whole loop.
         self.unroll = self.run if self.run <= 9 else next(n for n in (4, 3, 2, 5, 1) if self.run % n == 0)
+
+    @cached_property
+    def row_stride(self) -> int | None:
+        m = counter("m", self.m)
+        return self.left.at(self.position(m=m)).offset.stride(m) if isinstance(m, Var) else None
+
+    @cached_property
+    def rows_ahead(self) -> list[int]:
+        """Offsets of the rows that one panel prefetches. The hardware does not see a jump to the next row coming."""
+        tile, left = self.tile, self.left
+        plain = self._stride == 1 and not (self._taps or left.guards or self.copies_left) and self.unroll == 4
+        # With more rows, the further pointer makes the compiler spill.
+        if not (plain and self.row_stride and tile.rows <= 6 and count(left.tensor) >= BEYOND_CACHE):
+            return []
+        return [row * self.row_stride for row in range(ceil_div(tile.rows, tile.block_columns // tile.columns))]
 
     def _term(self) -> Position:
         position = self.position() | spread(counter("tap", extent(self._taps)), self._taps)
@@ -131,12 +143,6 @@ class CpuContraction(Contraction):
 
     def prefetch(self) -> str:
         return self.writer.helper("prefetch_x", 16)
-
-    def upcoming_row(self) -> str:
-        """Declares `upcoming`, this segment of the row `m_ahead`."""
-        block = Block(self.writer)
-        pointer = self._start_of(self.left.at(self._term() | self.position(m=counter("m_ahead", self.m))), block)
-        return f"{block}\nglobal const {memory_type(self.left.tensor.dtype)} *upcoming = {pointer};"
 
     @cached_property
     def _zeros(self) -> str:

@@ -26,14 +26,19 @@ class CpuTile:
 
 @lru_cache(maxsize=1024)
 def cpu_tiles(extents: Extents, target: Target) -> list[CpuTile]:
-    shapes = sorted(_register_shapes(target), key=lambda shape: _register_cycles(shape, extents, target))
+    # A row needs a pointer too, and general registers run out past 8, or past 6 if the next rows are prefetched.
+    possible = _register_shapes(6 if _is_large(extents) else 8, target)
+    shapes = sorted(possible, key=lambda shape: _register_cycles(shape, extents, target))
     return [_blocked(rows, columns, extents, target) for rows, columns in shapes[:4]]
 
 
-def _register_shapes(target: Target) -> Iterator[tuple[int, int]]:
+def _is_large(extents: Extents) -> bool:
+    return min(extents[1:]) >= 1000
+
+
+def _register_shapes(most_rows: int, target: Target) -> Iterator[tuple[int, int]]:
     for vectors in range(1, 5):
-        # A row needs a pointer too, and general registers run out past 8.
-        for rows in range(1, min((target.vector_registers - vectors - 1) // vectors, 8) + 1):
+        for rows in range(1, min((target.vector_registers - vectors - 1) // vectors, most_rows) + 1):
             yield rows, vectors * target.vector_width
 
 
@@ -43,6 +48,14 @@ def _register_cycles(shape: tuple[int, int], extents: Extents, target: Target) -
     vectors = columns // target.vector_width
     step = max(rows * vectors / 2, (rows + vectors) / 2, 4) + 0.05 * rows + 0.2 * vectors
     return ceil_div(m, rows) * ceil_div(n, columns) * step
+
+
+def _largest_block(extents: Extents, target: Target) -> tuple[int, int, int]:
+    """Rows, columns and depth. In a large product, packing again costs more than letting the sums leave the cache."""
+    if not _is_large(extents):
+        return 288, 128 if extents[3] > 128 else 256, 256
+    # Cores with 16-wide vectors have a second-level cache of about a megabyte, and others half as much.
+    return 528, 256, 512 if target.vector_width >= 16 else 256
 
 
 def _blocked(rows: int, columns: int, extents: Extents, target: Target) -> CpuTile:
@@ -66,11 +79,10 @@ def _blocked(rows: int, columns: int, extents: Extents, target: Target) -> CpuTi
 
     fewest_parts = ceil_div(k, 2**20)  # a longer sum would lose precision
     splits = {max(parts, fewest_parts) for parts in (1, *(target.units << n for n in range(4))) if k >= 2048 * parts}
-    # In a large product, packing the operands again costs more than letting the sums leave the cache.
-    most_rows, most_columns = (528, 256) if min(m, n, k) >= 1000 else (288, 128 if k > 128 else 256)
+    most_rows, most_columns, depth = _largest_block(extents, target)
     options = itertools.product(
         sorted(sizes(row_tiles, rows, most_rows)),
         sorted(sizes(column_tiles, columns, most_columns)),
         sorted(splits or {1}),
     )
-    return min((CpuTile(rows, columns, down, across, 256, parts) for down, across, parts in options), key=cycles)
+    return min((CpuTile(rows, columns, down, across, depth, parts) for down, across, parts in options), key=cycles)
