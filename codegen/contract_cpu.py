@@ -9,14 +9,16 @@ from axfuse.codegen.block import Block, lane_of
 from axfuse.codegen.contraction import Contraction, Operand, Position
 from axfuse.codegen.ctypes import memory_type
 from axfuse.codegen.kernel import Writer, render, zeros
-from axfuse.codegen.lookahead import BEYOND_CACHE
 from axfuse.codegen.loops import declare, extent, spread
 from axfuse.graph.dtypes import FLOAT32
 from axfuse.graph.index import Guard, Index, Var, ceil_div, counter
 from axfuse.graph.tensor import count
+from axfuse.passes.context import BEYOND_CACHE
 from axfuse.passes.groups import Group
 from axfuse.passes.layouts import spacing
 from axfuse.passes.tiling import CpuTile
+
+_BAND_ROWS = 96
 
 
 class CpuContraction(Contraction):
@@ -37,11 +39,15 @@ class CpuContraction(Contraction):
         self.gathers = self._right_at(self._vector_of_columns(0)).offset.stride(lane_of(self.width)) != 1
         self.packs = not self._reads_panels()
 
-        # Steps of a kilobyte fall into a few cache sets, and half values are slow to widen. Either is better done once.
-        crowded = self._stride >= 128 and tile.block_columns >= 4 * tile.columns
-        self.strip_steps = (1, self.batch_of * self.run + 16) if self._stride == 1 else (tile.rows, 1)  # k, row
-        self.copies_left = (crowded or self.left.tensor.dtype != FLOAT32) and tile.block_columns > tile.columns
-        self.flat = self.copies_left and self.packs and not self.live and self._length % self.run == 0
+        # Long steps cross many pages and fall into few cache sets, and halves are slow to widen: better done once.
+        half, side_by_side = self.left.tensor.dtype != FLOAT32, self._left_vector().offset.stride(lane_of(self.width))
+        crowded = self._stride >= (128 if tile.block_columns >= 4 * tile.columns else 512)
+        self.packs_left = (half or crowded) and side_by_side == 1 and self.m >= self.width
+        self.band_tiles = max(_BAND_ROWS // tile.rows, 1)
+        self.copies_left = half and self._stride == 1 and tile.block_columns > tile.columns and not self.packs_left
+        self.strip_width = self.batch_of * self.run + 16
+        copied = (self.packs_left or self.copies_left) and self.packs
+        self.flat = copied and not self.live and self._length % self.run == 0
         large = count(self.right.tensor) >= 2**16 and self.right.tensor.dtype == FLOAT32
         self.prefetches = large and not self.packs and self.m <= 1024 and self.run >= 16 and self.unroll == 4
         streams = not self.gathers and not self.right.guards and self.run >= 16
@@ -86,7 +92,11 @@ class CpuContraction(Contraction):
     def rows_ahead(self) -> list[int]:
         """Offsets of the rows that one panel prefetches. The hardware does not see a jump to the next row coming."""
         tile, left = self.tile, self.left
-        plain = self._stride == 1 and not (self._taps or left.guards or self.copies_left) and self.unroll == 4
+        plain = (
+            self._stride == 1
+            and not (self._taps or left.guards or self.packs_left or self.copies_left)
+            and self.unroll == 4
+        )
         # With more rows, the further pointer makes the compiler spill.
         if not (plain and self.row_stride and tile.rows <= 6 and count(left.tensor) >= BEYOND_CACHE):
             return []
@@ -104,6 +114,12 @@ class CpuContraction(Contraction):
 
     def _vector_of_columns(self, vector: int) -> Index:
         return self._column_tile * self.tile.columns + vector * self.width + lane_of(self.width)
+
+    def _left_vector(self) -> Operand:
+        """Neighbouring rows at one term."""
+        row = counter("m_vector", ceil_div(self.m, self.width)) * self.width + lane_of(self.width)
+        operand = self.left.at(self._term() | self.position(m=row), Guard(row, self.m))
+        return operand._replace(guards=tuple(guard for guard in operand.guards if guard not in self.live))
 
     def _reads_panels(self) -> bool:
         """Whether the right operand already lies as the kernel would pack it."""
@@ -160,6 +176,11 @@ class CpuContraction(Contraction):
         return f"{self.writer.buffer(operand.tensor)} + ({start})"
 
     def left_element(self, row: int) -> str:
+        if self.packs_left or self.copies_left:
+            return f"a{row}[k * {self.width if self.packs_left else 1}]"
+        return self.left_in_memory(row)
+
+    def left_in_memory(self, row: int) -> str:
         return Block(self.writer).from_memory(f"a{row}[k * {self._stride}]", self.left.tensor.dtype, 1)
 
     def left_vector(self, row: int) -> str:
@@ -185,6 +206,11 @@ class CpuContraction(Contraction):
             value = self._right_at(column, Guard(column, self.n)).value
             block.lines.append(f"{destination}[{vector}] = {block.widened(value, self.width)};")
         return str(block)
+
+    def pack_left(self, destination: str) -> str:
+        block = Block(self.writer, width=self.width)
+        value = block.widened(self._left_vector().value, self.width)
+        return f"{block}\n{destination} = {value};"
 
     def store(self, along: str, width: int) -> str:
         kind = f"float{width}" if width > 1 else "float"

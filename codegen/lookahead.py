@@ -9,9 +9,9 @@ from axfuse.codegen.block import Block
 from axfuse.codegen.loops import extent
 from axfuse.graph.index import Var
 from axfuse.graph.tensor import count
+from axfuse.passes.context import BEYOND_CACHE
 from axfuse.passes.values import Read, Store, is_conditional, walk
 
-BEYOND_CACHE = 2**18  # elements that no second-level cache holds
 _LONGEST_ROW = 2**14
 
 

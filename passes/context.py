@@ -10,6 +10,8 @@ from axfuse.graph.leaves import Placeholder
 from axfuse.graph.tensor import Tensor
 from axfuse.passes.exchange import Exchange
 
+BEYOND_CACHE = 2**18  # elements that no second-level cache of a CPU holds
+
 
 @dataclass(frozen=True)
 class Target:

@@ -12,7 +12,7 @@ from axfuse.graph.leaves import Leaf
 from axfuse.graph.tensor import Tensor, count
 from axfuse.graph.walk import in_order
 from axfuse.passes.access import Contiguous
-from axfuse.passes.context import Context
+from axfuse.passes.context import Context, Target
 from axfuse.passes.exchange import rounds_awaited
 from axfuse.passes.groups import Group, Lowering
 from axfuse.passes.merging import Refusal, merge
@@ -36,7 +36,6 @@ def fuse_kernels(roots: Sequence[Tensor], context: Context, fuse: bool = True) -
     hoisted = _hoisted(nodes, roots, context)
     stored = stored_nodes(nodes, roots, hoisted, fuse)
     lowering, turns = Lowering(stored), itertools.count()
-    most_buffers = min(context.target.max_arguments // 2 - 1, 48)  # a buffer comes with an offset
     awaited = rounds_awaited(nodes)
     made_by: dict[Tensor, _Slot] = {}
     read_by: dict[Tensor, list[_Slot]] = defaultdict(list)
@@ -61,7 +60,7 @@ def fuse_kernels(roots: Sequence[Tensor], context: Context, fuse: bool = True) -
         siblings = [] if isinstance(node.op, Contiguous) and node.op.purpose else siblings  # it is made anew on purpose
         hosts = dict.fromkeys([*sorted(producers, key=lambda slot: -slot.turn), *reversed(siblings)]) if fuse else {}
         slot = next(
-            (host for host in hosts if host.round == awaited[node] and _join(host, group, producers, most_buffers)),
+            (host for host in hosts if host.round == awaited[node] and _join(host, group, producers, context.target)),
             None,
         )
         if slot is None:
@@ -94,13 +93,13 @@ def _hoisted(nodes: Sequence[Tensor], roots: Sequence[Tensor], context: Context)
     return hoisted | {node for node in nodes if isinstance(node.op, RightSum) and node.inputs[0] in hoisted}
 
 
-def _join(host: _Slot, guest: Group, producers: set[_Slot], most_buffers: int) -> bool:
+def _join(host: _Slot, guest: Group, producers: set[_Slot], target: Target) -> bool:
     try:
         if host.feeds_others and any(producer.turn > host.turn for producer in producers):
             raise Refusal("it also needs the result of a later kernel")
         if host.group.right_sum in set(guest.inputs):
             raise Refusal("it reads the second result of a contraction")
-        host.group = merge(host.group, guest, most_buffers)
+        host.group = merge(host.group, guest, target)
     except Refusal as reason:
         if host in producers and not host.group.hoisted:
             guest.refusals.append(f"not fused with {host.group.nodes[-1].op.label}: {reason}")

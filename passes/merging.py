@@ -10,9 +10,11 @@ from axfuse.graph.contraction import Contract
 from axfuse.graph.index import Index, Var, needed
 from axfuse.graph.tensor import count
 from axfuse.passes.attention import Attention
+from axfuse.passes.context import BEYOND_CACHE, Target
+from axfuse.passes.contractions import Nest
 from axfuse.passes.exchange import Exchange
 from axfuse.passes.groups import Group
-from axfuse.passes.inverse import invert
+from axfuse.passes.inverse import invert, variables
 from axfuse.passes.values import Read, Store, Total, Value, is_conditional, reads, substitute_stores, transform, walk
 
 _DEEPEST = 80
@@ -24,7 +26,7 @@ class Refusal(Exception):
     """Why two groups stay apart."""
 
 
-def merge(host: Group, guest: Group, most_buffers: int) -> Group:
+def merge(host: Group, guest: Group, target: Target) -> Group:
     """`host` with the one store of `guest` added. The caller has ruled out a cycle."""
     if guest.unrolled:
         raise Refusal("a Winograd transform reads its operand from memory")
@@ -38,6 +40,7 @@ def merge(host: Group, guest: Group, most_buffers: int) -> Group:
         raise Refusal("one of them runs only when a variable has changed")
     if len(host.nodes) + len(guest.nodes) > _MOST_NODES:
         raise Refusal("the kernel would be too long")
+    most_buffers = min(target.max_arguments // 2 - 1, 48)  # a buffer comes with an offset
     if len({*host.inputs, *host.outputs, *guest.inputs}) >= most_buffers:
         raise Refusal("the kernel would have too many arguments")
     refusal = Refusal("their loops do not visit the shared values one for one")
@@ -49,12 +52,29 @@ def merge(host: Group, guest: Group, most_buffers: int) -> Group:
             continue
         if stores[-1].value.depth > _DEEPEST or _totals(stores) > _MOST_TOTALS:
             raise Refusal("the kernel would be too long")
+        if not target.gpu and _scatters(host, store):
+            raise Refusal("its layout would spread each tile of the contraction over many cache lines")
         return replace(placed, stores=stores, nodes=list(dict.fromkeys([*host.nodes, *guest.nodes])))
     raise refusal
 
 
 def _is_tiled(group: Group) -> bool:
     return group.anchor is not None or group.unrolled
+
+
+def _scatters(host: Group, store: Store) -> bool:
+    """Whether an epilogue has a large tensor that is contiguous along neither side of a tile, as a filter may be."""
+    if host.anchor is None or not isinstance(host.anchor.op, Contract):
+        return False
+    nest = Nest(host.anchor)
+    sides = [loop for side in (nest.rows, nest.columns) for loop in variables(nest.at(side))[-1:]]
+    accesses: list[Read | Store] = [store, *reads([store.value])]
+    large = [each for each in accesses if count(each.tensor) >= max(count(host.anchor), BEYOND_CACHE)]
+    return not _innermost(host.stores[0]).isdisjoint(sides) and any(_innermost(x).isdisjoint(sides) for x in large)
+
+
+def _innermost(access: Read | Store) -> frozenset[Var]:
+    return next((form.variables for form in reversed(access.index) if form.terms), frozenset())
 
 
 def _totals(stores: Iterable[Store]) -> int:
@@ -116,7 +136,7 @@ def _keeps_levels(solution: dict[Index, Index], guest: Group, host: Group) -> bo
 def _as_epilogue(guest: Group, read: Read, pivot: Store) -> Iterator[Store]:
     """An epilogue may skip some of the contraction's elements, as long as whole vectors go together."""
     inverse = invert(guest.outer, read.index, pivot.index)
-    innermost = next((form.variables for form in reversed(pivot.index) if form.terms), frozenset())
+    innermost = _innermost(pivot)
     if not inverse.free and all(guard.position.variables.isdisjoint(innermost) for guard in inverse.guards):
         (store,) = substitute_stores(guest.stores, inverse.solution)
         guards = needed([*pivot.guards, *inverse.guards])
