@@ -1,5 +1,6 @@
 """Element types and the one promotion rule."""
 
+import sys
 from collections.abc import Iterable
 from typing import Any, TypeAlias
 
@@ -102,7 +103,7 @@ def convert(data: Any, dtype: DType | None, what: str) -> np.ndarray:
 
 
 def _numeric_array(data: Any, what: str) -> np.ndarray:
-    if isinstance(data, np.ma.MaskedArray) and np.ma.is_masked(data):
+    if "numpy.ma" in sys.modules and np.ma.isMaskedArray(data) and np.ma.is_masked(data):  # it is slow to import
         raise Error(f"{what} got an array with masked elements. Give them values with .filled() first.")
     try:
         foreign = hasattr(data, "__dlpack__") and not isinstance(data, np.ndarray)

@@ -107,16 +107,19 @@ def _cost(found: _Convolution, size: int, prepared: bool, context: Context) -> f
     images, channels, filters = (math.prod(v.size for v in x) for x in (found.images, found.channels, found.filters))
     tiles = images * math.prod(ceil_div(window.position.size, size) for window in found.windows)
     target, points = context.target, (size + found.taps - 1) ** 2
-    # A float's trip to or from memory. On a CPU it is quicker while the transforms fit the last cache.
+    # A float's trip to or from memory. On a CPU it is quicker while the transforms fit the last cache, which the
+    # weights do not. The figures are fitted to cores with 8- and 16-wide vectors.
     spills = tiles * points * (channels + filters) > 2**21
-    per_float = 24 if target.gpu else (3.2 if spills else 1.6) * target.vector_width
+    per_float = 24 if target.gpu else (3.2 if spills else 1.6) * min(target.vector_width, 10)
+    per_weight = per_float if target.gpu else max(per_float, 1.6 * target.vector_width)
     weights = channels * filters * points
     products = weights * (ceil_div(tiles, 32) * 32 if target.gpu else tiles)
     if size == 1:
-        return max(products, weights * per_float) + (0 if prepared else 2 * weights * per_float)
-    moved = 2 * tiles * points * (channels + filters) + (0 if prepared else 3 * weights)
+        strided = 1.25 if found.nest.op.filter_gradient and not target.gpu else 1  # it reads across the channels
+        return max(strided * products, weights * per_weight) + (0 if prepared else 2 * weights * per_weight)
+    moved = 2 * tiles * points * (channels + filters) * per_float + (0 if prepared else 3 * weights * per_weight)
     launches = 2 * (1.5e6 * target.units if target.gpu else 1e6)
-    return max(1.15 * products, weights * per_float) + moved * per_float + launches
+    return max(1.15 * products, weights * per_weight) + moved + launches
 
 
 @cache
