@@ -61,6 +61,7 @@ def contractions():
         af.conv(make.data(H=5, W=7, C=8), make.weight(R=3, S=3, C=8, K=4), "C", WINDOW, pad=1),
         af.relu(af.dot(make.data(B=2, M=13, K=19), make.data(B=2, N=17, K=19), "K")),
         af.dot(make.data(K=601, M=3), make.data(K=601, N=5), "K"),
+        af.dot(make.data("float16", K=9, M=27), make.data("float16", K=9, N=17), "K"),
     ]
 
 

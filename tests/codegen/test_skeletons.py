@@ -73,6 +73,43 @@ def test_every_register_tile(rows, vectors, cpu):
         check(one_past(tile.block_rows, tile.block_columns, 16), cpu, limits={"vector_width": width})
 
 
+def uses(word, outputs, cpu, **setting):
+    return any(word in kernel.source for kernel in planned(outputs, target=cpu.target, **setting).kernels)
+
+
+@pytest.mark.parametrize(("rows", "width"), [(6, 16), (8, 8), (7, 4), (1, 8)])
+def test_rows_that_lie_side_by_side_are_packed_in_bands(rows, width, cpu):
+    make, setting = Leaves(), {"limits": {"vector_width": width}, "disable": ("winograd",)}
+    x, w = make.data(N=2, H=7, W=5, C=144), make.weight(R=3, S=3, C=144, K=19)
+    outputs = [
+        af.dot(make.data(K=41, M=523), make.data(K=41, N=4 * width + 1), "K"),
+        af.dot(make.data("float16", B=2, K=32, M=211), make.data("float16", B=2, K=32, N=2 * width), "K"),
+        with_gradients(make, af.conv(x, w, "C", WINDOW), w)[1],
+    ]
+    with forcing(CpuTile(rows, width, 211 // rows * rows, 4 * width, depth=16, parts=1 + rows % 2)):
+        assert all(uses("band[", output, cpu, **setting) for output in outputs)
+        check(outputs, cpu, **setting)
+
+
+def test_kernels_that_prefetch_past_the_end_of_a_tensor(cpu):
+    make = Leaves()
+    x = make.data(M=1031, K=260)
+    outputs = [af.dot(x, make.weight(K=260, N=70), "K"), af.softmax(x, "K")]
+    with forcing(CpuTile(6, 32, 48, 64, depth=256)):
+        assert all(uses("prefetch", output, cpu) for output in outputs)
+        check(outputs, cpu)
+
+
+def test_a_large_filter_is_updated_in_its_own_order(cpu):
+    make = Leaves()
+    x, w = make.data(N=8, H=6, W=6, C=176), make.weight(K=168, C=176, R=3, S=3)
+    y, gradient = with_gradients(make, af.conv(x, w, "C", WINDOW, pad=1), w)
+    updates = {w: w - 0.5 * gradient}
+    plan = planned(y, updates, cpu.target, disable=("winograd",))
+    assert any("many cache lines" in reason for x in plan.kernels for group in x.groups for reason in group.refusals)
+    check(y, cpu, updates, disable=("winograd",))
+
+
 @pytest.mark.parametrize("width", [4, 8, 16])
 def test_vector_widths(width, cpu):
     if width != cpu.target.vector_width:
