@@ -40,9 +40,10 @@ class ScatterKernel:
         padded = ceil_div(vectors, self.group_size) * self.group_size if self.scans_together else self.stretches
         wanted = (1024 if target.gpu else 4) * target.units
         bands = min(ceil_div(wanted, extent(batch) * padded), self.rows)
-        # On a GPU the bands take turns row by row, so that neighbouring work-items write neighbouring elements.
-        self.band = 0 if target.gpu else ceil_div(self.rows, bands)
-        self.bands = 1 << (bands - 1).bit_length() if target.gpu else ceil_div(self.rows, self.band)
+        # Where a GPU's rows are narrow the bands take turns, so that neighbouring work-items write neighbours.
+        take_turns = target.gpu and not self.scans_together
+        self.band = 0 if take_turns else ceil_div(self.rows, bands)
+        self.bands = 1 << (bands - 1).bit_length() if take_turns else ceil_div(self.rows, self.band)
         self._counts = {"batch": extent(batch), "band": self.bands, "stretch": padded}
         self.items = math.prod(self._counts.values())
         self.work_items = ceil_div(self.items, self.group_size) * self.group_size
