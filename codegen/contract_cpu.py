@@ -9,6 +9,7 @@ from axfuse.codegen.block import Block, lane_of
 from axfuse.codegen.contraction import Contraction, Operand, Position
 from axfuse.codegen.ctypes import memory_type
 from axfuse.codegen.kernel import Writer, render, zeros
+from axfuse.codegen.lookahead import large_accesses, prefetch
 from axfuse.codegen.loops import declare, extent, spread
 from axfuse.graph.dtypes import FLOAT32
 from axfuse.graph.index import Guard, Index, Var, ceil_div, counter
@@ -17,6 +18,7 @@ from axfuse.passes.context import BEYOND_CACHE
 from axfuse.passes.groups import Group
 from axfuse.passes.layouts import spacing
 from axfuse.passes.tiling import CpuTile
+from axfuse.passes.values import Read, Store
 
 _BAND_ROWS = 96
 
@@ -81,7 +83,7 @@ class CpuContraction(Contraction):
         self.segments = extent(self._taps) * self._chunks
         self.batch_of = ceil_div(self.segments, ceil_div(self.segments, max(self.tile.depth * 5 // 4 // self.run, 1)))
         # Asked to unroll by a factor that leaves a rest, Intel's compiler unrolls the whole loop.
-        self.unroll = self.run if self.run <= 9 else next(n for n in (4, 3, 2, 5, 1) if self.run % n == 0)
+        self.unroll = self.run if self.run <= 7 else next(n for n in (4, 3, 2, 5, 1) if self.run % n == 0)
 
     @cached_property
     def row_stride(self) -> int | None:
@@ -211,6 +213,20 @@ class CpuContraction(Contraction):
         block = Block(self.writer, width=self.width)
         value = block.widened(self._left_vector().value, self.width)
         return f"{block}\n{destination} = {value};"
+
+    @cached_property
+    def epilogue_streams(self) -> list[Read | Store]:
+        """The large tensors whose tile is fetched while the sum runs. A short sum leaves no time for that."""
+        if self.stores_down or self.store_width < self.width or self.k < 64:
+            return []
+        block = Block(self.writer, self._store_position("n", self.width), self.width)
+        return [each for each in large_accesses(self.stores) if block.is_run(block.place(each.index[0]))]
+
+    def prefetch_epilogue(self) -> str:
+        block = Block(self.writer, self._store_position("n", self.width), self.width)
+        for access in self.epilogue_streams:
+            prefetch(block, access)
+        return str(block)
 
     def store(self, along: str, width: int) -> str:
         kind = f"float{width}" if width > 1 else "float"

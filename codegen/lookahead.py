@@ -15,17 +15,21 @@ from axfuse.passes.values import Read, Store, is_conditional, walk
 _LONGEST_ROW = 2**14
 
 
-def next_rows(stores: Sequence[Store], inner: Sequence[Var], along: Var, rows: Var) -> list[Read | Store]:
-    """For each large tensor that is contiguous `along` a row, its access one step of `rows` later."""
+def large_accesses(stores: Sequence[Store]) -> list[Read | Store]:
+    """One for each tensor that the cache cannot hold. Those inside a branch are left out."""
     values = walk((store.value for store in stores), lambda value: not is_conditional(value))
     accesses: list[Read | Store] = [*(value for value in values if isinstance(value, Read)), *stores]
-    ahead = {
-        each.tensor: replace(each, index=(each.index[0] + step,))
-        for each in accesses
-        if count(each.tensor) >= BEYOND_CACHE and each.index[0].stride(along) == 1
-        if (step := each.index[0].stride(rows))
-    }
-    return list(ahead.values()) if extent(inner) <= _LONGEST_ROW else []
+    return list({each.tensor: each for each in accesses if count(each.tensor) >= BEYOND_CACHE}.values())
+
+
+def next_rows(stores: Sequence[Store], inner: Sequence[Var], along: Var, rows: Var) -> list[Read | Store]:
+    """For each large tensor that is contiguous `along` a row, its access one step of `rows` later."""
+    ahead = [
+        replace(each, index=(each.index[0] + step,))
+        for each in large_accesses(stores)
+        if each.index[0].stride(along) == 1 and (step := each.index[0].stride(rows))
+    ]
+    return ahead if extent(inner) <= _LONGEST_ROW else []
 
 
 def prefetch(block: Block, access: Read | Store) -> None:
