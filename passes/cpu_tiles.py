@@ -54,14 +54,16 @@ def _largest_block(extents: Extents, target: Target) -> tuple[int, int, int]:
     """Rows, columns and depth. In a large product, packing again costs more than letting the sums leave the cache."""
     if not _is_large(extents):
         return 288, 128 if extents[3] > 128 else 256, 256
-    # Cores with 16-wide vectors have a second-level cache of about a megabyte, and others half as much.
-    return 528, 256, 512 if target.vector_width >= 16 else 256
+    # Cores with 16-wide vectors have twice the cache. The block must still fit a thread's stack, which may be 2 MiB.
+    return (1056, 192, 512) if target.vector_width >= 16 else (528, 256, 256)
 
 
 def _blocked(rows: int, columns: int, extents: Extents, target: Target) -> CpuTile:
     """The blocks that finish first, among those whose operands stay in the second-level cache."""
     batch, m, n, k = extents
     row_tiles, column_tiles = ceil_div(m, rows), ceil_div(n, columns)
+    # Cycles to load a term. A large product's come from beyond the cache, and nothing hides the packing of its columns.
+    per_row, per_column = (target.vector_width / 32, target.vector_width / 8) if _is_large(extents) else (1 / 4, 1 / 4)
 
     def sizes(tiles: int, step: int, most: int) -> set[int]:
         fewest = ceil_div(tiles * step, most)
@@ -71,7 +73,8 @@ def _blocked(rows: int, columns: int, extents: Extents, target: Target) -> CpuTi
     def cycles(tile: CpuTile) -> float:
         items = batch * tile.parts * ceil_div(m, tile.block_rows) * ceil_div(n, tile.block_columns)
         terms, area = ceil_div(k, tile.parts), tile.block_rows * tile.block_columns
-        each = terms * (area / (2 * target.vector_width) + (tile.block_rows + tile.block_columns) / 4) + area / 4 + 500
+        loading = tile.block_rows * per_row + tile.block_columns * per_column
+        each = terms * (area / (2 * target.vector_width) + loading) + area / 4 + 500
         # Cores do not run evenly, so on average one waits for part of the last block.
         return (ceil_div(items, target.units) + 0.3 * (target.units > 1)) * each + (tile.parts > 1) * (
             batch * m * n * tile.parts / (2 * target.units) + 20000
