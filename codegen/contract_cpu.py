@@ -94,11 +94,8 @@ class CpuContraction(Contraction):
     def rows_ahead(self) -> list[int]:
         """Offsets of the rows that one panel prefetches. The hardware does not see a jump to the next row coming."""
         tile, left = self.tile, self.left
-        plain = (
-            self._stride == 1
-            and not (self._taps or left.guards or self.packs_left or self.copies_left)
-            and self.unroll == 4
-        )
+        in_place = left.tensor.dtype == FLOAT32 and not self.packs_left
+        plain = in_place and self._stride == 1 and not self._taps and not left.guards and self.unroll == 4
         # With more rows, the further pointer makes the compiler spill.
         if not (plain and self.row_stride and tile.rows <= 6 and count(left.tensor) >= BEYOND_CACHE):
             return []

@@ -1,4 +1,4 @@
-"""On a CPU, the sweeps that find their row in the cache ask memory for the next row meanwhile."""
+"""Prefetching on a CPU: a loop that finds its data in the cache asks memory for what comes next."""
 
 from __future__ import annotations
 
