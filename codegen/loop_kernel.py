@@ -95,7 +95,7 @@ class LoopKernel:
         patch = counter("patch", across.size // width)
         self.positions[across] = patch * width + Var("across", width)
         if lane_loop.size < 16 and not self.target.gpu:  # too short for a cache line, which the next loop continues
-            return [*variables([patch if x == across else x for x in loops if x != lane_loop]), *variables([near])]
+            return [*variables([patch if x == across else x for x in loops if x != lane_loop]), *variables([far, near])]
         return [*others, *variables([far, patch, near])]
 
     def _inner_steps(self, loops: list[Var]) -> list[Var]:

@@ -35,7 +35,9 @@ class TiledContraction(Contraction):
             return ""
         block = Block(self.writer)
         test = block.condition(self.live)
-        return f"for (; slice < end; slice++) {{\n{block}\nif ({test}) break;\n}}"
+        # Intel's loop vectoriser has left this loop at the wrong slice.
+        scalar = "" if self.writer.target.cuda_capability else "#pragma clang loop vectorize(disable)\n"
+        return f"{scalar}for (; slice < end; slice++) {{\n{block}\nif ({test}) break;\n}}"
 
 
 class Side:

@@ -56,6 +56,10 @@ class _Convolution:
     def taps(self) -> int:
         return self.windows[0].tap.size
 
+    def tiles(self, size: int) -> int:
+        images = math.prod(loop.size for loop in self.images)
+        return images * math.prod(ceil_div(window.position.size, size) for window in self.windows)
+
 
 def winograd(roots: list[Tensor], context: Context) -> tuple[list[Tensor], int]:
     fixed = context.fixed(in_order(roots))
@@ -64,8 +68,9 @@ def winograd(roots: list[Tensor], context: Context) -> tuple[list[Tensor], int]:
         if not isinstance(node.op, Contract) or not (found := _match(Nest(node), context)):
             return None
         prepared = original.inputs[node.op.weight] in fixed
-        options = [1] * (context.convolution != "winograd") + list(_TILE_SIZES[found.taps])
-        size = min(options, key=lambda size: _cost(found, size, prepared, context))
+        # With a single tile, the product would be too thin for the contraction templates.
+        options = [1] * (context.convolution != "winograd") + [n for n in _TILE_SIZES[found.taps] if found.tiles(n) > 1]
+        size = min(options, key=lambda size: _cost(found, size, prepared, context), default=1)
         return _transformed(found, size) if size > 1 else None
 
     return rewrite(roots, rule)
@@ -104,9 +109,8 @@ def _only_slides(form: Index, windows: Sequence[_Window]) -> bool:
 
 def _cost(found: _Convolution, size: int, prepared: bool, context: Context) -> float:
     """The time for tiles of `size`, 1 being the direct method, counted in multiply-adds."""
-    images, channels, filters = (math.prod(v.size for v in x) for x in (found.images, found.channels, found.filters))
-    tiles = images * math.prod(ceil_div(window.position.size, size) for window in found.windows)
-    target, points = context.target, (size + found.taps - 1) ** 2
+    channels, filters = (math.prod(loop.size for loop in loops) for loops in (found.channels, found.filters))
+    target, tiles, points = context.target, found.tiles(size), (size + found.taps - 1) ** 2
     # A float's trip to or from memory. On a CPU it is quicker while the transforms fit the last cache, which the
     # weights do not. The figures are fitted to cores with 8- and 16-wide vectors.
     spills = tiles * points * (channels + filters) > 2**21

@@ -3,8 +3,11 @@
 import random
 
 import numpy as np
-from compiling import Leaves, check
+import pytest
+from compiling import WINDOW, Leaves, check
+from fuzz import campaign
 from fuzz.graphs import random_graph
+from template_cases import with_gradients
 
 import axfuse as af
 
@@ -38,3 +41,27 @@ def test_a_masked_sum_with_a_scalar_tail():
     roots, arrays = list(graph.computation.roots), list(graph.feeds.values())
     for got, wanted in zip(af.executor(roots, *graph.feeds)(*arrays), af.reference(roots, *graph.feeds)(*arrays)):
         np.testing.assert_allclose(got, wanted, rtol=1e-5, atol=1e-6)
+
+
+@pytest.mark.parametrize("side", [4, 5, 6])
+def test_winograd_on_an_image_of_a_single_tile(side, each_skeleton):
+    """Its batched product had no row loop, or nothing to sum."""
+    x, w = make.data(H=side, W=side, C=8), make.weight(K=8, C=8, R=3, S=3)
+    check(with_gradients(make, af.conv(x, w, "C", WINDOW), x, w), each_skeleton, convolution="winograd")
+
+
+def test_a_transposition_whose_rows_are_an_odd_number_of_vectors():
+    campaign.main(["--replay", "2682"])
+
+
+def test_a_product_that_skips_masked_slices():
+    """Intel's loop vectoriser left the search for the next slice at the wrong one."""
+    campaign.main(["--replay", "4435"])
+
+
+def test_a_bundled_reduction_that_keeps_values_across_a_barrier():
+    """Only Intel's CPU runtime gets this GPU kernel wrong. See docs/architecture.md."""
+    others = [each.name for each in af.devices() if "Intel" not in each.platform]
+    if not others:
+        pytest.skip("there is no other runtime")
+    campaign.main(["--replay", "2357", "--device", others[0]])
