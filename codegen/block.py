@@ -334,7 +334,10 @@ class Block:
         single = Block(self.writer, self._branch().at)
         term, lanes = single.value(value), self.writer.fresh("lanes")
         self.lines.append(f"{register_type(value.dtype)} {lanes}[{self.width}];")
-        self.lines += ["#pragma unroll"] * self.writer.target.gpu
+        if self.writer.target.gpu:
+            self.lines.append("#pragma unroll")
+        elif not is_float(value.dtype):  # Intel's compiler has hung on a sum of such lanes, once it unrolled them
+            self.lines.append("#pragma unroll 1")
         self.lines += [f"for (int lane = 0; lane < {self.width}; lane++) {{", *single.lines]
         self.lines += [f"{lanes}[lane] = {'-' * (value.dtype == BOOL)}{term.text};", "}"]
         return self._define(value.dtype, self.width, f"vload{self.width}(0, {lanes})")
