@@ -42,7 +42,7 @@ class CpuContraction(Contraction):
         self.packs = not self._reads_panels()
 
         # Long steps cross many pages and fall into few cache sets, and halves are slow to widen: better done once.
-        half, side_by_side = self.left.tensor.dtype != FLOAT32, self._left_vector().offset.stride(lane_of(self.width))
+        half, side_by_side = self.left.tensor.dtype != FLOAT32, self._across_rows().offset.stride(lane_of(self.width))
         crowded = self._stride >= (128 if tile.block_columns >= 4 * tile.columns else 512)
         self.packs_left = (half or crowded) and side_by_side == 1 and self.m >= self.width
         self.band_tiles = max(_BAND_ROWS // tile.rows, 1)
@@ -108,17 +108,15 @@ class CpuContraction(Contraction):
         return position
 
     def _right_at(self, column: Index, *extra: Guard) -> Operand:
-        operand = self.right.at(self._term() | self.position(n=column), *extra)
-        return operand._replace(guards=tuple(guard for guard in operand.guards if guard not in self.live))
+        return self.right.at(self._term() | self.position(n=column), *extra).given(self.live)
 
     def _vector_of_columns(self, vector: int) -> Index:
         return self._column_tile * self.tile.columns + vector * self.width + lane_of(self.width)
 
-    def _left_vector(self) -> Operand:
+    def _across_rows(self) -> Operand:
         """Neighbouring rows at one term."""
         row = counter("m_vector", ceil_div(self.m, self.width)) * self.width + lane_of(self.width)
-        operand = self.left.at(self._term() | self.position(m=row), Guard(row, self.m))
-        return operand._replace(guards=tuple(guard for guard in operand.guards if guard not in self.live))
+        return self.left.at(self._term() | self.position(m=row), Guard(row, self.m)).given(self.live)
 
     def _reads_panels(self) -> bool:
         """Whether the right operand already lies as the kernel would pack it."""
@@ -151,7 +149,7 @@ class CpuContraction(Contraction):
         for row in range(self.tile.rows):
             operand = self.left.at(self._term() | self.position(m=counter(f"m{row}", self.m)))
             pointer = self._start_of(operand, block)
-            if guards := [guard for guard in operand.guards if guard not in self.live]:
+            if guards := operand.given(self.live).guards:
                 pointer = f"{block.condition(guards)} ? {pointer} : {self._zeros}"
             block.lines.append(f"global const {memory_type(tensor.dtype)} *a{row} = {pointer};")
         return str(block)
@@ -208,7 +206,7 @@ class CpuContraction(Contraction):
 
     def pack_left(self, destination: str) -> str:
         block = Block(self.writer, width=self.width)
-        value = block.widened(self._left_vector().value, self.width)
+        value = block.widened(self._across_rows().value, self.width)
         return f"{block}\n{destination} = {value};"
 
     @cached_property

@@ -31,6 +31,10 @@ class Operand(NamedTuple):
         guards = needed([*(guard.substitute(position) for guard in self.guards), *extra])
         return Operand(self.tensor, self.offset.substitute(position), guards)
 
+    def given(self, known: tuple[Guard, ...]) -> Operand:
+        """Without the guards that are known to hold."""
+        return self._replace(guards=tuple(guard for guard in self.guards if guard not in known))
+
     @property
     def value(self) -> Value:
         dtype = self.tensor.dtype

@@ -10,15 +10,14 @@ from axfuse.codegen.loops import extent
 from axfuse.graph.index import Var
 from axfuse.graph.tensor import count
 from axfuse.passes.context import BEYOND_CACHE
-from axfuse.passes.values import Read, Store, is_conditional, walk
+from axfuse.passes.values import Read, Store, plain_reads
 
 _LONGEST_ROW = 2**14
 
 
 def large_accesses(stores: Sequence[Store]) -> list[Read | Store]:
     """One for each tensor that the cache cannot hold. Those inside a branch are left out."""
-    values = walk((store.value for store in stores), lambda value: not is_conditional(value))
-    accesses: list[Read | Store] = [*(value for value in values if isinstance(value, Read)), *stores]
+    accesses: list[Read | Store] = [*plain_reads(store.value for store in stores), *stores]
     return list({each.tensor: each for each in accesses if count(each.tensor) >= BEYOND_CACHE}.values())
 
 

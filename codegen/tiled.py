@@ -59,7 +59,7 @@ class Side:
         """The operand at a position along this side, and one within the slice."""
         kernel, k = self.kernel, self.kernel.first_term + term
         operand = self.operand.at(kernel.position(k=k, **{self.letter: own}), Guard(k, self.terms))
-        return operand._replace(guards=tuple(guard for guard in operand.guards if guard not in kernel.live))
+        return operand.given(kernel.live)
 
     def has_vectors(self, width: int, along_k: bool) -> bool:
         """Whether `width` elements in that direction are always adjacent, aligned, and masked as one."""

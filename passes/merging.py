@@ -15,7 +15,18 @@ from axfuse.passes.contractions import Nest
 from axfuse.passes.exchange import Exchange
 from axfuse.passes.groups import Group
 from axfuse.passes.inverse import invert, variables
-from axfuse.passes.values import Read, Store, Total, Value, is_conditional, reads, substitute_stores, transform, walk
+from axfuse.passes.values import (
+    Read,
+    Store,
+    Total,
+    Value,
+    is_conditional,
+    plain_reads,
+    reads,
+    substitute_stores,
+    transform,
+    walk,
+)
 
 _DEEPEST = 80
 _MOST_NODES = 256
@@ -91,8 +102,8 @@ def _placements(host: Group, guest: Group) -> Iterator[tuple[Group, Store]]:
             yield replace(host, outer=guest.outer, inner=guest.inner), guest.stores[0]
 
     written = {store.tensor: store for store in host.stores}
-    shared = {} if _is_tiled(host) else {read.tensor: read for read in _plain_reads(host.values)}
-    for read in sorted(_plain_reads(guest.values), key=lambda read: (read.tensor not in written, -count(read.tensor))):
+    shared = {} if _is_tiled(host) else {read.tensor: read for read in plain_reads(host.values)}
+    for read in sorted(plain_reads(guest.values), key=lambda read: (read.tensor not in written, -count(read.tensor))):
         pivot = written.get(read.tensor) or shared.get(read.tensor)
         if pivot is None:
             continue
@@ -108,10 +119,6 @@ def _placements(host: Group, guest: Group) -> Iterator[tuple[Group, Store]]:
             for solution in (_one_for_one(guest_loops, read.index, level, pivot.index) for level in levels):
                 if solution is not None and (not guest.inner or _keeps_levels(solution, guest, host)):
                     yield host, substitute_stores(guest.stores, solution)[0]
-
-
-def _plain_reads(values: Iterable[Value]) -> list[Read]:
-    return [value for value in walk(values, lambda value: not is_conditional(value)) if isinstance(value, Read)]
 
 
 def _one_for_one(

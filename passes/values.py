@@ -162,6 +162,11 @@ def walk(values: Iterable[Value], enter: Callable[[Value], bool] | None = None) 
     return post_order(values, attrgetter("operands") if enter is None else lambda x: x.operands if enter(x) else ())
 
 
+def plain_reads(values: Iterable[Value]) -> list[Read]:
+    """The reads that lie outside every branch."""
+    return [value for value in walk(values, lambda value: not is_conditional(value)) if isinstance(value, Read)]
+
+
 def reads(values: Iterable[Value]) -> list[Read]:
     return [value for value in walk(values) if isinstance(value, Read)]
 
