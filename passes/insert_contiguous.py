@@ -23,6 +23,7 @@ from axfuse.passes.context import Context
 from axfuse.passes.contractions import Nest, renumber, swap_operands
 from axfuse.passes.inverse import variables
 from axfuse.passes.layouts import WORTH_A_COPY, Layouts, Order, spacing
+from axfuse.passes.mix import Mix
 from axfuse.passes.sparse_updates import ScatterInPlace
 from axfuse.passes.tiling import CpuTile, TensorTile, Tile, choose_tile
 
@@ -126,6 +127,8 @@ class _Arranger:
             return False
         if right.base in self.fixed and original not in self.fixed:
             return True
+        if isinstance(tile, CpuTile) and isinstance(right.base.op, Mix) and not nest.op.filter_gradient:
+            return nest.size(nest.columns) % tile.columns == 0  # the transform then writes the panels itself
         offset, rows = self.layouts.offset(right), nest.size(nest.rows)
         along = nest.columns if isinstance(tile, CpuTile) else [*nest.columns, self.layouts.roles[original].summed[-1]]
         if isinstance(tile, TensorTile) and right.base.dtype.itemsize == 4:
