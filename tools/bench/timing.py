@@ -13,9 +13,9 @@ import pyopencl.array
 
 import axfuse as af
 
-_ROUNDS = 5
+_FEWEST_ROUNDS, _MOST_ROUNDS, _CONTEST_SECONDS = 5, 25, 8
 _ROUND_SECONDS = 0.05
-_SETTLE_SECONDS = 0.1  # long enough for a rival's idle threads to stop spinning
+_NAP_SECONDS, _MOST_NAPS = 0.02, 50
 
 
 @dataclass(frozen=True)
@@ -69,11 +69,12 @@ def compete(contest: Contest | Outcome, settle: bool) -> Outcome:
         raise af.Error(f"the results differ from a peer's by {np.max(errors):.2g}, above {contest.tolerance:.2g}.")
     calls = [max(round(_ROUND_SECONDS / _warm_time(runner)), 1) for runner in runners]
     rounds: list[list[float]] = []
-    for _ in range(_ROUNDS):
+    deadline = time.perf_counter() + _CONTEST_SECONDS * settle
+    while len(rounds) < _FEWEST_ROUNDS or (len(rounds) < _MOST_ROUNDS and time.perf_counter() < deadline):
         rounds.append([])
         for runner, count in zip(runners, calls):
             if settle:
-                time.sleep(_SETTLE_SECONDS)
+                _wait_for_idle_threads()
                 if count > 1:  # waking up would show in a short call
                     runner.call()
             rounds[-1].append(_time(runner, count))
@@ -81,6 +82,15 @@ def compete(contest: Contest | Outcome, settle: bool) -> Outcome:
     seconds = next(medians)
     peers = {name: min([next(medians) for _ in variants]) for name, variants in contest.peers.items()}
     return Outcome(seconds, {**peers, **contest.bounds}, max(errors, default=0.0), contest.notes)
+
+
+def _wait_for_idle_threads() -> None:
+    """A rival's threads go on spinning after its call: OpenBLAS's for over 100 ms."""
+    for _ in range(_MOST_NAPS):
+        before = time.process_time()
+        time.sleep(_NAP_SECONDS)
+        if time.process_time() - before < _NAP_SECONDS / 10:
+            return
 
 
 def _warm_time(runner: Runner) -> float:
