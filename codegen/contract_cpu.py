@@ -20,7 +20,7 @@ from axfuse.passes.layouts import spacing
 from axfuse.passes.tiling import CpuTile
 from axfuse.passes.values import Read, Store
 
-_BAND_ROWS = 96
+_BAND_ROWS, _BAND_FLOATS = 96, 2**15
 
 
 class CpuContraction(Contraction):
@@ -45,15 +45,11 @@ class CpuContraction(Contraction):
         half, side_by_side = self.left.tensor.dtype != FLOAT32, self._across_rows().offset.stride(lane_of(self.width))
         crowded = self._stride >= (128 if tile.block_columns >= 4 * tile.columns else 512)
         self.packs_left = (half or crowded) and side_by_side == 1 and self.m >= self.width
-        self.band_tiles = max(_BAND_ROWS // tile.rows, 1)
+        self.band_tiles = max(min(_BAND_ROWS, _BAND_FLOATS // tile.depth) // tile.rows, 1)
         self.copies_left = half and self._stride == 1 and tile.block_columns > tile.columns and not self.packs_left
         self.strip_width = self.batch_of * self.run + 16
         copied = (self.packs_left or self.copies_left) and self.packs
         self.flat = copied and not self.live and self._length % self.run == 0
-        large = count(self.right.tensor) >= 2**16 and self.right.tensor.dtype == FLOAT32
-        self.prefetches = large and not self.packs and self.m <= 1024 and self.run >= 16 and self.unroll == 4
-        streams = not self.gathers and not self.right.guards and self.run >= 16
-        self.prefetches_packing = self.packs and streams and count(self.right.tensor) >= BEYOND_CACHE
 
         # Vectors that run down a block must start where blocks do.
         down = math.gcd(8, self.width, tile.block_rows if self.m > tile.block_rows else 0)
@@ -66,6 +62,7 @@ class CpuContraction(Contraction):
         self.keeps_block = self.revisits or self.stores_down
         # The extra vector keeps a column of the block from falling into a few cache sets.
         self.sums_width = tile.block_columns + 16 if self.keeps_block else tile.columns
+        self._choose_prefetches()
 
     def body(self) -> str:
         return render("contract_cpu", kernel=self, index=self.writer.index_type)
@@ -78,28 +75,29 @@ class CpuContraction(Contraction):
         self._inner: Var | None = inner if steady else None
         self._taps = self.summed[:-1] if steady else self.summed
         self._length, self._stride = (inner.size, stride or 0) if steady else (1, 0)
-        self.run = min(ceil_div(self._length, 4 * ceil_div(self._length, self.tile.depth)) * 4, self._length)
+        self.run = min(ceil_div(self._length, 16 * ceil_div(self._length, self.tile.depth)) * 16, self._length)
         self._chunks = ceil_div(self._length, self.run)
         self.segments = extent(self._taps) * self._chunks
-        self.batch_of = ceil_div(self.segments, ceil_div(self.segments, max(self.tile.depth * 5 // 4 // self.run, 1)))
+        self.batch_of = ceil_div(self.segments, ceil_div(self.segments, max((self.tile.depth + 64) // self.run, 1)))
         # Asked to unroll by a factor that leaves a rest, Intel's compiler unrolls the whole loop.
         self.unroll = self.run if self.run <= 7 else next(n for n in (4, 3, 2, 5, 1) if self.run % n == 0)
 
-    @cached_property
-    def row_stride(self) -> int | None:
-        m = counter("m", self.m)
-        return self.left.at(self.position(m=m)).offset.stride(m) if isinstance(m, Var) else None
+    def _choose_prefetches(self) -> None:
+        tile, left, right = self.tile, self.left, self.right
+        large = count(right.tensor) >= 2**16 and right.tensor.dtype == FLOAT32
+        self.prefetches = large and not self.packs and self.m <= 1024 and self.run >= 16 and self.unroll == 4
+        streams = not self.gathers and not right.guards and self.run >= 16
+        self.prefetches_packing = self.packs and streams and count(right.tensor) >= BEYOND_CACHE
+        self.prefetches_sums = self.revisits and tile.block_rows * tile.block_columns >= BEYOND_CACHE // 4
+        self.prefetches_tile = self.prefetches_sums or bool(self.epilogue_streams)
 
-    @cached_property
-    def rows_ahead(self) -> list[int]:
-        """Offsets of the rows that one panel prefetches. The hardware does not see a jump to the next row coming."""
-        tile, left = self.tile, self.left
-        in_place = left.tensor.dtype == FLOAT32 and not self.packs_left
-        plain = in_place and self._stride == 1 and not self._taps and not left.guards and self.unroll == 4
-        # With more rows, the further pointer makes the compiler spill.
-        if not (plain and self.row_stride and tile.rows <= 6 and count(left.tensor) >= BEYOND_CACHE):
-            return []
-        return [row * self.row_stride for row in range(ceil_div(tile.rows, tile.block_columns // tile.columns))]
+        # The hardware does not see a jump to the next row coming, so each panel asks for some of the next tile's.
+        long_run = self.run >= 64 and not self.flat
+        in_place = left.tensor.dtype == FLOAT32 and self._stride == 1 and not self._taps and not left.guards
+        jumps = long_run and in_place and count(left.tensor) >= 2**16
+        self.rows_ahead = ceil_div(tile.rows, tile.block_columns // tile.columns) if jumps else 0
+        self.in_laps = long_run and bool(self.rows_ahead or self.prefetches_tile)
+        self.leaves_a_rest = bool(self.run % 16 or self._length % 16)
 
     def _term(self) -> Position:
         position = self.position() | spread(counter("tap", extent(self._taps)), self._taps)
@@ -152,6 +150,13 @@ class CpuContraction(Contraction):
             if guards := operand.given(self.live).guards:
                 pointer = f"{block.condition(guards)} ? {pointer} : {self._zeros}"
             block.lines.append(f"global const {memory_type(tensor.dtype)} *a{row} = {pointer};")
+        return str(block)
+
+    def point_at_next_rows(self) -> str:
+        block = Block(self.writer)
+        for row in range(self.rows_ahead):
+            operand = self.left.at(self._term() | self.position(m=counter(f"next{row}", self.m)))
+            block.lines.append(f"global const float *next_row{row} = {self._start_of(operand, block)};")
         return str(block)
 
     def prefetch(self) -> str:

@@ -55,7 +55,7 @@ def _largest_block(extents: Extents, target: Target) -> tuple[int, int, int]:
     if not _is_large(extents):
         return 288, 128 if extents[3] > 128 else 256, 256
     # Cores with 16-wide vectors have twice the cache. The block must still fit a thread's stack, which may be 2 MiB.
-    return (1056, 192, 512) if target.vector_width >= 16 else (528, 256, 256)
+    return (2052, 128, 1024) if target.vector_width >= 16 else (528, 256, 256)
 
 
 def _blocked(rows: int, columns: int, extents: Extents, target: Target) -> CpuTile:
