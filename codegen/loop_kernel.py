@@ -11,10 +11,10 @@ from axfuse.codegen.arrangement import arrange
 from axfuse.codegen.block import Across, Block, Term, lane_of, scalar_expression
 from axfuse.codegen.ctypes import literal, register_type
 from axfuse.codegen.kernel import Writer, render
-from axfuse.codegen.lookahead import next_rows, prefetch
+from axfuse.codegen.lookahead import next_blocks, next_rows, prefetch
 from axfuse.codegen.loops import declare, extent
 from axfuse.codegen.stencil import arrange_stencil
-from axfuse.graph.index import Index, IndexLike, Var, assign, ceil_div, counter
+from axfuse.graph.index import Index, IndexLike, Var, assign, ceil_div, counter, flatten
 from axfuse.passes.groups import Group
 from axfuse.passes.inverse import variables
 from axfuse.passes.values import (
@@ -61,9 +61,7 @@ class LoopKernel:
             self._share_among_work_groups()
         else:
             self._share_among_cores()
-            if (later := self.sweeps[1:]) and self.lanes.loop in inner and self.run_loop:
-                for sweep, row in zip(itertools.cycle(later), next_rows(stores, inner, self.lanes.loop, self.run_loop)):
-                    sweep.prefetches.append(row)
+            self._look_ahead(stores, inner)
 
     def body(self) -> str:
         return f"{self.declare_shared()}\n{self.statements()}"
@@ -106,18 +104,36 @@ class LoopKernel:
         return [*(loop for loop in loops if loop != self.lanes.loop), *variables([step])]
 
     def _share_among_cores(self) -> None:
-        """A work-item takes `chunk` rows, and a row is a run of the innermost outer loop."""
+        """A work-item takes `chunk` rows, and a row is a run of one outer loop.
+
+        Finding a row takes divisions, so loops too short to repay them lie inside the run.
+        """
         self.group_size = self.team = 1
         wanted = min(
             max(self.items * self.steps * extent(self._unrolled) * self.width // 8192, 1), 16 * self.target.units
         )
-        self.run_loop = self.outer[-1] if self.outer else None
+        self.row_loops = list(self.outer)
+        self.short_loops: list[Var] = []
+        while not self.sweeps and len(self.row_loops) > 1 and extent([self.row_loops[-1], *self.short_loops]) <= 4:
+            self.short_loops.insert(0, self.row_loops.pop())
+        self.run_loop = self.row_loops.pop() if self.outer else None
         run_size = self.run_loop.size if self.run_loop else 1
-        self.run = ceil_div(run_size, ceil_div(wanted, self.items // run_size))
+        self.run = ceil_div(run_size, ceil_div(wanted, extent(self.row_loops)))
         self.runs = ceil_div(run_size, self.run)
-        self.rows = self.items // run_size * self.runs
+        self.rows = extent(self.row_loops) * self.runs
         self.chunk = ceil_div(self.rows, wanted)
         self.work_items = ceil_div(self.rows, self.chunk)
+
+    def _look_ahead(self, stores: list[Store], inner: list[Var]) -> None:
+        along, later = self.lanes.loop, self.sweeps[1:]
+        if along is None or not self.sweeps or self.run_loop is None:
+            return
+        if self.lanes_inner:
+            for sweep, row in zip(itertools.cycle(later), next_rows(stores, inner, along, self.run_loop)):
+                sweep.prefetches.append(row)
+        elif along.size > self.width:
+            done = self.vector_step * self.steps + flatten(inner, [loop.size for loop in inner])
+            self.sweeps[0].prefetches += next_blocks(stores, inner, along, done * self.width)
 
     def _share_among_work_groups(self) -> None:
         """A team of work-items shares each outer position. They are neighbours if the inner loops are contiguous."""
@@ -172,7 +188,7 @@ class LoopKernel:
         )
 
     def decode_row(self) -> str:
-        return self.decode("row", [*self.outer[:-1], *variables([counter("stretch", self.runs)])])
+        return self.decode("row", [*self.row_loops, *variables([counter("stretch", self.runs)])])
 
     def vector_start(self) -> str:
         if self.last_start is None:

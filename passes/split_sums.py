@@ -21,8 +21,9 @@ from axfuse.graph.tensor import Tensor, count, sizes, with_inputs, with_op
 from axfuse.graph.views import View, view
 from axfuse.graph.walk import rewrite
 from axfuse.passes.access import Access, access, own_loops
-from axfuse.passes.context import Context, Target
+from axfuse.passes.context import BEYOND_CACHE, Context, Target
 from axfuse.passes.contractions import Nest
+from axfuse.passes.exchange import Exchange
 from axfuse.passes.tiling import choose_tile
 
 
@@ -94,7 +95,7 @@ def _about_own_means(whole: Tensor, partial: Tensor) -> Tensor:
 
 def _is_mean_of(centre: Tensor, x: Tensor) -> bool:
     """Whether `centre` is a multiple of a sum of `x`. An infinity in `x` then gives NaN in either form."""
-    while isinstance(centre.op, Reduce | View) or centre.op in (Map(scalar.MULTIPLY), Map(scalar.DIVIDE)):
+    while isinstance(centre.op, Reduce | View | Exchange) or centre.op in (Map(scalar.MULTIPLY), Map(scalar.DIVIDE)):
         if (centre := centre.inputs[0]) is access(x).base:
             return True
     return False
@@ -120,7 +121,9 @@ def _parts(node: Tensor, target: Target) -> int:
         filling = min(2048 * target.units // threads, steps // 8) if steps > 64 else 1
         return max(filling if filling > 2 else 1, ceil_div(steps, 4096))
     if adjacent > 1:  # each vector of results walks down a column, so the rows of one part should stay in cache
-        return terms // max(16384 // adjacent, 64) if terms > 1024 else 1
+        if terms <= 1024 and terms * adjacent < BEYOND_CACHE:
+            return 1
+        return terms // max(16384 // adjacent, 16)  # the hardware prefetches only so many rows side by side
     filling = min(4 * target.units // results, terms // 16384)
     return max(filling if target.units > 1 else 1, ceil_div(terms, 65536))
 
