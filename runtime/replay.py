@@ -3,8 +3,10 @@
 from __future__ import annotations
 
 import heapq
+import os
 import signal
 import threading
+import time
 from collections import defaultdict
 from collections.abc import Iterable, Iterator, Sequence
 from contextlib import contextmanager
@@ -25,6 +27,8 @@ from axfuse.runtime.prepared import Prepared
 from axfuse.runtime.programs import programs_for
 
 Launch = tuple[cl.Kernel, tuple[int], tuple[int]]
+
+_POLLING_SECONDS = 1e-4
 
 
 class Replay:
@@ -67,6 +71,8 @@ class Replay:
         self._prepared_from: list[int] | None = None
         self._new_values = plan.roots[len(plan.roots) - len(self.updated) :]
         self._homes: list[Home] = []
+        self._latest: cl.Event | None = None
+        self._brief = hasattr(os, "sched_yield") and all(kernel.work_items == 1 for kernel in plan.kernels)
 
     def _allocate(self) -> None:
         plan, device = self.plan, self.device
@@ -127,7 +133,19 @@ class Replay:
     def launch_each_call(self) -> None:
         queue, launch = self.device.queue, cl.enqueue_nd_range_kernel
         for kernel, work_items, group_size in self._each_call:
-            launch(queue, kernel, work_items, group_size)
+            self._latest = launch(queue, kernel, work_items, group_size)
+
+    def wait(self) -> None:
+        """Waking a thread that slept takes as long as a brief plan does, so that is polled for at first."""
+        latest, self._latest = self._latest, None
+        if self._brief and latest is not None:
+            self.device.queue.flush()
+            deadline = time.perf_counter() + _POLLING_SECONDS
+            while latest.command_execution_status > 0 and time.perf_counter() < deadline:
+                os.sched_yield()
+            latest.wait()
+        else:
+            self.device.queue.finish()
 
     def check_indices(self) -> None:
         """Raise if a kernel met an index out of range. Waits for the queue, if any kernel looks indices up."""

@@ -72,7 +72,7 @@ class Transfer:
             for read in reads:
                 pending.append(cl.enqueue_copy(queue, *read, is_blocking=read is reads[-1]))
             if not reads:
-                queue.finish()
+                replay.wait()
             replay.check_indices()
             results = [x.copy() if out[0] in self._visible else x for x, out in zip(results, self._outputs)]
         except BaseException:

@@ -8,14 +8,14 @@ import gc
 import json
 import statistics
 import sys
-from collections.abc import Callable, Mapping
+from collections.abc import Mapping
 from dataclasses import asdict
 from functools import partial
 
 import axfuse as af
 from axfuse.runtime.wording import time_text
 from axfuse.tools.bench import algorithms, scaling, scaling_out
-from axfuse.tools.bench.timing import Contest, Outcome, compete
+from axfuse.tools.bench.timing import Entry, Outcome, compete, joined
 from axfuse.tools.onnx_input import add_input_arguments
 from axfuse.tools.programs import add_device_argument
 
@@ -30,6 +30,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         "Or one study: conv (algorithms), scaling (graph size), ranks (MPI)",
     )
     add_device_argument(parser)
+    parser.add_argument("--beside", metavar="DEVICE", help="also time axfuse on this device, as one more peer")
     parser.add_argument("--list", action="store_true", help="name the workloads for this device, and run none")
     parser.add_argument("--tune", type=float, default=0, metavar="SECONDS", help="tune each workload first")
     parser.add_argument("--compile", action="store_true", help="also time torch.compile, which is slow to start")
@@ -44,6 +45,13 @@ def run(args: argparse.Namespace) -> int:
         return int(_STUDIES[args.workloads[0]].run(args))
     device = af.device(args.device)
     contests = _chosen(args, device)
+    other = None if args.beside is None else af.device(args.beside)
+    if other is not None:
+        elsewhere = _chosen(args, other)
+        if contests.keys() != elsewhere.keys():
+            raise af.Error("--beside needs a device with the same workloads: two CPU runtimes, or two GPUs.")
+        peer = f"axfuse on {other.platform}"
+        contests = {name: partial(joined, make, elsewhere[name], peer) for name, make in contests.items()}
     if args.list:
         print("\n".join(contests))
         return 0
@@ -65,7 +73,7 @@ def run(args: argparse.Namespace) -> int:
     return int(len(outcomes) < len(contests))
 
 
-def _chosen(args: argparse.Namespace, device: af.Device) -> dict[str, Callable[[], Contest | Outcome]]:
+def _chosen(args: argparse.Namespace, device: af.Device) -> dict[str, Entry]:
     try:
         from axfuse.tools.bench.suite import suite
         from axfuse.tools.bench.workloads import Setting, onnx_file
@@ -73,7 +81,7 @@ def _chosen(args: argparse.Namespace, device: af.Device) -> dict[str, Callable[[
         raise af.Error(f"the benchmark needs its peers ({error}): pip install torch onnx onnxruntime") from None
     setting = Setting(device, tune=args.tune, with_compile=args.compile)
     everything = dict(suite(setting))
-    chosen: dict[str, Callable[[], Contest | Outcome]] = {}
+    chosen: dict[str, Entry] = {}
     for pattern in args.workloads or ["*"]:
         if pattern.endswith(".onnx"):
             chosen[pattern] = partial(onnx_file, setting, pattern, args.input, args.shape)

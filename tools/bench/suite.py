@@ -9,10 +9,10 @@ from functools import partial
 from axfuse.tools.bench import workloads
 from axfuse.tools.bench.memory_bound import OPS, memory_bound
 from axfuse.tools.bench.startup import startup
-from axfuse.tools.bench.timing import Contest, Outcome
+from axfuse.tools.bench.timing import Contest, Entry
 from axfuse.tools.bench.workloads import Setting
 
-Entries = Iterator[tuple[str, Callable[[], Contest | Outcome]]]
+Entries = Iterator[tuple[str, Entry]]
 
 # batch, channels, side, filters, window, stride: from no particular network
 _LAYERS = (

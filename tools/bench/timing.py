@@ -5,7 +5,7 @@ from __future__ import annotations
 import statistics
 import time
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 import numpy as np
@@ -45,6 +45,9 @@ class Outcome:
     notes: Mapping[str, Any]
 
 
+Entry = Callable[[], Contest | Outcome]  # sets a contest up
+
+
 def our_runner(executor: af.Executor, arrays: Sequence[np.ndarray]) -> Runner:
     """NumPy in and out on a CPU; on a GPU the arrays stay there. The executor has a list of outputs."""
     if executor.device.is_cpu:
@@ -57,6 +60,15 @@ def our_runner(executor: af.Executor, arrays: Sequence[np.ndarray]) -> Runner:
         return out
 
     return Runner(call, executor.device.queue.finish, lambda results: [result.get() for result in results])
+
+
+def joined(first: Entry, second: Entry, name: str) -> Contest | Outcome:
+    """The first contest, with our side of the second as one more peer."""
+    contest, other = first(), second()
+    if isinstance(contest, Contest) and isinstance(other, Contest):
+        return replace(contest, peers={**contest.peers, name: [other.ours]})
+    assert isinstance(contest, Outcome) and isinstance(other, Outcome)
+    return replace(contest, peers={**contest.peers, name: other.seconds})
 
 
 def compete(contest: Contest | Outcome, settle: bool) -> Outcome:
