@@ -14,6 +14,7 @@ import pyopencl as cl
 
 from axfuse.graph.errors import DeviceError
 from axfuse.passes.context import Target
+from axfuse.runtime import pocl
 from axfuse.runtime.drivers import all_drivers_visible
 
 _NO_DEVICE = (
@@ -25,8 +26,8 @@ _NO_DEVICE = (
 class Device:
     """An OpenCL device with one in-order queue. `name` and `queue` are public."""
 
-    def __init__(self, device: cl.Device) -> None:
-        self.cl_device = device
+    def __init__(self, device: cl.Device, workers: pocl.Workers | None = None) -> None:
+        self.cl_device, self.workers = device, workers
         self.platform: str = device.platform.name.strip()
         self.name: str = device.name.strip()
         self.is_cpu = bool(device.type & cl.device_type.CPU)
@@ -49,6 +50,8 @@ class Device:
     @cached_property
     def context(self) -> cl.Context:
         check_process()
+        if pocl.is_pocl_cpu(self.cl_device):
+            pocl.build_kernels_once()
         return cl.Context([self.cl_device])
 
     @cached_property
@@ -67,7 +70,7 @@ class Device:
 
     def imitating(self, **limits: Any) -> Device:
         """This device, described to the compiler with other `Target` fields: another skeleton, or weaker limits."""
-        other = Device(self.cl_device)
+        other = Device(self.cl_device, self.workers)
         other.target = replace(self.target, **limits)
         other.queue, other.context, other.lock, other.programs = self.queue, self.context, self.lock, self.programs
         return other
@@ -94,7 +97,9 @@ def devices() -> list[Device]:
     check_process()
     with _finding:
         if not _started_in:
-            _found.extend(sorted(map(Device, _query()), key=_rank))
+            before, queried = pocl.running_threads(), _query()
+            workers = pocl.Workers(pocl.running_threads() - before)
+            _found.extend(sorted((Device(x, workers if pocl.is_pocl_cpu(x) else None) for x in queried), key=_rank))
             _started_in.append(os.getpid())
     return list(_found)
 

@@ -123,6 +123,8 @@ class Replay:
 
     def enqueue(self) -> None:
         """Launch everything. The inputs and outputs are bound already."""
+        if self.device.workers:
+            self.device.workers.keep_apart(not self._brief)
         versions = [contents.version for contents in self._sources]
         self.bind_variables(self._read_each_call if versions == self._prepared_from else None)
         if versions != self._prepared_from:
