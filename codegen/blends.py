@@ -6,10 +6,10 @@ from collections.abc import Sequence
 from typing import TYPE_CHECKING
 
 from axfuse.codegen.ctypes import component, register_type
-from axfuse.graph.dtypes import BOOL
+from axfuse.graph.dtypes import BOOL, FLOAT32
 from axfuse.graph.index import Guard, Index, as_index, needed
 from axfuse.graph.tensor import count
-from axfuse.passes.values import Blend, Read, Value
+from axfuse.passes.values import Blend, Literal, Read, Value
 
 if TYPE_CHECKING:
     from axfuse.codegen.block import Block
@@ -37,6 +37,10 @@ def padded_read(block: Block, read: Read, fill: Value, guards: Sequence[Guard]) 
         if any(guard.never for guard in guards):
             return padding
         text = block.from_memory(block.load(read.tensor, start, size), dtype, size)
+        if guards and size >= 4 and _can_point_at_zeros(block, read, fill):
+            # Choosing a pointer takes no branch, which would keep a CPU's compiler from holding sums in registers.
+            inside = f"{block.writer.buffer(read.tensor)} + ({block.index(start)})"
+            return f"vload{size}(0, {block.condition(guards)} ? {inside} : {block.writer.zeros(16, dtype)})"
         return f"{block.condition(guards)} ? {text} : {padding}" if guards else text
 
     if not any(block.varies(guard.position) for guard in guards):
@@ -56,6 +60,11 @@ def padded_read(block: Block, read: Read, fill: Value, guards: Sequence[Guard]) 
         lanes.append(component(block.let(register_type(dtype, size), piece(element - place, size, own)), size, place))
     sign = "-" * (dtype == BOOL and size == 1)
     return f"({register_type(dtype, block.width)})({', '.join(sign + lane for lane in lanes)})", block.width
+
+
+def _can_point_at_zeros(block: Block, read: Read, fill: Value) -> bool:
+    is_zero = isinstance(fill, Literal) and str(fill.number) == "0.0"  # and not -0.0
+    return is_zero and read.dtype == FLOAT32 and not block.writer.target.gpu
 
 
 def _in_lane(block: Block, guards: Sequence[Guard], lane: int) -> list[Guard]:

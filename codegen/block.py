@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import copy
 import re
 from collections.abc import Iterable, Mapping
 from typing import NamedTuple
@@ -68,9 +69,11 @@ class Block:
     def __str__(self) -> str:
         return "\n".join(self.lines)
 
-    def move(self, at: Mapping[Index, IndexLike], known: Mapping[Value, Term] | None = None) -> None:
-        """Go on at another position. Equal expressions are still computed once."""
-        self.at, self._terms = dict(at), dict(known or {})
+    def moved(self, at: Mapping[Index, IndexLike], known: Mapping[Value, Term] | None = None) -> Block:
+        """A block at another position, which adds to these lines. Equal expressions are still computed once."""
+        other = copy.copy(self)
+        other.at, other._terms = dict(at), dict(known or {})
+        return other
 
     def let(self, c_type: str, expression: str, stem: str = "v") -> str:
         if (c_type, expression) not in self._named:

@@ -8,7 +8,7 @@ from functools import cached_property
 from axfuse.codegen.block import Block, lane_of
 from axfuse.codegen.contraction import Contraction, Operand, Position
 from axfuse.codegen.ctypes import memory_type
-from axfuse.codegen.kernel import Writer, render, zeros
+from axfuse.codegen.kernel import Writer, render
 from axfuse.codegen.lookahead import large_accesses, prefetch
 from axfuse.codegen.loops import declare, extent, spread
 from axfuse.graph.dtypes import FLOAT32
@@ -58,6 +58,9 @@ class CpuContraction(Contraction):
         nearer_down = spacing(offset, self.rows[-1]) < spacing(offset, self.columns[-1])
         self.stores_down = along_m > max(along_n, 0) or (along_m >= 0 and along_n == 0 and nearer_down)
         self.store_width = down if self.stores_down else self.width if along_n >= 0 else 1
+        along, length = ("m", self.m) if self.stores_down else ("n", self.n)
+        rest = math.gcd(length, self.store_width)
+        self.rest_width = rest if rest in (1, self.store_width) or self.contiguous_stores(along, rest) >= 0 else 1
         self.revisits = ceil_div(self.segments, self.parts) > self.batch_of
         self.keeps_block = self.revisits or self.stores_down
         # The extra vector keeps a column of the block from falling into a few cache sets.
@@ -148,7 +151,8 @@ class CpuContraction(Contraction):
             operand = self.left.at(self._term() | self.position(m=counter(f"m{row}", self.m)))
             pointer = self._start_of(operand, block)
             if guards := operand.given(self.live).guards:
-                pointer = f"{block.condition(guards)} ? {pointer} : {self._zeros}"
+                zeros = self.writer.zeros(self.run * self._stride + 2, tensor.dtype)
+                pointer = f"{block.condition(guards)} ? {pointer} : {zeros}"
             block.lines.append(f"global const {memory_type(tensor.dtype)} *a{row} = {pointer};")
         return str(block)
 
@@ -161,10 +165,6 @@ class CpuContraction(Contraction):
 
     def prefetch(self) -> str:
         return self.writer.helper("prefetch_x", 16)
-
-    @cached_property
-    def _zeros(self) -> str:
-        return self.writer.buffer(zeros(self.run * self._stride + 2, self.left.tensor.dtype.name))
 
     def point_at_panel(self) -> str:
         block, panel = Block(self.writer), self._right_at(self._column_tile * self.tile.columns)
@@ -234,5 +234,5 @@ class CpuContraction(Contraction):
             product = f"({kind})({', '.join(f'sums[j + {lane}][column]' for lane in range(width))})"
         else:
             product = f"*(const {kind} *)(results + j)"
-        alias = f"const {self.writer.index_type} {along} = {along}_vector;\n" * (width == self.store_width == 1)
+        alias = f"const {self.writer.index_type} {along} = {along}_vector;\n" * (width == 1)
         return f"{alias}const {kind} product = {product};\n{self.store_results(along, width, 'product')}"

@@ -12,7 +12,7 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 
 from axfuse.codegen.ctypes import memory_type
-from axfuse.graph.dtypes import FLOAT64
+from axfuse.graph.dtypes import FLOAT64, DType
 from axfuse.graph.errors import DeviceError
 from axfuse.graph.leaves import constant
 from axfuse.graph.tensor import Tensor, sizes
@@ -59,6 +59,7 @@ class Writer:
         self.helpers: dict[tuple[str, int], None] = {}
         self.uses_double = False
         self._names = 0
+        self._zeros: dict[tuple[int, DType], Tensor] = {}
 
     def fresh(self, stem: str) -> str:
         self._names += 1
@@ -71,6 +72,12 @@ class Writer:
             self.outputs.update([tensor] * written)
             self.uses_double |= tensor.dtype == FLOAT64
         return self.buffers[tensor]
+
+    def zeros(self, length: int, dtype: DType) -> str:
+        """A buffer for a pointer that has to read zeros."""
+        if (length, dtype) not in self._zeros:
+            self._zeros[length, dtype] = zeros(length, dtype.name)
+        return self.buffer(self._zeros[length, dtype])
 
     def helper(self, name: str, width: int) -> str:
         """The name of a function from helpers.cl.j2, which the kernel will now include."""

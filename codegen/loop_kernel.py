@@ -14,10 +14,12 @@ from axfuse.codegen.kernel import Writer, render
 from axfuse.codegen.lookahead import next_blocks, next_rows, prefetch
 from axfuse.codegen.loops import declare, extent
 from axfuse.codegen.stencil import arrange_stencil
+from axfuse.graph import scalar
 from axfuse.graph.index import Index, IndexLike, Var, assign, ceil_div, counter, flatten
 from axfuse.passes.groups import Group
 from axfuse.passes.inverse import variables
 from axfuse.passes.values import (
+    Apply,
     Blend,
     Cases,
     Read,
@@ -44,7 +46,7 @@ class LoopKernel:
     def __init__(self, group: Group, writer: Writer, first_group: int | None = None) -> None:
         """`first_group` is this kernel's first work-group, if it shares a launch."""
         self.writer, self.target = writer, writer.target
-        self.first_group = first_group
+        self.first_group, self._is_stencil = first_group, group.stencil
         arranged = (arrange_stencil if group.stencil else arrange)(group, self.target)
         outer, inner, self._unrolled, stores, self.lanes = arranged
         self._cases = [value for value in walk(store.value for store in stores) if isinstance(value, Cases)]
@@ -200,19 +202,22 @@ class LoopKernel:
         """Everything that is stored once for each outer position."""
         block = Block(self.writer, self.positions, self.total_width, self.totals)
         across = Var("across", self.width if self.lanes.transposes else 1)
-        copies = list(itertools.product(*(range(loop.size) for loop in (across, *self._unrolled))))
-        early = _padded_reads(self.stores) if self.target.gpu else []  # a GPU waits once for loads that go together
-        for _, *unrolled in copies:
-            block.move(self.positions | assign(self._unrolled, unrolled), self.totals)
-            for value in early:
-                block.value(value)
-        for step, *unrolled in copies:
-            block.move(self.positions | assign(self._unrolled, unrolled), self.totals)
-            block.across = Across(across, step) if self.lanes.transposes else None
+        copies = []
+        for step, *unrolled in itertools.product(*(range(loop.size) for loop in (across, *self._unrolled))):
+            copies.append(block.moved(self.positions | assign(self._unrolled, unrolled), self.totals))
+            copies[-1].across = Across(across, step) if self.lanes.transposes else None
+        if self.target.gpu:  # it waits once for loads that go together
+            for copy, value in itertools.product(copies, _padded_reads(self.stores)):
+                copy.value(value)
+        elif self._is_stencil and len(terms := _multiply_adds(self.stores)) > 16:
+            # The terms of a wide window do not fit the registers, unless all its sums advance together.
+            for value, copy in itertools.product(terms, copies):
+                copy.value(value)
+        for copy in copies:
             for value in self._cases[-1:]:
-                block.value(value)  # outside any store's guard, so that the copies share their work
+                copy.value(value)  # outside any store's guard, so that the copies share their work
             for store in self.stores:
-                block.store(store)
+                copy.store(store)
         return str(block)
 
     def name(self, total: Total) -> str:
@@ -267,12 +272,16 @@ class LoopKernel:
         return str(block)
 
 
+def _outside_branches(stores: Sequence[Store]) -> list[Value]:
+    return walk((store.value for store in stores), lambda value: isinstance(value, Blend) or not is_conditional(value))
+
+
 def _padded_reads(stores: Sequence[Store]) -> list[Value]:
-    """Those that lie outside every branch."""
-    values = walk(
-        (store.value for store in stores), lambda value: isinstance(value, Blend) or not is_conditional(value)
-    )
-    return [value for value in values if isinstance(value, Blend) and isinstance(value.operands[0], Read)]
+    return [x for x in _outside_branches(stores) if isinstance(x, Blend) and isinstance(x.operands[0], Read)]
+
+
+def _multiply_adds(stores: Sequence[Store]) -> list[Value]:
+    return [x for x in _outside_branches(stores) if isinstance(x, Apply) and x.op is scalar.FMA]
 
 
 def _power_below(number: int) -> int:

@@ -26,11 +26,11 @@ def arrange_stencil(group: Group, target: Target) -> Arrangement:
     values = [store.value for store in stores]
     streams = [read for read in reads(values) if read.index[0].variables.issuperset(group.outer)]
     loops = in_memory_order(group.outer, offsets_of([*streams, *stores], largest_first=False))
-    longest = min(8 if target.gpu else 4, _MOST_VALUES // len(walk(values)))
+    longest = min(8, _MOST_VALUES // len(walk(values)))
     if target.gpu:
         longest = min(longest, extent(loops) // (_FILLS_A_UNIT * target.units))
     unrolled: list[Var] = []
-    if strip := _best_strip(loops[:-1], stores, longest):
+    if strip := _best_strip(loops[:-1], stores, longest, target):
         loop, length = strip
         coarse, unrolled = counter("strip", loop.size // length), [Var("in_strip", length)]
         loops = list(variables(coarse if each == loop else each for each in loops))
@@ -47,7 +47,7 @@ def _lanes(loop: Var, target: Target) -> Lanes:
     return Lanes(loop, max(width for width in (2, 4, 8, 16) if width <= min(loop.size, target.vector_width)))
 
 
-def _best_strip(loops: Sequence[Var], stores: Sequence[Store], longest: int) -> tuple[Var, int] | None:
+def _best_strip(loops: Sequence[Var], stores: Sequence[Store], longest: int, target: Target) -> tuple[Var, int] | None:
     """The loop and the length of the shortest strip that saves about as many reads as any, if that is many."""
     elements = {(read.tensor, read.index[0]) for read in reads(store.value for store in stores)}
 
@@ -59,6 +59,8 @@ def _best_strip(loops: Sequence[Var], stores: Sequence[Store], longest: int) -> 
 
     strips = [(loop, n) for loop in reversed(loops) for n in range(2, longest + 1) if loop.size % n == 0]
     costs = {strip: cost for strip in strips if (cost := reads_each(strip)) <= 0.85 * len(elements)}
+    if not target.gpu:  # a long strip is more streams for the hardware to prefetch
+        costs = {strip: cost + 2 * (strip[1] > 4) for strip, cost in costs.items()}
     good = [strip for strip, cost in costs.items() if cost <= 1.15 * min(costs.values())]
     return min(good, key=lambda strip: strip[1], default=None)
 
