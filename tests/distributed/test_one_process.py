@@ -100,3 +100,9 @@ def test_a_sum_that_comes_early_is_not_tied_to_a_later_filter_gradient():
     plan = plan_of([gradient, af.var(delta, "N")], x, delta)
     assert [message.op.round for message in plan.messages] == [1, 2, 3]
     assert plan.rewrites["detect_dbias"] == 0
+
+
+def test_a_sharded_variance_reads_its_data_once():
+    x = af.placeholder({"N": 16384, "C": 64})
+    plan = plan_of(list(af.moments(x, "N")), x, device=af.device().imitating(gpu=False, tensor_cores=""))
+    assert sum(plan.inputs[0] in set(kernel.arguments) for kernel in plan.kernels) == 1

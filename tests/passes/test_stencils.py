@@ -90,3 +90,8 @@ def test_a_lookup_in_the_padding_reports_no_fault(each_skeleton):
     picks = make.given(np.arange(1, 49, dtype="int32").reshape(6, 8), "H", "W")
     looked_up = af.pad(af.take(make.data(V=48), picks - 1, "V"), {"H": 1})
     check(af.avg_pool(make.data(H=10, W=8), {"H": 3}, 1) + looked_up, each_skeleton)
+
+
+@pytest.mark.parametrize(("side", "taps", "stride"), [(14, 7, 1), (7, 5, 1), (16, 5, 2), (5, 7, 1)])
+def test_wide_depthwise_windows_in_long_strips(each_skeleton, side, taps, stride):
+    check(both_ways(lambda x: depthwise(x, taps, stride=stride), H=side, W=side, C=20), each_skeleton)
