@@ -61,10 +61,10 @@ def detect_dbias(roots: list[Tensor], context: Context) -> tuple[list[Tensor], i
 
 
 def _delta(node: Tensor, at: Iterable[Index]) -> Access:
-    return access(node, tuple(at), through=lambda each: only_rearranges(each) or _widens(each))
+    return access(node, tuple(at), through=lambda each: only_rearranges(each) or widens(each))
 
 
-def _widens(node: Tensor) -> bool:
+def widens(node: Tensor) -> bool:
     casts = isinstance(node.op, Map) and node.op.scalar is scalar.CAST
     return casts and node.inputs[0].dtype in HALVES and node.dtype == carried(node.inputs[0].dtype)
 

@@ -20,6 +20,7 @@ from axfuse.passes.fuse_conv_bias import fuse_conv_bias
 from axfuse.passes.fuse_kernels import fuse_kernels
 from axfuse.passes.groups import Group
 from axfuse.passes.insert_contiguous import insert_contiguous
+from axfuse.passes.join_gradients import join_gradients
 from axfuse.passes.lower_folds import lower_folds
 from axfuse.passes.round_operands import round_operands
 from axfuse.passes.schedule import schedule
@@ -34,6 +35,7 @@ Pass = Callable[[list[Tensor], Context], tuple[list[Tensor], int]]
 
 PIPELINE: tuple[Pass, ...] = (
     lower_folds,
+    join_gradients,
     detect_dbias,
     simplify,
     fuse_conv_bias,

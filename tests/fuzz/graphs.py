@@ -43,7 +43,8 @@ class Builder:
 
     def __init__(self, random, large, fp64):
         self.random, self.large, self.fp64 = random, large, fp64
-        self.numbers = np.random.default_rng(random.randrange(2**16))
+        self.seed = random.randrange(2**16)
+        self.numbers = np.random.default_rng(self.seed)
         self.most_elements = 300_000 if large else 4000
         self.float_type = self.any_float_type()
         self.special_values = not large and self.chance(0.1)
@@ -199,6 +200,9 @@ def random_graph(random, large=False, fp64=True):
     choices = steps.WITHOUT_PRODUCTS if b.special_values else steps.ALL
     for _ in range(random.randint(1, 3 if large else 7)):
         any(b.grow(b.one_of(*choices)) for _ in range(3))
+    # This choice takes nothing from `random`, so that the seeds that tests replay keep their graphs.
+    if not b.special_values and np.random.default_rng([b.seed, 1]).random() < 0.04:
+        b.grow(steps.recur)
     return b.finish()
 
 

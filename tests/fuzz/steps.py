@@ -333,6 +333,19 @@ def conv_transpose(b, x):
     return _convolve(b, x, transposed=True)
 
 
+def recur(b, x):
+    """One weight and one bias, used several times, and their gradients."""
+    x, name = _floating(b, x), max(_names(b, x), key=b.shape(x.axes).get)
+    length, (new,) = b.shape(x.axes)[name], b.new_names(1, x.axes)
+    if not 0 < length <= 130 or not isinstance(x.axes[name].extent, int):
+        raise Unsuitable
+    w = b.leaf({name: length, new: length}, x.dtype.name, 1 / math.sqrt(length), kinds=("variable",))
+    bias = _along(b, x, name)
+    for _ in range(b.one_of(4, 5)):
+        x = af.tanh(af.dot(x, w, name).rename({new: name}) + bias)
+    return af.grad(x, [w, bias], b.leaf(x.axes, x.dtype.name))
+
+
 def attention(b, x):
     x, name = _floating(b, x), _names(b, x, 2)[0]
     axes = [x.axes[name], af.Axis("key", b.any_length(33)), *b.some(x.axes.without(name), 0, 1)]

@@ -29,7 +29,14 @@ NEEDS = {
     "unfold_channels": (GPU, Setting(copies=True)),
 }
 # Only to save time: seeds at which the rarer passes fired when these were noted.
-FIRST_SEED = {"fuse_attention": 64, "fold_batch_norm": 74, "detect_dbias": 138, "winograd": 206, "sparse_updates": 272}
+FIRST_SEED = {
+    "join_gradients": 30,
+    "fuse_attention": 64,
+    "fold_batch_norm": 74,
+    "detect_dbias": 138,
+    "winograd": 206,
+    "sparse_updates": 272,
+}
 
 
 def graphs(number, large=False, first=0):
