@@ -24,13 +24,16 @@ def thin_contractions(roots: list[Tensor], context: Context) -> tuple[list[Tenso
         if isinstance(node.op, Contract) and _is_thin(nest := Nest(node)):
             return _as_sum(nest)
         if isinstance(node.op, RightSum) and not isinstance(node.inputs[0].op, Contract):
-            nest = Nest(original.inputs[0])
-            loops = sorted(nest.op.right)
-            delta = Access(cast(node.inputs[1], node.dtype), nest.at(nest.op.right)).as_node(nest.at(loops))
-            return _sum_to(delta, node.axes)
+            return own_right_sum(node, Nest(original.inputs[0]))
         return None
 
     return rewrite(roots, rule)
+
+
+def own_right_sum(node: Tensor, nest: Nest) -> Tensor:
+    """A contraction's second result as a plain sum, for when that contraction has been replaced."""
+    delta = Access(cast(node.inputs[1], node.dtype), nest.at(nest.op.right))
+    return _sum_to(delta.as_node(nest.at(sorted(nest.op.right))), node.axes)
 
 
 def _is_thin(nest: Nest) -> bool:

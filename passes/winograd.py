@@ -15,7 +15,7 @@ import numpy as np
 
 from axfuse.graph import scalar
 from axfuse.graph.axes import numbered
-from axfuse.graph.contraction import Contract, contract
+from axfuse.graph.contraction import Contract, RightSum, contract
 from axfuse.graph.dtypes import FLOAT32
 from axfuse.graph.index import Guard, Index, IndexLike, Var, ceil_div, counter
 from axfuse.graph.scalar import Map
@@ -26,6 +26,7 @@ from axfuse.passes.context import Context
 from axfuse.passes.contractions import Nest
 from axfuse.passes.inverse import variables
 from axfuse.passes.mix import Matrix, mix
+from axfuse.passes.thin_contractions import own_right_sum
 from axfuse.passes.tiling import uses_tensor_cores
 
 # Where the polynomials are evaluated, besides infinity. Halves lose less precision than the usual -2 and 2 together.
@@ -65,6 +66,8 @@ def winograd(roots: list[Tensor], context: Context) -> tuple[list[Tensor], int]:
     fixed = context.fixed(in_order(roots))
 
     def rule(node: Tensor, original: Tensor) -> Tensor | None:
+        if isinstance(node.op, RightSum) and not isinstance(node.inputs[0].op, Contract):
+            return own_right_sum(node, Nest(original.inputs[0]))
         if not isinstance(node.op, Contract) or not (found := _match(Nest(node), context)):
             return None
         prepared = original.inputs[node.op.weight] in fixed
@@ -78,7 +81,7 @@ def winograd(roots: list[Tensor], context: Context) -> tuple[list[Tensor], int]:
 
 def _match(nest: Nest, context: Context) -> _Convolution | None:
     op = nest.op
-    if op.sums_right or nest.node.dtype != FLOAT32 or uses_tensor_cores(nest, context) or nest.size(nest.batch) > 1:
+    if nest.node.dtype != FLOAT32 or uses_tensor_cores(nest, context) or nest.size(nest.batch) > 1:
         return None
     data, other = nest.operand(1 - op.weight), nest.operand(op.weight)
     own, filters = (variables(nest.at(loops)) for loops in (nest.rows, nest.columns)[:: 1 if op.weight else -1])
@@ -122,7 +125,9 @@ def _cost(found: _Convolution, size: int, prepared: bool, context: Context) -> f
         strided = 1.25 if found.nest.op.filter_gradient and not target.gpu else 1  # it reads across the channels
         return max(strided * products, weights * per_weight) + (0 if prepared else 2 * weights * per_weight)
     moved = 2 * tiles * points * (channels + filters) * per_float + (0 if prepared else 3 * weights * per_weight)
-    launches = 2 * (1.5e6 * target.units if target.gpu else 1e6)
+    own_sum = found.nest.op.sums_right  # the bias's gradient no longer comes for free
+    moved += own_sum * tiles * size**2 * filters * per_float
+    launches = (2 + 2 * own_sum) * (1.5e6 * target.units if target.gpu else 1e6)
     return max(1.15 * products, weights * per_weight) + moved + launches
 
 

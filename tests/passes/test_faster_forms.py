@@ -101,3 +101,10 @@ def test_other_updates_are_dense():
     ]
     for outputs, new in cases:
         assert planned(outputs, {table: new}).rewrites["sparse_updates"] == 0
+
+
+def test_winograd_takes_a_filter_gradient_that_also_sums_the_bias_s(each_skeleton):
+    outputs = layer(IMAGE, pad=1)
+    rewrites = planned(outputs, convolution="winograd").rewrites
+    assert (rewrites["detect_dbias"], rewrites["winograd"]) == (1, 4)
+    check(outputs, each_skeleton, convolution="winograd")
