@@ -13,13 +13,11 @@ from axfuse.codegen.ctypes import literal, register_type
 from axfuse.codegen.kernel import Writer, render
 from axfuse.codegen.lookahead import next_blocks, next_rows, prefetch
 from axfuse.codegen.loops import declare, extent
-from axfuse.codegen.stencil import arrange_stencil
-from axfuse.graph import scalar
+from axfuse.codegen.stencil import arrange_stencil, is_wide, running_results
 from axfuse.graph.index import Index, IndexLike, Var, assign, ceil_div, counter, flatten
 from axfuse.passes.groups import Group
 from axfuse.passes.inverse import variables
 from axfuse.passes.values import (
-    Apply,
     Blend,
     Cases,
     Read,
@@ -46,7 +44,7 @@ class LoopKernel:
     def __init__(self, group: Group, writer: Writer, first_group: int | None = None) -> None:
         """`first_group` is this kernel's first work-group, if it shares a launch."""
         self.writer, self.target = writer, writer.target
-        self.first_group, self._is_stencil = first_group, group.stencil
+        self.first_group, self._wide = first_group, group.stencil and is_wide(group)
         arranged = (arrange_stencil if group.stencil else arrange)(group, self.target)
         outer, inner, self._unrolled, stores, self.lanes = arranged
         self._cases = [value for value in walk(store.value for store in stores) if isinstance(value, Cases)]
@@ -206,12 +204,11 @@ class LoopKernel:
         for step, *unrolled in itertools.product(*(range(loop.size) for loop in (across, *self._unrolled))):
             copies.append(block.moved(self.positions | assign(self._unrolled, unrolled), self.totals))
             copies[-1].across = Across(across, step) if self.lanes.transposes else None
-        if self.target.gpu:  # it waits once for loads that go together
-            for copy, value in itertools.product(copies, _padded_reads(self.stores)):
+        if self._wide:  # its terms do not fit the registers, unless all the results of a strip advance together
+            for value, copy in itertools.product(running_results(self.stores), copies):
                 copy.value(value)
-        elif self._is_stencil and len(terms := _multiply_adds(self.stores)) > 16:
-            # The terms of a wide window do not fit the registers, unless all its sums advance together.
-            for value, copy in itertools.product(terms, copies):
+        elif self.target.gpu:  # it waits once for loads that go together
+            for copy, value in itertools.product(copies, _padded_reads(self.stores)):
                 copy.value(value)
         for copy in copies:
             for value in self._cases[-1:]:
@@ -272,16 +269,12 @@ class LoopKernel:
         return str(block)
 
 
-def _outside_branches(stores: Sequence[Store]) -> list[Value]:
-    return walk((store.value for store in stores), lambda value: isinstance(value, Blend) or not is_conditional(value))
-
-
 def _padded_reads(stores: Sequence[Store]) -> list[Value]:
-    return [x for x in _outside_branches(stores) if isinstance(x, Blend) and isinstance(x.operands[0], Read)]
-
-
-def _multiply_adds(stores: Sequence[Store]) -> list[Value]:
-    return [x for x in _outside_branches(stores) if isinstance(x, Apply) and x.op is scalar.FMA]
+    """Those that lie outside every branch."""
+    values = walk(
+        (store.value for store in stores), lambda value: isinstance(value, Blend) or not is_conditional(value)
+    )
+    return [value for value in values if isinstance(value, Blend) and isinstance(value.operands[0], Read)]
 
 
 def _power_below(number: int) -> int:

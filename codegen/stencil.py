@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections import Counter
 from collections.abc import Sequence
 from dataclasses import replace
 from functools import cache, reduce
@@ -15,7 +16,19 @@ from axfuse.graph.tensor import sizes
 from axfuse.passes.context import Target
 from axfuse.passes.groups import Group
 from axfuse.passes.inverse import variables
-from axfuse.passes.values import Blend, Choose, Literal, Lookup, Read, Store, Value, reads, substitute_stores, walk
+from axfuse.passes.values import (
+    Blend,
+    Choose,
+    Literal,
+    Lookup,
+    Read,
+    Store,
+    Value,
+    is_conditional,
+    reads,
+    substitute_stores,
+    walk,
+)
 
 _MOST_VALUES = 4800  # in a whole strip, which bounds the time to write and build it
 _FILLS_A_UNIT = 2048  # strips
@@ -27,7 +40,7 @@ def arrange_stencil(group: Group, target: Target) -> Arrangement:
     streams = [read for read in reads(values) if read.index[0].variables.issuperset(group.outer)]
     loops = in_memory_order(group.outer, offsets_of([*streams, *stores], largest_first=False))
     longest = min(8, _MOST_VALUES // len(walk(values)))
-    if target.gpu:
+    if target.gpu and not is_wide(group):
         longest = min(longest, extent(loops) // (_FILLS_A_UNIT * target.units))
     unrolled: list[Var] = []
     if strip := _best_strip(loops[:-1], stores, longest, target):
@@ -39,6 +52,22 @@ def arrange_stencil(group: Group, target: Target) -> Arrangement:
     loops = reshaper.merge(loops)
     stores = reduce(substitute_stores, reshaper.changes, stores)
     return Arrangement(loops, [], unrolled, stores, _lanes(loops[-1], target))
+
+
+def is_wide(group: Group) -> bool:
+    """Whether a window is as large as 5 by 5."""
+    elements = {(read.tensor, read.index) for read in reads(group.values)}
+    return max(Counter(tensor for tensor, _ in elements).values(), default=0) >= 25
+
+
+def running_results(stores: Sequence[Store]) -> list[Value]:
+    """The longest chain of values that leads to each store, from its start: a window's result after each term."""
+    results = []
+    for value in (store.value for store in reversed(stores)):
+        while value.operands and not is_conditional(value):
+            results.append(value)
+            value = max(value.operands, key=lambda operand: operand.depth)
+    return results[::-1]
 
 
 def _lanes(loop: Var, target: Target) -> Lanes:
