@@ -166,6 +166,11 @@ class CpuContraction(Contraction):
     def prefetch(self) -> str:
         return self.writer.helper("prefetch_x", 16)
 
+    def prefetch_term(self) -> str:
+        """Rows that lie side by side would all miss the same new line at each step."""
+        stride = self.width if self.packs_left else self._stride
+        return f"{self.writer.helper('prefetch_near_x', 16)}(a0 + (k + 6) * {stride});" if stride >= 16 else ""
+
     def point_at_panel(self) -> str:
         block, panel = Block(self.writer), self._right_at(self._column_tile * self.tile.columns)
         pointer = self._start_of(panel, block)

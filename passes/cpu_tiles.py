@@ -11,6 +11,8 @@ from axfuse.graph.index import ceil_div
 from axfuse.passes.context import Target
 from axfuse.passes.contractions import Extents
 
+_STACK_BYTES = 2_000_000  # a thread may have only 2 MiB
+
 
 @dataclass(frozen=True)
 class CpuTile:
@@ -22,6 +24,11 @@ class CpuTile:
     block_columns: int
     depth: int
     parts: int = 1  # of the sum
+
+    @property
+    def stack_bytes(self) -> int:
+        """At most, for the sums, the panels and a band of rows."""
+        return 4 * (self.block_rows * (self.block_columns + 16) + (self.depth + 64) * (self.block_columns + 48))
 
 
 @lru_cache(maxsize=1024)
@@ -54,7 +61,7 @@ def _largest_block(extents: Extents, target: Target) -> tuple[int, int, int]:
     """Rows, columns and depth. In a large product, packing again costs more than letting the sums leave the cache."""
     if not _is_large(extents):
         return 288, 128 if extents[3] > 128 else 256, 256
-    # Cores with 16-wide vectors have twice the cache. The block must still fit a thread's stack, which may be 2 MiB.
+    # Cores with 16-wide vectors have twice the cache.
     return (2052, 128, 1024) if target.vector_width >= 16 else (528, 256, 256)
 
 
@@ -88,4 +95,5 @@ def _blocked(rows: int, columns: int, extents: Extents, target: Target) -> CpuTi
         sorted(sizes(column_tiles, columns, most_columns)),
         sorted(splits or {1}),
     )
-    return min((CpuTile(rows, columns, down, across, depth, parts) for down, across, parts in options), key=cycles)
+    tiles = (CpuTile(rows, columns, down, across, depth, parts) for down, across, parts in options)
+    return min((tile for tile in tiles if tile.stack_bytes <= _STACK_BYTES), key=cycles)

@@ -18,6 +18,7 @@ from axfuse.graph.views import View
 from axfuse.passes.access import Access, Contiguous, access, own_loops
 from axfuse.passes.context import Context
 from axfuse.passes.contractions import Nest
+from axfuse.passes.inverse import variables
 from axfuse.passes.mix import Mix
 
 Order: TypeAlias = tuple[int, ...]  # axes, outermost first
@@ -117,6 +118,8 @@ class Layouts:
         """Channels innermost. An order that is not free to choose changes only where that repays the copy."""
         order, free = self.orders[left.base], self._is_free(left.base)
         self._pinned.add(left.base)
+        if self._repays_transposing(nest, left, rows):
+            return tuple(sorted(order, key=lambda axis: left.index[axis] in nest.at(nest.summed)))
         channels = nest.at(rows if nest.op.filter_gradient else nest.summed)
         plain = [axis for axis in order if left.index[axis] in channels and left.index[axis].terms]
         innermost = _innermost(left, order)
@@ -130,6 +133,13 @@ class Layouts:
         elif serves or math.prod(nest.lengths) < WORTH_A_COPY:
             return order
         return wanted
+
+    def _repays_transposing(self, nest: Nest, left: Access, rows: Sequence[int]) -> bool:
+        """A CPU packs rows that lie side by side again for each block of columns. With many, one copy is cheaper."""
+        plain = not left.guards and all(form in nest.loops for form in left.index)
+        across = _innermost(left, self.orders[left.base]) in variables(nest.at(rows))
+        columns = nest.size(nest.rows) * nest.size(nest.columns) // nest.size(rows)
+        return plain and across and not self.context.target.gpu and columns >= 1000 and nest.size(nest.summed) >= 128
 
     def _is_free(self, node: Tensor) -> bool:
         computed = isinstance(node.op, Map | Reduce | Contract | Concat)

@@ -65,6 +65,8 @@ def merge(host: Group, guest: Group, target: Target) -> Group:
             raise Refusal("the kernel would be too long")
         if not target.gpu and _scatters(host, store):
             raise Refusal("its layout would spread each tile of the contraction over many cache lines")
+        if not target.gpu and host.inner and _transposes(placed, store):
+            raise Refusal("its layout runs across the rows of the reduction")
         return replace(placed, stores=stores, nodes=list(dict.fromkeys([*host.nodes, *guest.nodes])))
     raise refusal
 
@@ -82,6 +84,13 @@ def _scatters(host: Group, store: Store) -> bool:
     accesses: list[Read | Store] = [store, *reads([store.value])]
     large = [each for each in accesses if count(each.tensor) >= max(count(host.anchor), BEYOND_CACHE)]
     return not _innermost(host.stores[0]).isdisjoint(sides) and any(_innermost(x).isdisjoint(sides) for x in large)
+
+
+def _transposes(host: Group, store: Store) -> bool:
+    """Whether `store` is large, and is contiguous along no loop that the host's large operands are."""
+    large = [read for read in plain_reads(host.values) if count(read.tensor) >= BEYOND_CACHE]
+    across = all(_innermost(read).isdisjoint(_innermost(store)) for read in large)
+    return bool(large) and across and count(store.tensor) >= BEYOND_CACHE
 
 
 def _innermost(access: Read | Store) -> frozenset[Var]:

@@ -38,13 +38,16 @@ def test_large_column_sums_and_variances(cpu, shape):
     np.testing.assert_allclose(variance, data.var(0, "float64"), rtol=1e-5)
 
 
-def test_the_largest_block_fits_a_thread_s_stack():
-    """A transposed product keeps sums, panels and a band there."""
-    a, b = af.placeholder({"K": 4300, "M": 8208}), af.placeholder({"K": 4300, "N": 4096})
+@pytest.mark.parametrize(("m", "n"), [(4104, 2048), (8220, 1008), (2058, 4320)])
+def test_the_largest_blocks_fit_a_thread_s_stack(m, n):
+    """A transposed product keeps sums, panels and a band there. As slices, its operands are not copied first."""
+    inputs = af.placeholder({"K": 2049, "M": m}), af.placeholder({"K": 2049, "N": n})
+    a, b = (x[{"K": slice(1, None)}] for x in inputs)
     device = af.device().imitating(gpu=False, units=2, vector_width=16, vector_registers=32, tensor_cores="")
-    (kernel,) = af.executor(af.dot(a, b, "K").order("N", "M"), a, b, device=device).plan.kernels
+    plan = af.executor(af.dot(a, b, "K").order("N", "M"), *inputs, device=device).plan
+    (kernel,) = [kernel for kernel in plan.kernels if kernel.groups[0].anchor is not None]
     arrays = re.findall(r"^ *float(\d*) \w+\[(\d+)\]\[(\d+)\]", kernel.source, re.MULTILINE)
-    assert len(arrays) == 3 and sum(4 * int(w or 1) * int(rows) * int(n) for w, rows, n in arrays) < 1.9 * 2**20
+    assert len(arrays) == 3 and sum(4 * int(w or 1) * int(rows) * int(n) for w, rows, n in arrays) < 2_000_000
 
 
 def test_a_filter_s_transform_writes_the_panels_itself():
