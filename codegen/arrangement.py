@@ -8,6 +8,7 @@ from typing import NamedTuple
 
 from axfuse.codegen.lanes import Lanes, choose_lanes
 from axfuse.codegen.loops import Reshaper, all_forms, extent, flat_stores
+from axfuse.codegen.shared_factors import share_factors
 from axfuse.graph.index import Index, Var
 from axfuse.graph.tensor import count
 from axfuse.passes.context import Target
@@ -37,7 +38,10 @@ def arrange(group: Group, target: Target) -> Arrangement:
     cases = [value for value in walk(store.value for store in stores) if isinstance(value, Cases)]
     unrolled = [loop for loop in outer if any(loop in value.which.variables for value in cases)]
     outer = [loop for loop in outer if loop not in unrolled]
-    return Arrangement(outer, inner, unrolled, stores, choose_lanes(outer, inner, stores, target, extent(unrolled)))
+    lanes = choose_lanes(outer, inner, stores, target, extent(unrolled))
+    if inner and not lanes.masked:
+        outer, stores = share_factors(outer, inner, stores, lanes.loop)
+    return Arrangement(outer, inner, unrolled, stores, lanes)
 
 
 def offsets_of(accesses: Sequence[Store | Read], largest_first: bool) -> list[Index]:

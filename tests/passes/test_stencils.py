@@ -95,3 +95,11 @@ def test_a_lookup_in_the_padding_reports_no_fault(each_skeleton):
 @pytest.mark.parametrize(("side", "taps", "stride"), [(14, 7, 1), (7, 5, 1), (16, 5, 2), (5, 7, 1)])
 def test_wide_depthwise_windows_in_long_strips(each_skeleton, side, taps, stride):
     check(both_ways(lambda x: depthwise(x, taps, stride=stride), H=side, W=side, C=20), each_skeleton)
+
+
+@pytest.mark.parametrize(("taps", "stride"), [(3, 1), (5, 2), (9, 1)])
+def test_sums_that_share_a_factor_run_side_by_side(each_skeleton, taps, stride):
+    x, w = make.data(N=2, H=12, W=18, C=32), make.weight(K=32, C=1, R=taps, S=taps)
+    outputs = with_gradients(make, af.conv(x, w, "C", WINDOW, stride, taps // 2, groups=32), x, w)
+    assert any("total3 = fma" in kernel.source for kernel in planned(outputs[-1]).kernels)
+    check(outputs, each_skeleton)
