@@ -136,10 +136,12 @@ class Layouts:
 
     def _repays_transposing(self, nest: Nest, left: Access, rows: Sequence[int]) -> bool:
         """A CPU packs rows that lie side by side again for each block of columns. With many, one copy is cheaper."""
-        plain = not left.guards and all(form in nest.loops for form in left.index)
+        reads = [nest.operand(position) for position in (0, 1)]
+        plain = all(not read.guards and set(read.index) <= set(nest.loops) for read in reads)
         across = _innermost(left, self.orders[left.base]) in variables(nest.at(rows))
         columns = nest.size(nest.rows) * nest.size(nest.columns) // nest.size(rows)
-        return plain and across and not self.context.target.gpu and columns >= 1000 and nest.size(nest.summed) >= 128
+        large = columns >= 1000 and nest.size(nest.summed) >= 128 and nest.size(rows) >= 128
+        return plain and across and large and not self.context.target.gpu
 
     def _is_free(self, node: Tensor) -> bool:
         computed = isinstance(node.op, Map | Reduce | Contract | Concat)
