@@ -6,8 +6,10 @@ import math
 from collections.abc import Iterable, Sequence
 from dataclasses import replace
 
+from axfuse.graph import scalar
 from axfuse.graph.contraction import Contract
 from axfuse.graph.index import Index, counters
+from axfuse.graph.scalar import Map
 from axfuse.graph.tensor import Tensor, sizes
 from axfuse.passes.access import Access, access
 
@@ -40,6 +42,12 @@ class Nest:
     def operand(self, position: int) -> Access:
         """An operand's access, as forms over `loops`."""
         return access(self.node.inputs[position], self.at((self.op.left, self.op.right)[position]))
+
+    def with_bias(self, product: Tensor) -> Tensor:
+        """What stands for this node, given what stands for its product."""
+        if not self.op.biased:
+            return product
+        return Tensor(Map(scalar.ADD), [product, self.node.inputs[2]], self.node.axes, self.node.dtype)
 
     @property
     def extents(self) -> Extents:

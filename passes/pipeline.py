@@ -29,6 +29,7 @@ from axfuse.passes.sparse_updates import sparse_updates
 from axfuse.passes.split_sums import split_sums
 from axfuse.passes.thin_contractions import thin_contractions
 from axfuse.passes.unfold_channels import unfold_channels
+from axfuse.passes.widen_filters import widen_filters
 from axfuse.passes.winograd import winograd
 
 Pass = Callable[[list[Tensor], Context], tuple[list[Tensor], int]]
@@ -44,6 +45,7 @@ PIPELINE: tuple[Pass, ...] = (
     round_operands,
     fuse_attention,
     winograd,
+    widen_filters,
     unfold_channels,
     sparse_updates,
     simplify,

@@ -8,11 +8,9 @@ from __future__ import annotations
 import math
 from dataclasses import replace
 
-from axfuse.graph import scalar
 from axfuse.graph.axes import numbered
 from axfuse.graph.contraction import Contract, contract
 from axfuse.graph.index import Guard, Index, IndexLike, Var, ceil_div, counter
-from axfuse.graph.scalar import Map
 from axfuse.graph.tensor import Tensor, sizes, with_op
 from axfuse.graph.walk import rewrite
 from axfuse.passes.access import Access, contiguous
@@ -80,7 +78,4 @@ def _unfolded(nest: Nest) -> Tensor | None:
     product = contract(data.as_node(data_loops), data_loops, filters, other_loops, axes, kept)
     product = Tensor(with_op(product, filter_gradient=op.filter_gradient).op, product.inputs, axes, node.dtype)
     at = tuple(channel * tap.size + tap if loop == run else loop for loop in kept)
-    result = Access(product, at).as_node(nest.loops[: nest.rank], node.axes)
-    for bias in node.inputs[2:]:
-        result = Tensor(Map(scalar.ADD), [result, bias], node.axes, node.dtype)
-    return result
+    return nest.with_bias(Access(product, at).as_node(nest.loops[: nest.rank], node.axes))

@@ -13,12 +13,10 @@ from functools import cache
 
 import numpy as np
 
-from axfuse.graph import scalar
 from axfuse.graph.axes import numbered
 from axfuse.graph.contraction import Contract, RightSum, contract
 from axfuse.graph.dtypes import FLOAT32
 from axfuse.graph.index import Guard, Index, IndexLike, Var, ceil_div, counter
-from axfuse.graph.scalar import Map
 from axfuse.graph.tensor import Tensor, sizes, with_op
 from axfuse.graph.walk import in_order, rewrite
 from axfuse.passes.access import Access, contiguous, permute
@@ -201,10 +199,7 @@ def _transformed(found: _Convolution, size: int) -> Tensor:
     axes = numbered(loop.size if isinstance(loop, Var) else 1 for loop in loops)
     product = contract(left, labelled(left_loops), right, labelled(right_loops), axes, labelled(loops))
     mixed = mix(with_op(product, filter_gradient=to_filter), _frozen(np.array(back).T), (first, first + 1), purpose)
-    result = Access(mixed, tuple(index)).as_node(nest.loops[: nest.rank], nest.node.axes)
-    for bias in nest.node.inputs[2:]:
-        result = Tensor(Map(scalar.ADD), [result, bias], result.axes, result.dtype)
-    return result
+    return nest.with_bias(Access(mixed, tuple(index)).as_node(nest.loops[: nest.rank], nest.node.axes))
 
 
 def _channels_last(read: Access, channels: Sequence[Var]) -> Access:

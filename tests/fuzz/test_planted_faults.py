@@ -31,6 +31,7 @@ NEEDS = {
 # Only to save time: seeds at which the rarer passes fired when these were noted.
 FIRST_SEED = {
     "join_gradients": 30,
+    "widen_filters": 132,
     "fuse_attention": 64,
     "fold_batch_norm": 74,
     "detect_dbias": 138,

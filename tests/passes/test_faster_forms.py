@@ -1,4 +1,4 @@
-"""The passes that exchange an op for a faster form of it: winograd, unfold_channels, round_operands, sparse_updates."""
+"""The passes that exchange an op for a faster form of it."""
 
 from dataclasses import replace
 
@@ -108,3 +108,26 @@ def test_winograd_takes_a_filter_gradient_that_also_sums_the_bias_s(each_skeleto
     rewrites = planned(outputs, convolution="winograd").rewrites
     assert (rewrites["detect_dbias"], rewrites["winograd"]) == (1, 4)
     check(outputs, each_skeleton, convolution="winograd")
+
+
+@pytest.mark.parametrize(
+    "options",
+    [{}, {"pad": 1}, {"pad": (3, 0)}, {"dilation": 2, "pad": 2}, {"taps": (2, 5)}, {"stride": {"H": 1, "W": 2}}],
+    ids=str,
+)
+def test_few_filters_are_widened_by_their_taps(each_skeleton, options):
+    outputs = layer({"N": 2, "C": 40, "H": 12, "W": 15}, filters=3, **options)
+    setting = {"copies": True, "convolution": "direct"}
+    assert planned(outputs, **setting).rewrites["widen_filters"] == 1
+    check(outputs, each_skeleton, **setting)
+
+
+def test_the_gradient_to_an_image_is_widened_too(each_skeleton):
+    outputs = layer({"H": 9, "W": 14, "C": 3}, filters=40, pad=1)
+    assert planned(outputs, copies=True).rewrites["widen_filters"] == 1
+    check(outputs, each_skeleton, copies=True)
+
+
+def test_many_filters_and_small_images_are_not_widened():
+    assert not planned(layer({"C": 40, "H": 12, "W": 15}, filters=32)[0], copies=True).rewrites["widen_filters"]
+    assert not planned(layer({"C": 40, "H": 12, "W": 15}, filters=3)[0]).rewrites["widen_filters"]
