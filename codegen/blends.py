@@ -40,7 +40,8 @@ def padded_read(block: Block, read: Read, fill: Value, guards: Sequence[Guard]) 
         if guards and size >= 4 and _can_point_at_zeros(block, read, fill):
             # Choosing a pointer takes no branch, which would keep a CPU's compiler from holding sums in registers.
             inside = f"{block.writer.buffer(read.tensor)} + ({block.index(start)})"
-            return f"vload{size}(0, {block.condition(guards)} ? {inside} : {block.writer.zeros(16, dtype)})"
+            load, zeros = block.writer.unaligned("load", dtype, size), block.writer.zeros(16, dtype)
+            return f"{load}(0, {block.condition(guards)} ? {inside} : {zeros})"
         return f"{block.condition(guards)} ? {text} : {padding}" if guards else text
 
     if not any(block.varies(guard.position) for guard in guards):

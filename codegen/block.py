@@ -239,7 +239,7 @@ class Block:
             return f"{name}[{position}]"
         if self._is_aligned(offset, width):
             return f"*(global const {memory_type(tensor.dtype, width)} *)({name} + ({position}))"
-        return f"vload{width}(0, {name} + ({position}))"
+        return f"{self.writer.unaligned('load', tensor.dtype, width)}(0, {name} + ({position}))"
 
     def _read(self, read: Read) -> Term:
         tensor, dtype, offset = read.tensor, read.dtype, self.place(read.index[0])
@@ -282,7 +282,8 @@ class Block:
         elif self._is_aligned(first, width):
             self.lines.append(f"*(global {memory_type(dtype, width)} *)({name} + ({self.index(first)})) = {text};")
         else:
-            self.lines.append(f"vstore{width}({text}, 0, {name} + ({self.index(first)}));")
+            store = self.writer.unaligned("store", dtype, width)
+            self.lines.append(f"{store}({text}, 0, {name} + ({self.index(first)}));")
 
     # Branches
 

@@ -197,7 +197,9 @@ class CpuContraction(Contraction):
         position = f"k * {self.tile.columns // self.width} + {vector}"
         if self.packs:
             return f"b[{position}]"
-        return Block(self.writer).from_memory(f"vload{self.width}({position}, b)", self.right.tensor.dtype, self.width)
+        dtype = self.right.tensor.dtype
+        load = self.writer.unaligned("load", dtype, self.width)
+        return Block(self.writer).from_memory(f"{load}({position}, b)", dtype, self.width)
 
     def pack(self, destination: str) -> str:
         block = Block(self.writer, width=self.width)

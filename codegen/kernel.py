@@ -12,7 +12,7 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 
 from axfuse.codegen.ctypes import memory_type
-from axfuse.graph.dtypes import FLOAT64, DType
+from axfuse.graph.dtypes import FLOAT32, FLOAT64, DType
 from axfuse.graph.errors import DeviceError
 from axfuse.graph.leaves import constant
 from axfuse.graph.tensor import Tensor, sizes
@@ -83,6 +83,10 @@ class Writer:
         """The name of a function from helpers.cl.j2, which the kernel will now include."""
         self.helpers[name, width] = None
         return f"{name}{width}"
+
+    def unaligned(self, verb: str, dtype: DType, width: int) -> str:
+        """The function to "load" or "store" a vector anywhere in a buffer."""
+        return self.helper(f"{verb}_x", width) if dtype == FLOAT32 and not self.target.gpu else f"v{verb}{width}"
 
     def fault_slot(self, node: Tensor) -> str:
         return f"faults + 2 * (first_fault + {self.lookups.setdefault(node, len(self.lookups))})"
