@@ -3,22 +3,19 @@
 from __future__ import annotations
 
 import math
-from functools import cached_property
 
 from axfuse.codegen.block import Block, lane_of
+from axfuse.codegen.contract_prefetch import Prefetching
 from axfuse.codegen.contraction import Contraction, Operand, Position
 from axfuse.codegen.ctypes import memory_type
 from axfuse.codegen.kernel import Writer, render
-from axfuse.codegen.lookahead import large_accesses, prefetch
 from axfuse.codegen.loops import declare, extent, spread
 from axfuse.graph.dtypes import FLOAT32
 from axfuse.graph.index import Guard, Index, Var, ceil_div, counter
 from axfuse.graph.tensor import count
-from axfuse.passes.context import BEYOND_CACHE
 from axfuse.passes.groups import Group
 from axfuse.passes.layouts import spacing
 from axfuse.passes.tiling import CpuTile
-from axfuse.passes.values import Read, Store
 
 _BAND_ROWS, _BAND_FLOATS = 96, 2**15
 
@@ -43,10 +40,10 @@ class CpuContraction(Contraction):
 
         # Long steps cross many pages and fall into few cache sets, and halves are slow to widen: better done once.
         half, side_by_side = self.left.tensor.dtype != FLOAT32, self._across_rows().offset.stride(lane_of(self.width))
-        crowded = self._stride >= (128 if tile.block_columns >= 4 * tile.columns else 512)
+        crowded = self.stride >= (128 if tile.block_columns >= 4 * tile.columns else 512)
         self.packs_left = (half or crowded) and side_by_side == 1 and self.m >= self.width
         self.band_tiles = max(min(_BAND_ROWS, _BAND_FLOATS // tile.depth) // tile.rows, 1)
-        self.copies_left = half and self._stride == 1 and tile.block_columns > tile.columns and not self.packs_left
+        self.copies_left = half and self.stride == 1 and tile.block_columns > tile.columns and not self.packs_left
         self.strip_width = self.batch_of * self.run + 16
         copied = (self.packs_left or self.copies_left) and self.packs
         self.flat = copied and not self.live and self._length % self.run == 0
@@ -65,7 +62,7 @@ class CpuContraction(Contraction):
         self.keeps_block = self.revisits or self.stores_down
         # The extra vector keeps a column of the block from falling into a few cache sets.
         self.sums_width = tile.block_columns + 16 if self.keeps_block else tile.columns
-        self._choose_prefetches()
+        self.ahead = Prefetching(self)
 
     def body(self) -> str:
         return render("contract_cpu", kernel=self, index=self.writer.index_type)
@@ -76,34 +73,26 @@ class CpuContraction(Contraction):
         stride = self.left.offset.stride(inner)
         steady = stride is not None and stride >= 0 and not any(inner in g.position.variables for g in self.left.guards)
         self._inner: Var | None = inner if steady else None
-        self._taps = self.summed[:-1] if steady else self.summed
-        self._length, self._stride = (inner.size, stride or 0) if steady else (1, 0)
+        self.taps = self.summed[:-1] if steady else self.summed
+        self._length, self.stride = (inner.size, stride or 0) if steady else (1, 0)
         self.run = min(ceil_div(self._length, 16 * ceil_div(self._length, self.tile.depth)) * 16, self._length)
+        self.leaves_a_rest = bool(self.run % 16 or self._length % 16)
         self._chunks = ceil_div(self._length, self.run)
-        self.segments = extent(self._taps) * self._chunks
+        self.segments = extent(self.taps) * self._chunks
         self.batch_of = ceil_div(self.segments, ceil_div(self.segments, max((self.tile.depth + 64) // self.run, 1)))
         # Asked to unroll by a factor that leaves a rest, Intel's compiler unrolls the whole loop.
         self.unroll = self.run if self.run <= 7 else next(n for n in (4, 3, 2, 5, 1) if self.run % n == 0)
 
-    def _choose_prefetches(self) -> None:
-        tile, left, right = self.tile, self.left, self.right
-        large = count(right.tensor) >= 2**16 and right.tensor.dtype == FLOAT32
-        self.prefetches = large and not self.packs and self.m <= 1024 and self.run >= 16 and self.unroll == 4
-        streams = not self.gathers and not right.guards and self.run >= 16
-        self.prefetches_packing = self.packs and streams and count(right.tensor) >= BEYOND_CACHE
-        self.prefetches_sums = self.revisits and tile.block_rows * tile.block_columns >= BEYOND_CACHE // 4
-        self.prefetches_tile = self.prefetches_sums or bool(self.epilogue_streams)
+    def row(self, name: str) -> Operand:
+        """The left operand in the row that the C variable `name` holds."""
+        return self.left.at(self._term() | self.position(m=counter(name, self.m)))
 
-        # The hardware does not see a jump to the next row coming, so each panel asks for some of the next tile's.
-        long_run = self.run >= 64 and not self.flat
-        in_place = left.tensor.dtype == FLOAT32 and self._stride == 1 and not self._taps and not left.guards
-        jumps = long_run and in_place and count(left.tensor) >= 2**16
-        self.rows_ahead = ceil_div(tile.rows, tile.block_columns // tile.columns) if jumps else 0
-        self.in_laps = long_run and bool(self.rows_ahead or self.prefetches_tile)
-        self.leaves_a_rest = bool(self.run % 16 or self._length % 16)
+    def panel(self) -> Operand:
+        """The right operand in the tile's first column."""
+        return self._right_at(self._column_tile * self.tile.columns)
 
     def _term(self) -> Position:
-        position = self.position() | spread(counter("tap", extent(self._taps)), self._taps)
+        position = self.position() | spread(counter("tap", extent(self.taps)), self.taps)
         if self._inner is not None:
             position[self._inner] = counter("chunk", self._chunks) * self.run + counter("k", self.run)
         return position
@@ -137,7 +126,7 @@ class CpuContraction(Contraction):
 
     def enter_segment(self) -> str:
         block = Block(self.writer)
-        block.lines.append(declare(self.writer, "segment", {"tap": extent(self._taps), "chunk": self._chunks}))
+        block.lines.append(declare(self.writer, "segment", {"tap": extent(self.taps), "chunk": self._chunks}))
         if self.live:
             block.lines.append(f"if (!({block.condition(self.live)})) continue;")
         ragged = f"min({self.run}, (int)({self._length} - chunk * {self.run}))"
@@ -148,35 +137,20 @@ class CpuContraction(Contraction):
         """A row that padding masks points at zeros, so that the innermost loop tests nothing."""
         block, tensor = Block(self.writer), self.left.tensor
         for row in range(self.tile.rows):
-            operand = self.left.at(self._term() | self.position(m=counter(f"m{row}", self.m)))
-            pointer = self._start_of(operand, block)
+            operand = self.row(f"m{row}")
+            pointer = self.start_of(operand, block)
             if guards := operand.given(self.live).guards:
-                zeros = self.writer.zeros(self.run * self._stride + 2, tensor.dtype)
+                zeros = self.writer.zeros(self.run * self.stride + 2, tensor.dtype)
                 pointer = f"{block.condition(guards)} ? {pointer} : {zeros}"
             block.lines.append(f"global const {memory_type(tensor.dtype)} *a{row} = {pointer};")
         return str(block)
 
-    def point_at_next_rows(self) -> str:
-        block = Block(self.writer)
-        for row in range(self.rows_ahead):
-            operand = self.left.at(self._term() | self.position(m=counter(f"next{row}", self.m)))
-            block.lines.append(f"global const float *next_row{row} = {self._start_of(operand, block)};")
-        return str(block)
-
-    def prefetch(self) -> str:
-        return self.writer.helper("prefetch_x", 16)
-
-    def prefetch_term(self) -> str:
-        """Rows that lie side by side would all miss the same new line at each step."""
-        stride = self.width if self.packs_left else self._stride
-        return f"{self.writer.helper('prefetch_near_x', 16)}(a0 + (k + 6) * {stride});" if stride >= 16 else ""
-
     def point_at_panel(self) -> str:
-        block, panel = Block(self.writer), self._right_at(self._column_tile * self.tile.columns)
-        pointer = self._start_of(panel, block)
+        block, panel = Block(self.writer), self.panel()
+        pointer = self.start_of(panel, block)
         return f"{block}\nglobal const {memory_type(panel.tensor.dtype)} *b = {pointer};"
 
-    def _start_of(self, operand: Operand, block: Block) -> str:
+    def start_of(self, operand: Operand, block: Block) -> str:
         """A pointer to the segment's first element."""
         self.writer.largest_index = max(self.writer.largest_index, count(operand.tensor))
         start = block.index(operand.offset.substitute({counter("k", self.run): 0}))
@@ -188,7 +162,7 @@ class CpuContraction(Contraction):
         return self.left_in_memory(row)
 
     def left_in_memory(self, row: int) -> str:
-        return Block(self.writer).from_memory(f"a{row}[k * {self._stride}]", self.left.tensor.dtype, 1)
+        return Block(self.writer).from_memory(f"a{row}[k * {self.stride}]", self.left.tensor.dtype, 1)
 
     def left_vector(self, row: int) -> str:
         return Block(self.writer).from_memory(f"vload{self.width}(0, a{row} + k)", self.left.tensor.dtype, self.width)
@@ -205,11 +179,7 @@ class CpuContraction(Contraction):
         block = Block(self.writer, width=self.width)
         per_block = self.tile.block_columns // self.tile.columns
         block.lines.append(f"const {self.writer.index_type} column_tile = column_block * {per_block} + panel;")
-        if self.prefetches_packing:
-            k = counter("k", self.run)
-            ahead = self._right_at(self._column_tile * self.tile.columns).at({k: k + 4})
-            start = f"{self.writer.buffer(ahead.tensor)} + ({block.index(ahead.offset)})"
-            block.lines += [f"{self.prefetch()}({start} + {line});" for line in range(0, self.tile.columns, 16)]
+        self.ahead.later_columns(block)
         for vector in range(self.tile.columns // self.width):
             column = self._vector_of_columns(vector)
             value = self._right_at(column, Guard(column, self.n)).value
@@ -220,20 +190,6 @@ class CpuContraction(Contraction):
         block = Block(self.writer, width=self.width)
         value = block.widened(self._across_rows().value, self.width)
         return f"{block}\n{destination} = {value};"
-
-    @cached_property
-    def epilogue_streams(self) -> list[Read | Store]:
-        """The large tensors whose tile is fetched while the sum runs. A short sum leaves no time for that."""
-        if self.stores_down or self.store_width < self.width or self.k < 64:
-            return []
-        block = Block(self.writer, self._store_position("n", self.width), self.width)
-        return [each for each in large_accesses(self.stores) if block.is_run(block.place(each.index[0]))]
-
-    def prefetch_epilogue(self) -> str:
-        block = Block(self.writer, self._store_position("n", self.width), self.width)
-        for access in self.epilogue_streams:
-            prefetch(block, access)
-        return str(block)
 
     def store(self, along: str, width: int) -> str:
         kind = f"float{width}" if width > 1 else "float"

@@ -89,7 +89,7 @@ class Contraction:
         left, right = (operand.at(position).guards for operand in (self.left, self.right))
         return tuple(g for g in left if g in right and all(loop.name in allowed for loop in g.position.variables))
 
-    def _store_position(self, along: str, width: int) -> Position:
+    def store_position(self, along: str, width: int) -> Position:
         sides = {"m": counter("m", self.m), "n": counter("n", self.n)}
         if width > 1:
             length = self.m if along == "m" else self.n
@@ -100,7 +100,7 @@ class Contraction:
         """How many stores can go as vectors along "m" or "n"; -1 if vectors would straddle a guard."""
         if (self.m if along == "m" else self.n) < width:
             return -1
-        block = Block(self.writer, self._store_position(along, width), width)
+        block = Block(self.writer, self.store_position(along, width), width)
         if any(block.varies(guard.position) for store in self.stores for guard in block.guards(store.guards)):
             return -1
         return sum(block.is_run(block.place(store.index[0])) for store in self.stores)
@@ -109,14 +109,14 @@ class Contraction:
         """The epilogue for one result, or for a vector of them at `m_vector` or `n_vector`."""
         products = [value for value in walk(store.value for store in self.stores) if isinstance(value, Product)]
         known = dict.fromkeys(products, Term(product, width))
-        block = Block(self.writer, self._store_position(along, width), width, known)  # type: ignore[arg-type]
+        block = Block(self.writer, self.store_position(along, width), width, known)  # type: ignore[arg-type]
         for store in self.stores:
             block.store(store)
         return str(block)
 
     def store_right_sum(self, total: str) -> str:
         assert self.right_sum is not None
-        block = Block(self.writer, self._store_position("n", 1), 1, {self.right_sum.value: Term(total)})
+        block = Block(self.writer, self.store_position("n", 1), 1, {self.right_sum.value: Term(total)})
         block.store(self.right_sum)
         return str(block)
 

@@ -33,7 +33,7 @@ class CpuTile:
 
 @lru_cache(maxsize=1024)
 def cpu_tiles(extents: Extents, target: Target) -> list[CpuTile]:
-    # A row needs a pointer too, and general registers run out past 8, or past 6 if the next rows are prefetched.
+    # A row needs a pointer too, and general registers run out past 8, and a large product has more rows to prefetch.
     possible = _register_shapes(6 if _is_large(extents) else 8, target)
     shapes = sorted(possible, key=lambda shape: _register_cycles(shape, extents, target))
     return [_blocked(rows, columns, extents, target) for rows, columns in shapes[:4]]
@@ -50,10 +50,14 @@ def _register_shapes(most_rows: int, target: Target) -> Iterator[tuple[int, int]
 
 
 def _register_cycles(shape: tuple[int, int], extents: Extents, target: Target) -> float:
-    """Two multiply-adds and two loads start in a cycle, and a multiply-add takes four."""
+    """A cycle starts two multiply-adds, which take four, and two loads, or about one if vectors are 16 wide."""
     (rows, columns), (_, m, n, _) = shape, extents
     vectors = columns // target.vector_width
-    step = max(rows * vectors / 2, (rows + vectors) / 2, 4) + 0.05 * rows + 0.2 * vectors
+    step = (
+        max(rows * vectors / 2, (rows + vectors) * (0.9 if target.vector_width >= 16 else 0.5), 4)
+        + 0.05 * rows
+        + 0.2 * vectors
+    )
     return ceil_div(m, rows) * ceil_div(n, columns) * step
 
 
