@@ -115,9 +115,8 @@ class _Joiner:
             axes = numbered([1, *sizes(reads[0].base)])
             rows = [Tensor(View(counters(axes.extents)[1:]), [read.base], axes, read.base.dtype) for read in reads]
             self._stacks[key] = concat(rows, axes.names[0])
-        return cast(
-            Access(self._stacks[key], (use, *reads[0].index)).as_node([use, *own_loops(parts[0])]), parts[0].dtype
-        )
+        stacked = Access(self._stacks[key], (use, *reads[0].index))
+        return cast(stacked.as_node([use, *own_loops(parts[0])]), parts[0].dtype)
 
 
 def _beneath(parts: Sequence[Tensor]) -> list[Access]:

@@ -136,3 +136,12 @@ def test_selftest_reports_a_wrong_kernel_and_goes_on(capsys, monkeypatch):
     assert main(["selftest"]) == 1
     report = capsys.readouterr().out
     assert "FAILED kernel 0, halve_" in report and "1 passed, 1 failed" in report
+
+
+def test_bench_takes_another_device_as_a_peer(capsys, monkeypatch):
+    pytest.importorskip("torch")
+    monkeypatch.setattr("axfuse.tools.bench.timing._MOST_ROUNDS", 5)
+    number = str(af.devices().index(af.device()))
+    assert main(["bench", "one-kernel", "--beside", number, "--json"]) == 0
+    peers = json.loads(capsys.readouterr().out)["workloads"]["one-kernel"]["peers"]
+    assert list(peers) == ["bare pyopencl", f"axfuse on {af.device().platform}"]
