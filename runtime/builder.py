@@ -12,6 +12,7 @@ import subprocess
 import sys
 import tempfile
 import warnings
+from collections import defaultdict
 from collections.abc import Iterator, Sequence
 from contextlib import suppress
 
@@ -19,6 +20,7 @@ import pyopencl as cl
 
 from axfuse.graph.errors import DeviceError
 from axfuse.runtime.devices import Device, devices
+from axfuse.runtime.entry_points import program_text, shared_entry_point
 
 _WORTH_A_PROCESS = 60_000  # characters of source, which take about as long to build as a process does to start
 _MOST_PROCESSES = 12
@@ -39,10 +41,8 @@ def build(sources: Sequence[str], device: Device) -> Iterator[tuple[list[int], c
     cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
     weight = sum(map(len, sources)) * (1 if device.is_cpu else 4)
     count = max(min(cores, _MOST_PROCESSES, len(sources), weight // _WORTH_A_PROCESS), 1)
-    shares: list[list[int]] = [[] for _ in range(count)]
-    for position in sorted(range(len(sources)), key=lambda position: -len(sources[position])):
-        min(shares, key=lambda share: sum(len(sources[each]) for each in share)).append(position)
-    texts = ["\n".join(sources[position] for position in share) for share in shares]
+    shares = _shared_out(sources, count, device)
+    texts = [program_text([sources[position] for position in share], device) for share in shares]
     workers = [None, *(_start_worker(text, device) for text in texts[1:])]
     try:
         for share, text, worker in zip(shares, texts, workers):
@@ -51,6 +51,25 @@ def build(sources: Sequence[str], device: Device) -> Iterator[tuple[list[int], c
         for worker in filter(None, workers):
             worker.kill()
             worker.communicate()
+
+
+def _shared_out(sources: Sequence[str], count: int, device: Device) -> list[list[int]]:
+    """Positions for each of `count` processes. Kernels with one entry point stay together while there is room."""
+    alike: dict[str | int, list[int]] = defaultdict(list)
+    for position, source in enumerate(sources):
+        alike[shared_entry_point(source, device) or position].append(position)
+
+    def length(positions: list[int]) -> int:
+        return sum(len(sources[position]) for position in positions)
+
+    shares: list[list[int]] = [[] for _ in range(count)]
+    fair = sum(map(len, sources)) / count
+    for positions in sorted(alike.values(), key=length, reverse=True):
+        share = min(shares, key=length)
+        for position in positions:
+            share = min(shares, key=length) if length(share) >= fair else share
+            share.append(position)
+    return [share for share in shares if share]
 
 
 def _built(program: cl.Program, device: Device) -> cl.Program:

@@ -26,11 +26,12 @@ _NO_DEVICE = (
 class Device:
     """An OpenCL device with one in-order queue. `name` and `queue` are public."""
 
-    def __init__(self, device: cl.Device, workers: pocl.Workers | None = None) -> None:
-        self.cl_device, self.workers = device, workers
+    def __init__(self, device: cl.Device) -> None:
+        self.cl_device = device
         self.platform: str = device.platform.name.strip()
         self.name: str = device.name.strip()
         self.is_cpu = bool(device.type & cl.device_type.CPU)
+        self.is_pocl = self.is_cpu and "Portable" in self.platform
         self.target = _describe(device)
         self.largest_buffer: int = device.max_mem_alloc_size
         self.memory: int = device.global_mem_size
@@ -50,9 +51,11 @@ class Device:
     @cached_property
     def context(self) -> cl.Context:
         check_process()
-        if pocl.is_pocl_cpu(self.cl_device):
-            pocl.build_kernels_once()
-        return cl.Context([self.cl_device])
+        if not self.is_pocl:
+            return cl.Context([self.cl_device])
+        pocl.build_kernels_once()
+        with pocl.WORKERS.starting():
+            return cl.Context([self.cl_device])
 
     @cached_property
     def identity(self) -> str:
@@ -70,7 +73,7 @@ class Device:
 
     def imitating(self, **limits: Any) -> Device:
         """This device, described to the compiler with other `Target` fields: another skeleton, or weaker limits."""
-        other = Device(self.cl_device, self.workers)
+        other = Device(self.cl_device)
         other.target = replace(self.target, **limits)
         other.queue, other.context, other.lock, other.programs = self.queue, self.context, self.lock, self.programs
         return other
@@ -97,9 +100,8 @@ def devices() -> list[Device]:
     check_process()
     with _finding:
         if not _started_in:
-            before, queried = pocl.running_threads(), _query()
-            workers = pocl.Workers(pocl.running_threads() - before)
-            _found.extend(sorted((Device(x, workers if pocl.is_pocl_cpu(x) else None) for x in queried), key=_rank))
+            with pocl.WORKERS.starting():
+                _found.extend(sorted(map(Device, _query()), key=_rank))
             _started_in.append(os.getpid())
     return list(_found)
 

@@ -3,13 +3,8 @@
 from __future__ import annotations
 
 import os
-from contextlib import suppress
-
-import pyopencl as cl
-
-
-def is_pocl_cpu(device: cl.Device) -> bool:
-    return "Portable" in device.platform.name and bool(device.type & cl.device_type.CPU)
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
 
 
 def build_kernels_once() -> None:
@@ -17,7 +12,7 @@ def build_kernels_once() -> None:
     os.environ.setdefault("POCL_WORK_GROUP_SPECIALIZATION", "0")
 
 
-def running_threads() -> set[int]:
+def _running_threads() -> set[int]:
     """Those of this process; none except on Linux."""
     try:
         return set(map(int, os.listdir("/proc/self/task")))
@@ -25,15 +20,24 @@ def running_threads() -> set[int]:
         return set()
 
 
-class Workers:
+class _Workers:
     """PoCL's threads, which sleep between kernels. Linux often wakes two on one core, and leaves another idle."""
 
-    def __init__(self, threads: set[int]) -> None:
-        """`threads` began with the drivers. Unless there is one for each core, some are not PoCL's, or share a core."""
-        self._cores = sorted(os.sched_getaffinity(0)) if threads else []
-        ours_to_place = len(threads) == len(self._cores) and "POCL_AFFINITY" not in os.environ
-        self._threads = sorted(threads) if ours_to_place else []
+    def __init__(self) -> None:
+        self._threads: list[int] = []
+        self._cores: list[int] = []
         self._apart = False
+
+    @contextmanager
+    def starting(self) -> Iterator[None]:
+        """A stretch in which they may begin: the search for devices in PoCL 3, and the first context in PoCL 7."""
+        before = _running_threads()
+        yield
+        started = _running_threads() - before
+        cores = sorted(os.sched_getaffinity(0)) if started else []
+        # Unless there is one for each core, some are not PoCL's, or they have to share.
+        if not self._threads and len(started) == len(cores) and "POCL_AFFINITY" not in os.environ:
+            self._threads, self._cores = sorted(started), cores
 
     def keep_apart(self, apart: bool) -> None:
         """Give each a core of its own, or else leave them to the system, which wakes a lone one sooner."""
@@ -43,3 +47,6 @@ class Workers:
         for thread, core in zip(self._threads, self._cores):
             with suppress(OSError):
                 os.sched_setaffinity(thread, [core] if apart else self._cores)
+
+
+WORKERS = _Workers()

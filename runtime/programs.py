@@ -14,6 +14,7 @@ import pyopencl as cl
 from axfuse.codegen.kernel import Kernel
 from axfuse.runtime import builder, cache
 from axfuse.runtime.devices import Device
+from axfuse.runtime.entry_points import shared_entry_point
 
 _MOST_AT_ONCE = 256
 _MOST_IN_MEMORY = 4096
@@ -40,7 +41,8 @@ def programs_for(kernels: Iterable[Kernel], device: Device) -> dict[str, cl.Prog
 
 
 def _key(source: str, device: Device) -> str:
-    return cache.key(device.identity, *builder.options(device), source)
+    # Where a kernel is behind a shared entry point, a binary that holds it under its own name is of no use.
+    return cache.key(device.identity, *builder.options(device), shared_entry_point(source, device), source)
 
 
 def _from_disk(sources: Mapping[str, str], device: Device) -> dict[str, cl.Program]:

@@ -19,8 +19,9 @@ from axfuse.graph.errors import DeviceError, Error
 from axfuse.graph.indexing import Gather, Scatter
 from axfuse.graph.leaves import Constant, Variable
 from axfuse.graph.tensor import Tensor, sizes
-from axfuse.runtime import memory
+from axfuse.runtime import memory, pocl
 from axfuse.runtime.devices import Device
+from axfuse.runtime.entry_points import kernel_in
 from axfuse.runtime.memory import Home, byte_size
 from axfuse.runtime.plan import Plan
 from axfuse.runtime.prepared import Prepared
@@ -50,7 +51,7 @@ class Replay:
         self._offsets = {tensor: offset for slot in plan.slots for tensor, offset in slot.offsets.items()}
         first_fault = 0
         for kernel in plan.launches:
-            built = cl.Kernel(programs[kernel.name], kernel.name)
+            built = kernel_in(programs[kernel.name], kernel.name, kernel.source, device)
             for position, tensor in enumerate(kernel.arguments):
                 self._uses[tensor].append((built, position))
             for position, tensor in enumerate(kernel.placed, len(kernel.arguments)):
@@ -123,8 +124,8 @@ class Replay:
 
     def enqueue(self) -> None:
         """Launch everything. The inputs and outputs are bound already."""
-        if self.device.workers:
-            self.device.workers.keep_apart(not self._brief)
+        if self.device.is_pocl:
+            pocl.WORKERS.keep_apart(not self._brief)
         versions = [contents.version for contents in self._sources]
         self.bind_variables(self._read_each_call if versions == self._prepared_from else None)
         if versions != self._prepared_from:

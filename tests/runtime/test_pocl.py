@@ -35,7 +35,14 @@ def test_threads_are_kept_apart_only_for_work_that_they_share(environment):
     output_of(start_python(PLACES, **environment))
 
 
-def test_a_kernel_is_built_once(tmp_path):
-    script = 'import axfuse as af; x = af.placeholder({"N": 2}); af.executor(x + 1, x, device="pocl")([1, 2])'
-    output_of(start_python(script, AXFUSE_CACHE_DIR=tmp_path / "ours", POCL_CACHE_DIR=tmp_path / "pocl"))
+def test_kernels_with_the_same_parameters_are_built_once_as_one_library(tmp_path):
+    script = """
+        import axfuse as af
+
+        x, y = af.placeholder({"N": 2}), af.placeholder({"M": 3})
+        f = af.executor([x + 1, y * 2], x, y, device="pocl")
+        assert len(f.plan.kernels) == 2 and [list(each) for each in f([1, 2], [3, 4, 5])] == [[2, 3], [6, 8, 10]]
+    """
+    for _ in ("cold", "warm"):
+        output_of(start_python(script, AXFUSE_CACHE_DIR=tmp_path / "ours", POCL_CACHE_DIR=tmp_path / "pocl"))
     assert len(list(tmp_path.rglob("*.so"))) == 1
