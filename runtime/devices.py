@@ -51,11 +51,9 @@ class Device:
     @cached_property
     def context(self) -> cl.Context:
         check_process()
-        if not self.is_pocl:
-            return cl.Context([self.cl_device])
-        pocl.build_kernels_once()
-        with pocl.WORKERS.starting():
-            return cl.Context([self.cl_device])
+        if self.is_pocl:
+            pocl.build_kernels_once()
+        return cl.Context([self.cl_device])
 
     @cached_property
     def identity(self) -> str:

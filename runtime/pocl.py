@@ -30,14 +30,14 @@ class _Workers:
 
     @contextmanager
     def starting(self) -> Iterator[None]:
-        """A stretch in which they may begin: the search for devices in PoCL 3, and the first context in PoCL 7."""
+        """Around the first search for devices, which starts them."""
         before = _running_threads()
         yield
-        started = _running_threads() - before
+        started = sorted(_running_threads() - before)
         cores = sorted(os.sched_getaffinity(0)) if started else []
-        # Unless there is one for each core, some are not PoCL's, or they have to share.
-        if not self._threads and len(started) == len(cores) and "POCL_AFFINITY" not in os.environ:
-            self._threads, self._cores = sorted(started), cores
+        # PoCL 7 first starts one other. With any more, some are another driver's, or they have to share cores.
+        if len(started) - len(cores) in (0, 1) and "POCL_AFFINITY" not in os.environ:
+            self._threads, self._cores = started[-len(cores) :], cores
 
     def keep_apart(self, apart: bool) -> None:
         """Give each a core of its own, or else leave them to the system, which wakes a lone one sooner."""
