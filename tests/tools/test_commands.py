@@ -142,6 +142,6 @@ def test_bench_takes_another_device_as_a_peer(capsys, monkeypatch):
     pytest.importorskip("torch")
     monkeypatch.setattr("axfuse.tools.bench.timing._MOST_ROUNDS", 5)
     number = str(af.devices().index(af.device()))
-    assert main(["bench", "one-kernel", "--beside", number, "--json"]) == 0
+    assert main(["bench", "one-kernel", "--versus", number, "--json"]) == 0
     peers = json.loads(capsys.readouterr().out)["workloads"]["one-kernel"]["peers"]
     assert list(peers) == ["bare pyopencl", f"axfuse on {af.device().platform}"]

@@ -30,7 +30,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         "Or one study: conv (algorithms), scaling (graph size), ranks (MPI)",
     )
     add_device_argument(parser)
-    parser.add_argument("--beside", metavar="DEVICE", help="also time axfuse on this device, as one more peer")
+    parser.add_argument("--versus", metavar="DEVICE", help="also time axfuse on this device, as one more peer")
     parser.add_argument("--list", action="store_true", help="name the workloads for this device, and run none")
     parser.add_argument("--tune", type=float, default=0, metavar="SECONDS", help="tune each workload first")
     parser.add_argument("--compile", action="store_true", help="also time torch.compile, which is slow to start")
@@ -45,11 +45,11 @@ def run(args: argparse.Namespace) -> int:
         return int(_STUDIES[args.workloads[0]].run(args))
     device = af.device(args.device)
     contests = _chosen(args, device)
-    other = None if args.beside is None else af.device(args.beside)
+    other = None if args.versus is None else af.device(args.versus)
     if other is not None:
         elsewhere = _chosen(args, other)
         if contests.keys() != elsewhere.keys():
-            raise af.Error("--beside needs a device with the same workloads: two CPU runtimes, or two GPUs.")
+            raise af.Error("--versus needs a device with the same workloads: two CPU runtimes, or two GPUs.")
         peer = f"axfuse on {other.platform}"
         contests = {name: partial(joined, make, elsewhere[name], peer) for name, make in contests.items()}
     if args.list:
