@@ -11,7 +11,7 @@ from dataclasses import replace
 
 from axfuse.graph.axes import Axes
 from axfuse.graph.contraction import Contract, RightSum
-from axfuse.graph.index import Guard, assign, ceil_div, counter, counters, flatten, unflatten
+from axfuse.graph.index import Guard, Index, Var, assign, ceil_div, counter, counters, flatten, unflatten
 from axfuse.graph.joining import Concat
 from axfuse.graph.reductions import Reduce
 from axfuse.graph.scalar import Map
@@ -97,13 +97,17 @@ class _Arranger:
         return self.copies.setdefault(key, contiguous(x, purpose))
 
     def _streaming(self, x: Tensor) -> Tensor:
-        """`x`, from a reordered copy if it repeats a small value against the grain, as a depthwise filter does."""
+        """`x`, from a reordered copy if it repeats a small value against the grain.
+
+        A depthwise filter does, and so does a flattened image that meets a matrix.
+        """
         read = access(x)
         if count(x) < max(32 * count(read.base), WORTH_A_COPY // 64) or read.guards:
             return x
         loops = variables(own_loops(x))
         used = [loop for loop in loops if loop in read.variables]
-        against = loops[-1] in used and spacing(flatten(read.index, sizes(read.base)), loops[-1]) > 1
+        offset = flatten(read.index, sizes(read.base))
+        against = loops[-1] in used and _first_step(offset, loops[-1]) > 1
         if not against or math.prod(loop.size for loop in used) > count(read.base):
             return x
         return Access(self._copy(read.as_node(used)), tuple(used)).as_node(own_loops(x), x.axes)
@@ -170,6 +174,11 @@ def _ordered_reduce(node: Tensor, op: Reduce, order: Order, operand_order: Order
     over = tuple(place for place, axis in enumerate(operand_order) if axis in op.over)
     operand = permute(node.inputs[0], operand_order)
     return Tensor(replace(op, over=over), [operand], _taken(node.axes, order), node.dtype)
+
+
+def _first_step(offset: Index, loop: Var) -> int:
+    start: dict[Index, int] = dict.fromkeys(offset.variables, 0)
+    return abs(offset.substitute({**start, loop: 1}).constant - offset.substitute(start).constant)
 
 
 def _taken(axes: Axes, order: Order) -> Axes:

@@ -97,7 +97,7 @@ class Layouts:
             return tuple(sorted(loops, key=lambda loop: -spacing(offset, nest.loops[loop])))
 
         summed = by_spacing(nest.summed, offset)
-        self.roles[nest.node] = Roles(swap, summed, order, self._wants_padding(nest, left, summed[-1]))
+        self.roles[nest.node] = Roles(swap, summed, order, self._wants_padding(nest, left, rows, summed[-1]))
         # A phase hardly moves in the operand, but belongs just inside the loop whose steps it subdivides.
         outer = list(by_spacing([loop for loop in (*nest.batch, *rows) if not _is_phase(nest, left, loop)], offset))
         for phase in (loop for loop in nest.batch if _is_phase(nest, left, loop)):
@@ -130,7 +130,7 @@ class Layouts:
         serves = isinstance(innermost, Var) and innermost.size >= 8
         if free and (not serves or left.guards):
             self.orders[left.base] = wanted
-        elif serves or math.prod(nest.lengths) < WORTH_A_COPY:
+        elif serves or not self._is_worth_a_copy(nest, rows):
             return order
         return wanted
 
@@ -143,14 +143,19 @@ class Layouts:
         large = columns >= 1000 and nest.size(nest.summed) >= 128 and nest.size(rows) >= 128
         return plain and across and large and not self.context.target.gpu
 
+    def _is_worth_a_copy(self, nest: Nest, rows: Sequence[int]) -> bool:
+        """A CPU finds each element of the left operand once for a whole tile, so few columns save it nothing."""
+        left_reads = nest.size([*nest.batch, *rows, *nest.summed])
+        return max(math.prod(nest.lengths), 0 if self.context.target.gpu else 64 * left_reads) >= WORTH_A_COPY
+
     def _is_free(self, node: Tensor) -> bool:
         computed = isinstance(node.op, Map | Reduce | Contract | Concat)
         return computed and node not in self._pinned and node not in self._roots
 
-    def _wants_padding(self, nest: Nest, left: Access, innermost: int) -> bool:
+    def _wants_padding(self, nest: Nest, left: Access, rows: Sequence[int], innermost: int) -> bool:
         """A CPU tests masks outside its innermost loop, so that loop must be long and free of them."""
         bounds = [guard for guard in left.guards if guard.position in left.index]
-        if self.context.target.gpu or not bounds or math.prod(nest.lengths) < WORTH_A_COPY:
+        if self.context.target.gpu or not bounds or not self._is_worth_a_copy(nest, rows):
             return False
         grown = math.prod(max(form.high + 1, n) - min(form.low, 0) for form, n in zip(left.index, sizes(left.base)))
         masked = any(nest.loops[innermost] in guard.position.variables for guard in bounds)
