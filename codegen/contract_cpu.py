@@ -13,6 +13,7 @@ from axfuse.codegen.loops import declare, extent, spread
 from axfuse.graph.dtypes import FLOAT32
 from axfuse.graph.index import Guard, Index, Var, ceil_div, counter
 from axfuse.graph.tensor import count
+from axfuse.passes.contractions import share_of_terms
 from axfuse.passes.groups import Group
 from axfuse.passes.layouts import spacing
 from axfuse.passes.tiling import CpuTile
@@ -47,6 +48,8 @@ class CpuContraction(Contraction):
         self.strip_width = self.batch_of * self.run + 16
         copied = (self.packs_left or self.copies_left) and self.packs
         self.flat = copied and not self.live and self._length % self.run == 0
+
+        self._skips_padding = not self.copies_left and share_of_terms(self.nest, self.nest.operand(0)) < 1
 
         # Vectors that run down a block must start where blocks do.
         down = math.gcd(8, self.width, tile.block_rows if self.m > tile.block_rows else 0)
@@ -135,14 +138,17 @@ class CpuContraction(Contraction):
 
     def point_at_rows(self) -> str:
         """A row that padding masks points at zeros, so that the innermost loop tests nothing."""
-        block, tensor = Block(self.writer), self.left.tensor
+        block, tensor, inside = Block(self.writer), self.left.tensor, []
         for row in range(self.tile.rows):
             operand = self.row(f"m{row}")
             pointer = self.start_of(operand, block)
             if guards := operand.given(self.live).guards:
                 zeros = self.writer.zeros(self.run * self.stride + 2, tensor.dtype)
-                pointer = f"{block.condition(guards)} ? {pointer} : {zeros}"
+                inside.append(block.condition(guards))
+                pointer = f"{inside[-1]} ? {pointer} : {zeros}"
             block.lines.append(f"global const {memory_type(tensor.dtype)} *a{row} = {pointer};")
+        if inside and self._skips_padding:
+            block.lines.append(f"if (!({' || '.join(f'({test})' for test in inside)})) continue;")
         return str(block)
 
     def point_at_panel(self) -> str:

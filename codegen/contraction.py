@@ -47,7 +47,7 @@ class Contraction:
     def __init__(self, group: Group, writer: Writer) -> None:
         assert group.anchor is not None
         nest = Nest(group.anchor)
-        self.writer, self.parts, self.packed = writer, nest.op.parts, nest.op.packed
+        self.writer, self.nest, self.parts, self.packed = writer, nest, nest.op.parts, nest.op.packed
         self.batch_loops, self.rows, self.columns = (
             variables(nest.at(x)) for x in (nest.batch, nest.rows, nest.columns)
         )

@@ -8,7 +8,7 @@ from dataclasses import replace
 
 from axfuse.graph import scalar
 from axfuse.graph.contraction import Contract
-from axfuse.graph.index import Index, counters
+from axfuse.graph.index import Index, as_index, counters
 from axfuse.graph.scalar import Map
 from axfuse.graph.tensor import Tensor, sizes
 from axfuse.passes.access import Access, access
@@ -59,6 +59,18 @@ class Nest:
         operands = [self.operand(position) for position in (0, 1)]
         described = [f"{each.base.dtype}{list(sizes(each.base))}{list(each.index)}" for each in operands]
         return f"{self.lengths} {self.rank} " + " ".join(described)
+
+
+def share_of_terms(nest: Nest, data: Access) -> float:
+    """About how much of a convolution a CPU has to compute. It skips taps in the padding, where those are many."""
+    share = 1.0
+    for form, length in () if nest.op.filter_gradient else data.guards:
+        taps = form.variables.intersection(nest.at(nest.summed))
+        if len(taps) == 1 and len(form.variables) == 2 and (tap := next(iter(taps))).size <= 16:
+            reads = [form.substitute({tap: step}) for step in range(tap.size)]
+            inside: float = sum(max(min(x.high + 1, as_index(length).high) - max(x.low, 0), 0) for x in reads)
+            share *= inside / sum(x.high + 1 - x.low for x in reads)
+    return share if share < 0.75 else 1.0
 
 
 def swap_operands(node: Tensor) -> Tensor:

@@ -16,12 +16,12 @@ import numpy as np
 from axfuse.graph.axes import numbered
 from axfuse.graph.contraction import Contract, RightSum, contract
 from axfuse.graph.dtypes import FLOAT32
-from axfuse.graph.index import Guard, Index, IndexLike, Var, ceil_div, counter
+from axfuse.graph.index import Guard, Index, IndexLike, Var, as_index, ceil_div, counter
 from axfuse.graph.tensor import Tensor, sizes, with_op
 from axfuse.graph.walk import in_order, rewrite
 from axfuse.passes.access import Access, contiguous, permute
 from axfuse.passes.context import Context
-from axfuse.passes.contractions import Nest
+from axfuse.passes.contractions import Nest, share_of_terms
 from axfuse.passes.inverse import variables
 from axfuse.passes.mix import Matrix, mix
 from axfuse.passes.thin_contractions import own_right_sum
@@ -34,11 +34,29 @@ _TILE_SIZES = {3: (2, 3, 4), 5: (2,)}  # by the window's taps; more points would
 
 @dataclass(frozen=True)
 class _Window:
-    """The data is read at `position + tap`, or at `position - tap` if `flipped`."""
+    """The data is read at `position + step * tap`. Each phase of a dilated window has tiles of its own."""
 
     position: Var
     tap: Var
-    flipped: bool
+    step: int
+
+    @property
+    def flipped(self) -> bool:
+        return self.step < 0
+
+    @property
+    def phases(self) -> int:
+        return abs(self.step)
+
+    def tiles(self, size: int) -> int:
+        """In each phase."""
+        return ceil_div(self.position.size, size * self.phases)
+
+    def only_slides(self, form: Index) -> bool:
+        """Whether `form` depends on the position and the tap only through the element that they read."""
+        reach = self.phases * (self.tap.size - 1)
+        element = Var("element", self.position.size + reach) - reach * self.flipped
+        return self.tap not in form.substitute({self.position: element - self.step * self.tap}).variables
 
 
 @dataclass(frozen=True)
@@ -57,7 +75,7 @@ class _Convolution:
 
     def tiles(self, size: int) -> int:
         images = math.prod(loop.size for loop in self.images)
-        return images * math.prod(ceil_div(window.position.size, size) for window in self.windows)
+        return images * math.prod(window.phases * window.tiles(size) for window in self.windows)
 
 
 def winograd(roots: list[Tensor], context: Context) -> tuple[list[Tensor], int]:
@@ -87,25 +105,19 @@ def _match(nest: Nest, context: Context) -> _Convolution | None:
     with_positions, with_taps = (summed, own) if op.filter_gradient else (own, summed)
     windows = []
     for form in (form for form in data.index if len(form.variables) > 1):
-        position = [loop for loop in with_positions if form.stride(loop) == 1]
-        tap = [loop for loop in with_taps if form.stride(loop) in (1, -1) and loop.size in _TILE_SIZES]
+        position = [loop for loop in with_positions if loop in form.variables]
+        tap = [loop for loop in with_taps if loop in form.variables and loop.size in _TILE_SIZES]
         if len(form.variables) != 2 or not position or not tap:
             return None
-        windows.append(_Window(position[0], tap[0], form.stride(tap[0]) == -1))
+        windows.append(_Window(position[0], tap[0], form.stride(tap[0]) or 1))  # upsampling hides the stride
     sliding = {loop for window in windows for loop in (window.position, window.tap)}
     tied = [*data.index, *(guard.position for guard in data.guards)]
-    if len(windows) != 2 or len(sliding) != 4 or not all(_only_slides(form, windows) for form in tied):
+    if len(windows) != 2 or len(sliding) != 4 or not all(w.only_slides(form) for w in windows for form in tied):
         return None
-    if windows[0].tap.size != windows[1].tap.size:
+    if windows[0].tap.size != windows[1].tap.size or any(w.phases > w.position.size for w in windows):
         return None
     images, channels = (tuple(loop for loop in loops if loop not in sliding) for loops in (with_positions, with_taps))
     return _Convolution(nest, data, other, tuple(windows), images, channels, filters) if channels else None
-
-
-def _only_slides(form: Index, windows: Sequence[_Window]) -> bool:
-    """Whether `form` depends on a position and its tap only through the element that they read."""
-    strides = [(form.stride(each.position), form.stride(each.tap), -1 if each.flipped else 1) for each in windows]
-    return all(position is not None and tap == sign * position for position, tap, sign in strides)
 
 
 def _cost(found: _Convolution, size: int, prepared: bool, context: Context) -> float:
@@ -118,8 +130,9 @@ def _cost(found: _Convolution, size: int, prepared: bool, context: Context) -> f
     per_float = 24 if target.gpu else (3.2 if spills else 1.6) * min(target.vector_width, 10)
     per_weight = per_float if target.gpu else max(per_float, 1.6 * target.vector_width)
     weights = channels * filters * points
-    products = weights * (ceil_div(tiles, 32) * 32 if target.gpu else tiles)
+    products: float = weights * (ceil_div(tiles, 32) * 32 if target.gpu else tiles)
     if size == 1:
+        products *= 1 if target.gpu else share_of_terms(found.nest, found.data)
         strided = 1.25 if found.nest.op.filter_gradient and not target.gpu else 1  # it reads across the channels
         return max(strided * products, weights * per_weight) + (0 if prepared else 2 * weights * per_weight)
     moved = 2 * tiles * points * (channels + filters) * per_float + (0 if prepared else 3 * weights * per_weight)
@@ -151,18 +164,22 @@ def _transformed(found: _Convolution, size: int) -> Tensor:
     nest, windows, last = found.nest, found.windows, found.taps - 1
     to_filter, (for_data, for_filter, for_delta) = nest.op.filter_gradient, _matrices(size, found.taps)
     purpose = "filter gradient" if to_filter else "convolution"
-    tiles = [counter(f"tile{n}", ceil_div(each.position.size, size)) for n, each in enumerate(windows)]
+    tiles = [counter(f"tile{n}", each.tiles(size)) for n, each in enumerate(windows)]
+    phases = [counter(f"phase{n}", each.phases) for n, each in enumerate(windows)]
+    down, across = ([tile, *variables([phase])] for tile, phase in zip(tiles, phases))
     points = [Var(f"point{n}", size + last) for n in (0, 1)]
 
     def tiled(read: Access, span: int, inside: Sequence[Var], matrix: Matrix) -> tuple[Tensor, list[Index]]:
         """Tiles `span` wide, mixed. A row of tiles stays together at each point, so that both sides stream."""
         offsets = [Var(f"offset{n}", span) for n in (0, 1)]
-        at: dict[Index, IndexLike] = {w.position: t * size + o for w, t, o in zip(windows, tiles, offsets)}
-        ends = [Guard(t * size + o, w.position.size + span - size) for w, t, o in zip(windows, tiles, offsets)]
+        at: dict[Index, IndexLike] = {
+            w.position: (t * size + o) * w.phases + p for w, t, o, p in zip(windows, tiles, offsets, phases)
+        }
+        ends = [Guard(as_index(at[w.position]), w.position.size + (span - size) * w.phases) for w in windows]
         read = _channels_last(read, inside).substitute(at | {each.tap: last * each.flipped for each in windows})
-        loops: list[Index] = [*found.images, tiles[0], *offsets, tiles[1], *inside]
+        loops: list[Index] = [*found.images, *down, *offsets, *across, *inside]
         patches = replace(read, guards=(*read.guards, *ends)).as_node(loops)
-        first = len(found.images) + 1
+        first = len(found.images) + len(down)
         return mix(patches, matrix, (first, first + 1), purpose), [*loops[:first], *points, *loops[first + 2 :]]
 
     # A row of one tile has no loop, and needs a label of its own.
@@ -189,13 +206,10 @@ def _transformed(found: _Convolution, size: int) -> Tensor:
             upright.as_node([*(w.tap for w in windows), *found.channels, *found.filters]), for_filter, (0, 1), purpose
         )
         right_loops = [*points, *found.channels, *found.filters]
-        loops, first, back = (
-            [*found.images, tiles[0], *points, tiles[1], *found.filters],
-            len(found.images) + 1,
-            for_delta,
-        )
-        row, column = (each.position for each in windows)
-        index = [*found.images, row // size, row % size, column % size, column // size, *found.filters]
+        loops = [*found.images, *down, *points, *across, *found.filters]
+        first, back = len(found.images) + len(down), for_delta
+        row, column = ([w.position // (size * w.phases), *[w.position % w.phases] * (w.phases > 1)] for w in windows)
+        index = [*found.images, *row, *(w.position // w.phases % size for w in windows), *column, *found.filters]
     axes = numbered(loop.size if isinstance(loop, Var) else 1 for loop in loops)
     product = contract(left, labelled(left_loops), right, labelled(right_loops), axes, labelled(loops))
     mixed = mix(with_op(product, filter_gradient=to_filter), _frozen(np.array(back).T), (first, first + 1), purpose)

@@ -33,8 +33,41 @@ def test_winograd_and_its_gradients_on_the_device(each_skeleton, taps):
     check(layer(IMAGE, (taps, taps), pad=1), each_skeleton, convolution="winograd", disable=("detect_dbias",))
 
 
+@pytest.mark.parametrize(("dilation", "pad"), [(2, 2), (2, 0), (3, (4, 1)), ({"H": 1, "W": 4}, 3), (5, 5)], ids=str)
+def test_winograd_takes_each_phase_of_a_dilated_window(each_skeleton, dilation, pad):
+    outputs = layer({"N": 2, "C": 4, "H": 11, "W": 14}, dilation=dilation, pad=pad)
+    setting = {"convolution": "winograd", "disable": ("detect_dbias",)}
+    assert planned(outputs, **setting).rewrites["winograd"] == 3
+    check(outputs, each_skeleton, **setting)
+
+
+@pytest.mark.parametrize("scale", [2, 3])
+def test_winograd_reads_through_upsampling(each_skeleton, scale):
+    x, w = make.data(N=2, C=4, H=5, W=4), make.weight(K=5, C=4, R=3, S=3)
+    y = af.conv(af.upsample(x, {"H": scale, "W": scale}), w, "C", WINDOW, pad=1)
+    assert planned(y, convolution="winograd").rewrites["winograd"] == 1
+    check(with_gradients(make, y, x, w), each_skeleton, convolution="winograd")
+
+
+@pytest.mark.parametrize(("dilation", "skips"), [(1, False), (7, True), (20, True)])
+def test_a_cpu_skips_taps_where_many_lie_in_the_padding(device, dilation, skips):
+    outputs = layer({"N": 2, "H": 13, "W": 17, "C": 20}, filters=24, dilation=dilation, pad=dilation)
+    assert any("continue;" in kernel.source for kernel in planned(outputs[0], convolution="direct").kernels) == skips
+    check(outputs, device, convolution="direct")
+
+
+def test_a_flattened_image_is_copied_to_the_order_of_the_matrix(each_skeleton):
+    x, w = make.data(C=3, H=8, W=8), make.weight(K=16, C=3, R=3, S=3)
+    flat = af.merge(af.relu(af.conv(x, w, "C", WINDOW)), ("K", "H", "W"), "F")
+    y = af.dot(flat, make.weight(O=300, F=576), "F")
+    assert (576,) in [each.shape for each in planned(y).kernels[-1].arguments]
+    check(y, each_skeleton)
+
+
 @pytest.mark.parametrize(
-    "options", [{"taps": (3, 5)}, {"taps": (1, 1)}, {"stride": 2}, {"dilation": 2}, {"dtype": "float16"}], ids=str
+    "options",
+    [{"taps": (3, 5)}, {"taps": (1, 1)}, {"stride": 2}, {"dilation": 8, "pad": 8}, {"dtype": "float16"}],
+    ids=str,
 )
 def test_winograd_leaves_other_convolutions_alone(options):
     assert planned(layer(IMAGE, **options)[0], convolution="winograd").rewrites["winograd"] == 0
