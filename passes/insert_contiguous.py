@@ -99,7 +99,8 @@ class _Arranger:
     def _streaming(self, x: Tensor) -> Tensor:
         """`x`, from a reordered copy if it repeats a small value against the grain.
 
-        A depthwise filter does, and so does a flattened image that meets a matrix.
+        A depthwise filter does, and so does a flattened image that meets a matrix. On a CPU, a value that repeats
+        only along a short last axis, as a group's mean does, is spread over it, so that vectors can span the groups.
         """
         read = access(x)
         if count(x) < max(32 * count(read.base), WORTH_A_COPY // 64) or read.guards:
@@ -108,7 +109,11 @@ class _Arranger:
         used = [loop for loop in loops if loop in read.variables]
         offset = flatten(read.index, sizes(read.base))
         against = loops[-1] in used and _first_step(offset, loops[-1]) > 1
-        if not against or math.prod(loop.size for loop in used) > count(read.base):
+        copied = math.prod(loop.size for loop in used)
+        short = loops[-1].size < 64 and loops[-1].size % 16 and not self.context.target.gpu
+        if short and tuple(used[-1:]) == loops[-2:-1] and 32 * copied * loops[-1].size <= count(x):
+            used.append(loops[-1])
+        elif not against or copied > count(read.base):
             return x
         return Access(self._copy(read.as_node(used)), tuple(used)).as_node(own_loops(x), x.axes)
 

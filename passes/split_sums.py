@@ -7,6 +7,7 @@ gives the same bits on every run.
 from __future__ import annotations
 
 import math
+from collections.abc import Sequence
 from dataclasses import replace
 
 from axfuse.graph import scalar
@@ -20,10 +21,11 @@ from axfuse.graph.scalar import Map
 from axfuse.graph.tensor import Tensor, count, sizes, with_inputs, with_op
 from axfuse.graph.views import View, view
 from axfuse.graph.walk import rewrite
-from axfuse.passes.access import Access, access, own_loops
+from axfuse.passes.access import Access, Contiguous, access, own_loops
 from axfuse.passes.context import BEYOND_CACHE, Context, Target
 from axfuse.passes.contractions import Nest
 from axfuse.passes.exchange import Exchange
+from axfuse.passes.layouts import WORTH_A_COPY
 from axfuse.passes.tiling import choose_tile
 
 
@@ -59,14 +61,33 @@ def _sum_parts(partial: Tensor, whole: Tensor) -> Tensor:
 
 
 def _split_reduce(node: Tensor, target: Target) -> Tensor:
-    while (parts := _parts(node, target)) > 1:
+    while True:
         assert isinstance(node.op, Reduce)
-        partial, over = _partial(node, node.op, parts)
+        first = _summed_first(node, node.op, target)
+        if (parts := _parts(sizes(node.inputs[0]), first, target)) <= 1 and first == node.op.over:
+            break
+        partial, over = _partial(node, node.op, first, max(parts, 1))
         if count(partial) in (count(node), count(node.inputs[0])):
             break
         partial = _about_own_means(node, partial)
         node = Tensor(replace(node.op, over=over), [partial], node.axes, node.dtype)
     return node
+
+
+def _summed_first(node: Tensor, op: Reduce, target: Target) -> tuple[int, ...]:
+    """Short runs between the results, as in a group norm with its channels innermost, would not fill a CPU's vectors.
+
+    So they are summed last.
+    """
+    lengths = sizes(node.inputs[0])
+    last_kept = _last_kept(lengths, op.over)
+    outer = tuple(axis for axis in op.over if axis < last_kept)
+    short = 1 < math.prod(lengths[last_kept + 1 :]) <= 64 <= math.prod(lengths[axis] for axis in outer)
+    return outer if short and not target.gpu and 64 * count(node.inputs[0]) >= WORTH_A_COPY else op.over
+
+
+def _last_kept(lengths: Sequence[int], over: Sequence[int]) -> int:
+    return max((axis for axis, n in enumerate(lengths) if axis not in over and n > 1), default=-1)
 
 
 def _about_own_means(whole: Tensor, partial: Tensor) -> Tensor:
@@ -95,21 +116,21 @@ def _about_own_means(whole: Tensor, partial: Tensor) -> Tensor:
 
 def _is_mean_of(centre: Tensor, x: Tensor) -> bool:
     """Whether `centre` is a multiple of a sum of `x`. An infinity in `x` then gives NaN in either form."""
-    while isinstance(centre.op, Reduce | View | Exchange) or centre.op in (Map(scalar.MULTIPLY), Map(scalar.DIVIDE)):
+    scalings = (Map(scalar.MULTIPLY), Map(scalar.DIVIDE))
+    while isinstance(centre.op, Reduce | View | Contiguous | Exchange) or centre.op in scalings:
         if (centre := centre.inputs[0]) is access(x).base:
             return True
     return False
 
 
-def _parts(node: Tensor, target: Target) -> int:
-    assert isinstance(node.op, Reduce)
-    lengths, results = sizes(node.inputs[0]), count(node)
-    terms = count(node.inputs[0]) // results
+def _parts(lengths: Sequence[int], over: Sequence[int], target: Target) -> int:
+    terms = math.prod(lengths[axis] for axis in over)
+    results = math.prod(n for axis, n in enumerate(lengths) if axis not in over)
     # The results that lie side by side in memory, inside every summed axis.
-    adjacent = math.prod(lengths[max((axis for axis in node.op.over if lengths[axis] > 1), default=0) + 1 :])
+    adjacent = math.prod(lengths[max((axis for axis in over if lengths[axis] > 1), default=0) + 1 :])
     # Long runs on both sides of the results, as in a sum over N, H and W of N, C, H, W, are summed one by one. That
     # is also how a norm of each run does it, so the two can share a kernel.
-    last_kept = max((axis for axis, n in enumerate(lengths) if axis not in node.op.over and n > 1), default=-1)
+    last_kept = _last_kept(lengths, over)
     run = math.prod(lengths[last_kept + 1 :])
     if last_kept >= 0 and 1024 <= run < min(terms, 65536):
         return terms // run
@@ -128,10 +149,10 @@ def _parts(node: Tensor, target: Target) -> int:
     return max(filling if target.units > 1 else 1, ceil_div(terms, 65536))
 
 
-def _partial(node: Tensor, op: Reduce, parts: int) -> tuple[Tensor, tuple[int, ...]]:
-    """The first step, which keeps the outermost summed axes, and the axes of it that the second step sums."""
+def _partial(node: Tensor, op: Reduce, over: Sequence[int], parts: int) -> tuple[Tensor, tuple[int, ...]]:
+    """The first step, which sums all but the outermost of `over`, and the axes of it that the second step sums."""
     (x,) = node.inputs
-    lengths, summed = list(sizes(x)), list(op.over)
+    lengths, summed = list(sizes(x)), list(over)
     while len(summed) > 1 and lengths[summed[0]] <= parts:
         parts //= lengths[summed.pop(0)]
     cut, length = summed[0], lengths[summed[0]]
@@ -145,4 +166,4 @@ def _partial(node: Tensor, op: Reduce, parts: int) -> tuple[Tensor, tuple[int, .
     kept = [axis for axis in range(len(lengths)) if axis not in first]
     terms = view(x, numbered(lengths), index, op.identity(x.dtype))
     partial = Tensor(replace(op, over=first), [terms], numbered(lengths[axis] for axis in kept), node.dtype)
-    return partial, tuple(place for place, axis in enumerate(kept) if axis <= cut and axis in op.over)
+    return partial, tuple(place for place, axis in enumerate(kept) if axis - (axis > cut) in op.over)

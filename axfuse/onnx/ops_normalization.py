@@ -7,7 +7,7 @@ from axfuse.graph.elementwise import narrow, widen
 from axfuse.graph.index import product
 from axfuse.graph.tensor import Tensor
 from axfuse.onnx.ops_windows import lp_norm
-from axfuse.onnx.positional import along, axis_at, named, position, with_units
+from axfuse.onnx.positional import along, axis_at, named, position, reshape, unreshaped, with_units
 from axfuse.onnx.reading import element_type
 from axfuse.onnx.registry import Call, converts
 
@@ -30,6 +30,13 @@ def _batch_norm(
 
 @converts("InstanceNormalization")
 def _instance_norm(call: Call, x: Tensor, scale: Tensor, bias: Tensor, *, epsilon: float) -> Tensor:
+    # PyTorch writes a group norm as this op on a reshaped image. Left so, it would keep the channels outermost.
+    image, groups = unreshaped(x), x.shape[1]
+    if image is not x and len(image.axes) > 2 and image.axes[0].extent == x.axes[0].extent:
+        channels = image.shape[1]
+        if channels and groups and channels % groups == 0 and scale.shape == bias.shape == (groups,):
+            result = _group_norm(call, image, scale, bias, epsilon=epsilon, num_groups=groups)
+            return reshape(result, x.axes.extents, x.axes.names)
     return af.normalize(x, x.axes[2:].names, epsilon, along(scale, x.axes[1]), along(bias, x.axes[1]))
 
 

@@ -15,7 +15,7 @@ from axfuse.graph.errors import AxisError, Error
 from axfuse.graph.index import Deferred, Index, IndexLike, as_index, counters, flatten, product, settle, unflatten
 from axfuse.graph.leaves import Constant, Fill, full
 from axfuse.graph.tensor import Tensor
-from axfuse.graph.views import order, view
+from axfuse.graph.views import View, order, view
 
 _USUAL_NAMES = ("", "C", "NC", "NTC", "NCHW", "NCDHW")
 _MOST_JOINED = 3
@@ -177,6 +177,14 @@ def reshape(x: Tensor, extents: Sequence[IndexLike], names: Iterable[str] | None
     x = view(x, merged, itertools.chain(*index))
     at = counters(new)
     return view(x, axes, [flatten(at[after], new[after]) for _, after in runs], requirements=[same_size])
+
+
+def unreshaped(x: Tensor) -> Tensor:
+    """`x` in the shape that it had before, if it looks like the work of `reshape`."""
+    if not (isinstance(x.op, View) and isinstance(x.inputs[0].op, View)) or 0 in x.shape:
+        return x
+    before = x.inputs[0].inputs[0].axes
+    return reshape(x, before.extents, before.names) if _Product.of(before.extents) == _Product.of(x.axes.extents) else x
 
 
 def _runs(old: Sequence[IndexLike], new: Sequence[IndexLike]) -> list[tuple[slice, slice]]:

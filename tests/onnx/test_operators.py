@@ -5,6 +5,9 @@ import itertools
 import numpy as np
 import pytest
 
+import axfuse as af
+import axfuse.onnx
+
 
 @pytest.fixture
 def compare(model, agrees):
@@ -46,6 +49,23 @@ def test_convolutions(compare, normal):
         depthwise=normal(4, 1, 3, 3),
         t=normal(4, 3, 3, 2),
     )
+
+
+@pytest.mark.parametrize("open_lengths", ["2, 12, 5, 4", "N, 12, H, W"])
+@pytest.mark.parametrize("groups", [1, 3, 12, 5])
+def test_an_instance_norm_of_a_reshaped_image(model, agrees, normal, open_lengths, groups):
+    """This is how PyTorch writes a group norm. Five groups cut across the channels."""
+    nodes = "r = Reshape (x, grouped) n = InstanceNormalization (r, s, b) shape = Shape (x) y = Reshape (n, shape)"
+    weights = {"grouped": np.array([0, groups, -1]), "s": normal(groups), "b": normal(groups)}
+    source = model(f"g (float[{open_lengths}] x) => (n, y) {{ {nodes} }}", **weights)
+    feeds = {"x": normal(2, 12, 5, 4)}
+    wanted = agrees(source, feeds).run(["y"], feeds)[0]
+    imported = axfuse.onnx.load(source)
+    x, y = imported.inputs["x"], imported.outputs["y"]
+    gradients = af.grad(af.sum(af.sin(y), y.axes.names), [x, imported.values["r"]])
+    found, to_image, to_groups = af.executor([y, *gradients], x)(feeds["x"])
+    np.testing.assert_allclose(found, wanted, atol=1e-5)
+    assert to_image.any() and np.array_equal(to_image.ravel(), to_groups.ravel())
 
 
 def test_pooling(compare, normal):

@@ -164,3 +164,13 @@ def test_the_gradient_to_an_image_is_widened_too(each_skeleton):
 def test_many_filters_and_small_images_are_not_widened():
     assert not planned(layer({"C": 40, "H": 12, "W": 15}, filters=32)[0], copies=True).rewrites["widen_filters"]
     assert not planned(layer({"C": 40, "H": 12, "W": 15}, filters=3)[0]).rewrites["widen_filters"]
+
+
+@pytest.mark.parametrize(("channels", "side"), [(32, 8), (80, 9), (16, 37), (192, 12)])
+def test_a_cpu_sums_a_group_s_channels_last(device, channels, side):
+    x, scale = make.data(N=2, H=side, W=side, C=channels), make.weight(C=channels)
+    y = af.group_norm(x + 3, "C", 8, ("H", "W"), scale, make.weight(C=channels))
+    for stage in ("split_sums", "insert_contiguous"):
+        assert planned(y, copies=True).rewrites[stage] >= 2
+    peaks = af.max(af.split(x, "C", {"G": 8, "C": None}), ("H", "W", "C"))
+    check([*with_gradients(make, y, x, scale), peaks], device, copies=True)
