@@ -26,7 +26,7 @@ class CpuContraction(Contraction):
 
     def __init__(self, group: Group, writer: Writer, tile: CpuTile) -> None:
         super().__init__(group, writer)
-        self.tile, self.width = tile, writer.target.vector_width
+        self.tile, self.width = tile, min(writer.target.vector_width, tile.columns)
         self._cut_into_segments()
         self.blocks = {
             "row_block": ceil_div(self.m, tile.block_rows),
@@ -119,13 +119,19 @@ class CpuContraction(Contraction):
         whole = (self.packed or self.n % columns == 0) and not panel.guards
         return whole and steps and panel.offset.stride(lane_of(columns)) == 1 and self.right_sum is None
 
+    def _batches_interleave(self) -> bool:
+        """Whether neighbouring products share cache lines, as the groups of a convolution do."""
+        return any(spacing(self.left.offset, loop) < 64 for loop in self.batch_loops)
+
     # Hooks
 
     def decode_item(self) -> str:
         """Neighbouring work-items share a block of the larger operand."""
         blocks = list(self.blocks.items())
         blocks = blocks if count(self.left.tensor) >= count(self.right.tensor) else blocks[::-1]
-        return declare(self.writer, "item", {"batch": extent(self.batch_loops), "part": self.parts, **dict(blocks)})
+        counts = [("part", self.parts), *blocks]
+        counts.insert(len(counts) if self._batches_interleave() else 0, ("batch", extent(self.batch_loops)))
+        return declare(self.writer, "item", dict(counts))
 
     def enter_segment(self) -> str:
         block = Block(self.writer)

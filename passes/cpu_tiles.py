@@ -34,7 +34,7 @@ class CpuTile:
 @lru_cache(maxsize=1024)
 def cpu_tiles(extents: Extents, target: Target) -> list[CpuTile]:
     # A row needs a pointer too, and general registers run out past 8, and a large product has more rows to prefetch.
-    possible = _register_shapes(6 if _is_large(extents) else 8, target)
+    possible = _register_shapes(6 if _is_large(extents) else 8, extents[2], target)
     shapes = sorted(possible, key=lambda shape: _register_cycles(shape, extents, target))
     return [_blocked(rows, columns, extents, target) for rows, columns in shapes[:4]]
 
@@ -43,16 +43,22 @@ def _is_large(extents: Extents) -> bool:
     return min(extents[1:]) >= 1000
 
 
-def _register_shapes(most_rows: int, target: Target) -> Iterator[tuple[int, int]]:
-    for vectors in range(1, 5):
-        for rows in range(1, min((target.vector_registers - vectors - 1) // vectors, most_rows) + 1):
-            yield rows, vectors * target.vector_width
+def _register_shapes(most_rows: int, columns: int, target: Target) -> Iterator[tuple[int, int]]:
+    """Few columns get a short vector, of which many cores start more at a time."""
+    width = next(n for n in (4, 8, 16) if n >= min(columns, target.vector_width))
+    for vectors in range(1, 5 if width == target.vector_width else 2):
+        for rows in range(1, rows_in_registers(vectors, most_rows, target) + 1):
+            yield rows, vectors * width
+
+
+def rows_in_registers(vectors: int, most: int, target: Target) -> int:
+    return min((target.vector_registers - vectors - 1) // vectors, most)
 
 
 def _register_cycles(shape: tuple[int, int], extents: Extents, target: Target) -> float:
     """A cycle starts two multiply-adds, which take four, and two loads, or about one if vectors are 16 wide."""
     (rows, columns), (_, m, n, _) = shape, extents
-    vectors = columns // target.vector_width
+    vectors = ceil_div(columns, target.vector_width)
     step = (
         max(rows * vectors / 2, (rows + vectors) * (0.9 if target.vector_width >= 16 else 0.5), 4)
         + 0.05 * rows

@@ -4,10 +4,11 @@ from dataclasses import replace
 
 import numpy as np
 import pytest
-from compiling import GPU, WINDOW, Leaves, check, planned
+from compiling import CPU, GPU, WINDOW, Leaves, check, nodes_of, planned
 from template_cases import with_gradients
 
 import axfuse as af
+from axfuse.graph.contraction import Contract
 
 make = Leaves()
 
@@ -174,3 +175,13 @@ def test_a_cpu_sums_a_group_s_channels_last(device, channels, side):
         assert planned(y, copies=True).rewrites[stage] >= 2
     peaks = af.max(af.split(x, "C", {"G": 8, "C": None}), ("H", "W", "C"))
     check([*with_gradients(make, y, x, scale), peaks], device, copies=True)
+
+
+@pytest.mark.parametrize(("groups", "columns"), [(24, 4), (12, 4), (8, 8), (6, 8), (4, 16)])
+def test_small_groups_get_short_vectors(device, groups, columns):
+    outputs = layer({"N": 2, "H": 9, "W": 10, "C": 48}, filters=48, groups=groups, pad=1)
+    wide = {"gpu": False, "vector_width": 16, "vector_registers": 32, "tensor_cores": ""}
+    plan = planned(outputs[0], target=replace(CPU, **wide), copies=True)
+    assert [node.op.tile.columns for node in nodes_of(plan.roots, Contract)] == [columns]
+    if device.is_cpu:
+        check(outputs, device.imitating(**wide), copies=True)
