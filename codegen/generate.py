@@ -5,7 +5,8 @@ from __future__ import annotations
 from collections.abc import Callable, Iterable, Sequence
 from typing import Protocol
 
-from axfuse.codegen.attention import AttentionKernel
+from axfuse.codegen.attention_cpu import CpuAttention
+from axfuse.codegen.attention_gpu import GpuAttention
 from axfuse.codegen.contract_cpu import CpuContraction
 from axfuse.codegen.contract_gpu import GpuContraction
 from axfuse.codegen.contract_tensor import TensorContraction
@@ -18,7 +19,7 @@ from axfuse.graph.contraction import Contract
 from axfuse.graph.indexing import Scatter
 from axfuse.graph.leaves import Leaf, Placeholder
 from axfuse.graph.tensor import Tensor
-from axfuse.passes.attention import Attention
+from axfuse.passes.attention import Attention, CpuAttentionTile
 from axfuse.passes.context import Target
 from axfuse.passes.groups import Group
 from axfuse.passes.tiling import CpuTile, GpuTile, TensorTile
@@ -98,5 +99,10 @@ def _skeleton(group: Group, writer: Writer) -> Skeleton:
         skeleton: Skeleton = _CONTRACTIONS[type(op.tile)](group, writer, op.tile)
         return skeleton
     if isinstance(op, Attention):
-        return AttentionKernel(group, writer)
+        tile = op.tile
+        return (
+            CpuAttention(group, writer, tile)
+            if isinstance(tile, CpuAttentionTile)
+            else GpuAttention(group, writer, tile)
+        )
     return ScatterKernel(group, writer, op) if isinstance(op, Scatter) else LoopKernel(group, writer)

@@ -20,6 +20,7 @@ from axfuse.graph.scalar import Map, ScalarOp
 from axfuse.graph.tensor import Op, Tensor, sizes
 from axfuse.passes.access import Access, access, own_loops
 from axfuse.passes.context import Target
+from axfuse.passes.cpu_tiles import rows_in_registers
 from axfuse.passes.values import Apply, Literal, Product, Read, Store, Value, choose
 
 # Rows, keys, features and columns, without tensor cores.
@@ -84,6 +85,16 @@ class AttentionTile:
 
 
 @dataclass(frozen=True)
+class CpuAttentionTile:
+    """A work-item takes `rows` queries past `keys` at a time. Of those, and of the columns, a few are in registers."""
+
+    rows: int
+    keys: int
+    keys_at_once: int
+    columns_at_once: int
+
+
+@dataclass(frozen=True)
 class Attention(Op):
     """`softmax(steps(q @ k.T)) @ v`. The result is [batch..., rows..., columns...], and the inputs are
 
@@ -94,7 +105,7 @@ class Attention(Op):
     batch: int  # how many axes
     steps: tuple[Step, ...]
     zeroed: Zeroed
-    tile: AttentionTile
+    tile: AttentionTile | CpuAttentionTile
 
 
 class AttentionNest:
@@ -176,3 +187,21 @@ def attention_tile(size: AttentionSize, dtypes: set[DType], target: Target) -> A
         if columns <= width or length < 64:  # each block of columns computes the scores again
             tiles.append(AttentionTile(False, 2 * height, height, *shape))
     return next((t for t in tiles if t.threads <= target.max_group and t.local_bytes <= target.local_bytes), None)
+
+
+def cpu_attention_tile(size: AttentionSize, target: Target) -> CpuAttentionTile | None:
+    """The tile that takes the fewest cycles, if the queries fill a vector and a block of them fits the stack."""
+    if size.rows < target.vector_width or max(size.features, size.columns) > 1024:
+        return None
+
+    def cycles(length: int, at_once: int, vectors: int) -> float:
+        return ceil_div(length, at_once) * (max(at_once * vectors, 8) + (at_once + vectors) / 2)
+
+    options = {}
+    for vectors in range(1, 5):
+        choices = range(1, rows_in_registers(vectors, 8, target) + 1)
+        keys, columns = (min((cycles(n, each, vectors), each) for each in choices) for n in (size.keys, size.columns))
+        tile = CpuAttentionTile(vectors * target.vector_width, 96 // keys[1] * keys[1], keys[1], columns[1])
+        turns = ceil_div(size.batch * ceil_div(size.rows, tile.rows), target.units)
+        options[tile] = turns * (keys[0] * size.features + columns[0] * size.keys)
+    return min(options, key=options.__getitem__)

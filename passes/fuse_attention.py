@@ -20,7 +20,16 @@ from axfuse.graph.tensor import Tensor
 from axfuse.graph.views import View
 from axfuse.graph.walk import in_order, readers, replace_nodes
 from axfuse.passes.access import Access, access, only_rearranges, own_loops
-from axfuse.passes.attention import Attention, AttentionSize, AttentionTile, Step, Zeroed, attention_tile
+from axfuse.passes.attention import (
+    Attention,
+    AttentionSize,
+    AttentionTile,
+    CpuAttentionTile,
+    Step,
+    Zeroed,
+    attention_tile,
+    cpu_attention_tile,
+)
 from axfuse.passes.context import Context, Target
 from axfuse.passes.contractions import Nest
 from axfuse.passes.inverse import variables
@@ -28,6 +37,7 @@ from axfuse.passes.round_operands import TO_TF32
 from axfuse.passes.tiling import uses_tensor_cores
 
 _MOST_NODES = 40  # between the two contractions
+_FEWEST_KEYS = 16
 _LARGE_SCORES = 2**24  # elements: 64 MB of float32
 _HUGE_SCORES = 2**28
 
@@ -42,8 +52,6 @@ class _Softmax(NamedTuple):
 
 
 def fuse_attention(roots: list[Tensor], context: Context) -> tuple[list[Tensor], int]:
-    if not context.target.gpu:
-        return roots, 0
     nodes = in_order(roots)
     read_by, kept, turns = readers(nodes), set(roots), {node: turn for turn, node in enumerate(nodes)}
     fused: dict[Tensor, Tensor] = {}
@@ -107,8 +115,9 @@ def _fused(between: Sequence[Tensor], last: Nest, context: Context) -> Tensor:
     rows = [loop for loop in outer if loop not in batch]
 
     size = AttentionSize(_extent(batch), _extent(rows), keys, features, _extent(columns))
-    tile = attention_tile(size, {x.base.dtype for x in (q, k, v)}, context.target)
-    if tile is None or not _pays(tile, size, any(uses_tensor_cores(x, context) for x in (first, last)), context.target):
+    dtypes, target = {x.base.dtype for x in (q, k, v)}, context.target
+    tile = attention_tile(size, dtypes, target) if target.gpu else cpu_attention_tile(size, target)
+    if tile is None or not _pays(tile, size, any(uses_tensor_cores(x, context) for x in (first, last)), target):
         raise _Mismatch
     inputs = [
         q.as_node([*batch, *rows, feature]),
@@ -129,10 +138,14 @@ def _extent(loops: Sequence[Var]) -> int:
     return math.prod(loop.size for loop in loops)
 
 
-def _pays(tile: AttentionTile, size: AttentionSize, replaces_tensor_cores: bool, target: Target) -> bool:
-    """Whether one kernel is faster than three, as measured on an H200, or saves enough memory to excuse it."""
+def _pays(
+    tile: AttentionTile | CpuAttentionTile, size: AttentionSize, replaces_tensor_cores: bool, target: Target
+) -> bool:
+    """Whether one kernel is faster than three, as measured on an H200 and a CPU, or saves enough memory."""
     # A work-group walks all the keys, where a contraction would share a long sum out among idle units.
     groups_each, scores = size.batch * ceil_div(size.rows, tile.rows) / target.units, size.batch * size.rows * size.keys
+    if isinstance(tile, CpuAttentionTile):  # it transposes the queries and the results, which few keys do not repay
+        return size.keys >= _FEWEST_KEYS and (groups_each >= 1 or size.keys <= 256)
     long = size.keys > (512 if tile.tensor_cores else 256)
     if long and groups_each < 1:
         return False

@@ -19,7 +19,7 @@ from axfuse.runtime import memory
 from axfuse.runtime.plan import Plan
 from axfuse.runtime.reference import evaluate
 
-_THRESHOLDS = {"WORTH_A_COPY", "_WORTH_A_LAUNCH"}
+_THRESHOLDS = {"WORTH_A_COPY", "_WORTH_A_LAUNCH", "_FEWEST_KEYS"}
 
 
 @dataclass(frozen=True)

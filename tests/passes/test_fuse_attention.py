@@ -91,6 +91,15 @@ def test_results(cases, dtype, device, eager):
     compare_with_unfused(cases(dtype), device if device.target.gpu else device.imitating(**SMALL_GPU))
 
 
+@pytest.mark.parametrize(("width", "dtype"), [(4, "float32"), (8, "float16"), (16, "float32")])
+def test_results_on_a_cpu(width, dtype, device, eager):
+    if not device.is_cpu:
+        pytest.skip("these kernels are for a CPU")
+    outputs = [*shapes_and_layouts(dtype), *special_values(dtype)]
+    enough = [y for y in outputs if y.axes["T"].length >= width]
+    compare_with_unfused(enough, device.imitating(gpu=False, vector_width=width, vector_registers=max(2 * width, 16)))
+
+
 def test_a_weak_device_gets_a_smaller_tile(device, eager):
     weak = device.imitating(gpu=True, max_group=32, local_bytes=16384, tensor_cores="")
     compare_with_unfused(shapes_and_layouts("float32")[:3], weak)
@@ -126,7 +135,6 @@ def test_what_is_left_alone(eager):
         [by_hand(q, k, v, lambda scores: scores + scores.rename(T="S", S="T"))],
     ]
     assert [planned(outputs, target=GPU).rewrites["fuse_attention"] for outputs in others] == [0] * len(others)
-    assert not planned(result, target=CPU).rewrites["fuse_attention"]
     assert planned(result, target=GPU).rewrites["fuse_attention"] == 1
 
 
@@ -151,6 +159,21 @@ def test_it_fires_where_it_pays(dtype, precision, heads, rows, keys, features, f
     assert optimised.rewrites["fuse_attention"] == fires
 
 
+@pytest.mark.parametrize(
+    ("heads", "rows", "keys", "features", "fires"),
+    [
+        (12, 128, 128, 64, True),
+        (12, 7, 128, 64, False),  # the queries do not fill a vector
+        (12, 128, 8, 64, False),
+        (1, 8, 8192, 64, False),  # a core would idle
+        (1, 128, 128, 4096, False),  # too much for the stack
+    ],
+)
+def test_it_fires_where_it_pays_on_a_cpu(heads, rows, keys, features, fires):
+    q, k = (af.placeholder({"H": heads, name: n, "D": features}) for name, n in (("T", rows), ("S", keys)))
+    assert optimise([af.attention(q, k, k, "D", "S")], Context(CPU)).rewrites["fuse_attention"] == fires
+
+
 @pytest.mark.skipif(not shutil.which("oclgrind"), reason="Oclgrind is not installed")
 def test_oclgrind_finds_nothing(tmp_path):
     script = f"""
@@ -162,6 +185,7 @@ def test_oclgrind_finds_nothing(tmp_path):
         tests = runpy.run_path({__file__!r})
         outputs = tests["shapes_and_layouts"]("float32")
         tests["compare_with_unfused"]([outputs[n] for n in (1, 2, 5)], af.device().imitating(**{SMALL_GPU}))
+        tests["compare_with_unfused"]([outputs[n] for n in (1, 5)], af.device().imitating(gpu=False, vector_width=4))
     """
     log = tmp_path / "oclgrind.log"
     wrapper = ("oclgrind", "--data-races", "--uniform-writes", "--log", str(log))
