@@ -14,7 +14,7 @@ from axfuse.graph.tensor import count
 from axfuse.passes.context import Target
 from axfuse.passes.groups import Group
 from axfuse.passes.layouts import spacing
-from axfuse.passes.values import Cases, Read, Store, reads, substitute_stores, walk
+from axfuse.passes.values import Cases, Read, Store, is_conditional, reads, substitute_stores, walk
 
 
 class Arrangement(NamedTuple):
@@ -41,7 +41,23 @@ def arrange(group: Group, target: Target) -> Arrangement:
     lanes = choose_lanes(outer, inner, stores, target, extent(unrolled))
     if inner and not lanes.masked:
         outer, stores = share_factors(outer, inner, stores, lanes.loop)
-    return Arrangement(outer, inner, unrolled, stores, lanes)
+    arranged = Arrangement(outer, inner, unrolled, stores, lanes)
+    return arranged if target.gpu or inner or unrolled else _with_full_vectors(arranged, target)
+
+
+def _with_full_vectors(plain: Arrangement, target: Target) -> Arrangement:
+    """A last loop of two or four steps, as upsampling has, shares its vectors with the loop outside it."""
+    outer, stores, short = plain.outer, plain.stores, plain.lanes.loop
+    if len(outer) < 2 or short != outer[-1] or short is None or short.size not in (2, 4) or plain.lanes.across:
+        return plain
+    joined = Var("joined", outer[-2].size * short.size)
+    width = min(target.vector_width, 1 << joined.size.bit_length() - 1)
+    dense = all((x.index[0].stride(outer[-2]), x.index[0].stride(short)) == (short.size, 1) for x in stores)
+    branches = any(store.guards for store in stores) or any(map(is_conditional, walk(x.value for x in stores)))
+    if width <= short.size or not dense or branches:
+        return plain
+    stores = substitute_stores(stores, {outer[-2]: joined // short.size, short: joined % short.size})
+    return Arrangement([*outer[:-2], joined], [], [], stores, Lanes(joined, width))
 
 
 def offsets_of(accesses: Sequence[Store | Read], largest_first: bool) -> list[Index]:

@@ -185,3 +185,13 @@ def test_small_groups_get_short_vectors(device, groups, columns):
     assert [node.op.tile.columns for node in nodes_of(plan.roots, Contract)] == [columns]
     if device.is_cpu:
         check(outputs, device.imitating(**wide), copies=True)
+
+
+@pytest.mark.parametrize(("scale", "length"), [(2, 28), (2, 13), (4, 7), (2, 3)])
+@pytest.mark.parametrize("dtype", ["float32", "float16"])
+def test_a_short_last_loop_shares_its_vectors(device, scale, length, dtype):
+    x = af.upsample(make.data(dtype, C=3, W=length), {"W": scale})
+    shuffled = af.merge(make.data(dtype, C=3, P=scale, W=length), ("W", "P"), "W")
+    outputs = [x, af.exp(shuffled + af.iota(x.axes, "W").astype(dtype) / 64) * x]
+    assert "store_x8(" in planned(x.astype("float32")).kernels[0].source
+    check(outputs, device)
