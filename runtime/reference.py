@@ -150,7 +150,11 @@ def _narrows_back(cast: Tensor) -> bool:
 
 def _reduce(op: Reduce, node: Tensor, x: np.ndarray) -> Any:
     function: Any = op.combine.numpy
-    return function.reduce(x, axis=op.over, dtype=x.dtype, initial=op.identity(node.dtype))
+    over = op.over
+    if node.dtype == FLOAT64:  # it has no digits to spare, and NumPy sums pairwise only what lies side by side
+        over = tuple(range(-len(over), 0))
+        x = np.asarray(np.moveaxis(x, op.over, over), order="C")
+    return function.reduce(x, axis=over, dtype=x.dtype, initial=op.identity(node.dtype))
 
 
 def _contract(op: Contract, node: Tensor, left: np.ndarray, right: np.ndarray, bias: Any = 0) -> Any:

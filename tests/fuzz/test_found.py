@@ -65,3 +65,8 @@ def test_a_bundled_reduction_that_keeps_values_across_a_barrier():
     if not others:
         pytest.skip("there is no other runtime")
     campaign.main(["--replay", "2357", "--device", others[0]])
+
+
+def test_the_reference_sums_float64_columns_pairwise():
+    x, tenths = af.placeholder({"A": 70001, "B": 2}, "float64"), np.full((70001, 2), 0.1)
+    np.testing.assert_allclose(af.reference(af.sum(x, "A"), x)(tenths), 7000.1, rtol=1e-14)
