@@ -15,12 +15,12 @@ import numpy as np
 import safetensors
 import safetensors.numpy
 
-from axfuse._module import members
 from axfuse.graph.axes import Axes, suggestion
 from axfuse.graph.dtypes import as_dtype
 from axfuse.graph.errors import AxisError, Error
-from axfuse.graph.leaves import Variable
-from axfuse.graph.randomness import RandomState
+from axfuse.graph.ops.randomness import RandomState
+from axfuse.graph.primitives.leaves import Variable
+from axfuse.nn._module import members
 
 __all__ = ["FORMAT_VERSION", "load", "save"]
 

@@ -12,8 +12,8 @@ import numpy as np
 
 import axfuse as af
 from axfuse.graph.dtypes import carried, is_float, promote
-from axfuse.graph.elementwise import widen
-from axfuse.graph.leaves import Variable
+from axfuse.graph.primitives.elementwise import widen
+from axfuse.graph.primitives.leaves import Variable
 from axfuse.graph.tensor import Operand, Tensor, check_tensors, sizes
 from axfuse.graph.walk import in_order
 

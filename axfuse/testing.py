@@ -14,8 +14,8 @@ import numpy as np
 from axfuse.graph.computation import Computation
 from axfuse.graph.dtypes import HALVES, convert, is_float
 from axfuse.graph.errors import Error
-from axfuse.graph.gradient import grad
-from axfuse.graph.leaves import Variable, placeholder
+from axfuse.graph.primitives.gradient import grad
+from axfuse.graph.primitives.leaves import Variable, placeholder
 from axfuse.graph.tensor import Tensor, sizes
 from axfuse.graph.walk import in_order
 from axfuse.runtime.executor import executor

@@ -5,24 +5,24 @@ from __future__ import annotations
 from collections.abc import Callable, Iterable, Sequence
 from typing import Protocol
 
-from axfuse.codegen.attention_cpu import CpuAttention
-from axfuse.codegen.attention_gpu import GpuAttention
-from axfuse.codegen.contract_cpu import CpuContraction
-from axfuse.codegen.contract_gpu import GpuContraction
-from axfuse.codegen.contract_tensor import TensorContraction
-from axfuse.codegen.kernel import Kernel, Writer, render
+from axfuse.codegen.attention.cpu import CpuAttention
+from axfuse.codegen.attention.gpu import GpuAttention
+from axfuse.codegen.contraction.cpu import CpuContraction
+from axfuse.codegen.contraction.gpu import GpuContraction
+from axfuse.codegen.contraction.tensor import TensorContraction
+from axfuse.codegen.emit.kernel import Kernel, Writer, render
 from axfuse.codegen.library import Library, Storage
-from axfuse.codegen.loop_kernel import LoopKernel
-from axfuse.codegen.scatter import ScatterKernel
+from axfuse.codegen.loop.loop_kernel import LoopKernel
+from axfuse.codegen.loop.scatter import ScatterKernel
 from axfuse.codegen.signature import signature
-from axfuse.graph.contraction import Contract
-from axfuse.graph.indexing import Scatter
-from axfuse.graph.leaves import Leaf, Placeholder
+from axfuse.graph.primitives.contraction import Contract
+from axfuse.graph.primitives.indexing import Scatter
+from axfuse.graph.primitives.leaves import Leaf, Placeholder
 from axfuse.graph.tensor import Tensor
-from axfuse.passes.attention import Attention, CpuAttentionTile
 from axfuse.passes.context import Target
-from axfuse.passes.groups import Group
-from axfuse.passes.tiling import CpuTile, GpuTile, TensorTile
+from axfuse.passes.fusion.groups import Group
+from axfuse.passes.lowered.attention import Attention, CpuAttentionTile
+from axfuse.passes.tiling.choice import CpuTile, GpuTile, TensorTile
 
 _INT_REACH = 2**31 - 2**20  # loops and work-groups overshoot their ranges a little
 _CONTRACTIONS = {CpuTile: CpuContraction, GpuTile: GpuContraction, TensorTile: TensorContraction}
@@ -47,7 +47,7 @@ class Bundle:
             self.group_size = self.members[-1].group_size
 
     def body(self) -> str:
-        return render("bundle", members=self.members)
+        return render("loop/bundle", members=self.members)
 
 
 class Generator:

@@ -11,10 +11,10 @@ from pathlib import Path
 from typing import Any, Protocol
 
 from axfuse import codegen, graph, passes
-from axfuse.codegen.kernel import Kernel, zeros
+from axfuse.codegen.emit.kernel import Kernel, zeros
 from axfuse.graph.tensor import Tensor, count
 from axfuse.passes.context import Target
-from axfuse.passes.groups import Group
+from axfuse.passes.fusion.groups import Group
 
 _TENSOR_LISTS = ("arguments", "placed", "outputs", "lookups")
 
@@ -65,8 +65,8 @@ def _compiler_digest() -> str:
     digest = hashlib.sha256()
     for package in (graph, passes, codegen):
         folder = Path(package.__path__[0])
-        if not (sources := sorted(folder.glob("*.py"))):
+        if not (sources := sorted(folder.rglob("*.py"))):
             return uuid.uuid4().hex
-        for path in (*sources, *sorted(folder.glob("templates/*"))):
+        for path in (*sources, *sorted(folder.rglob("*.j2"))):
             digest.update(path.read_bytes())
     return digest.hexdigest()

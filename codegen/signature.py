@@ -9,13 +9,13 @@ from functools import cache
 
 import numpy as np
 
-from axfuse.graph.contraction import Contract
 from axfuse.graph.index import Index
-from axfuse.graph.scalar import ScalarOp
+from axfuse.graph.primitives.contraction import Contract
+from axfuse.graph.primitives.scalar import ScalarOp
 from axfuse.graph.tensor import Tensor, sizes
-from axfuse.passes.groups import Group
+from axfuse.passes.fusion.groups import Group
+from axfuse.passes.lowered.values import Value, walk
 from axfuse.passes.pipeline import operations
-from axfuse.passes.values import Value, walk
 
 
 def signature(groups: Sequence[Group], has_offset: Callable[[Tensor], bool]) -> tuple[str, list[Tensor]]:
@@ -50,7 +50,7 @@ def signature(groups: Sequence[Group], has_offset: Callable[[Tensor], bool]) -> 
             lines.append(by_fields(value))
             values[value] = f"v{len(lines)}"
         labels = [node.op.label for node in operations(group.nodes)]
-        lines.append(described([group.outer, group.inner, group.stores, group.operands, group.right_sum, labels]))
+        lines.append(described([group.outer, group.inner, group.stores, group.operands, group.bias_gradient, labels]))
         lines.append(described(group.stencil))
         if (anchor := group.anchor) is not None:
             op = replace(anchor.op, signature="") if isinstance(anchor.op, Contract) else anchor.op

@@ -8,13 +8,13 @@ from typing import Any
 
 from axfuse.graph.axes import Axes, Axis, suggestion
 from axfuse.graph.dtypes import is_float
-from axfuse.graph.elementwise import cast
 from axfuse.graph.errors import AxisError, Error
 from axfuse.graph.index import Index, IndexLike, Unknown, assign, counters, substitute
-from axfuse.graph.leaves import Iota, Placeholder, Variable
 from axfuse.graph.limits import check_limits
+from axfuse.graph.primitives.elementwise import cast
+from axfuse.graph.primitives.leaves import Iota, Placeholder, Variable
+from axfuse.graph.primitives.views import Fold, align
 from axfuse.graph.tensor import Op, Tensor, check_tensors
-from axfuse.graph.views import Fold, align
 from axfuse.graph.walk import in_order
 
 Shape = tuple[int, ...]

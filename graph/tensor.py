@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import importlib
 import math
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, replace
@@ -36,22 +35,19 @@ class Op:
         return self
 
 
-def _built_by(module: str, function: str, reflected: bool = False) -> Callable[..., Tensor]:
-    """A method that forwards to an op. The ops are built on Tensor, so they are looked up at the call."""
+# What a tensor's methods do. All of it is built on Tensor, so it enters itself here: see primitives/methods.py.
+METHODS: dict[str, Callable[..., Any]] = {}
 
+
+def _method(name: str, reflected: bool = False) -> Callable[..., Tensor]:
     def method(self: Tensor, *others: Any) -> Tensor:
-        build = getattr(importlib.import_module(f"axfuse.graph.{module}"), function)
-        return cast(Tensor, build(*others, self) if reflected else build(self, *others))
+        return cast(Tensor, METHODS[name](*others, self) if reflected else METHODS[name](self, *others))
 
     return method
 
 
-def _operator(function: str) -> Callable[..., Tensor]:
-    return _built_by("elementwise", function)
-
-
-def _operators(function: str) -> tuple[Callable[..., Tensor], Callable[..., Tensor]]:
-    return _operator(function), _built_by("elementwise", function, reflected=True)
+def _operators(name: str) -> tuple[Callable[..., Tensor], Callable[..., Tensor]]:
+    return _method(name), _method(name, reflected=True)
 
 
 class Tensor:
@@ -86,17 +82,17 @@ class Tensor:
 
     def rename(self, mapping: Mapping[str, str] | None = None, /, **names: str) -> Tensor:
         """The same values under other axis names: `x.rename(K="C")`."""
-        return _built_by("views", "rename")(self, {**(mapping or {}), **names})
+        return _method("rename")(self, {**(mapping or {}), **names})
 
     def order(self, *names: str | Sequence[str]) -> Tensor:
         """The same values with the axes in this order, which matters only to NumPy and to `merge`."""
-        return _built_by("views", "order")(self, names[0] if len(names) == 1 else names)
+        return _method("order")(self, names[0] if len(names) == 1 else names)
 
     def astype(self, dtype: Any) -> Tensor:
         """The values converted to `dtype`."""
-        return _built_by("elementwise", "cast")(self, dtype)
+        return _method("cast")(self, dtype)
 
-    __getitem__ = _built_by("views", "subscript")
+    __getitem__ = _method("subscript")
     __add__, __radd__ = _operators("add")
     __sub__, __rsub__ = _operators("subtract")
     __mul__, __rmul__ = _operators("multiply")
@@ -111,11 +107,11 @@ class Tensor:
     __rshift__, __rrshift__ = _operators("right_shift")
     __lt__, __gt__ = _operators("less")
     __le__, __ge__ = _operators("less_equal")
-    __eq__ = _operator("equal")  # type: ignore[assignment]
-    __ne__ = _operator("not_equal")  # type: ignore[assignment]
-    __neg__ = _operator("negative")
-    __abs__ = _operator("absolute")
-    __invert__ = _operator("invert")
+    __eq__ = _method("equal")  # type: ignore[assignment]
+    __ne__ = _method("not_equal")  # type: ignore[assignment]
+    __neg__ = _method("negative")
+    __abs__ = _method("absolute")
+    __invert__ = _method("invert")
     __hash__ = object.__hash__
     __iter__ = None
 
@@ -130,7 +126,7 @@ class Tensor:
 
     def _repr_svg_(self) -> Any:
         """Notebooks draw the graph."""
-        return importlib.import_module("axfuse._dump").notebook_picture(self)
+        return METHODS["picture"](self) if "picture" in METHODS else None
 
     def __repr__(self) -> str:
         return f"<{self.op.label} {self.axes} {self.dtype}>"

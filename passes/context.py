@@ -6,9 +6,9 @@ from collections.abc import Collection, Iterable, Mapping
 from dataclasses import dataclass, field
 from typing import Any
 
-from axfuse.graph.leaves import Placeholder
+from axfuse.graph.primitives.leaves import Placeholder
 from axfuse.graph.tensor import Tensor
-from axfuse.passes.exchange import Exchange
+from axfuse.passes.lowered.exchange import Exchange
 
 BEYOND_CACHE = 2**18  # elements that no second-level cache of a CPU holds
 

@@ -8,29 +8,29 @@ from typing import NamedTuple
 
 from axfuse.graph.axes import suggestion
 from axfuse.graph.errors import Error
-from axfuse.graph.leaves import Fill, Leaf
+from axfuse.graph.primitives.leaves import Fill, Leaf
+from axfuse.graph.primitives.views import View
 from axfuse.graph.tensor import Tensor
-from axfuse.graph.views import View
-from axfuse.passes.access import Contiguous
+from axfuse.passes.analysis.access import Contiguous
 from axfuse.passes.context import Context
-from axfuse.passes.detect_dbias import detect_dbias
-from axfuse.passes.fold_batch_norm import fold_batch_norm
-from axfuse.passes.fuse_attention import fuse_attention
-from axfuse.passes.fuse_conv_bias import fuse_conv_bias
-from axfuse.passes.fuse_kernels import fuse_kernels
-from axfuse.passes.groups import Group
-from axfuse.passes.insert_contiguous import insert_contiguous
-from axfuse.passes.join_gradients import join_gradients
-from axfuse.passes.lower_folds import lower_folds
-from axfuse.passes.round_operands import round_operands
-from axfuse.passes.schedule import schedule
-from axfuse.passes.simplify import simplify
-from axfuse.passes.sparse_updates import sparse_updates
-from axfuse.passes.split_sums import split_sums
-from axfuse.passes.thin_contractions import thin_contractions
-from axfuse.passes.unfold_channels import unfold_channels
-from axfuse.passes.widen_filters import widen_filters
-from axfuse.passes.winograd import winograd
+from axfuse.passes.fusion.fuse_kernels import fuse_kernels
+from axfuse.passes.fusion.groups import Group
+from axfuse.passes.fusion.schedule import schedule
+from axfuse.passes.layout.insert_contiguous import insert_contiguous
+from axfuse.passes.rewrites.detect_dbias import detect_dbias
+from axfuse.passes.rewrites.fold_batch_norm import fold_batch_norm
+from axfuse.passes.rewrites.fuse_attention import fuse_attention
+from axfuse.passes.rewrites.fuse_conv_bias import fuse_conv_bias
+from axfuse.passes.rewrites.join_gradients import join_gradients
+from axfuse.passes.rewrites.lower_folds import lower_folds
+from axfuse.passes.rewrites.round_operands import round_operands
+from axfuse.passes.rewrites.simplify import simplify
+from axfuse.passes.rewrites.sparse_updates import sparse_updates
+from axfuse.passes.rewrites.split_sums import split_sums
+from axfuse.passes.rewrites.thin_contractions import thin_contractions
+from axfuse.passes.rewrites.unfold_channels import unfold_channels
+from axfuse.passes.rewrites.widen_filters import widen_filters
+from axfuse.passes.rewrites.winograd import winograd
 
 Pass = Callable[[list[Tensor], Context], tuple[list[Tensor], int]]
 

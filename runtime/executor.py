@@ -13,16 +13,19 @@ import pyopencl as cl
 from axfuse.graph.computation import Computation, Shape
 from axfuse.graph.dtypes import convert
 from axfuse.graph.errors import DeviceError, Error
-from axfuse.graph.leaves import Variable
+from axfuse.graph.primitives.leaves import Variable
 from axfuse.graph.tensor import Tensor
 from axfuse.passes.context import Context
 from axfuse.passes.pipeline import check_disabled
-from axfuse.runtime import debugging, device_arrays, devices, profiling, tuning
-from axfuse.runtime.devices import Device, check_process
+from axfuse.runtime import tuning
+from axfuse.runtime.device import devices
+from axfuse.runtime.device.devices import Device, check_process
+from axfuse.runtime.diagnostics import debugging, profiling
+from axfuse.runtime.launch import device_arrays
+from axfuse.runtime.launch.replay import Replay, out_of_memory
+from axfuse.runtime.launch.transfer import Transfer
 from axfuse.runtime.plan import Plan
-from axfuse.runtime.replay import Replay, out_of_memory
 from axfuse.runtime.tensor_cores import proven_target
-from axfuse.runtime.transfer import Transfer
 
 PRECISIONS = ("fp32", "tf32", "fp16", "bf16")
 CONVOLUTIONS = ("auto", "direct", "winograd")
@@ -207,7 +210,7 @@ def executor(
     """
     make: Callable[..., Executor] = Executor
     if shard is not None:  # first, so that an error on one rank ends them all
-        from axfuse.runtime import sharding  # it builds on this module
+        from axfuse.runtime.distributed import sharding  # it builds on this module
 
         make, device = partial(sharding.ShardedExecutor, shard, local_slices), sharding.own_device(device)
     elif local_slices:

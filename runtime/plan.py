@@ -2,23 +2,22 @@
 
 from __future__ import annotations
 
-import importlib
 from collections.abc import Collection, Sequence
 from typing import Any
 
+from axfuse.codegen.emit.kernel import Kernel
 from axfuse.codegen.generate import Generator
-from axfuse.codegen.kernel import Kernel
-from axfuse.graph.leaves import Constant, Variable
-from axfuse.graph.tensor import Tensor
+from axfuse.graph.primitives.leaves import Constant, Variable
+from axfuse.graph.tensor import METHODS, Tensor
 from axfuse.graph.walk import in_order
-from axfuse.passes.bundles import bundle
 from axfuse.passes.context import Context
-from axfuse.passes.groups import Group
+from axfuse.passes.fusion.bundles import bundle
+from axfuse.passes.fusion.groups import Group
 from axfuse.passes.pipeline import operations, optimise
-from axfuse.passes.sparse_updates import ScatterInPlace
-from axfuse.runtime import cache
+from axfuse.passes.rewrites.sparse_updates import ScatterInPlace
+from axfuse.runtime.build import cache
 from axfuse.runtime.collector import collector_paused
-from axfuse.runtime.memory import byte_size, lifetimes, share_slots
+from axfuse.runtime.device.memory import byte_size, lifetimes, share_slots
 
 
 class Plan:
@@ -70,7 +69,7 @@ class Plan:
 
     def _repr_svg_(self) -> Any:
         """Notebooks draw the graph."""
-        return importlib.import_module("axfuse._dump").notebook_picture(self)
+        return METHODS["picture"](self) if "picture" in METHODS else None
 
     def __repr__(self) -> str:
         return f"<plan: {self.op_count} ops in {len(self.kernels)} kernels, {self.peak_bytes:,} bytes>"

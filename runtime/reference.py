@@ -9,23 +9,23 @@ from typing import Any, Self
 
 import numpy as np
 
-from axfuse.graph import scalar
 from axfuse.graph.computation import Computation
-from axfuse.graph.contraction import Contract, RightSum
 from axfuse.graph.dtypes import BOOL, FLOAT64, DType, convert, is_float, limits
 from axfuse.graph.errors import Error
 from axfuse.graph.index import Index, Quotient, Remainder, counters
-from axfuse.graph.indexing import Gather, Scatter
-from axfuse.graph.joining import Concat
-from axfuse.graph.leaves import Constant, Fill, Iota, State, Variable
-from axfuse.graph.reductions import Reduce
-from axfuse.graph.scalar import Map
+from axfuse.graph.primitives import scalar
+from axfuse.graph.primitives.contraction import BiasGradient, Contract
+from axfuse.graph.primitives.indexing import Gather, Scatter
+from axfuse.graph.primitives.joining import Concat
+from axfuse.graph.primitives.leaves import Constant, Fill, Iota, State, Variable
+from axfuse.graph.primitives.reductions import Reduce
+from axfuse.graph.primitives.scalar import Map
+from axfuse.graph.primitives.views import Fold, IndexMap, View
 from axfuse.graph.tensor import Tensor, sizes
-from axfuse.graph.views import Fold, IndexMap, View
 from axfuse.graph.walk import in_order
-from axfuse.passes.attention import Attention, unfused
-from axfuse.passes.mix import Mix
-from axfuse.passes.sparse_updates import ScatterInPlace
+from axfuse.passes.lowered.attention import Attention, unfused
+from axfuse.passes.lowered.transform import Transform
+from axfuse.passes.rewrites.sparse_updates import ScatterInPlace
 
 
 class Reference:
@@ -163,7 +163,7 @@ def _contract(op: Contract, node: Tensor, left: np.ndarray, right: np.ndarray, b
     return _in_first_part(result, op.parts)
 
 
-def _right_sum(op: RightSum, node: Tensor, product: np.ndarray, right: np.ndarray) -> np.ndarray:
+def _bias_gradient(op: BiasGradient, node: Tensor, product: np.ndarray, right: np.ndarray) -> np.ndarray:
     contraction = node.inputs[0]
     assert isinstance(contraction.op, Contract)
     loops, parts = contraction.op.right, contraction.op.parts
@@ -209,9 +209,9 @@ RULES: dict[type, Callable[..., Any]] = {
     Fold: _fold,
     Reduce: _reduce,
     Contract: _contract,
-    RightSum: _right_sum,
+    BiasGradient: _bias_gradient,
     Attention: _attention,
-    Mix: lambda op, node, x: np.moveaxis(np.tensordot(op.matrix, x, (1, op.axis)), 0, op.axis),
+    Transform: lambda op, node, x: np.moveaxis(np.tensordot(op.matrix, x, (1, op.axis)), 0, op.axis),
     Concat: lambda op, node, *parts: np.concatenate(parts, op.axis),
     Gather: lambda op, node, table, indices: table[_pick_rows(op, node, table, indices)],
     Scatter: _scatter,

@@ -9,17 +9,17 @@ from dataclasses import replace
 import numpy as np
 import pyopencl as cl
 
-from axfuse.graph.contraction import Contract, dot
 from axfuse.graph.dtypes import HALVES
 from axfuse.graph.errors import DeviceError
-from axfuse.graph.leaves import placeholder
+from axfuse.graph.primitives.contraction import Contract, dot
+from axfuse.graph.primitives.leaves import placeholder
 from axfuse.graph.tensor import Tensor
 from axfuse.graph.walk import in_order
 from axfuse.passes.context import Context, Target
-from axfuse.runtime.devices import Device
+from axfuse.runtime.device.devices import Device
+from axfuse.runtime.launch.replay import Replay
+from axfuse.runtime.launch.transfer import Transfer
 from axfuse.runtime.plan import Plan
-from axfuse.runtime.replay import Replay
-from axfuse.runtime.transfer import Transfer
 
 _FALLBACK = {"wgmma": "mma", "mma": ""}
 

@@ -16,19 +16,20 @@ import numpy as np
 import pyopencl as cl
 from tqdm import tqdm
 
-from axfuse.codegen.kernel import Kernel
-from axfuse.graph.contraction import Contract
+from axfuse.codegen.emit.kernel import Kernel
 from axfuse.graph.dtypes import HALVES, is_float
 from axfuse.graph.errors import Error
-from axfuse.graph.leaves import Variable
+from axfuse.graph.primitives.contraction import Contract
+from axfuse.graph.primitives.leaves import Variable
 from axfuse.graph.tensor import Tensor, sizes
+from axfuse.passes.analysis.loop_nest import LoopNest
 from axfuse.passes.context import Context
-from axfuse.passes.contractions import Nest
-from axfuse.passes.tiling import CpuTile, GpuTile, TensorTile, Tile, candidates
-from axfuse.runtime import cache, memory
-from axfuse.runtime.devices import Device
+from axfuse.passes.tiling.choice import CpuTile, GpuTile, TensorTile, Tile, candidates
+from axfuse.runtime.build import cache
+from axfuse.runtime.device import memory
+from axfuse.runtime.device.devices import Device
+from axfuse.runtime.diagnostics.profiling import time_launches, warmed_up
 from axfuse.runtime.plan import Plan
-from axfuse.runtime.profiling import time_launches, warmed_up
 
 _FORMAT = 1
 _KINDS = {kind.__name__: kind for kind in (CpuTile, GpuTile, TensorTile)}
@@ -78,7 +79,7 @@ def search(
     """
     deadline, rng = time.monotonic() + seconds, np.random.default_rng(0)
     arrays = [(rng.standard_normal(sizes(x)) * is_float(x.dtype)).astype(x.dtype) for x in plan.inputs]
-    nests = {_signature(kernel): Nest(kernel.groups[0].anchor) for kernel in plan.kernels if _signature(kernel)}  # type: ignore[arg-type]
+    nests = {_signature(kernel): LoopNest(kernel.groups[0].anchor) for kernel in plan.kernels if _signature(kernel)}  # type: ignore[arg-type]
     waiting = {name: _varied(candidates(nest, plan.context), nest.op.tile) for name, nest in nests.items()}
     trials: dict[str, list[Trial]] = defaultdict(list)
     if not nests:
@@ -130,7 +131,9 @@ def _run(
 ) -> list[np.ndarray]:
     """Add a trial for each contraction, and return every output and update."""
     replay = warmed_up(plan, updated, arrays, device)
-    results = [memory.Home(device, sizes(root), root.dtype, replay.buffer(root)).read() for root in plan.roots]
+    results = [
+        memory.DeviceVariable(device, sizes(root), root.dtype, replay.buffer(root)).read() for root in plan.roots
+    ]
     lengths = [min(end - start for start, end in spans) + _LAUNCH_SECONDS for spans in zip(*time_launches(replay, 5))]
     spent: dict[Tensor, float] = {}
     for kernel, length in zip(plan.kernels, lengths):

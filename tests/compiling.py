@@ -13,7 +13,7 @@ from fuzz.checks import Setting, check_on_device, check_stages
 from fuzz.graphs import Graph
 
 import axfuse as af
-from axfuse.graph.leaves import Placeholder
+from axfuse.graph.primitives.leaves import Placeholder
 from axfuse.graph.walk import in_order
 from axfuse.passes.context import Target
 

@@ -1,6 +1,17 @@
+import numpy as np
 import pytest
 
 import axfuse as af
+
+
+def pytest_addoption(parser):
+    parser.addoption("--all", action="store_true", help="also run the tests that are marked slow")
+
+
+def pytest_collection_modifyitems(config, items):
+    if not config.getoption("--all"):
+        config.hook.pytest_deselected(items=[item for item in items if item.get_closest_marker("slow")])
+        items[:] = [item for item in items if not item.get_closest_marker("slow")]
 
 
 @pytest.fixture(scope="session")
@@ -19,3 +30,26 @@ def each_skeleton(request, device, gpu_skeleton):
     if request.param == "gpu_skeleton" and gpu_skeleton is device:
         pytest.skip("the default device is a GPU")
     return device if request.param == "default" else gpu_skeleton
+
+
+@pytest.fixture
+def awkward_name():
+    return '</script><b id="injected">&lt; "q" \\N {a|b} /*DATA*/ \n\0 名'
+
+
+@pytest.fixture
+def make_step():
+    """A function that gives a training step of a convolution with a bias, its input array and its filter."""
+
+    def make(name="x", channel="K", **options):
+        random = np.random.default_rng(0)
+        x = af.placeholder({"N": 2, "C": 8, "H": 6, "W": 6}, name=name)
+        w = af.variable(random.normal(size=(16, 8, 3, 3)), (channel, "C", "R", "S"), name="w")
+        b = af.variable(np.zeros(16), channel, name="b")
+        y = af.relu(af.conv(x, w, "C", {"H": "R", "W": "S"}, pad=1) + b)
+        loss = af.sum(y * y, y.axes.names)
+        updates = {v: v - 1e-3 * g for v, g in zip([w, b], af.grad(loss, [w, b]))}
+        step = af.executor(loss, x, updates=updates, **{"convolution": "direct", **options})
+        return step, random.normal(size=x.shape), w
+
+    return make

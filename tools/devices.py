@@ -14,8 +14,8 @@ from typing import Any
 import pyopencl as cl
 
 import axfuse as af
-from axfuse.runtime.drivers import embedded_runtime, system_drivers
-from axfuse.runtime.wording import byte_text, table
+from axfuse.runtime.device.drivers import embedded_runtime, system_drivers
+from axfuse.runtime.diagnostics.report_text import byte_text, table
 
 # PCI vendor: its name, and where its OpenCL driver comes from
 _GPU_VENDORS = {

@@ -5,7 +5,7 @@ from __future__ import annotations
 import argparse
 
 from axfuse._dump import FORMATS, check_format, dump
-from axfuse.runtime.sharding import preview
+from axfuse.runtime.distributed.sharding import preview
 from axfuse.tools.programs import add_program_arguments, from_arguments
 
 

@@ -16,7 +16,7 @@ import numpy as np
 
 import axfuse as af
 from axfuse.graph.axes import suggestion
-from axfuse.graph.leaves import Placeholder
+from axfuse.graph.primitives.leaves import Placeholder
 from axfuse.graph.walk import in_order
 from axfuse.runtime.executor import PRECISIONS
 from axfuse.tools.onnx_input import add_input_arguments, make_feeds, onnx_graph

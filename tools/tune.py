@@ -6,8 +6,8 @@ import argparse
 import json
 from dataclasses import asdict
 
+from axfuse.runtime.diagnostics.report_text import table, time_text
 from axfuse.runtime.tuning import winners
-from axfuse.runtime.wording import table, time_text
 from axfuse.tools.programs import add_program_arguments, from_arguments
 
 

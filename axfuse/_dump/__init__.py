@@ -14,12 +14,12 @@ from axfuse._dump.layout import boxes_of, lay_out
 from axfuse._dump.records import KERNELS, Records, Stage, record_graph, record_plan
 from axfuse.graph.axes import suggestion
 from axfuse.graph.errors import Error
-from axfuse.graph.leaves import Placeholder
-from axfuse.graph.tensor import Tensor
+from axfuse.graph.primitives.leaves import Placeholder
+from axfuse.graph.tensor import METHODS, Tensor
 from axfuse.graph.walk import in_order
+from axfuse.runtime.diagnostics.report_text import write_text
 from axfuse.runtime.executor import Executor, executor
 from axfuse.runtime.plan import Plan
-from axfuse.runtime.wording import write_text
 
 Subject: TypeAlias = Tensor | Sequence[Tensor] | Executor | Plan
 
@@ -76,6 +76,9 @@ def notebook_picture(subject: Tensor | Plan) -> str | None:
     """SVG, or None for a graph that is too large to take in, which a notebook then shows by its repr."""
     roots = subject.roots if isinstance(subject, Plan) else [subject]
     return dump(subject, format="svg") if len(in_order(roots)) <= _MOST_IN_A_NOTEBOOK else None
+
+
+METHODS["picture"] = notebook_picture
 
 
 def _record(subject: Subject, compiled: bool, compiled_if_possible: bool) -> Records:

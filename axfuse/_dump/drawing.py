@@ -9,7 +9,7 @@ from html import escape
 from axfuse._dump.layout import Box, Layout
 from axfuse._dump.records import Launch
 from axfuse.graph.origin import Origin
-from axfuse.runtime.wording import printable
+from axfuse.runtime.diagnostics.report_text import printable
 
 COLOURS = {
     "leaf": "#e3f1e0",

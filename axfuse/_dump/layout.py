@@ -15,7 +15,7 @@ from typing import Any
 
 from axfuse._dump.records import KERNELS, Node, Records, Stage, type_text
 from axfuse.graph.errors import Error
-from axfuse.runtime.wording import printable, shortened
+from axfuse.runtime.diagnostics.report_text import printable, shortened
 
 _WHOLE = 160  # boxes, up to which a graph stays in one panel
 _PANEL = 64

@@ -9,18 +9,18 @@ from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
-from axfuse.codegen.kernel import Kernel
-from axfuse.graph.contraction import Contract, RightSum
-from axfuse.graph.joining import Concat
-from axfuse.graph.leaves import Fill, Iota, Leaf
-from axfuse.graph.reductions import Reduce
+from axfuse.codegen.emit.kernel import Kernel
+from axfuse.graph.primitives.contraction import BiasGradient, Contract
+from axfuse.graph.primitives.joining import Concat
+from axfuse.graph.primitives.leaves import Fill, Iota, Leaf
+from axfuse.graph.primitives.reductions import Reduce
+from axfuse.graph.primitives.views import Fold, View
 from axfuse.graph.tensor import Tensor
-from axfuse.graph.views import Fold, View
 from axfuse.graph.walk import in_order
-from axfuse.runtime.anatomy import Anatomy
-from axfuse.runtime.memory import byte_size
+from axfuse.runtime.device.memory import byte_size
+from axfuse.runtime.diagnostics.kernel_summary import KernelSummary
+from axfuse.runtime.diagnostics.report_text import printable
 from axfuse.runtime.plan import Plan
-from axfuse.runtime.wording import printable
 
 KERNELS = "kernels"  # the name of the last stage
 
@@ -114,7 +114,7 @@ def record_plan(plan: Plan) -> Records:
 
 
 def _launch(kernel: Kernel, setup: bool, ids: Mapping[Tensor, int]) -> Launch:
-    parts = Anatomy(kernel)
+    parts = KernelSummary(kernel)
     return Launch(
         name=kernel.name,
         setup=setup,
@@ -178,7 +178,7 @@ def _kind(tensor: Tensor) -> str:
         Fill: "number",
         View: "view",
         Contract: "contraction",
-        Reduce | RightSum: "reduction",
+        Reduce | BiasGradient: "reduction",
     }
     other = "view" if tensor.op.transparent else "elementwise"
     return next((kind for op, kind in kinds.items() if isinstance(tensor.op, op)), other)

@@ -7,7 +7,7 @@ from collections.abc import Iterable, Mapping, Sequence
 
 from axfuse._dump.records import KERNELS, Launch, Node, Records, Stage, type_text
 from axfuse.graph.origin import Origin
-from axfuse.runtime.wording import byte_text, counted, printable
+from axfuse.runtime.diagnostics.report_text import byte_text, counted, printable
 
 
 def listing(records: Records, only: Stage | None = None) -> str:

@@ -14,7 +14,7 @@ from axfuse._dump.drawing import COLOURS
 from axfuse._dump.layout import Layout, boxes_of, lay_out
 from axfuse._dump.records import KERNELS, Node, Records, Stage, type_text
 from axfuse.graph.origin import Origin
-from axfuse.runtime.wording import printable
+from axfuse.runtime.diagnostics.report_text import printable
 
 
 class _Table(dict[Any, int]):

@@ -7,13 +7,13 @@ from typing import Any, TypeAlias
 
 import numpy as np
 
+from axfuse._positional import make_axes, named, usual_names
 from axfuse.graph.axes import Axes, suggestion
 from axfuse.graph.dtypes import DType, as_dtype, convert, is_float
 from axfuse.graph.errors import AxisError, Error
 from axfuse.graph.index import IndexLike
 from axfuse.graph.tensor import Tensor
 from axfuse.onnx.model import Graph, ValueInfo
-from axfuse.onnx.positional import make_axes, named, usual_names
 
 Feed: TypeAlias = "np.ndarray | list[np.ndarray] | None"
 

@@ -10,18 +10,18 @@ from typing import Any, TypeAlias
 
 import numpy as np
 
-from axfuse.graph import scalar
+from axfuse._positional import NeedsShapes, leaf
 from axfuse.graph.dtypes import FLOAT64, is_float
 from axfuse.graph.errors import Error
 from axfuse.graph.index import Index, Unknown, as_index, greatest, least, settle
-from axfuse.graph.indexing import Gather
-from axfuse.graph.joining import Concat
-from axfuse.graph.leaves import Fill, Iota, Placeholder, State
-from axfuse.graph.reductions import Reduce
-from axfuse.graph.scalar import Map
+from axfuse.graph.primitives import scalar
+from axfuse.graph.primitives.indexing import Gather
+from axfuse.graph.primitives.joining import Concat
+from axfuse.graph.primitives.leaves import Fill, Iota, Placeholder, State
+from axfuse.graph.primitives.reductions import Reduce
+from axfuse.graph.primitives.scalar import Map
+from axfuse.graph.primitives.views import View
 from axfuse.graph.tensor import Tensor, sizes
-from axfuse.graph.views import View
-from axfuse.onnx.positional import NeedsShapes, leaf
 from axfuse.runtime.reference import RULES
 
 Probe: TypeAlias = Callable[[Tensor], np.ndarray]

@@ -12,8 +12,8 @@ from typing import Any, NamedTuple
 import onnx
 
 from axfuse.graph.errors import Error
+from axfuse.graph.ops.randomness import RandomState
 from axfuse.graph.origin import Origin, inheriting
-from axfuse.graph.randomness import RandomState
 from axfuse.graph.tensor import Tensor
 from axfuse.onnx.converters import CONVERTERS
 from axfuse.onnx.folding import Folder, Probe

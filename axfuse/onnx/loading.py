@@ -14,8 +14,8 @@ from axfuse.graph.axes import suggestion
 from axfuse.graph.dtypes import is_float
 from axfuse.graph.errors import Error
 from axfuse.graph.index import IndexLike, Unknown
-from axfuse.graph.leaves import Constant, Contents, Fill, Placeholder, State, Variable, placeholder
-from axfuse.graph.randomness import RandomState
+from axfuse.graph.ops.randomness import RandomState
+from axfuse.graph.primitives.leaves import Constant, Contents, Fill, Placeholder, State, Variable, placeholder
 from axfuse.graph.tensor import Tensor, check_tensors, sizes
 from axfuse.graph.walk import in_order
 from axfuse.onnx.feeds import check_names, check_shape, input_axes, name_output, required_inputs

@@ -13,10 +13,10 @@ import numpy as np
 import onnx
 from onnx import AttributeProto
 
+from axfuse._positional import leaf
 from axfuse.graph.dtypes import DType
 from axfuse.graph.errors import Error
 from axfuse.graph.tensor import Tensor
-from axfuse.onnx.positional import leaf
 from axfuse.onnx.reading import DTYPES, Source, read_array, read_model, read_sparse_array, type_name
 
 

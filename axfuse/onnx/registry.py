@@ -14,14 +14,14 @@ from typing import Any, NamedTuple, TypeAlias, TypeVar
 
 import numpy as np
 
+from axfuse._positional import axis_at, fixed
 from axfuse.graph.axes import Axis
 from axfuse.graph.errors import Error
 from axfuse.graph.index import IndexLike, settle
-from axfuse.graph.randomness import RandomState
+from axfuse.graph.ops.randomness import RandomState
 from axfuse.graph.tensor import Tensor
 from axfuse.onnx.folding import Folder
 from axfuse.onnx.model import Graph, Node
-from axfuse.onnx.positional import axis_at, fixed
 
 NEWEST_OPSET = 29  # the converters know no later meaning of an op
 

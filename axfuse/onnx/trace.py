@@ -8,16 +8,16 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from axfuse.graph.errors import Error
-from axfuse.graph.leaves import Placeholder, Variable, placeholder
-from axfuse.graph.randomness import RandomState
+from axfuse.graph.ops.randomness import RandomState
+from axfuse.graph.primitives.leaves import Placeholder, Variable, placeholder
 from axfuse.graph.tensor import Tensor
 from axfuse.graph.walk import in_order
 from axfuse.onnx.feeds import Feed, input_axes
 from axfuse.onnx.importer import import_graph
 from axfuse.onnx.model import Model, ValueInfo
 from axfuse.onnx.registry import Value
+from axfuse.runtime.device.memory import byte_size
 from axfuse.runtime.executor import executor
-from axfuse.runtime.memory import byte_size
 
 _MOST_COMPUTED_PROBES = 64  # each is a program that starts again from the inputs
 

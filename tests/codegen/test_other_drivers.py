@@ -52,7 +52,7 @@ def test_oclgrind_finds_nothing(skeleton, tmp_path):
 def test_oclgrind_would_notice_a_missing_barrier(tmp_path):
     script = f"""
         import axfuse as af
-        from axfuse.runtime import builder
+        from axfuse.runtime.build import builder
 
         build = builder.build
         builder.build = lambda sources, device: build([each.replace("barrier(", "(") for each in sources], device)

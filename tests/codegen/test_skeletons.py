@@ -11,9 +11,10 @@ from compiling import WINDOW, Leaves, check, planned
 from template_cases import EVERY_TEMPLATE, contractions, with_gradients
 
 import axfuse as af
-from axfuse.passes import gpu_tiles, tiling
-from axfuse.passes.tiling import CpuTile
-from axfuse.runtime.programs import programs_for
+from axfuse.passes.tiling import choice as tiling
+from axfuse.passes.tiling import gpu_tiles
+from axfuse.passes.tiling.choice import CpuTile
+from axfuse.runtime.build.binaries import programs_for
 
 
 @pytest.fixture

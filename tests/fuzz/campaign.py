@@ -25,7 +25,7 @@ from fuzz.checks import check_on_device, check_stages, random_setting
 from fuzz.graphs import random_graph
 
 import axfuse as af
-from axfuse.runtime import builder
+from axfuse.runtime.build import builder
 
 BATCH = 5
 PATIENCE = 180  # seconds, after which a batch counts as hung

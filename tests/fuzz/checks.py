@@ -11,11 +11,11 @@ import pyopencl as cl
 from fuzz.oracle import Oracle
 
 import axfuse as af
-from axfuse.passes import tiling
+from axfuse.passes.analysis.verify import verify
 from axfuse.passes.context import Context
 from axfuse.passes.pipeline import OPTIONAL
-from axfuse.passes.verify import verify
-from axfuse.runtime import memory
+from axfuse.passes.tiling import choice as tiling
+from axfuse.runtime.device import memory
 from axfuse.runtime.plan import Plan
 from axfuse.runtime.reference import evaluate
 

@@ -7,14 +7,14 @@ close to the reference is judged by how far the reference itself moves when each
 import ml_dtypes
 import numpy as np
 
-from axfuse.graph import scalar
-from axfuse.graph.contraction import Contract
 from axfuse.graph.dtypes import is_float
-from axfuse.graph.indexing import Scatter
-from axfuse.graph.reductions import Reduce
-from axfuse.graph.scalar import Map
+from axfuse.graph.primitives import scalar
+from axfuse.graph.primitives.contraction import Contract
+from axfuse.graph.primitives.indexing import Scatter
+from axfuse.graph.primitives.reductions import Reduce
+from axfuse.graph.primitives.scalar import Map
+from axfuse.graph.primitives.views import Fold
 from axfuse.graph.tensor import count, sizes
-from axfuse.graph.views import Fold
 from axfuse.graph.walk import in_order
 from axfuse.runtime.reference import RULES, evaluate
 

@@ -11,15 +11,17 @@ from fuzz.graphs import random_graph
 from fuzz.oracle import WrongAnswer
 
 from axfuse.graph import index
-from axfuse.graph.contraction import Contract
 from axfuse.graph.index import Guard
+from axfuse.graph.primitives.contraction import Contract
+from axfuse.graph.primitives.views import view
 from axfuse.graph.tensor import count, sizes
-from axfuse.graph.views import view
 from axfuse.graph.walk import in_order, rewrite
-from axfuse.passes import inverse, merging, pipeline
-from axfuse.passes.access import own_loops
+from axfuse.passes import pipeline
+from axfuse.passes.analysis import inverse
+from axfuse.passes.analysis.access import own_loops
+from axfuse.passes.fusion import merging
 from axfuse.passes.pipeline import optimise
-from axfuse.runtime import memory
+from axfuse.runtime.device import memory
 
 TENSOR_CORES = replace(GPU, cuda_capability=80, tensor_cores="mma", local_bytes=49152)
 NEEDS = {

@@ -13,8 +13,9 @@ from compiling import output_of, start_python
 from numpy.testing import assert_array_equal
 
 import axfuse as af
-from axfuse.runtime import builder, memory
-from axfuse.runtime.replay import Replay
+from axfuse.runtime.build import builder
+from axfuse.runtime.device import memory
+from axfuse.runtime.launch.replay import Replay
 
 
 class Trainer:

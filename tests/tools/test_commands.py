@@ -7,8 +7,8 @@ from pathlib import Path
 import pytest
 
 import axfuse as af
-from axfuse.graph import scalar
-from axfuse.graph.elementwise import apply
+from axfuse.graph.primitives import scalar
+from axfuse.graph.primitives.elementwise import apply
 from axfuse.tools import programs, selftest
 from axfuse.tools.cli import main
 from axfuse.tools.selftest_cases import Case

@@ -13,7 +13,7 @@ from dataclasses import asdict
 from functools import partial
 
 import axfuse as af
-from axfuse.runtime.wording import time_text
+from axfuse.runtime.diagnostics.report_text import time_text
 from axfuse.tools.bench import algorithms, scaling, scaling_out
 from axfuse.tools.bench.timing import Entry, Outcome, compete, joined
 from axfuse.tools.onnx_input import add_input_arguments

@@ -7,8 +7,8 @@ import json
 from typing import Any
 
 import axfuse as af
-from axfuse.runtime.memory import byte_size
-from axfuse.runtime.wording import byte_text, table, time_text
+from axfuse.runtime.device.memory import byte_size
+from axfuse.runtime.diagnostics.report_text import byte_text, table, time_text
 from axfuse.tools.bench.networks import seeded
 from axfuse.tools.bench.timing import Contest, compete, our_runner
 

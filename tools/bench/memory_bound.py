@@ -11,8 +11,8 @@ import torch
 import torch.nn.functional as F
 
 import axfuse as af
-from axfuse.runtime.memory import byte_size
-from axfuse.runtime.roofline import limits
+from axfuse.runtime.device.memory import byte_size
+from axfuse.runtime.diagnostics.roofline import limits
 from axfuse.tools.bench import peers
 from axfuse.tools.bench.networks import seeded
 from axfuse.tools.bench.timing import Contest, Runner, our_runner

@@ -19,9 +19,9 @@ from typing import Any
 import numpy as np
 
 import axfuse as af
-from axfuse.runtime.ranks import World, world
-from axfuse.runtime.shard_replay import ShardedPlan
-from axfuse.runtime.wording import byte_text, time_text
+from axfuse.runtime.diagnostics.report_text import byte_text, time_text
+from axfuse.runtime.distributed.exchanges import ShardedPlan
+from axfuse.runtime.distributed.ranks import World, world
 from axfuse.tools.bench.networks import NETWORKS, seeded
 from axfuse.tools.bench.our_layers import OurLayers
 

@@ -13,7 +13,7 @@ import torch
 import torch.nn.functional as F
 
 import axfuse as af
-from axfuse.runtime import builder
+from axfuse.runtime.build import builder
 from axfuse.tools.bench import peers
 from axfuse.tools.bench.networks import NETWORKS, filter_weights, seeded
 from axfuse.tools.bench.our_layers import OurLayers

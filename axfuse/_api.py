@@ -1,0 +1,172 @@
+"""The names of the package `axfuse`."""
+
+from axfuse._dump import dump
+from axfuse.graph.axes import Axes, Axis
+from axfuse.graph.elementwise import apply
+from axfuse.graph.errors import AxisError, DeviceError, Error
+from axfuse.graph.ops.activations import elu, gelu, hard_sigmoid, hard_swish, leaky_relu, mish, prelu, silu, softplus
+from axfuse.graph.ops.attention import attention
+from axfuse.graph.ops.convolution import conv, conv_transpose
+from axfuse.graph.ops.cumulative import cumsum
+from axfuse.graph.ops.losses import cross_entropy, mse_loss, svm_loss
+from axfuse.graph.ops.normalization import batch_norm, batch_norm_with_statistics, group_norm, lrn, normalize
+from axfuse.graph.ops.pooling import avg_pool, max_pool, max_pool_with_indices, max_unpool
+from axfuse.graph.ops.randomness import RandomState, dropout, random_normal, random_uniform
+from axfuse.graph.ops.resampling import upsample
+from axfuse.graph.primitives.contraction import dot
+from axfuse.graph.primitives.elementwise import absolute as abs
+from axfuse.graph.primitives.elementwise import (
+    ceil,
+    clip,
+    cos,
+    erf,
+    exp,
+    expm1,
+    floor,
+    isnan,
+    log,
+    log1p,
+    maximum,
+    minimum,
+    relu,
+    rsqrt,
+    sigmoid,
+    sign,
+    sin,
+    sqrt,
+    tanh,
+    trunc,
+    where,
+)
+from axfuse.graph.primitives.elementwise import rint as round
+from axfuse.graph.primitives.gradient import grad, stop_gradient
+from axfuse.graph.primitives.indexing import scatter, set_slice, take
+from axfuse.graph.primitives.joining import concat, stack
+from axfuse.graph.primitives.leaves import Variable, constant, full, iota, ones_like, placeholder, variable, zeros_like
+from axfuse.graph.primitives.reductions import (
+    argmax,
+    argmin,
+    log_softmax,
+    max,
+    mean,
+    min,
+    moments,
+    prod,
+    size,
+    softmax,
+    sum,
+    var,
+)
+from axfuse.graph.primitives.views import broadcast, flip, merge, pad, split, tile
+from axfuse.graph.scalar import ScalarOp
+from axfuse.graph.tensor import Tensor
+from axfuse.runtime.device.devices import Device, device, devices
+from axfuse.runtime.diagnostics.profiling import Profile
+from axfuse.runtime.executor import Executor, executor
+from axfuse.runtime.reference import reference
+
+__all__ = [
+    "Axes",
+    "Axis",
+    "AxisError",
+    "Device",
+    "DeviceError",
+    "Error",
+    "Executor",
+    "Profile",
+    "RandomState",
+    "ScalarOp",
+    "Tensor",
+    "Variable",
+    "abs",
+    "apply",
+    "argmax",
+    "argmin",
+    "attention",
+    "avg_pool",
+    "batch_norm",
+    "batch_norm_with_statistics",
+    "broadcast",
+    "ceil",
+    "clip",
+    "concat",
+    "constant",
+    "conv",
+    "conv_transpose",
+    "cos",
+    "cross_entropy",
+    "cumsum",
+    "device",
+    "devices",
+    "dot",
+    "dropout",
+    "dump",
+    "elu",
+    "erf",
+    "executor",
+    "exp",
+    "expm1",
+    "flip",
+    "floor",
+    "full",
+    "gelu",
+    "grad",
+    "group_norm",
+    "hard_sigmoid",
+    "hard_swish",
+    "iota",
+    "isnan",
+    "leaky_relu",
+    "log",
+    "log1p",
+    "log_softmax",
+    "lrn",
+    "max",
+    "max_pool",
+    "max_pool_with_indices",
+    "max_unpool",
+    "maximum",
+    "mean",
+    "merge",
+    "min",
+    "minimum",
+    "mish",
+    "moments",
+    "mse_loss",
+    "normalize",
+    "ones_like",
+    "pad",
+    "placeholder",
+    "prelu",
+    "prod",
+    "random_normal",
+    "random_uniform",
+    "reference",
+    "relu",
+    "round",
+    "rsqrt",
+    "scatter",
+    "set_slice",
+    "sigmoid",
+    "sign",
+    "silu",
+    "sin",
+    "size",
+    "softmax",
+    "softplus",
+    "split",
+    "sqrt",
+    "stack",
+    "stop_gradient",
+    "sum",
+    "svm_loss",
+    "take",
+    "tanh",
+    "tile",
+    "trunc",
+    "upsample",
+    "var",
+    "variable",
+    "where",
+    "zeros_like",
+]

@@ -1,0 +1,125 @@
+"""Layers that mix the positions of a sequence: attention and recurrence."""
+
+from __future__ import annotations
+
+from abc import ABC, abstractmethod
+
+import axfuse as af
+from axfuse.graph.axes import Axes
+from axfuse.graph.ops.windows import positive
+from axfuse.graph.tensor import Tensor
+from axfuse.nn._initializers import Initializer, Seed, fan_in_uniform, generator
+from axfuse.nn._layers import Linear, check_input
+from axfuse.nn._module import Module
+
+State = tuple[Tensor, ...]
+
+
+class MultiHeadAttention(Module):
+    """Each position on the axis `time` attends to those of `context`, which is the input itself by default.
+
+    A mask calls the context's positions `time + "k"`, as in "Tk". `causal` hides the positions after one's own.
+    """
+
+    def __init__(
+        self,
+        width: int,
+        heads: int,
+        causal: bool = False,
+        bias: bool = True,
+        channels: str = "C",
+        time: str = "T",
+        init: Initializer = fan_in_uniform,
+        rng: Seed = None,
+    ) -> None:
+        if positive(width, "width") % positive(heads, "heads"):
+            raise af.AxisError(f"{heads} heads must divide the width, {width}.")
+        self._time, self._causal, self._features = time, causal, Axes({channels: width})
+        whole, parts, rng = {channels: width}, {"head": heads, "depth": width // heads}, generator(rng)
+        self.query, self.key, self.value = (Linear(whole, parts, bias, init, rng) for _ in range(3))
+        self.output = Linear(parts, whole, bias, init, rng)
+
+    def forward(self, x: Tensor, context: Tensor | None = None, mask: Tensor | None = None) -> Tensor:
+        time, keys = self._time, self._time + "k"
+        context = x if context is None else context
+        for sequence in (x, context):
+            check_input(self, sequence, self._features)
+            sequence.axes.position(time, "attend along")
+        context = context.rename({time: keys})
+        if self._causal:
+            pairs = Axes([x.axes[time], context.axes[keys]])
+            visible = af.iota(pairs, keys) <= af.iota(pairs, time)
+            mask = visible if mask is None else _hide(mask, visible)
+        mixed = af.attention(self.query(x), self.key(context), self.value(context), "depth", keys, mask)
+        return self.output(mixed).order(x.axes.names)
+
+
+def _hide(mask: Tensor, visible: Tensor) -> Tensor:
+    return af.where(visible, af.broadcast(mask, visible.axes), False if mask.dtype == bool else -float("inf"))
+
+
+class _Recurrent(Module, ABC):
+    """Unrolled along `time`, whose length must be known. The inputs' share of every gate is one product."""
+
+    _gates: int
+    _carried: int
+
+    def __init__(
+        self,
+        in_channels: int,
+        out_channels: int,
+        bias: bool = True,
+        channels: str = "C",
+        time: str = "T",
+        init: Initializer = fan_in_uniform,
+        rng: Seed = None,
+    ) -> None:
+        self._time, self._features = time, Axes({channels: in_channels})
+        gates, rng = {"gate": self._gates, channels: out_channels}, generator(rng)
+        self.input = Linear({channels: in_channels}, gates, bias, init, rng)
+        self.hidden = Linear({channels: out_channels}, gates, bias, init, rng)
+
+    def forward(self, x: Tensor, state: State | None = None) -> tuple[Tensor, State]:
+        """The output at every position, and the last state. `state` starts as zeros."""
+        check_input(self, x, self._features)
+        length = x.shape[x.axes.position(self._time, "recur along")]
+        if not length:
+            raise af.AxisError(f'{type(self).__name__} needs a known length from 1 up on "{self._time}" in {x.axes}.')
+        driven = self.input(x)
+        if state is None:
+            state = (af.full(driven.axes.without([self._time, "gate"]), 0, driven.dtype),) * self._carried
+        elif not isinstance(state, tuple | list) or len(state) != self._carried:
+            raise af.Error(f"the state of {type(self).__name__} is a tuple of {self._carried}, but got {state!r}.")
+        outputs = []
+        for position in range(length):
+            state = self._advance(driven[{self._time: position}], self.hidden(state[0]), state)
+            outputs.append(state[0])
+        return af.stack(outputs, self._time).order(x.axes.names), state
+
+    @abstractmethod
+    def _advance(self, driven: Tensor, recalled: Tensor, state: State) -> State: ...
+
+    def _each_gate(self, gates: Tensor) -> list[Tensor]:
+        return [gates[{"gate": number}] for number in range(self._gates)]
+
+
+class LSTM(_Recurrent):
+    """Long short-term memory, with PyTorch's formulas and order of gates. The state is `(hidden, cell)`."""
+
+    _gates, _carried = 4, 2
+
+    def _advance(self, driven: Tensor, recalled: Tensor, state: State) -> State:
+        write, keep, candidate, read = self._each_gate(driven + recalled)
+        cell = af.sigmoid(keep) * state[1] + af.sigmoid(write) * af.tanh(candidate)
+        return af.sigmoid(read) * af.tanh(cell), cell
+
+
+class GRU(_Recurrent):
+    """Gated recurrent units, with PyTorch's formulas and order of gates. The state is `(hidden,)`."""
+
+    _gates, _carried = 3, 1
+
+    def _advance(self, driven: Tensor, recalled: Tensor, state: State) -> State:
+        reset, keep, _ = self._each_gate(af.sigmoid(driven + recalled))
+        candidate = af.tanh(driven[{"gate": 2}] + reset * recalled[{"gate": 2}])
+        return (candidate + keep * (state[0] - candidate),)

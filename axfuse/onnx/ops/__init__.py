@@ -1,0 +1,1 @@
+"""Converters from ONNX ops to graphs, by family."""

@@ -1,0 +1,80 @@
+"""Converters for sequences, which are lists of tensors while importing, and for optionals, which may be None."""
+
+from __future__ import annotations
+
+import axfuse as af
+from axfuse._positional import axis_at, fixed
+from axfuse.graph.tensor import Tensor
+from axfuse.onnx.ops.control import stack
+from axfuse.onnx.ops.shapes import concat, pieces
+from axfuse.onnx.registry import Call, Value, converts
+
+
+def _place(call: Call, sequence: list[Tensor], position: Tensor, past_end: bool = False) -> int:
+    place = call.integer(position)
+    if not -len(sequence) <= place < len(sequence) + past_end:
+        raise af.Error(f"position {place} is out of range in a sequence of {len(sequence)}.")
+    return place + len(sequence) if place < 0 else place
+
+
+@converts("SequenceConstruct", "SequenceEmpty")
+def _construct(call: Call, *items: Tensor, dtype: int | None = None) -> list[Tensor]:
+    return list(items)
+
+
+@converts("SequenceLength")
+def _length(call: Call, sequence: list[Tensor]) -> Tensor:
+    return af.full((), len(sequence), "int64")
+
+
+@converts("SequenceAt")
+def _at(call: Call, sequence: list[Tensor], position: Tensor) -> Tensor:
+    return sequence[_place(call, sequence, position)]
+
+
+@converts("SequenceInsert")
+def _insert(call: Call, sequence: list[Tensor], item: Tensor, position: Tensor | None = None) -> list[Tensor]:
+    place = len(sequence) if position is None else _place(call, sequence, position, past_end=True)
+    return [*sequence[:place], item, *sequence[place:]]
+
+
+@converts("SequenceErase")
+def _erase(call: Call, sequence: list[Tensor], position: Tensor | None = None) -> list[Tensor]:
+    place = _place(call, sequence, af.full((), -1, "int64") if position is None else position)
+    return sequence[:place] + sequence[place + 1 :]
+
+
+@converts("SplitToSequence")
+def _split(call: Call, x: Tensor, split: Tensor | None = None, *, axis: int, keepdims: int) -> list[Tensor]:
+    along = axis_at(x, axis)
+    if split is not None and split.axes:
+        return pieces(x, along, call.extents(split))
+    whole, each = fixed(along.extent), 1 if split is None else call.integer(split)
+    if each < 1:
+        raise af.Error(f"cannot split into pieces of length {each}.")
+    call.reserve(whole // each)
+    if split is None and not keepdims:
+        return [x[{along.name: place}] for place in range(whole)]
+    return pieces(x, along, [min(each, whole - start) for start in range(0, whole, each)])
+
+
+@converts("ConcatFromSequence")
+def _concat(call: Call, sequence: list[Tensor], *, axis: int, new_axis: int) -> Tensor:
+    return stack(sequence, axis) if new_axis else concat(call, *sequence, axis=axis)
+
+
+@converts("Optional")
+def _optional(call: Call, value: Value = None, *, type: object = None) -> Value:
+    return value
+
+
+@converts("OptionalHasElement")
+def _has_element(call: Call, value: Value = None) -> Tensor:
+    return af.full((), value is not None, "bool")
+
+
+@converts("OptionalGetElement")
+def _get_element(call: Call, value: Value) -> Value:
+    if value is None:
+        raise af.Error("its input has no value.")
+    return value

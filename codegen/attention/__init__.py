@@ -1,0 +1,1 @@
+"""Kernels for fused attention."""

@@ -1,0 +1,82 @@
+"""The hooks of contraction/gpu.cl.j2: tiles in local memory, in plain OpenCL C, for any size of warp."""
+
+from __future__ import annotations
+
+from dataclasses import replace
+
+from axfuse.codegen.contraction.tiled import Side, TiledContraction
+from axfuse.codegen.emit.block import Block
+from axfuse.codegen.emit.c_types import component, vector
+from axfuse.codegen.emit.kernel import Writer, render
+from axfuse.graph.index import Guard, Index, ceil_div, counter
+from axfuse.passes.fusion.groups import Group
+from axfuse.passes.tiling.gpu_tiles import GpuTile
+
+
+class GpuContraction(TiledContraction):
+    def __init__(self, group: Group, writer: Writer, tile: GpuTile) -> None:
+        super().__init__(group, writer)
+        # Vectors of results run along the columns, so those should be the side that is contiguous in memory.
+        swapped = self.contiguous_stores("m", 4) > max(self.contiguous_stores("n", 4), 0)
+        if swapped:
+            self.left, self.right, self.rows, self.columns = self.right, self.left, self.columns, self.rows
+            tile = replace(tile, rows=tile.columns, columns=tile.rows)
+            tile = replace(tile, patch_rows=tile.patch_columns, patch_columns=tile.patch_rows)
+        self.cut(tile)
+        self.sides = [_Loader(self, "a"), _Loader(self, "b")]
+        self.summed_side = None if self.bias_gradient is None else self.sides[not swapped]
+        self.store_width = next((n for n in (4, 2) if self.n % n == 0 and self.contiguous_stores("n", n) >= 0), 1)
+
+    def body(self) -> str:
+        return render("contraction/gpu", kernel=self, index=self.writer.index_type)
+
+
+class _Loader(Side):
+    """Brings one operand's slice through registers into local memory, in vectors along its memory order."""
+
+    def __init__(self, kernel: GpuContraction, name: str) -> None:
+        super().__init__(kernel, name)
+        ways = ((width, along_k) for width in (4, 2) for along_k in (False, True))
+        self.width, self.along_k = next((way for way in ways if self.has_vectors(*way)), (1, self.nearer_in_k))
+        self.vectors = self.length * kernel.tile.depth // self.width
+        self.turns = range(ceil_div(self.vectors, kernel.tile.threads))
+
+    def _slot(self, turn: int) -> tuple[Index, Index, Guard]:
+        """The place in the tile of this work-item's vector: along the side, and along the sum. One counts vectors."""
+        tile = self.kernel.tile
+        slot = counter("me", tile.threads) + turn * tile.threads
+        exists = Guard(slot, self.vectors)
+        if self.along_k:
+            return slot // (tile.depth // self.width) % self.length, slot % (tile.depth // self.width), exists
+        return slot % (self.length // self.width), slot // (self.length // self.width) % tile.depth, exists
+
+    def prepare(self) -> str:
+        block = Block(self.kernel.writer)
+        for turn in self.turns:
+            self.declare_position(block, turn, self._slot(turn)[0], 1 if self.along_k else self.width)
+            block.lines.append(f"{vector('float', self.width)} {self.name}_next{turn};")
+        return str(block)
+
+    def fetch(self) -> str:
+        block = Block(self.kernel.writer, width=self.width)
+        for turn in self.turns:
+            _, term, exists = self._slot(turn)
+            value = self.vector(turn, term, self.width, self.along_k).at({}, exists).value
+            block.lines.append(f"{self.name}_next{turn} = {block.widened(value, self.width)};")
+        return str(block)
+
+    def stash(self) -> str:
+        block = Block(self.kernel.writer)
+
+        def place(own: Index, term: Index, width: int) -> str:
+            row = f"{self.name}_tile[stage][{block.index(term)}]"
+            return f"((local {vector('float', width)} *){row})[{block.index(own)}]"
+
+        for turn in self.turns:
+            (own, term, exists), fetched, width = self._slot(turn), f"{self.name}_next{turn}", self.width
+            if self.along_k:
+                lines = [f"{place(own, term * width + n, 1)} = {component(fetched, width, n)};" for n in range(width)]
+            else:
+                lines = [f"{place(own, term, width)} = {fetched};"]
+            block.lines += lines if exists.always else [f"if ({block.condition([exists])}) {{", *lines, "}"]
+        return str(block)

@@ -1,0 +1,82 @@
+"""What a CPU contraction asks memory for ahead of its use, and the hooks that do so."""
+
+from __future__ import annotations
+
+from typing import TYPE_CHECKING
+
+from axfuse.codegen.emit.block import Block
+from axfuse.codegen.emit.lookahead import large_accesses, prefetch
+from axfuse.graph.dtypes import FLOAT32
+from axfuse.graph.index import ceil_div, counter
+from axfuse.graph.tensor import count
+from axfuse.passes.context import BEYOND_CACHE
+from axfuse.passes.lowered.values import Read, Store
+
+if TYPE_CHECKING:
+    from axfuse.codegen.contraction.cpu import CpuContraction
+
+_LARGE = BEYOND_CACHE // 4  # elements that the other operands push out of the cache
+
+
+class Prefetching:
+    def __init__(self, kernel: CpuContraction) -> None:
+        self._kernel, tile, left, right = kernel, kernel.tile, kernel.left, kernel.right
+        large = count(right.tensor) >= _LARGE and right.tensor.dtype == FLOAT32
+        self.next_panel = large and not kernel.packs and kernel.m <= 1024 and kernel.run >= 16 and kernel.unroll == 4
+        streams = kernel.packs and not kernel.gathers and not right.guards and kernel.run >= 16
+        self._while_packing = streams and count(right.tensor) >= BEYOND_CACHE
+        self.sums = kernel.revisits and tile.block_rows * tile.block_columns >= _LARGE
+        self.streams = self._epilogue_streams()
+        self.tile = self.sums or bool(self.streams)
+
+        # The hardware does not see a jump to the next row coming, so each panel asks for some of the next tile's.
+        long_run = kernel.run >= 64 and not kernel.flat
+        in_place = left.tensor.dtype == FLOAT32 and kernel.stride == 1 and not kernel.taps and not left.guards
+        jumps = long_run and in_place and count(left.tensor) >= _LARGE
+        self.next_rows = ceil_div(tile.rows, tile.block_columns // tile.columns) if jumps else 0
+        self.in_laps = long_run and bool(self.next_rows or self.tile)
+
+    def _epilogue_streams(self) -> list[Read | Store]:
+        """The large tensors whose tile is fetched while the sum runs. A short sum leaves no time for that."""
+        kernel = self._kernel
+        if kernel.stores_down or kernel.store_width < kernel.width or kernel.k < 64:
+            return []
+        block = self._at_result()
+        return [each for each in large_accesses(kernel.stores) if block.is_run(block.place(each.index[0]))]
+
+    def _at_result(self) -> Block:
+        kernel = self._kernel
+        return Block(kernel.writer, kernel.store_position("n", kernel.width), kernel.width)
+
+    # Hooks
+
+    def line(self) -> str:
+        return self._kernel.writer.helper("prefetch_x", 16)
+
+    def epilogue(self) -> str:
+        block = self._at_result()
+        for access in self.streams:
+            prefetch(block, access)
+        return str(block)
+
+    def point_at_next_rows(self) -> str:
+        kernel, block = self._kernel, Block(self._kernel.writer)
+        for row in range(self.next_rows):
+            block.lines.append(
+                f"global const float *next_row{row} = {kernel.start_of(kernel.row(f'next{row}'), block)};"
+            )
+        return str(block)
+
+    def later_term(self) -> str:
+        """Rows that lie side by side would all miss the same new line at each step."""
+        kernel = self._kernel
+        stride = kernel.width if kernel.packs_left else kernel.stride
+        return f"{kernel.writer.helper('prefetch_near_x', 16)}(a0 + (k + 6) * {stride});" if stride >= 16 else ""
+
+    def later_columns(self, block: Block) -> None:
+        """Those that are packed a few terms from now."""
+        kernel, k = self._kernel, counter("k", self._kernel.run)
+        if self._while_packing:
+            ahead = kernel.panel().at({k: k + 4})
+            start = f"{kernel.writer.buffer(ahead.tensor)} + ({block.index(ahead.offset)})"
+            block.lines += [f"{self.line()}({start} + {line});" for line in range(0, kernel.tile.columns, 16)]

@@ -1,0 +1,84 @@
+"""A `Blend` as one expression with no branch, so that equal ones are written once."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from typing import TYPE_CHECKING
+
+from axfuse.codegen.emit.c_types import component, register_type
+from axfuse.graph.dtypes import BOOL, FLOAT32
+from axfuse.graph.index import Guard, Index, as_index, needed
+from axfuse.graph.tensor import count
+from axfuse.passes.lowered.values import Blend, Literal, Read, Value
+
+if TYPE_CHECKING:
+    from axfuse.codegen.emit.block import Block
+
+
+def blended(block: Block, value: Blend, guards: Sequence[Guard]) -> tuple[str, int]:
+    """The expression, and its width. `guards` are placed."""
+    mixed = any(block.varies(guard.position) for guard in guards)
+    width = block.width if mixed else max(block.value(operand).width for operand in value.operands)
+    inside, outside = (block.widened(operand, width) for operand in value.operands)
+    if mixed:
+        tests = (f"-({block.condition(_in_lane(block, guards, lane))})" for lane in range(width))
+        test = f"({'long' if value.dtype.itemsize == 8 else 'int'}{width})({', '.join(tests)})"
+    else:
+        test = block.condition(guards)
+    return f"{test} ? {inside} : {outside}", width
+
+
+def padded_read(block: Block, read: Read, fill: Value, guards: Sequence[Guard]) -> tuple[str, int]:
+    """Lanes that stride, or that meet an edge, are picked from aligned pieces, which neighbouring reads share."""
+    offset, dtype = block.place(read.index[0]), read.dtype
+
+    def piece(start: Index, size: int, guards: Sequence[Guard]) -> str:
+        padding = block.widened(fill, size)
+        if any(guard.never for guard in guards):
+            return padding
+        text = block.from_memory(block.load(read.tensor, start, size), dtype, size)
+        if guards and size >= 4 and _can_point_at_zeros(block, read, fill):
+            # Choosing a pointer takes no branch, which would keep a CPU's compiler from holding sums in registers.
+            inside = f"{block.writer.buffer(read.tensor)} + ({block.index(start)})"
+            load, zeros = block.writer.unaligned("load", dtype, size), block.writer.zeros(16, dtype)
+            return f"{load}(0, {block.condition(guards)} ? {inside} : {zeros})"
+        return f"{block.condition(guards)} ? {text} : {padding}" if guards else text
+
+    if not any(block.varies(guard.position) for guard in guards):
+        if not block.varies(offset):
+            return piece(offset, 1, guards), 1
+        if block.is_run(offset):
+            return piece(block.at_lane(offset, 0), block.width, guards), block.width
+
+    offsets = [block.at_lane(offset, lane) for lane in range(block.width)]
+    edges = [guard for guard in guards if block.varies(guard.position)]
+    size = _piece_size(block, read, offsets, edges)
+    lanes = []
+    for lane, element in enumerate(offsets):
+        place = element.constant % size
+        at_edges = [Guard(g.position - g.position.constant % size, g.length) for g in _in_lane(block, edges, lane)]
+        own = needed([*(guard for guard in guards if guard not in edges), *at_edges])
+        lanes.append(component(block.let(register_type(dtype, size), piece(element - place, size, own)), size, place))
+    sign = "-" * (dtype == BOOL and size == 1)
+    return f"({register_type(dtype, block.width)})({', '.join(sign + lane for lane in lanes)})", block.width
+
+
+def _can_point_at_zeros(block: Block, read: Read, fill: Value) -> bool:
+    is_zero = isinstance(fill, Literal) and str(fill.number) == "0.0"  # and not -0.0
+    return is_zero and read.dtype == FLOAT32 and not block.writer.target.gpu
+
+
+def _in_lane(block: Block, guards: Sequence[Guard], lane: int) -> list[Guard]:
+    return [Guard(block.at_lane(guard.position, lane), guard.length) for guard in guards]
+
+
+def _piece_size(block: Block, read: Read, offsets: Sequence[Index], edges: Sequence[Guard]) -> int:
+    """The most elements that are aligned, lie inside the buffer together, and pass or fail each guard together."""
+    apart = [offset - offsets[0] for offset in offsets]
+    if any(distance.terms or abs(distance.constant) > 4 * block.width for distance in apart):
+        return 1
+    guards = [guard for lane in range(block.width) for guard in _in_lane(block, edges, lane)]
+    forms = [offsets[0], *(guard.position for guard in guards)]
+    lengths = [count(read.tensor), *(guard.length for guard in edges)]
+    whole = [*map(as_index, lengths), *(form - form.constant for form in forms)]
+    return next(n for n in (16, 8, 4, 2, 1) if n <= block.width and all(form.is_multiple_of(n) for form in whole))

@@ -1,0 +1,387 @@
+"""Values as C statements. This is what the templates' load and store hooks expand to."""
+
+from __future__ import annotations
+
+import copy
+import re
+from collections.abc import Iterable, Mapping
+from typing import NamedTuple
+
+from axfuse.codegen.emit.blends import blended, padded_read
+from axfuse.codegen.emit.c_types import component, literal, memory_type, register_type, vector
+from axfuse.codegen.emit.kernel import Writer
+from axfuse.graph.dtypes import BOOL, FLOAT64, HALVES, INT32, INT64, DType, is_float
+from axfuse.graph.index import Guard, Index, IndexLike, Quotient, Remainder, Var, as_index, counter, needed
+from axfuse.graph.primitives import scalar
+from axfuse.graph.tensor import Tensor
+from axfuse.passes.lowered.values import (
+    Apply,
+    Blend,
+    Cases,
+    Choose,
+    Literal,
+    Lookup,
+    Position,
+    Read,
+    Store,
+    Value,
+    walk,
+)
+
+_INLINED = re.compile(r"\b(exp|erf)\(")  # see emit/helpers.cl.j2
+
+
+class Term(NamedTuple):
+    """A C name or literal. A width of 1 means that every lane has this value."""
+
+    text: str
+    width: int = 1
+
+
+class Across(NamedTuple):
+    """This block is copy `step` of `variable.size`, so that reads may be transposed in registers."""
+
+    variable: Var
+    step: int
+
+
+def lane_of(width: int) -> Index:
+    """The position within a vector."""
+    return counter("lane", width)
+
+
+def whole_vectors(guard: Guard, width: int) -> Guard:
+    """`guard` without the lane in it, if every lane of a vector has the same fate."""
+    lane = lane_of(width)
+    if isinstance(lane, Var) and guard.position.stride(lane) == 1:
+        first = guard.position - lane
+        if first.is_multiple_of(width) and as_index(guard.length).is_multiple_of(width):
+            return Guard(first, guard.length)
+    return guard
+
+
+class Block:
+    """Straight-line code for the loop position `at`, whose forms use `lane_of(width)` where they are vectors."""
+
+    def __init__(
+        self,
+        writer: Writer,
+        at: Mapping[Index, IndexLike] | None = None,
+        width: int = 1,
+        known: Mapping[Value, Term] | None = None,
+    ) -> None:
+        self.writer, self.at, self.width = writer, dict(at or {}), width
+        self.lane = lane_of(width)
+        self.lines: list[str] = []
+        self.across: Across | None = None
+        self._terms = dict(known or {})
+        self._named: dict[tuple[str, str], str] = {}
+        self._chosen: dict[object, Term] = {}
+
+    def __str__(self) -> str:
+        return "\n".join(self.lines)
+
+    def moved(self, at: Mapping[Index, IndexLike], known: Mapping[Value, Term] | None = None) -> Block:
+        """A block at another position, which adds to these lines. Equal expressions are still computed once."""
+        other = copy.copy(self)
+        other.at, other._terms = dict(at), dict(known or {})
+        return other
+
+    def let(self, c_type: str, expression: str, stem: str = "v") -> str:
+        if (c_type, expression) not in self._named:
+            self._named[c_type, expression] = name = self.writer.fresh(stem)
+            self.lines.append(f"const {c_type} {name} = {expression};")
+        return self._named[c_type, expression]
+
+    # Indices
+
+    def place(self, form: Index) -> Index:
+        form = form.substitute(self.at)
+        return form.substitute({self.across.variable: self.across.step}) if self.across else form
+
+    def index(self, form: IndexLike) -> str:
+        """A form over C variables, as an expression."""
+        form = as_index(form)
+        reach = abs(form.constant) + sum(abs(c) * max(-atom.low, atom.high) for atom, c in form.terms)
+        self.writer.largest_index = max(self.writer.largest_index, int(reach))
+        parts = [(self._atom(atom) + f" * {abs(c)}" * (abs(c) != 1), c) for atom, c in form.terms]
+        parts.sort(key=lambda part: -abs(part[1]))
+        parts += [(str(abs(form.constant)), form.constant)] * bool(form.constant or not parts)
+        text = "".join(f" {'-' if sign < 0 else '+'} {part}" for part, sign in parts)
+        return text[3:] if text[1] == "+" else "-" + text[3:]
+
+    def _atom(self, atom: Index) -> str:
+        if isinstance(atom, Var):
+            return atom.name
+        assert isinstance(atom, Quotient | Remainder)
+        # C rounds towards zero, so a numerator that may be negative is lifted by whole multiples first.
+        lift = max(-(int(atom.operand.low) // atom.divisor), 0)
+        kind = self.writer.index_type
+        numerator = f"(u{kind})({self.index(atom.operand + lift * atom.divisor)})"
+        if isinstance(atom, Remainder):
+            return self.let(kind, f"{numerator} % {atom.divisor}", "j")
+        return self.let(
+            kind, f"({kind})({numerator} / {atom.divisor}) - {lift}" if lift else f"{numerator} / {atom.divisor}", "j"
+        )
+
+    def condition(self, guards: Iterable[Guard]) -> str:
+        tests = []
+        for position, length in needed(guards):
+            if position.low >= 0:
+                tests.append(f"{self.index(position)} < {length}")
+            else:
+                tests.append(f"(u{self.writer.index_type})({self.index(position)}) < {length}")
+        return " && ".join(tests) or "1"
+
+    def guards(self, guards: Iterable[Guard]) -> tuple[Guard, ...]:
+        return needed(whole_vectors(Guard(self.place(position), length), self.width) for position, length in guards)
+
+    def varies(self, form: Index) -> bool:
+        return self.lane in form.variables
+
+    def at_lane(self, form: Index, lane: int) -> Index:
+        return form.substitute({self.lane: lane})
+
+    def is_run(self, offset: Index) -> bool:
+        """Whether the lanes lie side by side."""
+        return isinstance(self.lane, Var) and offset.stride(self.lane) == 1
+
+    # Values
+
+    def value(self, value: Value) -> Term:
+        if value not in self._terms:
+            self.writer.uses_double |= value.dtype == FLOAT64
+            self._terms[value] = self._compute(value)
+        return self._terms[value]
+
+    def widened(self, value: Value, width: int) -> str:
+        return _widen(self.value(value), value.dtype, width)
+
+    def _define(self, dtype: DType, width: int, expression: str) -> Term:
+        return Term(self.let(register_type(dtype, width), expression), width)
+
+    def _compute(self, value: Value) -> Term:
+        if isinstance(value, Literal):
+            return Term(literal(value.number, value.dtype))
+        if isinstance(value, Read):
+            return self._read(value)
+        if isinstance(value, Apply):
+            return self._apply(value)
+        if isinstance(value, Blend):
+            return self._blend(value)
+        if isinstance(value, Choose):
+            return self._choose(value)
+        if isinstance(value, Lookup):
+            return self._lookup(value)
+        if isinstance(value, Cases):
+            return self.value(value.operands[self.place(value.which).constant])
+        assert isinstance(value, Position), value
+        form, kind = self.place(value.form), self.writer.index_type
+        width = self.width if self.varies(form) else 1
+        if width > 1 and (stride := form.stride(self.lane)):
+            self.index(form)  # for its range
+            steps = ", ".join(str(lane * stride) for lane in range(width))
+            text = f"({kind}{width})({steps}) + ({kind})({self.index(self.at_lane(form, 0))})"
+        else:
+            text = f"({vector(kind, width)})({', '.join(self.index(self.at_lane(form, n)) for n in range(width))})"
+        return self._define(value.dtype, width, self._cast(text, INT32 if kind == "int" else INT64, value.dtype, width))
+
+    def _apply(self, value: Apply) -> Term:
+        width = max([self.value(operand).width for operand in value.operands])
+        texts = [self.widened(operand, width) for operand in value.operands]
+        op, dtype, operand_type = value.op, value.dtype, value.operands[-1].dtype
+        if op is scalar.CAST:
+            return self._define(dtype, width, self._cast(texts[0], operand_type, dtype, width))
+        if op in (scalar.WHERE, scalar.KEEP):
+            mask = f"convert_long{width}({texts[0]})" if width > 1 and dtype.itemsize == 8 else texts[0]
+            otherwise = texts[2] if op is scalar.WHERE else f"({register_type(dtype, width)})0"
+            return self._define(dtype, width, f"{mask} ? {texts[1]} : {otherwise}")
+        text = scalar_expression(op, texts, operand_type, width)
+        if not self.writer.target.gpu and operand_type != FLOAT64:
+            text = _INLINED.sub(lambda call: self._inlined(call[1], width) + "(", text)
+        if op.compares:
+            text = f"convert_int{width}({text})" if width > 1 and operand_type.itemsize == 8 else text
+        elif dtype != BOOL and not (op.exact and is_float(dtype)):
+            text = self._rounded(text, dtype, width)
+        return self._define(dtype, width, text)
+
+    def _inlined(self, function: str, width: int) -> str:
+        self.writer.helper("exp_x", width)  # erf calls it
+        return self.writer.helper(f"{function}_x", width)
+
+    def _cast(self, text: str, source: DType, dtype: DType, width: int) -> str:
+        register = register_type(dtype, width)
+        if dtype == BOOL:
+            test = f"({text}) != ({register_type(source, width)})0"
+            return f"convert_int{width}({test})" if width > 1 else test
+        if source == BOOL:
+            return f"convert_{register}({'-' * (width > 1)}{text})"
+        if is_float(source) and dtype.kind == "u" and dtype.itemsize >= 4:  # Intel's runtime saturates NaN to 2**31
+            text = f"fmax({text}, ({register_type(source, width)})0)"
+        if register != register_type(source, width):
+            text = f"convert_{register}{'_sat' * (is_float(source) and not is_float(dtype))}({text})"
+        return self._rounded(text, dtype, width)
+
+    def _rounded(self, text: str, dtype: DType, width: int) -> str:
+        """`text` as it would be after a trip through memory, so that fusing changes no bit."""
+        return text if dtype.itemsize >= 4 else self.from_memory(self.to_memory(text, dtype, width), dtype, width)
+
+    def from_memory(self, text: str, dtype: DType, width: int) -> str:
+        if dtype in HALVES:
+            return f"{self.writer.helper(f'from_{dtype}_x', width)}({text})"
+        text = f"convert_{vector('int', width)}({text})" if dtype.itemsize < 4 else text
+        return f"{text} != 0" if dtype == BOOL else text
+
+    def to_memory(self, text: str, dtype: DType, width: int) -> str:
+        if dtype in HALVES:
+            return f"{self.writer.helper(f'to_{dtype}_x', width)}({text})"
+        text = f"{text} & 1" if dtype == BOOL else text
+        return f"convert_{memory_type(dtype, width)}({text})" if dtype.itemsize < 4 else text
+
+    # Memory
+
+    def _is_aligned(self, offset: Index, width: int) -> bool:
+        """GPUs move a vector at once only through a vector pointer. A CPU may be given unaligned host memory."""
+        return self.writer.target.gpu and offset.is_multiple_of(width)
+
+    def load(self, tensor: Tensor, offset: Index, width: int = 1) -> str:
+        """`width` adjacent elements, as they are in memory."""
+        name, position = self.writer.buffer(tensor), self.index(offset)
+        if width == 1:
+            return f"{name}[{position}]"
+        if self._is_aligned(offset, width):
+            return f"*(global const {memory_type(tensor.dtype, width)} *)({name} + ({position}))"
+        return f"{self.writer.unaligned('load', tensor.dtype, width)}(0, {name} + ({position}))"
+
+    def _read(self, read: Read) -> Term:
+        tensor, dtype, offset = read.tensor, read.dtype, self.place(read.index[0])
+        width = self.width if self.varies(offset) else 1
+        if width == 1 or self.is_run(offset):
+            text = self.load(tensor, self.at_lane(offset, 0), width)
+        else:
+            lanes = [self._element(read, offset, lane) for lane in range(width)]
+            text = f"({memory_type(dtype, width)})({', '.join(lanes)})"
+        return self._define(dtype, width, self.from_memory(text, dtype, width))
+
+    def _element(self, read: Read, offset: Index, lane: int) -> str:
+        if self.across and read.index[0].substitute(self.at).stride(self.across.variable) == 1:
+            size, step = self.across.variable.size, self.across.step
+            row = self.load(read.tensor, self.at_lane(offset, lane) - step, size)
+            return component(self.let(memory_type(read.dtype, size), row), size, step)
+        return self.load(read.tensor, self.at_lane(offset, lane))
+
+    def store(self, store: Store) -> None:
+        guards = self.guards(store.guards)
+        assert not any(self.varies(guard.position) for guard in guards)
+        if any(guard.never for guard in guards):
+            self.writer.buffer(store.tensor, written=True)
+            return
+        block = self._branch() if guards else self
+        block._put(store.tensor, self.place(store.index[0]), store.value)
+        if guards:
+            self.lines += [f"if ({self.condition(guards)}) {{", *block.lines, "}"]
+
+    def _put(self, tensor: Tensor, offset: Index, value: Value) -> None:
+        width = self.width if self.varies(offset) else 1
+        name, dtype = self.writer.buffer(tensor, written=True), tensor.dtype
+        text, first = self.to_memory(self.widened(value, width), dtype, width), self.at_lane(offset, 0)
+        if width == 1:
+            self.lines.append(f"{name}[{self.index(first)}] = {text};")
+        elif not self.is_run(offset):
+            text = self.let(memory_type(dtype, width), text)
+            for lane in range(width):
+                self.lines.append(f"{name}[{self.index(self.at_lane(offset, lane))}] = {component(text, width, lane)};")
+        elif self._is_aligned(first, width):
+            self.lines.append(f"*(global {memory_type(dtype, width)} *)({name} + ({self.index(first)})) = {text};")
+        else:
+            store = self.writer.unaligned("store", dtype, width)
+            self.lines.append(f"{store}({text}, 0, {name} + ({self.index(first)}));")
+
+    # Branches
+
+    def _branch(self) -> Block:
+        at = {variable: self.place(variable) for variable in self.at}
+        branch = Block(self.writer, at, self.width, self._terms)
+        branch._named, branch._chosen = dict(self._named), dict(self._chosen)
+        return branch
+
+    def _either(self, dtype: DType, test: str, *sides: tuple[Block, Term]) -> Term:
+        (inside, then), (outside, otherwise) = sides
+        width, name = max(then.width, otherwise.width), self.writer.fresh("v")
+        kind, texts = register_type(dtype, width), [_widen(term, dtype, width) for term in (then, otherwise)]
+        if outside.lines:
+            self.lines += [f"{kind} {name};", f"if ({test}) {{", *inside.lines, f"{name} = {texts[0]};"]
+            self.lines += ["} else {", *outside.lines, f"{name} = {texts[1]};", "}"]
+        else:
+            self.lines += [f"{kind} {name} = {texts[1]};", f"if ({test}) {{", *inside.lines]
+            self.lines += [f"{name} = {texts[0]};", "}"]
+        return Term(name, width)
+
+    def _blend(self, value: Blend) -> Term:
+        guards, (inside, outside) = self.guards(value.guards), value.operands
+        if any(guard.never for guard in guards):
+            return self.value(outside)
+        if isinstance(inside, Read):
+            text, width = padded_read(self, inside, outside, guards)
+        elif guards:
+            text, width = blended(self, value, guards)
+        else:
+            return self.value(inside)
+        return self._define(value.dtype, width, text)
+
+    def _choose(self, value: Choose) -> Term:
+        guards, (inside, outside) = self.guards(value.guards), value.operands
+        if not guards or any(guard.never for guard in guards):
+            return self.value(outside if guards else inside)
+        mixed = [guard for guard in guards if self.varies(guard.position)]
+        if mixed and (self.writer.target.gpu or any(g.position.stride(self.lane) is None for g in mixed)):
+            return self._lane_by_lane(value)
+        # A guard that is linear in the lane holds for all lanes if it does for the first and the last.
+        ends = [Guard(self.at_lane(g.position, n), g.length) for g in guards for n in (0, self.width - 1)]
+        test = self.condition(ends)
+        key = (value, *(self.place(form) for each in walk([value]) for form in each.forms))
+        if key not in self._chosen:
+            then, otherwise = self._branch(), self._branch()
+            rest = otherwise._lane_by_lane(value) if mixed else otherwise.value(outside)
+            self._chosen[key] = self._either(value.dtype, test, (then, then.value(inside)), (otherwise, rest))
+        return self._chosen[key]
+
+    def _lane_by_lane(self, value: Value) -> Term:
+        single = Block(self.writer, self._branch().at)
+        term, lanes = single.value(value), self.writer.fresh("lanes")
+        self.lines.append(f"{register_type(value.dtype)} {lanes}[{self.width}];")
+        if self.writer.target.gpu:
+            self.lines.append("#pragma unroll")
+        elif not is_float(value.dtype):  # Intel's compiler has hung on a sum of such lanes, once it unrolled them
+            self.lines.append("#pragma unroll 1")
+        self.lines += [f"for (int lane = 0; lane < {self.width}; lane++) {{", *single.lines]
+        self.lines += [f"{lanes}[lane] = {'-' * (value.dtype == BOOL)}{term.text};", "}"]
+        return self._define(value.dtype, self.width, f"vload{self.width}(0, {lanes})")
+
+    def _lookup(self, value: Lookup) -> Term:
+        chosen, entry = value.operands
+        if any(self.varies(self.place(form)) for each in walk([chosen]) for form in each.forms):
+            return self._lane_by_lane(value)
+        position, rows = self.value(chosen).text, value.row.size
+        found, missed = self._branch(), self._branch()
+        found.at[value.row] = Var(found.let(self.writer.index_type, position, "row"), rows)
+        missed.lines.append(self.fault(value.node, position))
+        nothing = Term(literal(0, value.dtype))
+        term = found.value(entry) if rows else nothing
+        return self._either(value.dtype, f"(ulong){position} < {rows}", (found, term), (missed, nothing))
+
+    def fault(self, node: Tensor, position: str) -> str:
+        return f"vstore2((long2)(1, {position}), 0, {self.writer.fault_slot(node)});"
+
+
+def scalar_expression(op: scalar.ScalarOp, operands: list[str], dtype: DType, width: int) -> str:
+    template = op.c if is_float(dtype) or op.c_integer is None else op.c_integer
+    return template.format(
+        *operands, T=register_type(dtype, width), U=vector("uint", width), f="" if dtype == FLOAT64 else "f"
+    )
+
+
+def _widen(term: Term, dtype: DType, width: int) -> str:
+    if term.width == width:
+        return term.text
+    return f"(({register_type(dtype, width)})({'-' * (dtype == BOOL)}{term.text}))"

@@ -1,0 +1,57 @@
+"""Prefetching on a CPU: a loop that finds its data in the cache asks memory for what comes next."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from dataclasses import replace
+
+from axfuse.codegen.emit.block import Block
+from axfuse.codegen.emit.loops import extent
+from axfuse.graph.index import Index, Var, assign
+from axfuse.graph.tensor import count
+from axfuse.passes.context import BEYOND_CACHE
+from axfuse.passes.lowered.values import Read, Store, plain_reads
+
+_LONGEST_ROW, _LARGEST_BLOCK = 2**14, 2**16
+
+
+def large_accesses(stores: Sequence[Store]) -> list[Read | Store]:
+    """One for each tensor that the cache cannot hold. Those inside a branch are left out."""
+    accesses: list[Read | Store] = [*plain_reads(store.value for store in stores), *stores]
+    return list({each.tensor: each for each in accesses if count(each.tensor) >= BEYOND_CACHE}.values())
+
+
+def next_rows(stores: Sequence[Store], inner: Sequence[Var], along: Var, rows: Var) -> list[Read | Store]:
+    """For each large tensor that is contiguous `along` a row, its access one step of `rows` later."""
+    ahead = [
+        replace(each, index=(each.index[0] + step,))
+        for each in large_accesses(stores)
+        if each.index[0].stride(along) == 1 and (step := each.index[0].stride(rows))
+    ]
+    return ahead if extent(inner) <= _LONGEST_ROW else []
+
+
+def next_blocks(stores: Sequence[Store], inner: Sequence[Var], along: Var, progress: Index) -> list[Read | Store]:
+    """For each large tensor whose columns are summed in dense blocks, the element `progress` of the next block.
+
+    The sums walk down the columns, which memory serves slowly, while these accesses go in its own order.
+    """
+    size, start = extent(inner) * along.size, assign([*inner, along], [0] * (len(inner) + 1))
+    ahead = [
+        replace(each, index=(each.index[0].substitute(start) + size + progress,))
+        for each in large_accesses(stores)
+        if _is_dense(each.index[0], [*inner, along]) and count(each.tensor) > size
+    ]
+    return ahead if size <= _LARGEST_BLOCK else []
+
+
+def _is_dense(offset: Index, loops: Sequence[Var]) -> bool:
+    ordered = sorted(loops, key=lambda loop: offset.stride(loop) or 0)
+    return all(offset.stride(loop) == extent(ordered[:place]) for place, loop in enumerate(ordered))
+
+
+def prefetch(block: Block, access: Read | Store) -> None:
+    """A hint may point past the end of its buffer."""
+    name = block.writer.buffer(access.tensor, written=isinstance(access, Store))
+    offset = block.index(block.at_lane(block.place(access.index[0]), 0))
+    block.lines.append(f"{block.writer.helper('prefetch_x', block.width)}({name} + ({offset}));")

@@ -1,0 +1,1 @@
+"""Kernels made of plain loops: maps, reductions, stencils and scatters."""

@@ -1,0 +1,69 @@
+"""How a map's or a reduction's loops are split, ordered, unrolled and vectorised."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from functools import reduce
+from typing import NamedTuple
+
+from axfuse.codegen.emit.loops import Reshaper, all_forms, extent, flat_stores
+from axfuse.codegen.loop.lanes import Lanes, choose_lanes
+from axfuse.codegen.loop.shared_factors import share_factors
+from axfuse.graph.index import Index, Var
+from axfuse.graph.tensor import count
+from axfuse.passes.context import Target
+from axfuse.passes.fusion.groups import Group
+from axfuse.passes.layout.layouts import spacing
+from axfuse.passes.lowered.values import Cases, Read, Store, is_conditional, reads, substitute_stores, walk
+
+
+class Arrangement(NamedTuple):
+    """The stores' indices are flat offsets over these loops."""
+
+    outer: list[Var]
+    inner: list[Var]
+    unrolled: list[Var]
+    stores: list[Store]
+    lanes: Lanes
+
+
+def arrange(group: Group, target: Target) -> Arrangement:
+    stores = flat_stores(group.stores)
+    accesses: list[Store | Read] = [*stores, *reads(store.value for store in stores)]
+    reshaper = Reshaper(all_forms([], stores))
+    outer, inner = reshaper.split(group.outer), reshaper.split(group.inner)
+    offsets = [reduce(Index.substitute, reshaper.changes, x) for x in offsets_of(accesses, bool(inner))]
+    outer, inner = (reshaper.merge(in_memory_order(loops, offsets)) for loops in (outer, inner))
+    stores = reduce(substitute_stores, reshaper.changes, stores)
+    cases = [value for value in walk(store.value for store in stores) if isinstance(value, Cases)]
+    unrolled = [loop for loop in outer if any(loop in value.which.variables for value in cases)]
+    outer = [loop for loop in outer if loop not in unrolled]
+    lanes = choose_lanes(outer, inner, stores, target, extent(unrolled))
+    if inner and not lanes.masked:
+        outer, stores = share_factors(outer, inner, stores, lanes.loop)
+    arranged = Arrangement(outer, inner, unrolled, stores, lanes)
+    return arranged if target.gpu or inner or unrolled else _with_full_vectors(arranged, target)
+
+
+def _with_full_vectors(plain: Arrangement, target: Target) -> Arrangement:
+    """A last loop of two or four steps, as upsampling has, shares its vectors with the loop outside it."""
+    outer, stores, short = plain.outer, plain.stores, plain.lanes.loop
+    if len(outer) < 2 or short != outer[-1] or short is None or short.size not in (2, 4) or plain.lanes.across:
+        return plain
+    joined = Var("joined", outer[-2].size * short.size)
+    width = min(target.vector_width, 1 << joined.size.bit_length() - 1)
+    dense = all((x.index[0].stride(outer[-2]), x.index[0].stride(short)) == (short.size, 1) for x in stores)
+    branches = any(store.guards for store in stores) or any(map(is_conditional, walk(x.value for x in stores)))
+    if width <= short.size or not dense or branches:
+        return plain
+    stores = substitute_stores(stores, {outer[-2]: joined // short.size, short: joined % short.size})
+    return Arrangement([*outer[:-2], joined], [], [], stores, Lanes(joined, width))
+
+
+def offsets_of(accesses: Sequence[Store | Read], largest_first: bool) -> list[Index]:
+    return [each.index[0] for each in sorted(accesses, key=lambda each: -count(each.tensor) * largest_first)]
+
+
+def in_memory_order(loops: Sequence[Var], offsets: Sequence[Index]) -> list[Var]:
+    """Outermost first, as the first offset that uses them has it."""
+    return sorted(loops, key=lambda loop: [-spacing(offset, loop) for offset in offsets])

@@ -1,0 +1,86 @@
+"""Choosing the loop that vectors run along."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from typing import NamedTuple
+
+from axfuse.codegen.emit.block import lane_of, whole_vectors
+from axfuse.codegen.emit.loops import extent
+from axfuse.graph.dtypes import DType
+from axfuse.graph.index import Guard, Index, Var, counter
+from axfuse.passes.context import Target
+from axfuse.passes.lowered.values import Apply, Choose, Lookup, Read, Store, walk
+
+
+class Lanes(NamedTuple):
+    loop: Var | None = None
+    width: int = 1
+    across: Var | None = None  # a second loop, along which some reads are contiguous
+    masked: bool = False  # lanes may differ in a guard, which takes a lot of code
+    transposes: bool = False  # those reads are loaded as vectors, and transposed in registers
+
+
+class _Traffic(NamedTuple):
+    offset: Index
+    dtype: DType
+    weight: float
+    read: bool
+
+
+def choose_lanes(
+    outer: Sequence[Var], inner: Sequence[Var], stores: Sequence[Store], target: Target, unrolled: int
+) -> Lanes:
+    values = walk(store.value for store in stores)
+
+    def weight(offset: Index) -> float:
+        return 1 if not inner or offset.variables.intersection(inner) else 1 / extent(inner)
+
+    traffic = [_Traffic(v.index[0], v.dtype, weight(v.index[0]), True) for v in values if isinstance(v, Read)]
+    traffic += [_Traffic(s.index[0], s.tensor.dtype, 2 * weight(s.index[0]), False) for s in stores]
+    guards = [guard for value in values if isinstance(value, Choose) for guard in value.guards]
+    fixed = [guard.position for store in stores for guard in store.guards]  # lanes are stored all or none
+    picks = [f for v in values if isinstance(v, Lookup) for each in walk(v.operands[:1]) for f in each.forms]
+    loops = [x for x in (*reversed(inner), *reversed(outer)) if not any(x in form.variables for form in fixed)]
+    if not loops:
+        return Lanes()
+
+    def is_masked(loop: Var, width: int) -> bool:
+        at: dict[Index, Index] = {loop: counter("step", loop.size // width) * width + lane_of(width)}
+        forms = [whole_vectors(Guard(g.position.substitute(at), g.length), width).position for g in guards]
+        return any(lane_of(width) in form.variables for form in forms) or any(loop in form.variables for form in picks)
+
+    if target.gpu:
+        # Neighbouring work-items take neighbouring steps, so this loop decides whether accesses coalesce.
+        loop = min(loops, key=lambda loop: sum(each.weight * _spread(each.offset, loop) for each in traffic))
+        streams = [each for each in traffic if each.weight >= 1 and each.offset.variables.issuperset(loops[-1:])]
+        large = [each.dtype.itemsize for each in streams if loop in each.offset.variables]
+        widths = [2] if unrolled > 1 else [8, 4, 2] if max(large, default=4) <= 2 else [4, 2]
+        # Even with gathered reads, a work-item with several elements shares its index arithmetic among them.
+        width = next((n for n in widths if loop.size % n == 0 and not any(loop in f.variables for f in picks)), 1)
+    else:
+        work = sum(value.op.cost for value in values if isinstance(value, Apply)) / 2
+
+        def cost(loop: Var, width: int) -> float:
+            lanes = min(width, 8)
+            moves = sum(each.weight / (lanes if each.offset.stride(loop) in (0, 1) else 1) for each in traffic)
+            short = len(inner) > 0 and loop in inner and 12 / extent(inner)  # adding up the lanes at the end
+            return (moves + work / lanes) * (2 if is_masked(loop, width) else 1) + short
+
+        options = [(loop, max(n for n in (2, 4, 8, 16) if n <= loop.size)) for loop in loops]
+        loop, width = min(options, key=lambda option: cost(*option))
+        width = min(width, target.vector_width * (1 if unrolled > 1 or is_masked(loop, width) else 2))
+    if inner or width < 4 or unrolled > 1:
+        return Lanes(loop, width, masked=is_masked(loop, width))
+    strided = [each.offset for each in traffic if each.read and each.offset.stride(loop) not in (0, 1)]
+    square = min(width, 4 if target.gpu else 8)
+    crossing = [loop for loop in loops if any(offset.stride(loop) == 1 for offset in strided)]
+    if crossing and not guards:
+        transposes = crossing[0].size % square == 0
+        return Lanes(loop, square if transposes else width, crossing[0], transposes=transposes)
+    return Lanes(loop, width)
+
+
+def _spread(offset: Index, loop: Var) -> float:
+    stride = offset.stride(loop)
+    return 3 if stride is None else 1.5 if stride == 0 else min(abs(stride), 8) + 4 / loop.size

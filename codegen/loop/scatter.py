@@ -1,0 +1,80 @@
+"""The hooks of loop/scatter.cl.j2."""
+
+from __future__ import annotations
+
+import math
+from dataclasses import replace
+
+from axfuse.codegen.emit.block import Block, lane_of
+from axfuse.codegen.emit.kernel import Writer, render
+from axfuse.codegen.emit.loops import declare, extent, flat_stores, spread, with_offsets
+from axfuse.graph.index import ceil_div, counter
+from axfuse.graph.primitives import scalar
+from axfuse.graph.primitives.indexing import Scatter
+from axfuse.graph.tensor import count, sizes
+from axfuse.passes.analysis.access import own_loops
+from axfuse.passes.analysis.inverse import variables
+from axfuse.passes.fusion.groups import Group
+from axfuse.passes.lowered.values import Apply, Read
+from axfuse.passes.rewrites.sparse_updates import ScatterInPlace
+
+
+class ScatterKernel:
+    def __init__(self, group: Group, writer: Writer, op: Scatter) -> None:
+        assert group.anchor is not None
+        self.writer, self.node, self.op, target = writer, group.anchor, op, writer.target
+        (self._store,) = flat_stores(group.stores)
+        self._row, self._update = with_offsets(group.operands)
+        self.in_place = isinstance(op, ScatterInPlace)
+        loops = own_loops(self.node)
+        batch, features = variables(loops[: op.batch]), variables(loops[op.batch + 1 :])
+        self.rows, self.picks = sizes(self.node)[op.batch], extent(group.inner) if count(self.node.inputs[1]) else 0
+        widths = (4, 2) if target.gpu else (16, 8, 4, 2)
+        self._width = next((width for width in widths if features and features[-1].size % width == 0), 1)
+        vectors = extent(features) // self._width
+        self.run = 1 if target.gpu else vectors
+
+        # Every band scans all the picks, so there are only as many as it takes to fill the device.
+        self.group_size = min(target.max_group, 64) if target.gpu else 1
+        self.stretches, self.scans_together = vectors // self.run, target.gpu and vectors >= 4
+        padded = ceil_div(vectors, self.group_size) * self.group_size if self.scans_together else self.stretches
+        wanted = (1024 if target.gpu else 4) * target.units
+        bands = min(ceil_div(wanted, extent(batch) * padded), self.rows)
+        # Where a GPU's rows are narrow the bands take turns, so that neighbouring work-items write neighbours.
+        take_turns = target.gpu and not self.scans_together
+        self.band = 0 if take_turns else ceil_div(self.rows, bands)
+        self.bands = 1 << (bands - 1).bit_length() if take_turns else ceil_div(self.rows, self.band)
+        self._counts = {"batch": extent(batch), "band": self.bands, "stretch": padded}
+        self.items = math.prod(self._counts.values())
+        self.work_items = ceil_div(self.items, self.group_size) * self.group_size
+
+        self._at = spread(counter("batch", extent(batch)), batch) | spread(counter("pick", self.picks), group.inner)
+        self._at |= spread(counter("feature", vectors) * self._width + lane_of(self._width), features)
+        self._at |= dict.fromkeys(variables([loops[op.batch]]), counter("row", self.rows))
+        writer.buffer(self.node, written=True)
+
+    def body(self) -> str:
+        return render("loop/scatter", kernel=self, index=self.writer.index_type)
+
+    def decode_item(self) -> str:
+        return declare(self.writer, "item", self._counts)
+
+    def initialise(self) -> str:
+        block = Block(self.writer, self._at, self._width)
+        block.store(self._store)
+        return str(block)
+
+    def load_row(self, name: str) -> str:
+        block = Block(self.writer, self._at)
+        block.lines.append(f"const long {name} = {block.value(self._row).text};")
+        return str(block)
+
+    def update(self) -> str:
+        block, dtype, value = Block(self.writer, self._at, self._width), self.node.dtype, self._update
+        if self.op.adds:
+            value = Apply(dtype, (Read(dtype, (), self.node, self._store.index), value), scalar.ADD)
+        block.store(replace(self._store, value=value))
+        return str(block)
+
+    def fault(self, position: str) -> str:
+        return Block(self.writer).fault(self.node, position)

@@ -1,0 +1,1 @@
+"""Ops that are short functions over the primitives."""

@@ -1,0 +1,195 @@
+"""The table of scalar ops. A new one is a row here and a line in elementwise.py.
+
+`c` is an OpenCL expression that holds for scalars and vectors alike: {0}, {1}... are the operands, {T} is
+their type and {f} the suffix of a float literal. `grad(g, y, *operands)` gives one gradient for each operand.
+"""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any, Literal
+
+import numpy as np
+
+from axfuse.graph.dtypes import carried
+from axfuse.graph.tensor import Op, Tensor
+
+
+@dataclass(frozen=True, eq=False)
+class ScalarOp:
+    name: str
+    c: str
+    numpy: Callable[..., Any]
+    grad: Callable[..., Any] | None = None
+    c_integer: str | None = None  # where `c` holds for floats only
+    domain: Literal["number", "float", "bits"] = "number"  # "float" converts integers; "bits" refuses floats
+    compares: bool = False  # the result is bool
+    exact: bool = False  # the result never needs rounding to the operands' type
+    cost: int = 1  # in additions, roughly
+
+
+@dataclass(frozen=True)
+class Map(Op):
+    """A scalar op at each position. Every input has the result's lengths."""
+
+    scalar: ScalarOp
+
+    @property
+    def label(self) -> str:
+        return self.scalar.name
+
+    def gradient(self, node: Tensor, upstream: Tensor, position: int) -> Tensor | None:
+        if self.scalar.grad is None:
+            return None
+        values = [upstream, node, *node.inputs]
+        if self.scalar.domain == "float":  # these rules take several steps, and a half should round only once
+            values = [value.astype(carried(value.dtype)) for value in values]
+        gradients = self.scalar.grad(*values)
+        gradient: Tensor | None = gradients[position] if isinstance(gradients, tuple) else gradients
+        return None if gradient is None else gradient.astype(node.inputs[position].dtype)
+
+
+def _apply(scalar: ScalarOp, *inputs: Tensor) -> Tensor:
+    return Tensor(Map(scalar), inputs, inputs[-1].axes, inputs[-1].dtype)
+
+
+def _only(condition: Tensor, g: Tensor) -> Tensor:
+    """`g` where `condition` holds and zero elsewhere, even where `g` is not finite."""
+    return _apply(KEEP, condition, g)
+
+
+def _share(g: Tensor, wins: Tensor, tie: Tensor) -> Tensor:
+    return _apply(WHERE, tie, g * 0.5, _only(wins, g))
+
+
+def _math(name: str, numpy: Callable[..., Any], grad: Callable[..., Any], c: str = "", cost: int = 16) -> ScalarOp:
+    return ScalarOp(name, c or name + "({0})", numpy, grad, domain="float", cost=cost)
+
+
+def _rounding(name: str, function: str, numpy: Callable[..., Any]) -> ScalarOp:
+    return ScalarOp(name, function + "({0})", lambda x: numpy(x).astype(x.dtype), c_integer="{0}", exact=True)
+
+
+def _comparison(name: str, symbol: str, numpy: Callable[..., Any]) -> ScalarOp:
+    return ScalarOp(name, f"{{0}} {symbol} {{1}}", numpy, compares=True)
+
+
+def _bitwise(name: str, symbol: str, numpy: Callable[..., Any]) -> ScalarOp:
+    return ScalarOp(name, f"{{0}} {symbol} {{1}}", numpy, domain="bits")
+
+
+def _erf(x: np.ndarray) -> np.ndarray:
+    return np.vectorize(math.erf, otypes=[np.float64])(x)
+
+
+def _gelu_slope(x: Tensor) -> Tensor:
+    return 0.5 + 0.5 * _apply(ERF, x * math.sqrt(0.5)) + x * _apply(EXP, x * x * -0.5) * (2 * math.pi) ** -0.5
+
+
+def _sigmoid(x: np.ndarray) -> np.ndarray:
+    return 1 / (1 + np.exp(-x))
+
+
+def _silu_slope(x: Tensor) -> Tensor:
+    gate = _apply(SIGMOID, x)
+    return gate * (1 + x * (1 - gate))
+
+
+def _power_gradients(g: Tensor, y: Tensor, a: Tensor, b: Tensor) -> tuple[Tensor, Tensor]:
+    return _only(b != 0, g * b * a ** (b - 1)), _only((a != 0) | (b < 0), g * y * _apply(LOG, a))
+
+
+# The code generator writes these three itself, since their operands differ in type.
+CAST = ScalarOp("cast", "", np.asarray, lambda g, y, x: g.astype(x.dtype))
+WHERE = ScalarOp("where", "", np.where, lambda g, y, c, a, b: (None, _only(c, g), _only(~c, g)), exact=True)
+KEEP = ScalarOp("keep", "", lambda c, x: np.where(c, x, 0), lambda g, y, c, x: (None, _only(c, g)), exact=True)
+
+ADD = ScalarOp("add", "{0} + {1}", np.add, lambda g, y, a, b: (g, g))
+SUBTRACT = ScalarOp("subtract", "{0} - {1}", np.subtract, lambda g, y, a, b: (g, -g))
+MULTIPLY = ScalarOp("multiply", "{0} * {1}", np.multiply, lambda g, y, a, b: (g * b, g * a))
+DIVIDE = ScalarOp("divide", "{0} / {1}", np.divide, lambda g, y, a, b: (g / b, -g * y / b), domain="float", cost=3)
+NEGATIVE = ScalarOp("negative", "-{0}", np.negative, lambda g, y, x: -g)
+FMA = ScalarOp("fma", "fma({0}, {1}, {2})", lambda a, b, c: a * b + c)  # only the compiler makes these
+POWER = _math("power", np.power, _power_gradients, "pow({0}, {1})", cost=48)
+FMOD = _math("fmod", np.fmod, lambda g, y, a, b: (g, -g * _apply(TRUNC, a / b)), "fmod({0}, {1})")
+# The divisor is never 0 or -1 here: elementwise.py sees to that.
+QUOTIENT = ScalarOp("quotient", "{0} / {1}", lambda a, b: (a - np.fmod(a, b)) // b, domain="bits", cost=8)
+
+# OpenCL's max is undefined for NaN and fmax drops it, so these compare.
+MAXIMUM = ScalarOp(
+    "maximum",
+    "({0} > {1}) | ({0} != {0}) ? {0} : {1}",
+    np.maximum,
+    lambda g, y, a, b: (_share(g, a > b, a == b), _share(g, b > a, a == b)),
+    c_integer="max({0}, {1})",
+    exact=True,
+)
+MINIMUM = ScalarOp(
+    "minimum",
+    "({0} < {1}) | ({0} != {0}) ? {0} : {1}",
+    np.minimum,
+    lambda g, y, a, b: (_share(g, a < b, a == b), _share(g, b < a, a == b)),
+    c_integer="min({0}, {1})",
+    exact=True,
+)
+ABSOLUTE = ScalarOp(
+    "abs", "fabs({0})", np.abs, lambda g, y, x: g * _apply(SIGN, x), c_integer="as_{T}(abs({0}))", exact=True
+)
+SIGN: ScalarOp = ScalarOp(
+    "sign", "{0} > ({T})0 ? ({T})1 : {0} < ({T})0 ? ({T})-1 : {0}", np.sign, exact=True
+)  # OpenCL's sign(NaN) is 0
+FLOOR = _rounding("floor", "floor", np.floor)
+CEIL = _rounding("ceil", "ceil", np.ceil)
+ROUND = _rounding("round", "rint", np.round)
+TRUNC: ScalarOp = _rounding("trunc", "trunc", np.trunc)
+
+SQRT = _math("sqrt", np.sqrt, lambda g, y, x: g * 0.5 / y, cost=6)
+RSQRT = _math("rsqrt", lambda x: 1 / np.sqrt(x), lambda g, y, x: g * (y * y * y * -0.5), cost=8)
+EXP = _math("exp", np.exp, lambda g, y, x: g * y)
+EXPM1 = _math("expm1", np.expm1, lambda g, y, x: g * (y + 1))
+LOG = _math("log", np.log, lambda g, y, x: g / x)
+LOG1P = _math("log1p", np.log1p, lambda g, y, x: g / (x + 1))
+SIN = _math("sin", np.sin, lambda g, y, x: g * _apply(COS, x))
+# Cosine is even. Intel's CPU compiler can crash on a loop that takes the sine and the cosine of the very same vector.
+COS: ScalarOp = _math("cos", np.cos, lambda g, y, x: -g * _apply(SIN, x), "cos(0.0{f} - {0})")
+# PoCL's tanh stops just short of 1, which leaves a gradient where there is none.
+TANH = _math(
+    "tanh", np.tanh, lambda g, y, x: g * (1 - y * y), "fabs({0}) > 20.0{f} ? copysign(({T})1, {0}) : tanh({0})"
+)
+ERF = _math("erf", _erf, lambda g, y, x: g * _apply(EXP, -x * x) * (2 / math.sqrt(math.pi)))
+
+# The gradient reads the result, so that the input need not be kept.
+RELU = ScalarOp(
+    "relu", "{0} < ({T})0 ? ({T})0 : {0}", lambda x: np.maximum(x, 0), lambda g, y, x: _only(y > 0, g), exact=True
+)
+SIGMOID = _math("sigmoid", _sigmoid, lambda g, y, x: g * y * (1 - y), "1.0{f} / (1.0{f} + exp(-{0}))")
+SILU = _math("silu", lambda x: x * _sigmoid(x), lambda g, y, x: g * _silu_slope(x), "{0} / (1.0{f} + exp(-{0}))")
+SOFTPLUS = _math(
+    "softplus",
+    lambda x: np.logaddexp(x, 0),
+    lambda g, y, x: g * _apply(SIGMOID, x),
+    "fmax({0}, ({T})0) + log1p(exp(-fabs({0})))",
+    cost=32,
+)
+GELU = _math(
+    "gelu",
+    lambda x: 0.5 * x * (1 + _erf(x * math.sqrt(0.5))),
+    lambda g, y, x: g * _gelu_slope(x),
+    "0.5{f} * {0} * (1.0{f} + erf({0} * 0.70710678118654752{f}))",
+)
+
+LESS = _comparison("less", "<", np.less)
+LESS_EQUAL = _comparison("less_equal", "<=", np.less_equal)
+EQUAL = _comparison("equal", "==", np.equal)
+NOT_EQUAL = _comparison("not_equal", "!=", np.not_equal)
+
+AND = _bitwise("and", "&", np.bitwise_and)
+OR = _bitwise("or", "|", np.bitwise_or)
+XOR = _bitwise("xor", "^", np.bitwise_xor)
+NOT = ScalarOp("not", "!{0}", np.logical_not, domain="bits")
+COMPLEMENT = ScalarOp("complement", "~{0}", np.invert, domain="bits")
+# The count is within the type's width here: elementwise.py sees to that.
+LEFT_SHIFT = _bitwise("left_shift", "<<", np.left_shift)
+RIGHT_SHIFT = _bitwise("right_shift", ">>", np.right_shift)

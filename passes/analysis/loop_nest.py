@@ -1,0 +1,86 @@
+"""A contraction's loops, classed by the tensors that use them."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Iterable, Sequence
+from dataclasses import replace
+
+from axfuse.graph.index import Index, as_index, counters
+from axfuse.graph.primitives import scalar
+from axfuse.graph.primitives.contraction import Contract
+from axfuse.graph.primitives.scalar import Map
+from axfuse.graph.tensor import Tensor, sizes
+from axfuse.passes.analysis.access import Access, access
+
+Extents = tuple[int, int, int, int]  # batch, M, N, K
+
+
+class LoopNest:
+    """`batch` loops are in both operands and the result, `rows` in the left alone, `columns` in the right alone."""
+
+    def __init__(self, node: Tensor) -> None:
+        assert isinstance(node.op, Contract)
+        self.node, self.op = node, node.op
+        left, right = self.op.left, self.op.right
+        length = dict(zip([*left, *right], [*sizes(node.inputs[0]), *sizes(node.inputs[1])]))
+        self.lengths = [length[loop] for loop in range(len(length))]
+        self.loops = counters(self.lengths)
+        self.rank = len(node.axes) - (self.op.parts > 1)
+        kept = range(self.rank)
+        self.batch = [loop for loop in kept if loop in left and loop in right]
+        self.rows = [loop for loop in kept if loop not in right]
+        self.columns = [loop for loop in kept if loop not in left]
+        self.summed = list(range(self.rank, len(length)))
+
+    def size(self, loops: Iterable[int]) -> int:
+        return math.prod(self.lengths[loop] for loop in loops)
+
+    def at(self, loops: Iterable[int]) -> tuple[Index, ...]:
+        return tuple(self.loops[loop] for loop in loops)
+
+    def operand(self, position: int) -> Access:
+        """An operand's access, as forms over `loops`."""
+        return access(self.node.inputs[position], self.at((self.op.left, self.op.right)[position]))
+
+    def with_bias(self, product: Tensor) -> Tensor:
+        """What stands for this node, given what stands for its product."""
+        if not self.op.biased:
+            return product
+        return Tensor(Map(scalar.ADD), [product, self.node.inputs[2]], self.node.axes, self.node.dtype)
+
+    @property
+    def extents(self) -> Extents:
+        return self.size(self.batch), self.size(self.rows), self.size(self.columns), self.size(self.summed)
+
+    @property
+    def signature(self) -> str:
+        """Equal for contractions that run equally fast."""
+        operands = [self.operand(position) for position in (0, 1)]
+        described = [f"{each.base.dtype}{list(sizes(each.base))}{list(each.index)}" for each in operands]
+        return f"{self.lengths} {self.rank} " + " ".join(described)
+
+
+def share_of_terms(nest: LoopNest, data: Access) -> float:
+    """About how much of a convolution a CPU has to compute. It skips taps in the padding, where those are many."""
+    share = 1.0
+    for form, length in () if nest.op.filter_gradient else data.guards:
+        taps = form.variables.intersection(nest.at(nest.summed))
+        if len(taps) == 1 and len(form.variables) == 2 and (tap := next(iter(taps))).size <= 16:
+            reads = [form.substitute({tap: step}) for step in range(tap.size)]
+            inside: float = sum(max(min(x.high + 1, as_index(length).high) - max(x.low, 0), 0) for x in reads)
+            share *= inside / sum(x.high + 1 - x.low for x in reads)
+    return share if share < 0.75 else 1.0
+
+
+def swap_operands(node: Tensor) -> Tensor:
+    op = node.op
+    assert isinstance(op, Contract) and not op.sums_right
+    swapped = replace(op, left=op.right, right=op.left, weight=1 - op.weight)
+    return Tensor(swapped, [node.inputs[1], node.inputs[0], *node.inputs[2:]], node.axes, node.dtype, node.origin)
+
+
+def renumber(op: Contract, order: Sequence[int]) -> Contract:
+    """`op` with the loop `order[i]` as loop `i`."""
+    left, right, channels = (tuple(map(order.index, loops)) for loops in (op.left, op.right, op.channels))
+    return replace(op, left=left, right=right, channels=channels)

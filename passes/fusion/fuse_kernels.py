@@ -1,0 +1,117 @@
+"""Group nodes into kernels: inline what is cheap, then let each stored node join a kernel that touches its operands."""
+
+from __future__ import annotations
+
+import itertools
+from collections import defaultdict
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+from axfuse.graph.primitives.contraction import BiasGradient
+from axfuse.graph.primitives.leaves import Leaf
+from axfuse.graph.tensor import Tensor, count
+from axfuse.graph.walk import in_order
+from axfuse.passes.analysis.access import Contiguous
+from axfuse.passes.context import Context, Target
+from axfuse.passes.fusion.groups import Group, Lowering
+from axfuse.passes.fusion.merging import Refusal, merge
+from axfuse.passes.fusion.stencils import as_stencil, recomputing
+from axfuse.passes.fusion.storage import stored_nodes
+from axfuse.passes.lowered.exchange import rounds_awaited
+
+
+@dataclass(eq=False)
+class _Slot:
+    """A kernel in the making. Slots only ever read from slots with a lower `turn`."""
+
+    group: Group
+    turn: int
+    round: int  # of exchanges, which it follows
+    feeds_others: bool = False
+
+
+def fuse_kernels(roots: Sequence[Tensor], context: Context, fuse: bool = True) -> list[Group]:
+    """The kernels that compute `roots`, which are distinct and not leaves, in an order in which they can run."""
+    nodes = in_order(roots)
+    hoisted = _hoisted(nodes, roots, context)
+    stored = stored_nodes(nodes, roots, hoisted, fuse)
+    lowering, turns = Lowering(stored), itertools.count()
+    awaited = rounds_awaited(nodes)
+    made_by: dict[Tensor, _Slot] = {}
+    read_by: dict[Tensor, list[_Slot]] = defaultdict(list)
+
+    for node in nodes:
+        if node not in stored or isinstance(node.op, Leaf) or not count(node):
+            continue
+        if isinstance(node.op, BiasGradient):
+            made_by[node] = made_by[node.inputs[0]]
+            made_by[node].group.bias_gradient = node
+            continue
+        group = lowering.group(node)
+        group.hoisted = node in hoisted
+        if fuse:
+            group = as_stencil(group)
+            for producer in dict.fromkeys(made_by[x] for x in group.inputs if x in made_by):
+                group = recomputing(group, producer.group)
+        inputs = group.inputs
+        producers = {made_by[x] for x in inputs if x in made_by}
+        work = max(count(x) for x in (node, *node.inputs))
+        siblings = [slot for x in inputs if 16 * count(x) >= work for slot in read_by[x][-4:]]
+        siblings = [] if isinstance(node.op, Contiguous) and node.op.purpose else siblings  # it is made anew on purpose
+        hosts = dict.fromkeys([*sorted(producers, key=lambda slot: -slot.turn), *reversed(siblings)]) if fuse else {}
+        slot = next(
+            (host for host in hosts if host.round == awaited[node] and _join(host, group, producers, context.target)),
+            None,
+        )
+        if slot is None:
+            slot = _Slot(group, next(turns), awaited[node])
+        elif any(producer.turn > slot.turn for producer in producers):
+            slot.turn = next(turns)
+        for producer in producers - {slot}:
+            producer.feeds_others = True
+        made_by[node] = slot
+        for x in inputs:
+            read_by[x].append(slot)
+
+    groups = [slot.group for slot in sorted(set(made_by.values()), key=lambda slot: slot.turn)]
+    return _without_unread_stores(groups, roots)
+
+
+def _hoisted(nodes: Sequence[Tensor], roots: Sequence[Tensor], context: Context) -> set[Tensor]:
+    """The fixed nodes on the way to one that is not. They are computed once, and again after a variable changes."""
+    fixed = context.fixed(nodes)
+    hoisted: set[Tensor] = set()
+    for node in reversed(nodes):
+        if node in hoisted or node not in fixed:
+            hoisted.update(x for x in node.inputs if x in fixed)
+    per_call = set(roots)
+    for node in nodes:
+        if any(x in per_call for x in node.inputs):
+            per_call.add(node)
+    hoisted -= per_call
+    # A contraction's two results go together.
+    return hoisted | {node for node in nodes if isinstance(node.op, BiasGradient) and node.inputs[0] in hoisted}
+
+
+def _join(host: _Slot, guest: Group, producers: set[_Slot], target: Target) -> bool:
+    try:
+        if host.feeds_others and any(producer.turn > host.turn for producer in producers):
+            raise Refusal("it also needs the result of a later kernel")
+        if host.group.bias_gradient in set(guest.inputs):
+            raise Refusal("it reads the second result of a contraction")
+        host.group = merge(host.group, guest, target)
+    except Refusal as reason:
+        if host in producers and not host.group.hoisted:
+            guest.refusals.append(f"not fused with {host.group.nodes[-1].op.label}: {reason}")
+        return False
+    return True
+
+
+def _without_unread_stores(groups: Sequence[Group], roots: Sequence[Tensor]) -> list[Group]:
+    wanted, kept = set(roots), []
+    for group in reversed(groups):
+        group.stores = [store for store in group.stores if store.tensor in wanted]
+        if wanted.intersection(group.outputs):
+            wanted.update(group.inputs)
+            kept.append(group)
+    return kept[::-1]

@@ -1,0 +1,179 @@
+"""Whether one group can run inside another's loops, and the group that does both."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Iterable, Iterator
+from dataclasses import replace
+
+from axfuse.graph.index import Index, Var, needed
+from axfuse.graph.primitives.contraction import Contract
+from axfuse.graph.tensor import count
+from axfuse.passes.analysis.inverse import invert, variables
+from axfuse.passes.analysis.loop_nest import LoopNest
+from axfuse.passes.context import BEYOND_CACHE, Target
+from axfuse.passes.fusion.groups import Group
+from axfuse.passes.lowered.attention import Attention
+from axfuse.passes.lowered.exchange import Exchange
+from axfuse.passes.lowered.values import (
+    Read,
+    Store,
+    Total,
+    Value,
+    is_conditional,
+    plain_reads,
+    reads,
+    substitute_stores,
+    transform,
+    walk,
+)
+
+_DEEPEST = 80
+_MOST_NODES = 256
+_MOST_TOTALS = 6
+
+
+class Refusal(Exception):
+    """Why two groups stay apart."""
+
+
+def merge(host: Group, guest: Group, target: Target) -> Group:
+    """`host` with the one store of `guest` added. The caller has ruled out a cycle."""
+    if guest.unrolled:
+        raise Refusal("a Winograd transform reads its operand from memory")
+    if guest.anchor is not None or (host.anchor is not None and not isinstance(host.anchor.op, Contract | Attention)):
+        raise Refusal("a contraction or a scatter reads its operands from memory")
+    if _is_tiled(host) and guest.inner:
+        raise Refusal("a reduction cannot follow the tiles of a contraction")
+    if (host.stencil and guest.inner) or (guest.stencil and not host.stencil):
+        raise Refusal("a sliding window has loops of its own")
+    if host.hoisted != guest.hoisted:
+        raise Refusal("one of them runs only when a variable has changed")
+    if len(host.nodes) + len(guest.nodes) > _MOST_NODES:
+        raise Refusal("the kernel would be too long")
+    most_buffers = min(target.max_arguments // 2 - 1, 48)  # a buffer comes with an offset
+    if len({*host.inputs, *host.outputs, *guest.inputs}) >= most_buffers:
+        raise Refusal("the kernel would have too many arguments")
+    refusal = Refusal("their loops do not visit the shared values one for one")
+    for placed, store in _placements(host, guest):
+        try:
+            stores = [*placed.stores, _connect(placed.stores, store)]
+        except Refusal as reason:
+            refusal = reason
+            continue
+        if stores[-1].value.depth > _DEEPEST or _totals(stores) > _MOST_TOTALS:
+            raise Refusal("the kernel would be too long")
+        if not target.gpu and _scatters(host, store):
+            raise Refusal("its layout would spread each tile of the contraction over many cache lines")
+        if not target.gpu and host.inner and _transposes(placed, store):
+            raise Refusal("its layout runs across the rows of the reduction")
+        return replace(placed, stores=stores, nodes=list(dict.fromkeys([*host.nodes, *guest.nodes])))
+    raise refusal
+
+
+def _is_tiled(group: Group) -> bool:
+    return group.anchor is not None or group.unrolled
+
+
+def _scatters(host: Group, store: Store) -> bool:
+    """Whether an epilogue has a large tensor that is contiguous along neither side of a tile, as a filter may be."""
+    if host.anchor is None or not isinstance(host.anchor.op, Contract):
+        return False
+    nest = LoopNest(host.anchor)
+    sides = [loop for side in (nest.rows, nest.columns) for loop in variables(nest.at(side))[-1:]]
+    accesses: list[Read | Store] = [store, *reads([store.value])]
+    large = [each for each in accesses if count(each.tensor) >= max(count(host.anchor), BEYOND_CACHE)]
+    return not _innermost(host.stores[0]).isdisjoint(sides) and any(_innermost(x).isdisjoint(sides) for x in large)
+
+
+def _transposes(host: Group, store: Store) -> bool:
+    """Whether `store` is large, and is contiguous along no loop that the host's large operands are."""
+    large = [read for read in plain_reads(host.values) if count(read.tensor) >= BEYOND_CACHE]
+    across = all(_innermost(read).isdisjoint(_innermost(store)) for read in large)
+    return bool(large) and across and count(store.tensor) >= BEYOND_CACHE
+
+
+def _innermost(access: Read | Store) -> frozenset[Var]:
+    return next((form.variables for form in reversed(access.index) if form.terms), frozenset())
+
+
+def _totals(stores: Iterable[Store]) -> int:
+    return sum(isinstance(value, Total) for value in walk(store.value for store in stores))
+
+
+def _placements(host: Group, guest: Group) -> Iterator[tuple[Group, Store]]:
+    """Ways to put both on one set of loops, under which every element of the guest is visited once."""
+    host_loops, guest_loops = (*host.outer, *host.inner), (*guest.outer, *guest.inner)
+    if set(host_loops) == set(guest_loops) and not _is_tiled(host):
+        if not guest.inner or host.inner == guest.inner:
+            yield host, guest.stores[0]
+        elif not host.inner:
+            yield replace(host, outer=guest.outer, inner=guest.inner), guest.stores[0]
+
+    written = {store.tensor: store for store in host.stores}
+    shared = {} if _is_tiled(host) else {read.tensor: read for read in plain_reads(host.values)}
+    for read in sorted(plain_reads(guest.values), key=lambda read: (read.tensor not in written, -count(read.tensor))):
+        pivot = written.get(read.tensor) or shared.get(read.tensor)
+        if pivot is None:
+            continue
+        if guest.inner and not host.inner:
+            solution = _one_for_one(host_loops, pivot.index, guest_loops, read.index)
+            if solution is not None:
+                stores = substitute_stores(host.stores, solution)
+                yield replace(host, outer=guest.outer, inner=guest.inner, stores=stores), guest.stores[0]
+        elif _is_tiled(host) and isinstance(pivot, Store):
+            yield from ((host, store) for store in _as_epilogue(guest, read, pivot))
+        else:
+            levels = [host_loops] if guest.inner else [host_loops, host.outer]
+            for solution in (_one_for_one(guest_loops, read.index, level, pivot.index) for level in levels):
+                if solution is not None and (not guest.inner or _keeps_levels(solution, guest, host)):
+                    yield host, substitute_stores(guest.stores, solution)[0]
+
+
+def _one_for_one(
+    loops: tuple[Var, ...], index: tuple[Index, ...], other_loops: tuple[Var, ...], other_index: tuple[Index, ...]
+) -> dict[Index, Index] | None:
+    """`loops` as forms over `other_loops`, if both indices visit the same elements, each once."""
+    if math.prod(loop.size for loop in loops) != math.prod(loop.size for loop in other_loops):
+        return None
+    if any(not form.variables.issubset(other_loops) for form in other_index):
+        return None
+    inverse = invert(loops, index, other_index)
+    if inverse.free or inverse.guards or invert(other_loops, other_index, index).free:
+        return None
+    return inverse.solution
+
+
+def _keeps_levels(solution: dict[Index, Index], guest: Group, host: Group) -> bool:
+    levels = ((guest.outer, host.outer), (guest.inner, host.inner))
+    return all(solution[loop].variables.issubset(theirs) for own, theirs in levels for loop in own)
+
+
+def _as_epilogue(guest: Group, read: Read, pivot: Store) -> Iterator[Store]:
+    """An epilogue may skip some of the contraction's elements, as long as whole vectors go together."""
+    inverse = invert(guest.outer, read.index, pivot.index)
+    innermost = _innermost(pivot)
+    if not inverse.free and all(guard.position.variables.isdisjoint(innermost) for guard in inverse.guards):
+        (store,) = substitute_stores(guest.stores, inverse.solution)
+        guards = needed([*pivot.guards, *inverse.guards])
+        yield replace(store, guards=guards)
+
+
+def _connect(stores: list[Store], store: Store) -> Store:
+    """`store` with its reads of the host's results replaced by their values."""
+    written = {each.tensor: each for each in stores}
+    conditional = reads(value for value in walk([store.value]) if is_conditional(value))
+    if any(read.tensor in written for read in conditional):
+        raise Refusal("it reads the result through padding, a concatenation or a lookup")
+
+    def connected(value: Value) -> Value:
+        if not isinstance(value, Read) or value.tensor not in written:
+            return value
+        source = written[value.tensor]
+        if isinstance(value.tensor.op, Exchange):
+            raise Refusal("the result is first exchanged with other devices")
+        if value.index != source.index or not set(source.guards) <= set(store.guards):
+            raise Refusal("it needs elements of the result that another work-item computes")
+        return source.value
+
+    return replace(store, value=transform([store.value], connected)[0])

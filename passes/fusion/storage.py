@@ -1,0 +1,132 @@
+"""Which nodes get a loop of their own, and which are computed again wherever they are read."""
+
+from __future__ import annotations
+
+from collections import defaultdict
+from collections.abc import Sequence
+from typing import NamedTuple
+
+from axfuse.graph.primitives.contraction import BiasGradient, Contract
+from axfuse.graph.primitives.indexing import Gather, Scatter
+from axfuse.graph.primitives.leaves import Leaf
+from axfuse.graph.primitives.reductions import Reduce
+from axfuse.graph.primitives.scalar import Map
+from axfuse.graph.primitives.views import View
+from axfuse.graph.tensor import Tensor, count
+from axfuse.passes.analysis.access import Contiguous, access
+from axfuse.passes.lowered.attention import Attention
+from axfuse.passes.lowered.exchange import Exchange
+from axfuse.passes.lowered.transform import Transform
+
+_MOST_OPS = 48
+_MOST_BUFFERS = 24
+_SPARE_WORK = 40  # additions that cost less than one element's trip to memory and back
+
+
+class _Expression(NamedTuple):
+    """What computing a node on the spot takes."""
+
+    ops: int
+    work: int
+    buffers: frozenset[Tensor]
+    nodes: frozenset[Tensor] = frozenset()
+
+
+def stored_nodes(nodes: Sequence[Tensor], roots: Sequence[Tensor], hoisted: set[Tensor], fuse: bool) -> set[Tensor]:
+    """The nodes that are not inlined. Fusion may still keep them out of memory."""
+    stored = {
+        node
+        for node in nodes
+        if isinstance(node.op, Leaf | Reduce | Contract | Attention | BiasGradient | Scatter | Contiguous | Exchange)
+    }
+    stored.update(roots)
+    for node in nodes:
+        if isinstance(node.op, Contract):
+            stored.update(access(operand).base for operand in node.inputs[:2])
+        elif isinstance(node.op, Attention):
+            stored.update(access(operand).base for operand in node.inputs[:3])
+        elif isinstance(node.op, Transform):
+            # Two mixes in a row are one transform. It reads each element many times, so its operand is stored.
+            if isinstance(node.inputs[0].op, Transform):
+                stored.add(node)
+            else:
+                stored.add(access(node.inputs[0]).base)
+        elif not fuse and node.inputs and not isinstance(node.op, View):
+            stored.add(node)
+    evaluations = _evaluations(nodes, stored)
+    leaves_hoisted = {_beneath_views(x, stored) for node in nodes if node not in hoisted for x in node.inputs} & hoisted
+
+    read_by: dict[Tensor, set[Tensor]] = defaultdict(set)
+    for node in nodes:
+        for source in node.inputs if node in stored or not isinstance(node.op, View) else ():
+            read_by[_beneath_views(source, stored)].add(node)
+    inlined: dict[Tensor, _Expression] = {}
+
+    def as_operand(node: Tensor) -> _Expression:
+        base = _beneath_views(node, stored)
+        return _Expression(0, 0, frozenset([base])) if base in stored else inlined[base]
+
+    for node in nodes:
+        if isinstance(node.op, View):
+            continue
+        while _too_large(expression := _combine(node, [as_operand(x) for x in dict.fromkeys(node.inputs)])):
+            largest = max(node.inputs, key=lambda x: as_operand(x).ops + 2 * len(as_operand(x).buffers))
+            stored.add(_beneath_views(largest, stored))
+        inlined[node] = expression
+        if (
+            expression.buffers
+            and not isinstance(node.op, Transform)
+            and (node in leaves_hoisted or _worth_storing(node, expression, evaluations[node], read_by))
+        ):
+            stored.add(node)
+    return stored
+
+
+def _beneath_views(node: Tensor, stored: set[Tensor]) -> Tensor:
+    while isinstance(node.op, View) and node not in stored:
+        (node,) = node.inputs
+    return node
+
+
+def _evaluations(nodes: Sequence[Tensor], stored: set[Tensor]) -> dict[Tensor, float]:
+    """How often each element of a node is asked for."""
+    times: dict[Tensor, float] = defaultdict(float)
+    for node in reversed(nodes):
+        if isinstance(node.op, BiasGradient):
+            continue
+        for source in dict.fromkeys(node.inputs):
+            share = count(node) / max(count(source), 1) if isinstance(node.op, View | Gather) else 1
+            times[source] += share * (times[node] if isinstance(node.op, View) and node not in stored else 1)
+    return times
+
+
+def _combine(node: Tensor, operands: Sequence[_Expression]) -> _Expression:
+    work = node.op.scalar.cost if isinstance(node.op, Map) else int(bool(node.inputs))
+    return _Expression(
+        bool(node.inputs) + sum(operand.ops for operand in operands),
+        work + sum(operand.work for operand in operands),
+        frozenset().union(*(operand.buffers for operand in operands)),
+        frozenset([node]).union(*(operand.nodes for operand in operands)),
+    )
+
+
+def _too_large(expression: _Expression) -> bool:
+    return expression.ops > _MOST_OPS or len(expression.buffers) > _MOST_BUFFERS
+
+
+def _worth_storing(node: Tensor, expression: _Expression, times: float, read_by: dict[Tensor, set[Tensor]]) -> bool:
+    if times <= 1.001:
+        return False
+    large = [buffer for buffer in expression.buffers if 4 * count(buffer) > count(node)]
+    if len(large) == 1 and node.dtype.itemsize > large[0].dtype.itemsize and expression.work <= 2:
+        return False  # a mere widening: storing it would only double the bytes
+    # Storing this node in place of a result that nothing else reads is free.
+    results = [
+        x
+        for x in large
+        if isinstance(x.op, Contract | Attention | Reduce | Transform) and read_by[x] <= expression.nodes
+    ]
+    if results and all(read_by[step] <= expression.nodes for step in expression.nodes - {node}):
+        return True
+    bytes_read = sum(buffer.dtype.itemsize * min(count(buffer) / count(node), 1) for buffer in large)
+    return bytes_read > node.dtype.itemsize or expression.work * (times - 1) > _SPARE_WORK or expression.work >= 16

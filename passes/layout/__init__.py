@@ -1,0 +1,1 @@
+"""The order in which each value lies in memory, and the copies that this takes."""

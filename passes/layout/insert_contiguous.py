@@ -1,0 +1,194 @@
+"""Lay every value out as `Layouts` chose, and copy only where a contraction needs an order that cannot be had.
+
+Afterwards each node's axes are in memory order, so that every buffer is simply row-major.
+"""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Hashable
+from dataclasses import replace
+
+from axfuse.graph.axes import Axes
+from axfuse.graph.index import Guard, Index, Var, assign, ceil_div, counter, counters, flatten, unflatten
+from axfuse.graph.primitives.contraction import BiasGradient, Contract
+from axfuse.graph.primitives.joining import Concat
+from axfuse.graph.primitives.reductions import Reduce
+from axfuse.graph.primitives.scalar import Map
+from axfuse.graph.primitives.views import View
+from axfuse.graph.tensor import Tensor, count, sizes
+from axfuse.graph.walk import in_order, rewrite
+from axfuse.passes.analysis.access import Access, Contiguous, access, contiguous, own_loops, permute, reindex
+from axfuse.passes.analysis.inverse import variables
+from axfuse.passes.analysis.loop_nest import LoopNest, renumber, swap_operands
+from axfuse.passes.context import Context
+from axfuse.passes.layout.layouts import WORTH_A_COPY, Layouts, Order, spacing
+from axfuse.passes.lowered.transform import Transform
+from axfuse.passes.rewrites.sparse_updates import ScatterInPlace
+from axfuse.passes.tiling.choice import CpuTile, TensorTile, Tile, choose_tile
+
+
+def insert_contiguous(roots: list[Tensor], context: Context) -> tuple[list[Tensor], int]:
+    arranger = _Arranger(roots, context)
+    return rewrite(roots, arranger.rule)[0], len(arranger.copies)
+
+
+class _Arranger:
+    def __init__(self, roots: list[Tensor], context: Context) -> None:
+        nodes = in_order(roots)
+        self.context, self.fixed = context, context.fixed(nodes)
+        self.layouts = Layouts(nodes, roots, context)
+        self._stored_first = {x for node in nodes if isinstance(node.op, ScatterInPlace) for x in node.inputs}
+        self.copies: dict[Hashable, Tensor] = {}
+        self.rebuilt: dict[Tensor, Tensor] = {}
+
+    def rule(self, node: Tensor, original: Tensor) -> Tensor:
+        self.rebuilt[original] = self._arranged(node, original)
+        return self.rebuilt[original]
+
+    def _arranged(self, node: Tensor, original: Tensor) -> Tensor:
+        op, order = node.op, self.layouts.orders[original]
+        if isinstance(op, BiasGradient):
+            return self._bias_gradient(node, original)
+        if isinstance(op, Contiguous):
+            ordered = permute(node.inputs[0], range(len(order)))
+            return (
+                self._copy(ordered, op.purpose)
+                if isinstance(ordered.op, View) or original in self._stored_first
+                else ordered
+            )
+        if isinstance(op, Contract):
+            stored = self._contraction(original, node.inputs[2:], order)
+        elif isinstance(op, Reduce):
+            stored = _ordered_reduce(node, op, order, self.layouts.operand_orders[original])
+        elif isinstance(op, Map | Concat):
+            op = replace(op, axis=order.index(op.axis)) if isinstance(op, Concat) else op
+            operands = [self._streaming(permute(x, order)) for x in node.inputs]
+            stored = Tensor(op, operands, _taken(node.axes, order), node.dtype)
+        else:
+            return node
+        return permute(stored, _undo(order))
+
+    def _contraction(self, original: Tensor, bias: tuple[Tensor, ...], order: Order) -> Tensor:
+        roles = self.layouts.roles[original]
+        nest = LoopNest(swap_operands(original) if roles.swap else original)
+        tile = choose_tile(nest, self.context)
+        left, right = nest.operand(0), nest.operand(1)
+        moved = [replace(read, base=self.rebuilt[read.base]) for read in (left, right)]
+        if roles.padded or roles.left != self.layouts.orders[left.base]:
+            moved[0] = self._reordered(moved[0], roles.left, roles.padded)
+        loops = [*order, *roles.summed]
+        if packed := self._should_pack(original, nest, right, tile):
+            moved[1] = self._packed(moved[1], nest, loops, tile)
+        operands = [read.as_node(nest.at(own)) for read, own in zip(moved, (nest.op.left, nest.op.right))]
+        op = replace(renumber(nest.op, loops), tile=tile, packed=packed, signature=nest.signature)
+        return Tensor(op, [*operands, *(permute(x, order) for x in bias)], _taken(original.axes, order), original.dtype)
+
+    def _bias_gradient(self, node: Tensor, original: Tensor) -> Tensor:
+        before, contraction = LoopNest(original.inputs[0]), access(node.inputs[0]).base
+        kept = sorted(loop for loop in before.op.right if loop < before.rank)
+        order = tuple(kept.index(loop) for loop in self.layouts.orders[before.node] if loop in kept)
+        stored = Tensor(node.op, [contraction, contraction.inputs[1]], _taken(node.axes, order), node.dtype)
+        return permute(stored, _undo(order))
+
+    def _copy(self, x: Tensor, purpose: str = "") -> Tensor:
+        read = access(x)
+        key = (read.base, read.index, read.guards, sizes(x), purpose)
+        return self.copies.setdefault(key, contiguous(x, purpose))
+
+    def _streaming(self, x: Tensor) -> Tensor:
+        """`x`, from a reordered copy if it repeats a small value against the grain.
+
+        A depthwise filter does, and so does a flattened image that meets a matrix. On a CPU, a value that repeats
+        only along a short last axis, as a group's mean does, is spread over it, so that vectors can span the groups.
+        """
+        read = access(x)
+        if count(x) < max(32 * count(read.base), WORTH_A_COPY // 64) or read.guards:
+            return x
+        loops = variables(own_loops(x))
+        used = [loop for loop in loops if loop in read.variables]
+        offset = flatten(read.index, sizes(read.base))
+        against = loops[-1] in used and _first_step(offset, loops[-1]) > 1
+        copied = math.prod(loop.size for loop in used)
+        short = loops[-1].size < 64 and loops[-1].size % 16 and not self.context.target.gpu
+        if short and tuple(used[-1:]) == loops[-2:-1] and 32 * copied * loops[-1].size <= count(x):
+            used.append(loops[-1])
+        elif not against or copied > count(read.base):
+            return x
+        return Access(self._copy(read.as_node(used)), tuple(used)).as_node(own_loops(x), x.axes)
+
+    def _reordered(self, read: Access, order: Order, padded: bool) -> Access:
+        """`read` from a copy of its base in `order`. With `padded`, the copy also covers what lay out of bounds."""
+        base = read.base
+        starts = [int(min(form.low, 0)) * padded for form in read.index]
+        stops = [int(max(form.high + 1, n)) if padded else n for form, n in zip(read.index, sizes(base))]
+        lengths = {axis.name: stop - start for axis, start, stop in zip(base.axes, starts, stops)}
+        axes = _taken(base.axes.resized(lengths), order)
+        at = counters(axes.extents)
+        copy = self._copy(reindex(base, axes, [at[order.index(axis)] + starts[axis] for axis in range(len(order))]))
+        bounds = set(map(Guard, read.index, sizes(base))) if padded else set()
+        guards = tuple(guard for guard in read.guards if guard not in bounds)
+        return Access(copy, tuple(read.index[axis] - starts[axis] for axis in order), guards)
+
+    def _should_pack(self, original: Tensor, nest: LoopNest, right: Access, tile: Tile) -> bool:
+        """Fixed weights are packed, once. Others are if many tiles would each gather them from a poor order."""
+        if nest.op.sums_right or count(nest.node.inputs[1]) > 4 * count(right.base):
+            return False
+        if right.base in self.fixed and original not in self.fixed:
+            return True
+        if isinstance(tile, CpuTile) and isinstance(right.base.op, Transform) and not nest.op.filter_gradient:
+            return nest.size(nest.columns) % tile.columns == 0  # the transform then writes the panels itself
+        offset, rows = self.layouts.offset(right), nest.size(nest.rows)
+        along = nest.columns if isinstance(tile, CpuTile) else [*nest.columns, self.layouts.roles[original].summed[-1]]
+        if isinstance(tile, TensorTile) and right.base.dtype.itemsize == 4:
+            along = along[-1:]  # TF32 operands lie along the sum
+        if any(spacing(offset, nest.loops[loop]) == 1 and nest.lengths[loop] >= 4 for loop in along):
+            return False
+        reread = rows > 2 * (tile.block_rows if isinstance(tile, CpuTile) else tile.rows)
+        return reread and not nest.op.filter_gradient and math.prod(nest.lengths) >= WORTH_A_COPY
+
+    def _packed(self, read: Access, nest: LoopNest, order: list[int], tile: Tile) -> Access:
+        """`read` from a copy in the order in which the kernel wants it, with zeros up to a whole vector.
+
+        That is a panel of columns at a time, or for tensor cores each column's terms together.
+        """
+        kinds = (nest.batch, nest.columns, nest.summed)
+        batch, columns, summed = (nest.at(loop for loop in order if loop in kind) for kind in kinds)
+        by_terms = isinstance(tile, TensorTile)
+        joined, width = (variables(summed), 8) if by_terms else (variables(columns), tile.columns)
+        lengths = [loop.size for loop in joined]
+        steps, flat = ceil_div(math.prod(lengths), width), flatten(joined, lengths)
+        if by_terms:
+            position = counter("term", steps * width)
+            loops, index = [*batch, *columns, position], (*batch, *columns, flat)
+        else:
+            panel, lane = counter("panel", steps), counter("lane", width)
+            position = panel * width + lane
+            loops, index = [*batch, panel, *summed, lane], (*batch, flat // width, *summed, flat % width)
+        source = read.substitute(assign(joined, unflatten(position, lengths)))
+        source = replace(source, guards=(*source.guards, Guard(position, math.prod(lengths))))
+        # Masks that hold for every column stay visible, so that the kernel can skip those terms.
+        guards = tuple(guard for guard in read.guards if guard.position.variables.isdisjoint(columns))
+        return Access(self._copy(source.as_node(loops)), index, guards)
+
+
+def _ordered_reduce(node: Tensor, op: Reduce, order: Order, operand_order: Order) -> Tensor:
+    kept = [axis for axis in range(len(operand_order)) if axis not in op.over]
+    in_result_order = (kept[axis] for axis in order)
+    operand_order = tuple(axis if axis in op.over else next(in_result_order) for axis in operand_order)
+    over = tuple(place for place, axis in enumerate(operand_order) if axis in op.over)
+    operand = permute(node.inputs[0], operand_order)
+    return Tensor(replace(op, over=over), [operand], _taken(node.axes, order), node.dtype)
+
+
+def _first_step(offset: Index, loop: Var) -> int:
+    start: dict[Index, int] = dict.fromkeys(offset.variables, 0)
+    return abs(offset.substitute({**start, loop: 1}).constant - offset.substitute(start).constant)
+
+
+def _taken(axes: Axes, order: Order) -> Axes:
+    return Axes(axes[axis] for axis in order)
+
+
+def _undo(order: Order) -> Order:
+    return tuple(order.index(axis) for axis in range(len(order)))

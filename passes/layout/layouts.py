@@ -1,0 +1,170 @@
+"""Choosing the order in which each value's axes lie in memory."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass
+from typing import TypeAlias
+
+from axfuse.graph.index import Index, Var, flatten
+from axfuse.graph.primitives.contraction import Contract
+from axfuse.graph.primitives.joining import Concat
+from axfuse.graph.primitives.leaves import Fill, Iota
+from axfuse.graph.primitives.reductions import Reduce
+from axfuse.graph.primitives.scalar import Map
+from axfuse.graph.primitives.views import View
+from axfuse.graph.tensor import Tensor, count, sizes
+from axfuse.passes.analysis.access import Access, Contiguous, access, own_loops
+from axfuse.passes.analysis.inverse import variables
+from axfuse.passes.analysis.loop_nest import LoopNest
+from axfuse.passes.context import Context
+from axfuse.passes.lowered.transform import Transform
+
+Order: TypeAlias = tuple[int, ...]  # axes, outermost first
+
+# Below this many multiply-adds, a copy costs more to build and launch than a poor order does.
+WORTH_A_COPY = 2**23
+
+
+@dataclass(frozen=True)
+class Roles:
+    """What one contraction asks for."""
+
+    swap: bool  # the operands change sides
+    summed: Order  # its summed loops
+    left: Order  # the axes of the left operand's buffer
+    padded: bool  # that buffer holds its own padding
+
+
+def spacing(offset: Index, loop: Index) -> float:
+    """About how far apart the elements lie that `loop` visits; infinite if it visits only one."""
+    return min((abs(c) for atom, c in offset.terms if loop in atom.variables), default=math.inf)
+
+
+class Layouts:
+    """Orders flow forward: a result follows its largest operand, and a contraction puts its columns innermost."""
+
+    def __init__(self, nodes: Iterable[Tensor], roots: Iterable[Tensor], context: Context) -> None:
+        self.context = context
+        self.orders: dict[Tensor, Order] = {}
+        self.operand_orders: dict[Tensor, Order] = {}  # of reductions
+        self.roles: dict[Tensor, Roles] = {}
+        self._pinned: set[Tensor] = set()  # values whose order a contraction counts on
+        self._from_contraction: set[Tensor] = set()
+        self._roots = set(roots)
+        for node in nodes:
+            self.orders[node] = self._order(node)
+
+    def offset(self, read: Access, order: Order | None = None) -> Index:
+        order = self.orders[read.base] if order is None else order
+        return flatten([read.index[axis] for axis in order], [sizes(read.base)[axis] for axis in order])
+
+    def _order(self, node: Tensor) -> Order:
+        op, natural = node.op, tuple(range(len(node.axes)))
+        if isinstance(op, Contract):
+            self._from_contraction.add(node)
+            return self._contraction(LoopNest(node))
+        if isinstance(op, Reduce):
+            order = self.operand_orders[node] = self._follow(node, node.inputs)
+            kept = [axis for axis in range(len(order)) if axis not in op.over]
+            return tuple(kept.index(axis) for axis in order if axis in kept)
+        if isinstance(op, Transform):
+            self._from_contraction.add(node)
+        return self._follow(node, node.inputs) if isinstance(op, Map | Concat) else natural
+
+    def _follow(self, node: Tensor, operands: Sequence[Tensor]) -> Order:
+        """The order of the operand that matters most. Axes that it repeats along go by the next."""
+        reads = [(access(x, through=lambda each: isinstance(each.op, View)), x) for x in operands]
+        reads = [(read, x) for read, x in reads if not isinstance(read.base.op, Fill | Iota)]
+        reads.sort(
+            key=lambda pair: (-min(count(pair[0].base), count(pair[1])), pair[0].base not in self._from_contraction)
+        )
+        if reads and reads[0][0].base in self._from_contraction:
+            self._from_contraction.add(node)
+        offsets = [(self.offset(read), own_loops(x)) for read, x in reads]
+        axes = range(len(operands[0].axes))
+        return tuple(sorted(axes, key=lambda axis: [-spacing(offset, loops[axis]) for offset, loops in offsets]))
+
+    def _contraction(self, nest: LoopNest) -> Order:
+        swap = self._should_swap(nest)
+        rows, columns = (nest.columns, nest.rows) if swap else (nest.rows, nest.columns)
+        left, right = nest.operand(swap), nest.operand(not swap)
+        order = self._left_order(nest, left, rows)
+        offset, right_offset = self.offset(left, order), self.offset(right)
+
+        def by_spacing(loops: Iterable[int], offset: Index) -> Order:
+            return tuple(sorted(loops, key=lambda loop: -spacing(offset, nest.loops[loop])))
+
+        summed = by_spacing(nest.summed, offset)
+        self.roles[nest.node] = Roles(swap, summed, order, self._wants_padding(nest, left, rows, summed[-1]))
+        # A phase hardly moves in the operand, but belongs just inside the loop whose steps it subdivides.
+        outer = list(by_spacing([loop for loop in (*nest.batch, *rows) if not _is_phase(nest, left, loop)], offset))
+        for phase in (loop for loop in nest.batch if _is_phase(nest, left, loop)):
+            outer.insert(outer.index(phase - 1) + 1 if phase - 1 in outer else 0, phase)
+        return (*outer, *by_spacing(columns, right_offset))
+
+    def _should_swap(self, nest: LoopNest) -> bool:
+        """The weights give the columns, except that a CPU runs its vectors along data that lies that way already."""
+        if nest.op.sums_right or nest.op.filter_gradient or self.context.target.gpu:
+            return nest.op.weight == 0
+        data = nest.operand(1 - nest.op.weight)
+        innermost = _innermost(data, self.orders[data.base])
+        own = nest.at(nest.rows if nest.op.weight else nest.columns)
+        lies_along = isinstance(innermost, Var) and innermost in own and innermost.size % 16 == 0
+        return (lies_along and not self._is_free(data.base)) == bool(nest.op.weight)
+
+    def _left_order(self, nest: LoopNest, left: Access, rows: Sequence[int]) -> Order:
+        """Channels innermost. An order that is not free to choose changes only where that repays the copy."""
+        order, free = self.orders[left.base], self._is_free(left.base)
+        self._pinned.add(left.base)
+        if self._repays_transposing(nest, left, rows):
+            return tuple(sorted(order, key=lambda axis: left.index[axis] in nest.at(nest.summed)))
+        channels = nest.at(rows if nest.op.filter_gradient else nest.summed)
+        plain = [axis for axis in order if left.index[axis] in channels and left.index[axis].terms]
+        innermost = _innermost(left, order)
+        if not plain or innermost in channels or isinstance(left.base.op, Contiguous):
+            return order
+        channel = max(reversed(plain), key=lambda axis: sizes(left.base)[axis])
+        wanted = (*(axis for axis in order if axis != channel), channel)
+        serves = isinstance(innermost, Var) and innermost.size >= 8
+        if free and (not serves or left.guards):
+            self.orders[left.base] = wanted
+        elif serves or not self._is_worth_a_copy(nest, rows):
+            return order
+        return wanted
+
+    def _repays_transposing(self, nest: LoopNest, left: Access, rows: Sequence[int]) -> bool:
+        """A CPU packs rows that lie side by side again for each block of columns. With many, one copy is cheaper."""
+        reads = [nest.operand(position) for position in (0, 1)]
+        plain = all(not read.guards and set(read.index) <= set(nest.loops) for read in reads)
+        across = _innermost(left, self.orders[left.base]) in variables(nest.at(rows))
+        columns = nest.size(nest.rows) * nest.size(nest.columns) // nest.size(rows)
+        large = columns >= 1000 and nest.size(nest.summed) >= 128 and nest.size(rows) >= 128
+        return plain and across and large and not self.context.target.gpu
+
+    def _is_worth_a_copy(self, nest: LoopNest, rows: Sequence[int]) -> bool:
+        """A CPU finds each element of the left operand once for a whole tile, so few columns save it nothing."""
+        left_reads = nest.size([*nest.batch, *rows, *nest.summed])
+        return max(math.prod(nest.lengths), 0 if self.context.target.gpu else 64 * left_reads) >= WORTH_A_COPY
+
+    def _is_free(self, node: Tensor) -> bool:
+        computed = isinstance(node.op, Map | Reduce | Contract | Concat)
+        return computed and node not in self._pinned and node not in self._roots
+
+    def _wants_padding(self, nest: LoopNest, left: Access, rows: Sequence[int], innermost: int) -> bool:
+        """A CPU tests masks outside its innermost loop, so that loop must be long and free of them."""
+        bounds = [guard for guard in left.guards if guard.position in left.index]
+        if self.context.target.gpu or not bounds or not self._is_worth_a_copy(nest, rows):
+            return False
+        grown = math.prod(max(form.high + 1, n) - min(form.low, 0) for form, n in zip(left.index, sizes(left.base)))
+        masked = any(nest.loops[innermost] in guard.position.variables for guard in bounds)
+        return (masked or nest.lengths[innermost] < 16) and grown <= 4 * count(left.base)
+
+
+def _innermost(read: Access, order: Order) -> Index | None:
+    return next((read.index[axis] for axis in reversed(order) if sizes(read.base)[axis] > 1), None)
+
+
+def _is_phase(nest: LoopNest, left: Access, loop: int) -> bool:
+    return loop in nest.batch and not any(form.stride(nest.loops[loop]) for form in left.index)

@@ -1,0 +1,1 @@
+"""The ops and values that only passes make."""

@@ -1,0 +1,203 @@
+"""What a kernel computes for one position of its loops, as a small expression graph.
+
+Its depth is bounded by the rules that form kernels, so walks over it may recurse.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterable
+from dataclasses import dataclass, field, replace
+from operator import attrgetter
+from typing import Self
+
+from axfuse.graph.dtypes import DType, Scalar, is_float
+from axfuse.graph.index import Guard, Index, Substitution, Var, needed
+from axfuse.graph.primitives import scalar
+from axfuse.graph.primitives.reductions import Reduce
+from axfuse.graph.primitives.scalar import ScalarOp
+from axfuse.graph.tensor import Tensor
+from axfuse.graph.walk import post_order
+
+
+@dataclass(frozen=True, eq=False)
+class Value:
+    dtype: DType
+    operands: tuple[Value, ...]
+    depth: int = field(init=False, repr=False)
+
+    def __post_init__(self) -> None:
+        object.__setattr__(self, "depth", 1 + max((operand.depth for operand in self.operands), default=0))
+
+    @property
+    def forms(self) -> tuple[Index, ...]:
+        """The indices that this value itself holds."""
+        return ()
+
+    def substitute(self, values: Substitution) -> Self:
+        return self
+
+
+@dataclass(frozen=True, eq=False)
+class Literal(Value):
+    number: Scalar
+
+
+@dataclass(frozen=True, eq=False)
+class Position(Value):
+    """An index as a number."""
+
+    form: Index
+
+    @property
+    def forms(self) -> tuple[Index, ...]:
+        return (self.form,)
+
+    def substitute(self, values: Substitution) -> Self:
+        return replace(self, form=self.form.substitute(values))
+
+
+@dataclass(frozen=True, eq=False)
+class Read(Value):
+    """An element of a stored tensor. The code generator flattens `index` to one offset."""
+
+    tensor: Tensor
+    index: tuple[Index, ...]
+
+    @property
+    def forms(self) -> tuple[Index, ...]:
+        return self.index
+
+    def substitute(self, values: Substitution) -> Self:
+        return replace(self, index=tuple(form.substitute(values) for form in self.index))
+
+
+@dataclass(frozen=True, eq=False)
+class Apply(Value):
+    op: ScalarOp
+
+
+@dataclass(frozen=True, eq=False)
+class Choose(Value):
+    """The first operand where the guards hold, else the second. Only the chosen one is evaluated."""
+
+    guards: tuple[Guard, ...]
+
+    @property
+    def forms(self) -> tuple[Index, ...]:
+        return tuple(guard.position for guard in self.guards)
+
+    def substitute(self, values: Substitution) -> Self:
+        return replace(self, guards=needed(guard.substitute(values) for guard in self.guards))
+
+
+@dataclass(frozen=True, eq=False)
+class Blend(Choose):
+    """A choice whose operands may both be evaluated anywhere, except that a read is made only where the guards hold."""
+
+
+@dataclass(frozen=True, eq=False)
+class Cases(Value):
+    """The operand at the position `which`. Kernels unroll the loops that it depends on."""
+
+    which: Index
+
+    @property
+    def forms(self) -> tuple[Index, ...]:
+        return (self.which,)
+
+    def substitute(self, values: Substitution) -> Self:
+        return replace(self, which=self.which.substitute(values))
+
+
+@dataclass(frozen=True, eq=False)
+class Lookup(Value):
+    """The second operand, with `row` set to the first. A row out of range is a fault of `node`, and gives zero."""
+
+    row: Var
+    node: Tensor
+
+
+@dataclass(frozen=True, eq=False)
+class Total(Value):
+    """Its operand, combined over the kernel's inner loops."""
+
+    op: Reduce
+
+    @property
+    def sums_products(self) -> bool:
+        """Whether each step can be one multiply-add."""
+        (term,) = self.operands
+        product = isinstance(term, Apply) and term.op is scalar.MULTIPLY
+        return product and self.op.combine is scalar.ADD and is_float(self.dtype) and self.dtype.itemsize >= 4
+
+
+@dataclass(frozen=True, eq=False)
+class Product(Value):
+    """The sum that a contraction's tiles have built."""
+
+
+@dataclass(frozen=True, eq=False)
+class Store:
+    """`tensor[index] = value` where the guards hold."""
+
+    tensor: Tensor
+    index: tuple[Index, ...]
+    value: Value
+    guards: tuple[Guard, ...] = ()
+
+    @property
+    def forms(self) -> tuple[Index, ...]:
+        return (*self.index, *(guard.position for guard in self.guards))
+
+
+def choose(guards: Iterable[Guard], inside: Value, outside: Value) -> Value:
+    guards = needed(guards)
+    if any(guard.never for guard in guards):
+        return outside
+    return Choose(inside.dtype, (inside, outside), guards) if guards else inside
+
+
+def walk(values: Iterable[Value], enter: Callable[[Value], bool] | None = None) -> list[Value]:
+    """Each value once, after the operands of those that `enter` accepts."""
+    return post_order(values, attrgetter("operands") if enter is None else lambda x: x.operands if enter(x) else ())
+
+
+def plain_reads(values: Iterable[Value]) -> list[Read]:
+    """The reads that lie outside every branch."""
+    return [value for value in walk(values, lambda value: not is_conditional(value)) if isinstance(value, Read)]
+
+
+def reads(values: Iterable[Value]) -> list[Read]:
+    return [value for value in walk(values) if isinstance(value, Read)]
+
+
+def is_conditional(value: Value) -> bool:
+    return isinstance(value, Choose | Lookup)
+
+
+def transform(values: Iterable[Value], change: Callable[[Value], Value]) -> list[Value]:
+    """Rebuild from the leaves up, keeping shared values shared."""
+    values = list(values)
+    rebuilt: dict[Value, Value] = {}
+    for value in walk(values):
+        operands = tuple(rebuilt[operand] for operand in value.operands)
+        rebuilt[value] = change(value if operands == value.operands else replace(value, operands=operands))
+    return [rebuilt[value] for value in values]
+
+
+def substituted(values: Iterable[Value], loops: Substitution) -> list[Value]:
+    return transform(values, lambda value: value.substitute(loops))
+
+
+def substitute_stores(stores: Iterable[Store], values: Substitution) -> list[Store]:
+    stores = list(stores)
+    moved = substituted((store.value for store in stores), values)
+    return [
+        Store(
+            store.tensor,
+            tuple(form.substitute(values) for form in store.index),
+            value,
+            needed(guard.substitute(values) for guard in store.guards),
+        )
+        for store, value in zip(stores, moved)
+    ]

@@ -1,0 +1,1 @@
+"""Graph-to-graph rewrites, one to a file."""

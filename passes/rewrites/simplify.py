@@ -1,0 +1,152 @@
+"""Compose views, fold constants, merge equal nodes and drop dead ones. Every rule keeps every bit of the result."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Hashable
+from dataclasses import replace
+
+import numpy as np
+
+from axfuse.graph.axes import Axes
+from axfuse.graph.dtypes import FLOAT32, FLOAT64, HALVES, Scalar, as_scalar, carried, is_float
+from axfuse.graph.index import Guard, Var, as_index, assign, counters, needed
+from axfuse.graph.primitives import scalar
+from axfuse.graph.primitives.contraction import Contract
+from axfuse.graph.primitives.joining import Concat
+from axfuse.graph.primitives.leaves import Fill, Iota, Leaf, coefficient, full
+from axfuse.graph.primitives.reductions import Reduce
+from axfuse.graph.primitives.scalar import Map
+from axfuse.graph.primitives.views import View
+from axfuse.graph.tensor import Tensor, count, sizes, with_inputs
+from axfuse.graph.walk import rewrite
+from axfuse.passes.analysis.access import Contiguous, own_loops, reindex
+from axfuse.passes.context import Context
+
+_FOLDED = (scalar.ADD, scalar.SUBTRACT, scalar.MULTIPLY, scalar.DIVIDE, scalar.NEGATIVE, scalar.MAXIMUM, scalar.SQRT)
+
+
+def simplify(roots: list[Tensor], context: Context) -> tuple[list[Tensor], int]:
+    seen: dict[Hashable, Tensor] = {}
+
+    def merged(node: Tensor) -> Tensor:
+        sources = [id(source) for source in node.inputs]
+        if isinstance(node.op, Map) and node.op.scalar in (scalar.ADD, scalar.MULTIPLY):
+            sources.sort()
+        return seen.setdefault((node.op, *sources, sizes(node), node.dtype), node)
+
+    def rule(node: Tensor, _: Tensor) -> Tensor:
+        node = _simplest(node)
+        if isinstance(node.op, Map) and (shrunk := _before_broadcast(node)) is not None:
+            small = shrunk.inputs[0]
+            node = with_inputs(shrunk, [merged(with_inputs(small, [merged(each) for each in small.inputs]))])
+        return merged(node)
+
+    return rewrite(roots, rule)
+
+
+def _simplest(node: Tensor) -> Tensor:
+    op = node.op
+    if not count(node):
+        return node if isinstance(op, Fill) else full(node.axes, 0, node.dtype)
+    if isinstance(op, Leaf | Contiguous):
+        return node
+    if op.transparent:
+        return node.inputs[0]
+    if isinstance(op, View):
+        return _view(node, op)
+    if isinstance(op, Map):
+        return _map(node, op)
+    if isinstance(op, Iota) and not op.formula.terms and node.dtype in (FLOAT32, FLOAT64):
+        return full(node.axes, op.formula.constant, node.dtype)
+    if isinstance(op, Reduce):
+        return _reduce(node, op)
+    if isinstance(op, Contract) and not count(node.inputs[0]):
+        return node.inputs[2] if op.biased else full(node.axes, 0, node.dtype)
+    if isinstance(op, Concat):
+        parts = [part for part in node.inputs if count(part)]
+        return parts[0] if len(parts) == 1 else with_inputs(node, parts)
+    return node
+
+
+def _view(node: Tensor, op: View) -> Tensor:
+    (source,) = node.inputs
+    conditions = op.conditions(source.axes)
+    filler = op.fill or Fill(as_scalar(0, node.dtype))
+    if not count(source) or any(guard.never for guard in conditions):
+        return Tensor(filler, (), node.axes, node.dtype)
+    if isinstance(source.op, Fill) and (not conditions or source.op == filler):
+        return Tensor(source.op, (), node.axes, node.dtype)
+    values = assign(own_loops(source), op.index)
+    if isinstance(source.op, Iota) and not conditions:
+        return Tensor(Iota(source.op.formula.substitute(values)), (), node.axes, node.dtype)
+    if isinstance(source.op, View) and (not conditions or op.fill == source.op.fill or not _masks(source)):
+        base = source.inputs[0]
+        index = tuple(form.substitute(values) for form in source.op.index)
+        implied = set(map(Guard, index, sizes(base)))
+        guards = needed([*conditions, *(guard.substitute(values) for guard in source.op.guards)])
+        op = View(index, tuple(g for g in guards if g not in implied), fill=op.fill if conditions else source.op.fill)
+        source, conditions = base, op.conditions(base.axes)
+    if not conditions and sizes(node) == sizes(source) and op.index == own_loops(source):
+        return source
+    op = op if conditions else replace(op, fill=None)
+    return node if op == node.op and source is node.inputs[0] else Tensor(op, [source], node.axes, node.dtype)
+
+
+def _masks(node: Tensor) -> bool:
+    return isinstance(node.op, View) and bool(node.op.conditions(node.inputs[0].axes))
+
+
+def _map(node: Tensor, op: Map) -> Tensor:
+    first, last = node.inputs[0], node.inputs[-1]
+    known = [source.op.value if isinstance(source.op, Fill) else None for source in node.inputs]
+    if None not in known and is_float(node.dtype) and (op.scalar in _FOLDED or op.scalar is scalar.CAST):
+        return full(node.axes, _fold(op, node), node.dtype)
+    if op.scalar is scalar.CAST and isinstance(first.op, Map) and first.op.scalar is scalar.CAST:
+        original = first.inputs[0]
+        if original.dtype == node.dtype and node.dtype in HALVES and first.dtype in (FLOAT32, FLOAT64):
+            return original
+    if op.scalar in (scalar.MULTIPLY, scalar.DIVIDE) and known[1] == 1 and known[0] is None:
+        return first
+    if op.scalar is scalar.MULTIPLY and known[0] == 1 and known[1] is None:
+        return last
+    if op.scalar is scalar.DIVIDE and known[1] and math.frexp(known[1])[0] == 0.5 and 2**-60 < known[1] < 2**60:
+        inverse = coefficient(node.axes, 1 / known[1], node.dtype)
+        return Tensor(Map(scalar.MULTIPLY), [first, inverse], node.axes, node.dtype)
+    return node
+
+
+def _fold(op: Map, node: Tensor) -> Scalar:
+    operands = [np.asarray(source.op.value, carried(source.dtype)) for source in node.inputs]  # type: ignore[attr-defined]
+    with np.errstate(all="ignore"):
+        return float(np.asarray(op.scalar.numpy(*operands)).astype(node.dtype))
+
+
+def _reduce(node: Tensor, op: Reduce) -> Tensor:
+    (source,) = node.inputs
+    if not count(source):
+        return full(node.axes, op.identity(node.dtype), node.dtype)
+    if count(source) == count(node):
+        kept = iter(own_loops(node))
+        return reindex(source, node.axes, [0 if axis in op.over else next(kept) for axis in range(len(source.axes))])
+    return node
+
+
+def _before_broadcast(node: Tensor) -> Tensor | None:
+    """A map whose operands all repeat along some axes, as a broadcast of a smaller map."""
+    used: set[Var] = set()
+    for source in node.inputs:
+        if isinstance(source.op, View):
+            used = used.union(*(form.variables for form in (*source.op.index, *(g.position for g in source.op.guards))))
+        elif not isinstance(source.op, Fill):
+            return None
+    loops = own_loops(node)
+    kept = [axis for axis, loop in enumerate(loops) if loop in used]
+    axes = Axes(node.axes[axis] for axis in kept)
+    if math.prod(sizes(node)[axis] for axis in kept) == count(node):
+        return None
+    placed = dict(zip(kept, counters(axes.extents)))
+    at = [placed.get(axis, 0) for axis in range(len(loops))]
+    narrowed = [Tensor(View(tuple(map(as_index, at))), [source], axes, source.dtype) for source in node.inputs]
+    small = Tensor(node.op, [_simplest(source) for source in narrowed], axes, node.dtype)
+    return Tensor(View(tuple(loops[axis] for axis in kept)), [small], node.axes, node.dtype)

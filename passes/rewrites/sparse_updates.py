@@ -1,0 +1,59 @@
+"""`table - rate * gradient`, where the gradient is scattered, touches only the rows that were used."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+
+from axfuse.graph.axes import numbered
+from axfuse.graph.primitives import scalar
+from axfuse.graph.primitives.indexing import Gather, Scatter
+from axfuse.graph.primitives.leaves import Fill, iota
+from axfuse.graph.primitives.scalar import Map
+from axfuse.graph.tensor import Tensor, count, sizes
+from axfuse.graph.walk import in_order, readers
+from axfuse.passes.analysis.access import Access, access, contiguous, own_loops
+from axfuse.passes.context import Context
+
+
+@dataclass(frozen=True)
+class ScatterInPlace(Scatter):
+    """A scatter into a variable's own buffer. The runtime launches it last, once the call has succeeded."""
+
+    @property
+    def label(self) -> str:
+        return "scatter_in_place"
+
+
+def sparse_updates(roots: list[Tensor], context: Context) -> tuple[list[Tensor], int]:
+    read_by, first = readers(in_order(roots)), len(roots) - len(context.updated)
+    result = list(roots)
+    for position, variable in enumerate(context.updated, first):
+        new = roots[position]
+        if not read_by[new] and sum(root is new for root in roots) == 1:
+            sparse = _in_place(new, variable)
+            result[position] = new if sparse is None else sparse
+    return result, sum(new is not old for new, old in zip(result, roots))
+
+
+def _in_place(new: Tensor, variable: Tensor) -> Tensor | None:
+    if new.op != Map(scalar.SUBTRACT) or new.inputs[0] is not variable or new.inputs[1].op != Map(scalar.MULTIPLY):
+        return None
+    for gradient, rate in (new.inputs[1].inputs, new.inputs[1].inputs[::-1]):
+        op, scale = gradient.op, access(rate)
+        if not isinstance(op, Scatter) or not op.adds or op.batch or gradient.inputs[0].op != Fill(0.0):
+            continue
+        _, indices, updates = gradient.inputs
+        if (scale.variables and not isinstance(rate.op, Fill)) or not 0 < count(updates) < count(variable):
+            continue
+        if isinstance(rate.op, Fill):
+            rate = Tensor(rate.op, (), updates.axes, rate.dtype)
+        else:
+            rate = Access(scale.base, scale.index).as_node(own_loops(updates))
+        steps = Tensor(Map(scalar.MULTIPLY), [updates, rate], updates.axes, updates.dtype)
+        steps = Tensor(Map(scalar.NEGATIVE), [steps], updates.axes, updates.dtype)
+        # Both operands are stored first: looking the rows up checks them, and the steps may read the table.
+        rows = iota(numbered(sizes(variable)[:1]), "d0", "int64")
+        checked = Tensor(Gather(0, op.rows), [rows, indices], indices.axes, rows.dtype, gradient.origin)
+        inputs = [variable, contiguous(checked), contiguous(steps)]
+        return Tensor(ScatterInPlace(0, op.rows, adds=True), inputs, new.axes, new.dtype, new.origin)
+    return None

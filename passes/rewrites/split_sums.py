@@ -1,0 +1,169 @@
+"""Cut a long sum into parts that run side by side, and add the parts in a second step.
+
+That fills the device when there are few results, keeps serial sums short enough for float32, and, unlike atomics,
+gives the same bits on every run.
+"""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Sequence
+from dataclasses import replace
+
+from axfuse.graph.axes import numbered
+from axfuse.graph.dtypes import carried, is_float
+from axfuse.graph.index import ceil_div, counters
+from axfuse.graph.primitives import scalar
+from axfuse.graph.primitives.contraction import BiasGradient, Contract
+from axfuse.graph.primitives.elementwise import cast
+from axfuse.graph.primitives.reductions import Reduce
+from axfuse.graph.primitives.scalar import Map
+from axfuse.graph.primitives.views import View, view
+from axfuse.graph.tensor import Tensor, count, sizes, with_inputs, with_op
+from axfuse.graph.walk import rewrite
+from axfuse.passes.analysis.access import Access, Contiguous, access, own_loops
+from axfuse.passes.analysis.loop_nest import LoopNest
+from axfuse.passes.context import BEYOND_CACHE, Context, Target
+from axfuse.passes.layout.layouts import WORTH_A_COPY
+from axfuse.passes.lowered.exchange import Exchange
+from axfuse.passes.tiling.choice import choose_tile
+
+
+def split_sums(roots: list[Tensor], context: Context) -> tuple[list[Tensor], int]:
+    partial_of: dict[Tensor, Tensor] = {}
+
+    def rule(node: Tensor, original: Tensor) -> Tensor | None:
+        op = node.op
+        if isinstance(op, Reduce):
+            return _split_reduce(node, context.target)
+        if isinstance(op, Contract):
+            tile = op.tile or choose_tile(LoopNest(node), context)
+            if tile.parts == 1:
+                return node if op.tile else with_op(node, tile=tile)
+            op = replace(op, tile=tile, parts=tile.parts, biased=False)
+            partial = Tensor(op, node.inputs[:2], numbered([tile.parts, *sizes(node)]), carried(node.dtype))
+            partial_of[original] = partial
+            total = _sum_parts(partial, node)
+            for bias in node.inputs[2:]:
+                total = Tensor(Map(scalar.ADD), [total, cast(bias, total.dtype)], node.axes, total.dtype)
+            return cast(total, node.dtype)
+        if isinstance(op, BiasGradient) and original.inputs[0] in partial_of:
+            partial = partial_of[original.inputs[0]]
+            axes = numbered([sizes(partial)[0], *sizes(node)])
+            return _sum_parts(Tensor(op, [partial, partial.inputs[1]], axes, node.dtype), node)
+        return None
+
+    return rewrite(roots, rule)
+
+
+def _sum_parts(partial: Tensor, whole: Tensor) -> Tensor:
+    return Tensor(Reduce(scalar.ADD, (0,)), [partial], whole.axes, partial.dtype)
+
+
+def _split_reduce(node: Tensor, target: Target) -> Tensor:
+    while True:
+        assert isinstance(node.op, Reduce)
+        first = _summed_first(node, node.op, target)
+        if (parts := _parts(sizes(node.inputs[0]), first, target)) <= 1 and first == node.op.over:
+            break
+        partial, over = _partial(node, node.op, first, max(parts, 1))
+        if count(partial) in (count(node), count(node.inputs[0])):
+            break
+        partial = _about_own_means(node, partial)
+        node = Tensor(replace(node.op, over=over), [partial], node.axes, node.dtype)
+    return node
+
+
+def _summed_first(node: Tensor, op: Reduce, target: Target) -> tuple[int, ...]:
+    """Short runs between the results, as in a group norm with its channels innermost, would not fill a CPU's vectors.
+
+    So they are summed last.
+    """
+    lengths = sizes(node.inputs[0])
+    last_kept = _last_kept(lengths, op.over)
+    outer = tuple(axis for axis in op.over if axis < last_kept)
+    short = 1 < math.prod(lengths[last_kept + 1 :]) <= 64 <= math.prod(lengths[axis] for axis in outer)
+    return outer if short and not target.gpu and 64 * count(node.inputs[0]) >= WORTH_A_COPY else op.over
+
+
+def _last_kept(lengths: Sequence[int], over: Sequence[int]) -> int:
+    return max((axis for axis, n in enumerate(lengths) if axis not in over and n > 1), default=-1)
+
+
+def _about_own_means(whole: Tensor, partial: Tensor) -> Tensor:
+    """Partial sums of `(x - centre) ** 2` that need not wait for the centre, so that a variance reads `x` only once.
+
+    Each part sums its squares about its own mean, and adds its count times the square of that mean's distance.
+    """
+    (squares,), op, (terms,) = whole.inputs, partial.op, partial.inputs
+    assert isinstance(op, Reduce) and isinstance(terms.op, View)
+    if op.combine is not scalar.ADD or squares.op != Map(scalar.MULTIPLY) or count(terms) != count(squares):
+        return partial
+    deviation = squares.inputs[0]
+    if squares.inputs[1] is not deviation or deviation.op != Map(scalar.SUBTRACT) or not is_float(whole.dtype):
+        return partial
+    x, centre = (with_inputs(terms, [operand]) for operand in deviation.inputs)
+    loops, at = own_loops(terms), access(centre)
+    if not _is_mean_of(at.base, deviation.inputs[0]) or any(loops[axis] in at.variables for axis in op.over):
+        return partial
+    kept = [loop for axis, loop in enumerate(loops) if axis not in op.over]
+    each = count(terms) // count(partial)
+    means = with_inputs(partial, [x]) / each
+    apart = means - at.as_node(kept, partial.axes)
+    near = x - Access(means, tuple(kept)).as_node(loops, terms.axes)
+    return with_inputs(partial, [near * near]) + apart * apart * each
+
+
+def _is_mean_of(centre: Tensor, x: Tensor) -> bool:
+    """Whether `centre` is a multiple of a sum of `x`. An infinity in `x` then gives NaN in either form."""
+    scalings = (Map(scalar.MULTIPLY), Map(scalar.DIVIDE))
+    while isinstance(centre.op, Reduce | View | Contiguous | Exchange) or centre.op in scalings:
+        if (centre := centre.inputs[0]) is access(x).base:
+            return True
+    return False
+
+
+def _parts(lengths: Sequence[int], over: Sequence[int], target: Target) -> int:
+    terms = math.prod(lengths[axis] for axis in over)
+    results = math.prod(n for axis, n in enumerate(lengths) if axis not in over)
+    # The results that lie side by side in memory, inside every summed axis.
+    adjacent = math.prod(lengths[max((axis for axis in over if lengths[axis] > 1), default=0) + 1 :])
+    # Long runs on both sides of the results, as in a sum over N, H and W of N, C, H, W, are summed one by one. That
+    # is also how a norm of each run does it, so the two can share a kernel.
+    last_kept = _last_kept(lengths, over)
+    run = math.prod(lengths[last_kept + 1 :])
+    if last_kept >= 0 and 1024 <= run < min(terms, 65536):
+        return terms // run
+    if target.gpu:
+        team = max(min(target.max_group, 256) // min(ceil_div(adjacent, 4), 8), 1)
+        threads, steps = (
+            (ceil_div(results, 4) * team, terms // team) if adjacent > 1 else (results * team, terms // (4 * team))
+        )
+        filling = min(2048 * target.units // threads, steps // 8) if steps > 64 else 1
+        return max(filling if filling > 2 else 1, ceil_div(steps, 4096))
+    if adjacent > 1:  # each vector of results walks down a column, so the rows of one part should stay in cache
+        if terms <= 1024 and terms * adjacent < BEYOND_CACHE:
+            return 1
+        return terms // max(16384 // adjacent, 16)  # the hardware prefetches only so many rows side by side
+    filling = min(4 * target.units // results, terms // 16384)
+    return max(filling if target.units > 1 else 1, ceil_div(terms, 65536))
+
+
+def _partial(node: Tensor, op: Reduce, over: Sequence[int], parts: int) -> tuple[Tensor, tuple[int, ...]]:
+    """The first step, which sums all but the outermost of `over`, and the axes of it that the second step sums."""
+    (x,) = node.inputs
+    lengths, summed = list(sizes(x)), list(over)
+    while len(summed) > 1 and lengths[summed[0]] <= parts:
+        parts //= lengths[summed.pop(0)]
+    cut, length = summed[0], lengths[summed[0]]
+    parts = min(parts, ceil_div(length, 2) if len(summed) == 1 else length)
+    even = [n for n in range(ceil_div(parts, 2), 2 * parts) if length % n == 0 and (n < length or len(summed) > 1)]
+    parts = min(even, key=lambda n: abs(math.log(n / parts)), default=parts)
+    lengths[cut : cut + 1] = [parts, ceil_div(length, parts)]
+    at = counters(lengths)
+    index = [*at[:cut], at[cut] * lengths[cut + 1] + at[cut + 1], *at[cut + 2 :]]
+    first = tuple(axis + 1 for axis in summed)
+    kept = [axis for axis in range(len(lengths)) if axis not in first]
+    terms = view(x, numbered(lengths), index, op.identity(x.dtype))
+    partial = Tensor(replace(op, over=first), [terms], numbered(lengths[axis] for axis in kept), node.dtype)
+    return partial, tuple(place for place, axis in enumerate(kept) if axis - (axis > cut) in op.over)

@@ -1,0 +1,81 @@
+"""A GPU cannot load vectors from an image with 3 channels. So one window's taps join the channels, in a padded copy.
+
+That repeats the data by the window over the stride along one axis only, and leaves an ordinary wide convolution.
+"""
+
+from __future__ import annotations
+
+import math
+from dataclasses import replace
+
+from axfuse.graph.axes import numbered
+from axfuse.graph.index import Guard, Index, IndexLike, Var, ceil_div, counter
+from axfuse.graph.primitives.contraction import Contract, contract
+from axfuse.graph.tensor import Tensor, sizes, with_op
+from axfuse.graph.walk import rewrite
+from axfuse.passes.analysis.access import Access, contiguous
+from axfuse.passes.analysis.inverse import variables
+from axfuse.passes.analysis.loop_nest import LoopNest
+from axfuse.passes.context import Context
+
+_WORTH_A_LAUNCH = 2**28  # multiply-adds
+
+
+def unfold_channels(roots: list[Tensor], context: Context) -> tuple[list[Tensor], int]:
+    def rule(node: Tensor, _: Tensor) -> Tensor | None:
+        if not context.target.gpu or not isinstance(node.op, Contract) or node.op.sums_right:
+            return None
+        nest = LoopNest(node)
+        return _unfolded(nest) if math.prod(nest.lengths) >= _WORTH_A_LAUNCH and nest.size(nest.batch) == 1 else None
+
+    return rewrite(roots, rule)
+
+
+def _unfolded(nest: LoopNest) -> Tensor | None:
+    op, node = nest.op, nest.node
+    data, other = nest.operand(1 - op.weight), nest.operand(op.weight)
+    with_taps = variables(nest.at((nest.rows if op.weight else nest.columns) if op.filter_gradient else nest.summed))
+    channels = [loop for loop in with_taps if loop in data.index]
+    windows = [
+        form for form in data.index if len(form.variables) == 2 and len(form.variables.difference(with_taps)) == 1
+    ]
+    width = 16 // data.base.dtype.itemsize
+    if len(channels) != 1 or not windows or channels[0].size % width == 0 or channels[0].size > 16:
+        return None
+    channel, (tap,), (position,) = (
+        channels[0],
+        windows[-1].variables & {*with_taps},
+        windows[-1].variables - {*with_taps},
+    )
+    joined = {channel, tap, position}
+    rest = [axis for axis, form in enumerate(data.index) if form.variables.isdisjoint(joined)]
+    inside = [guard for guard in data.guards if not guard.position.variables.isdisjoint(joined)]
+    if len(rest) != len(data.index) - 2 or any(not guard.position.variables <= joined for guard in inside):
+        return None
+
+    length = channel.size * tap.size
+    run = Var("run", ceil_div(length, width) * width)
+    apart: dict[Index, IndexLike] = {channel: run // tap.size, tap: run % tap.size}
+    coordinates = {axis: counter(f"coordinate{axis}", sizes(data.base)[axis]) for axis in rest}
+    index = tuple(coordinates.get(axis, form) for axis, form in enumerate(data.index))
+    source = Access(data.base, index, (*inside, Guard(run, length))).substitute(apart)
+    copy = contiguous(source.as_node([*coordinates.values(), position, run]), "filter gradient" * op.filter_gradient)
+    outside = tuple(guard for guard in data.guards if guard not in inside)
+    data = Access(copy, (*(data.index[axis] for axis in rest), position, run), outside)
+
+    def with_run(loops: tuple[int, ...] | range) -> list[Index]:
+        own = variables(nest.at(loops))
+        return [*(loop for loop in own if loop not in (channel, tap)), *[run] * (channel in own)]
+
+    data_loops, other_loops = (with_run((op.left, op.right)[side]) for side in (1 - op.weight, op.weight))
+    kept = with_run(range(nest.rank))
+    filters = other.as_node(other_loops) if op.filter_gradient else None
+    if filters is None:
+        other_loops = sorted(other_loops, key=lambda loop: loop not in kept)
+        padded = replace(other, guards=(*other.guards, Guard(run, length))).substitute(apart)
+        filters = contiguous(padded.as_node(other_loops))
+    axes = numbered(loop.size for loop in variables(kept))
+    product = contract(data.as_node(data_loops), data_loops, filters, other_loops, axes, kept)
+    product = Tensor(with_op(product, filter_gradient=op.filter_gradient).op, product.inputs, axes, node.dtype)
+    at = tuple(channel * tap.size + tap if loop == run else loop for loop in kept)
+    return nest.with_bias(Access(product, at).as_node(nest.loops[: nest.rank], node.axes))

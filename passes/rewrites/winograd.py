@@ -1,0 +1,226 @@
+"""3 by 3 and 5 by 5 convolutions, and both of their gradients, by Winograd's method where that is faster.
+
+For a tile of `m` positions, `sum(x[p + r] * w[r] * y[p]) == sum((X @ x) * (W @ w) * (Y @ y))` with `m + taps - 1`
+products in place of `m * taps`. Whichever of `w` and `y` is wanted, its matrix is applied transposed to the rest.
+"""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+from functools import cache
+
+import numpy as np
+
+from axfuse.graph.axes import numbered
+from axfuse.graph.dtypes import FLOAT32
+from axfuse.graph.index import Guard, Index, IndexLike, Var, as_index, ceil_div, counter
+from axfuse.graph.primitives.contraction import BiasGradient, Contract, contract
+from axfuse.graph.tensor import Tensor, sizes, with_op
+from axfuse.graph.walk import in_order, rewrite
+from axfuse.passes.analysis.access import Access, contiguous, permute
+from axfuse.passes.analysis.inverse import variables
+from axfuse.passes.analysis.loop_nest import LoopNest, share_of_terms
+from axfuse.passes.context import Context
+from axfuse.passes.lowered.transform import Matrix, transformed
+from axfuse.passes.rewrites.thin_contractions import separate_bias_gradient
+from axfuse.passes.tiling.choice import uses_tensor_cores
+
+# Where the polynomials are evaluated, besides infinity. Halves lose less precision than the usual -2 and 2 together.
+_POINTS = (0, 1, -1, 0.5, -2)
+_TILE_SIZES = {3: (2, 3, 4), 5: (2,)}  # by the window's taps; more points would cost too much precision
+
+
+@dataclass(frozen=True)
+class _Window:
+    """The data is read at `position + step * tap`. Each phase of a dilated window has tiles of its own."""
+
+    position: Var
+    tap: Var
+    step: int
+
+    @property
+    def flipped(self) -> bool:
+        return self.step < 0
+
+    @property
+    def phases(self) -> int:
+        return abs(self.step)
+
+    def tiles(self, size: int) -> int:
+        """In each phase."""
+        return ceil_div(self.position.size, size * self.phases)
+
+    def only_slides(self, form: Index) -> bool:
+        """Whether `form` depends on the position and the tap only through the element that they read."""
+        reach = self.phases * (self.tap.size - 1)
+        element = Var("element", self.position.size + reach) - reach * self.flipped
+        return self.tap not in form.substitute({self.position: element - self.step * self.tap}).variables
+
+
+@dataclass(frozen=True)
+class _Convolution:
+    nest: LoopNest
+    data: Access
+    other: Access  # the filter, or the delta for a filter gradient
+    windows: tuple[_Window, ...]
+    images: tuple[Var, ...]  # the data's other loops: those that go with the positions
+    channels: tuple[Var, ...]  # and those that go with the taps
+    filters: tuple[Var, ...]  # the other operand's own loops
+
+    @property
+    def taps(self) -> int:
+        return self.windows[0].tap.size
+
+    def tiles(self, size: int) -> int:
+        images = math.prod(loop.size for loop in self.images)
+        return images * math.prod(window.phases * window.tiles(size) for window in self.windows)
+
+
+def winograd(roots: list[Tensor], context: Context) -> tuple[list[Tensor], int]:
+    fixed = context.fixed(in_order(roots))
+
+    def rule(node: Tensor, original: Tensor) -> Tensor | None:
+        if isinstance(node.op, BiasGradient) and not isinstance(node.inputs[0].op, Contract):
+            return separate_bias_gradient(node, LoopNest(original.inputs[0]))
+        if not isinstance(node.op, Contract) or not (found := _match(LoopNest(node), context)):
+            return None
+        prepared = original.inputs[node.op.weight] in fixed
+        # With a single tile, the product would be too thin for the contraction templates.
+        options = [1] * (context.convolution != "winograd") + [n for n in _TILE_SIZES[found.taps] if found.tiles(n) > 1]
+        size = min(options, key=lambda size: _cost(found, size, prepared, context), default=1)
+        return _transformed(found, size) if size > 1 else None
+
+    return rewrite(roots, rule)
+
+
+def _match(nest: LoopNest, context: Context) -> _Convolution | None:
+    op = nest.op
+    if nest.node.dtype != FLOAT32 or uses_tensor_cores(nest, context) or nest.size(nest.batch) > 1:
+        return None
+    data, other = nest.operand(1 - op.weight), nest.operand(op.weight)
+    own, filters = (variables(nest.at(loops)) for loops in (nest.rows, nest.columns)[:: 1 if op.weight else -1])
+    summed = variables(nest.at(nest.summed))
+    with_positions, with_taps = (summed, own) if op.filter_gradient else (own, summed)
+    windows = []
+    for form in (form for form in data.index if len(form.variables) > 1):
+        position = [loop for loop in with_positions if loop in form.variables]
+        tap = [loop for loop in with_taps if loop in form.variables and loop.size in _TILE_SIZES]
+        if len(form.variables) != 2 or not position or not tap:
+            return None
+        windows.append(_Window(position[0], tap[0], form.stride(tap[0]) or 1))  # upsampling hides the stride
+    sliding = {loop for window in windows for loop in (window.position, window.tap)}
+    tied = [*data.index, *(guard.position for guard in data.guards)]
+    if len(windows) != 2 or len(sliding) != 4 or not all(w.only_slides(form) for w in windows for form in tied):
+        return None
+    if windows[0].tap.size != windows[1].tap.size or any(w.phases > w.position.size for w in windows):
+        return None
+    images, channels = (tuple(loop for loop in loops if loop not in sliding) for loops in (with_positions, with_taps))
+    return _Convolution(nest, data, other, tuple(windows), images, channels, filters) if channels else None
+
+
+def _cost(found: _Convolution, size: int, prepared: bool, context: Context) -> float:
+    """The time for tiles of `size`, 1 being the direct method, counted in multiply-adds."""
+    channels, filters = (math.prod(loop.size for loop in loops) for loops in (found.channels, found.filters))
+    target, tiles, points = context.target, found.tiles(size), (size + found.taps - 1) ** 2
+    # A float's trip to or from memory. On a CPU it is quicker while the transforms fit the last cache, which the
+    # weights do not. The figures are fitted to cores with 8- and 16-wide vectors.
+    spills = tiles * points * (channels + filters) > 2**21
+    per_float = 24 if target.gpu else (3.2 if spills else 1.6) * min(target.vector_width, 10)
+    per_weight = per_float if target.gpu else max(per_float, 1.6 * target.vector_width)
+    weights = channels * filters * points
+    products: float = weights * (ceil_div(tiles, 32) * 32 if target.gpu else tiles)
+    if size == 1:
+        products *= 1 if target.gpu else share_of_terms(found.nest, found.data)
+        strided = 1.25 if found.nest.op.filter_gradient and not target.gpu else 1  # it reads across the channels
+        return max(strided * products, weights * per_weight) + (0 if prepared else 2 * weights * per_weight)
+    moved = 2 * tiles * points * (channels + filters) * per_float + (0 if prepared else 3 * weights * per_weight)
+    own_sum = found.nest.op.sums_right  # the bias's gradient no longer comes for free
+    moved += own_sum * tiles * size**2 * filters * per_float
+    launches = (2 + 2 * own_sum) * (1.5e6 * target.units if target.gpu else 1e6)
+    return max(1.15 * products, weights * per_weight) + moved + launches
+
+
+@cache
+def _matrices(size: int, taps: int) -> tuple[Matrix, Matrix, Matrix]:
+    """X, W and Y of the module's identity."""
+
+    def evaluation(terms: int) -> np.ndarray:
+        return np.vstack([np.vander(_POINTS[: size + taps - 2], terms, increasing=True), np.eye(terms)[-1]])
+
+    interpolation = np.linalg.inv(evaluation(size + taps - 1)).T
+    # Each row of X is scaled to hold a 1, which makes its entries exact in binary. W takes up the scale.
+    scales = np.array([[row[np.abs(row) > 1e-9][-1]] for row in interpolation])
+    matrices = (np.round(interpolation / scales, 9), evaluation(taps) * scales, evaluation(size))
+    return _frozen(matrices[0]), _frozen(matrices[1]), _frozen(matrices[2])
+
+
+def _frozen(matrix: np.ndarray) -> Matrix:
+    return tuple(tuple(map(float, row)) for row in matrix)
+
+
+def _transformed(found: _Convolution, size: int) -> Tensor:
+    nest, windows, last = found.nest, found.windows, found.taps - 1
+    to_filter, (for_data, for_filter, for_delta) = nest.op.filter_gradient, _matrices(size, found.taps)
+    purpose = "filter gradient" if to_filter else "convolution"
+    tiles = [counter(f"tile{n}", each.tiles(size)) for n, each in enumerate(windows)]
+    phases = [counter(f"phase{n}", each.phases) for n, each in enumerate(windows)]
+    down, across = ([tile, *variables([phase])] for tile, phase in zip(tiles, phases))
+    points = [Var(f"point{n}", size + last) for n in (0, 1)]
+
+    def tiled(read: Access, span: int, inside: Sequence[Var], matrix: Matrix) -> tuple[Tensor, list[Index]]:
+        """Tiles `span` wide, mixed. A row of tiles stays together at each point, so that both sides stream."""
+        offsets = [Var(f"offset{n}", span) for n in (0, 1)]
+        at: dict[Index, IndexLike] = {
+            w.position: (t * size + o) * w.phases + p for w, t, o, p in zip(windows, tiles, offsets, phases)
+        }
+        ends = [Guard(as_index(at[w.position]), w.position.size + (span - size) * w.phases) for w in windows]
+        read = _channels_last(read, inside).substitute(at | {each.tap: last * each.flipped for each in windows})
+        loops: list[Index] = [*found.images, *down, *offsets, *across, *inside]
+        patches = replace(read, guards=(*read.guards, *ends)).as_node(loops)
+        first = len(found.images) + len(down)
+        return transformed(patches, matrix, (first, first + 1), purpose), [*loops[:first], *points, *loops[first + 2 :]]
+
+    # A row of one tile has no loop, and needs a label of its own.
+    def labelled(loops: Sequence[Index]) -> list[object]:
+        return [loop if loop.terms else place for place, loop in enumerate(loops)]
+
+    left, left_loops = tiled(found.data, size + last, found.channels, for_data)
+    loops: list[Index]
+    right_loops: list[Index]
+    taps = [last - each.tap if each.flipped else each.tap for each in windows]
+    if to_filter:
+        right, right_loops = tiled(found.other, size, found.filters, for_delta)
+        # Vectors run along whichever of the two lies further inside the filter.
+        outside, inside = sorted(
+            (found.channels, found.filters), key=lambda own: max(map(nest.loops.index, own), default=0)
+        )
+        if inside is found.channels:
+            left, left_loops, right, right_loops = right, right_loops, left, left_loops
+        loops, first, back = [*points, *outside, *inside], 0, for_filter
+        index = [*taps, *outside, *inside]
+    else:
+        upright = found.other.substitute({each.tap: tap for each, tap in zip(windows, taps)})
+        right = transformed(
+            upright.as_node([*(w.tap for w in windows), *found.channels, *found.filters]), for_filter, (0, 1), purpose
+        )
+        right_loops = [*points, *found.channels, *found.filters]
+        loops = [*found.images, *down, *points, *across, *found.filters]
+        first, back = len(found.images) + len(down), for_delta
+        row, column = ([w.position // (size * w.phases), *[w.position % w.phases] * (w.phases > 1)] for w in windows)
+        index = [*found.images, *row, *(w.position // w.phases % size for w in windows), *column, *found.filters]
+    axes = numbered(loop.size if isinstance(loop, Var) else 1 for loop in loops)
+    product = contract(left, labelled(left_loops), right, labelled(right_loops), axes, labelled(loops))
+    mixed = transformed(
+        with_op(product, filter_gradient=to_filter), _frozen(np.array(back).T), (first, first + 1), purpose
+    )
+    return nest.with_bias(Access(mixed, tuple(index)).as_node(nest.loops[: nest.rank], nest.node.axes))
+
+
+def _channels_last(read: Access, channels: Sequence[Var]) -> Access:
+    """`read` from a copy with the channels innermost. The copy goes again if the value can simply lie that way."""
+    axes = range(len(sizes(read.base)))
+    order = sorted(axes, key=lambda axis: not read.index[axis].variables.isdisjoint(channels))
+    moved = permute(read.base, order)
+    return Access(contiguous(moved), tuple(read.index[axis] for axis in order), read.guards)

@@ -1,0 +1,1 @@
+"""How contractions are cut into tiles on each kind of device."""

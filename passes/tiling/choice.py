@@ -1,0 +1,34 @@
+"""Choosing how a contraction is cut into tiles."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from typing import TypeAlias
+
+from axfuse.graph.dtypes import HALVES
+from axfuse.passes.analysis.loop_nest import LoopNest
+from axfuse.passes.context import Context
+from axfuse.passes.tiling.cpu_tiles import CpuTile, cpu_tiles
+from axfuse.passes.tiling.gpu_tiles import GpuTile, TensorTile, gpu_tiles, tensor_tiles
+
+__all__ = ["CpuTile", "GpuTile", "TensorTile", "Tile", "candidates", "choose_tile", "uses_tensor_cores"]
+
+Tile: TypeAlias = CpuTile | GpuTile | TensorTile
+
+
+def choose_tile(nest: LoopNest, context: Context) -> Tile:
+    tuned: Tile | None = context.tiles.get(nest.signature) if context.tiles else None
+    return tuned or candidates(nest, context)[0]
+
+
+def candidates(nest: LoopNest, context: Context) -> Sequence[Tile]:
+    """The tiles that fit the device, the most promising first."""
+    if uses_tensor_cores(nest, context):
+        return tensor_tiles(nest.extents, nest.node.inputs[0].dtype.itemsize, context.target)
+    return (gpu_tiles if context.target.gpu else cpu_tiles)(nest.extents, context.target)
+
+
+def uses_tensor_cores(nest: LoopNest, context: Context) -> bool:
+    narrow = nest.node.inputs[0].dtype in HALVES or context.precision == "tf32"
+    target = context.target
+    return narrow and bool(target.tensor_cores) and target.max_group >= 256 and target.local_bytes >= 48 * 1024

@@ -1,0 +1,158 @@
+"""Tiles for GPUs, and a small model of which is fastest."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Iterable, Iterator
+from dataclasses import dataclass, replace
+from typing import TypeVar
+
+from axfuse.graph.index import ceil_div
+from axfuse.passes.analysis.loop_nest import Extents
+from axfuse.passes.context import Target
+
+
+@dataclass(frozen=True)
+class GpuTile:
+    """A work-group covers `rows` by `columns`, `depth` terms at a time, and each of its work-items a patch of that."""
+
+    rows: int
+    columns: int
+    depth: int
+    patch_rows: int
+    patch_columns: int
+    parts: int = 1  # of the sum
+
+    @property
+    def threads(self) -> int:
+        return self.rows * self.columns // (self.patch_rows * self.patch_columns)
+
+    @property
+    def local_bytes(self) -> int:
+        return 2 * 4 * self.depth * (self.rows + self.columns + 8)
+
+
+@dataclass(frozen=True)
+class TensorTile:
+    """A tile for tensor cores, of which each warp takes `warp_rows` by `warp_columns`. A slice is 128 bytes deep."""
+
+    rows: int
+    columns: int
+    warp_rows: int
+    warp_columns: int
+    stages: int  # slices in local memory at once
+    instruction: str = "mma"  # or "wgmma"
+    depth: int = 64
+    parts: int = 1
+
+    @property
+    def threads(self) -> int:
+        return 32 * self.rows * self.columns // (self.warp_rows * self.warp_columns)
+
+    @property
+    def local_bytes(self) -> int:
+        return self.stages * 128 * (self.rows + self.columns)
+
+
+AnyTile = TypeVar("AnyTile", GpuTile, TensorTile)
+
+_GPU_TILES = (
+    GpuTile(128, 128, 8, 8, 8),
+    GpuTile(128, 64, 8, 8, 8),
+    GpuTile(128, 64, 16, 8, 8),
+    GpuTile(64, 128, 16, 8, 8),
+    GpuTile(64, 64, 16, 8, 8),
+    GpuTile(64, 64, 16, 8, 4),
+    GpuTile(64, 64, 16, 4, 4),
+    GpuTile(128, 32, 16, 8, 4),
+    GpuTile(32, 128, 16, 4, 8),
+    GpuTile(128, 16, 16, 8, 4),
+    GpuTile(16, 128, 16, 4, 8),
+    GpuTile(128, 8, 16, 4, 4),
+    GpuTile(64, 32, 16, 4, 4),
+    GpuTile(32, 64, 16, 4, 4),
+    GpuTile(32, 32, 16, 4, 4),
+    GpuTile(16, 16, 16, 4, 4),
+    GpuTile(4, 4, 4, 4, 4),
+)
+_MMA_TILES = (
+    TensorTile(128, 128, 64, 64, 3),
+    TensorTile(128, 64, 64, 32, 2),
+    TensorTile(64, 64, 32, 32, 3),
+    TensorTile(64, 32, 16, 32, 3),
+)
+_WGMMA_TILES = tuple(
+    TensorTile(rows, columns, warp_rows, columns, stages, "wgmma")
+    for rows, columns, warp_rows, stages in (
+        (128, 256, 16, 4),
+        (256, 128, 32, 4),
+        (128, 128, 16, 3),
+        (128, 128, 16, 2),
+        (256, 64, 32, 2),
+        (128, 64, 16, 4),
+        (128, 64, 16, 3),
+        (64, 128, 16, 3),
+        (64, 64, 16, 4),
+        (128, 32, 16, 3),
+        (64, 32, 16, 6),
+    )
+)
+_HOPPER_LOCAL_BYTES = 224 * 1024  # static arrays may be this large, though the driver reports 48 KB
+_LAUNCH_CYCLES = 14000
+
+
+def gpu_tiles(extents: Extents, target: Target) -> list[GpuTile]:
+    fitting = [
+        tile for tile in _GPU_TILES if tile.threads <= target.max_group and tile.local_bytes <= target.local_bytes
+    ]
+    return sorted(_with_parts(fitting, extents, target), key=lambda tile: _gpu_cycles(tile, extents, target))
+
+
+def tensor_tiles(extents: Extents, itemsize: int, target: Target) -> list[TensorTile]:
+    hopper = target.tensor_cores == "wgmma"
+    tiles = _WGMMA_TILES if hopper else [tile for tile in _MMA_TILES if tile.local_bytes <= target.local_bytes]
+    tiles = [replace(tile, depth=128 // itemsize) for tile in tiles]
+    return sorted(_with_parts(tiles, extents, target), key=lambda tile: _tensor_cycles(tile, extents, target))
+
+
+def _with_parts(tiles: Iterable[AnyTile], extents: Extents, target: Target) -> Iterator[AnyTile]:
+    batch, m, n, k = extents
+    for tile in tiles:
+        groups: int = batch * ceil_div(m, tile.rows) * ceil_div(n, tile.columns)
+        least = ceil_div(k, 2**14)  # a longer serial sum would lose precision
+        filling = {1, 2, 3, 4, *(max(waves * target.units // groups, 1) for waves in (1, 2, 3, 4, 6, 8))}
+        for parts in sorted({max(parts, least) for parts in filling if parts == 1 or 64 * parts <= k}):
+            yield replace(tile, parts=parts)
+
+
+def _load(tile: GpuTile | TensorTile, extents: Extents, target: Target) -> tuple[int, int, float]:
+    """The work-groups of the busiest compute unit, the slices of each, and the cycles that adding up parts takes."""
+    batch, m, n, k = extents
+    groups = batch * tile.parts * ceil_div(m, tile.rows) * ceil_div(n, tile.columns)
+    adding = _LAUNCH_CYCLES + batch * m * n * tile.parts / (3 * target.units) if tile.parts > 1 else 0
+    return ceil_div(groups, target.units), ceil_div(ceil_div(k, tile.depth), tile.parts), adding
+
+
+# Both models set the time that a compute unit is busy against the time that its work-groups would take if nothing
+# hid their waits. Their constants are fitted to `axfuse tune` on an H200, where the best-ranked tile was on average
+# within 10% of the fastest one tried.
+
+
+def _gpu_cycles(tile: GpuTile, extents: Extents, target: Target) -> float:
+    turns, slices, adding = _load(tile, extents, target)
+    patch = tile.patch_rows * tile.patch_columns
+    waves = ceil_div(turns, min(65536 // (tile.threads * (patch + 64)), 32))
+    loads = 0.15 * (tile.patch_rows + tile.patch_columns) / patch + 8 / tile.rows + 14 / tile.columns
+    busy = turns * tile.rows * tile.columns * (slices * tile.depth * (1 + loads) + tile.threads / 8) / 128
+    alone = waves * (slices * (450 + tile.depth * (35 + 0.15 * patch)) + 700 + 90 * patch)
+    return math.hypot(busy, alone) + adding
+
+
+def _tensor_cycles(tile: TensorTile, extents: Extents, target: Target) -> float:
+    turns, slices, adding = _load(tile, extents, target)
+    area, patch = tile.rows * tile.columns, tile.warp_rows * tile.warp_columns // 32
+    local_bytes = tile.local_bytes * min(slices, tile.stages) // tile.stages + 2048
+    waves = ceil_div(turns, max(min(65536 // (tile.threads * (patch + 56)), _HOPPER_LOCAL_BYTES // local_bytes), 1))
+    busy = turns * (slices * max(area / 45, 3 * (tile.rows + tile.columns)) + 0.25 * area)
+    alone = waves * (500 + slices * (1300 / (tile.stages - 1) + area / 64) + 100 * patch)
+    return math.hypot(busy, alone) + adding

@@ -1,0 +1,1 @@
+"""Turning kernel source into binaries, and the cache on disk."""

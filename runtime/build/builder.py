@@ -1,0 +1,135 @@
+"""Turning source into programs. Drivers build one at a time, so a large build is shared among processes.
+
+Run as a module, this is such a process: it reads a device and sources, and writes a binary.
+"""
+
+from __future__ import annotations
+
+import os
+import pickle
+import re
+import subprocess
+import sys
+import tempfile
+import warnings
+from collections import defaultdict
+from collections.abc import Iterator, Sequence
+from contextlib import suppress
+
+import pyopencl as cl
+
+from axfuse.graph.errors import DeviceError
+from axfuse.runtime.build.entry_points import program_text, shared_entry_point
+from axfuse.runtime.device.devices import Device, devices
+
+_WORTH_A_PROCESS = 60_000  # characters of source, which take about as long to build as a process does to start
+_MOST_PROCESSES = 12
+_HIDDEN = "//@"  # marks PTX that only the target sm_90a accepts: see templates/emit/nvidia.cl.j2
+
+
+def options(device: Device) -> list[str]:
+    exact = device.cl_device.single_fp_config & cl.device_fp_config.CORRECTLY_ROUNDED_DIVIDE_SQRT
+    return ["-w", *["-cl-fp32-correctly-rounded-divide-sqrt"] * bool(exact)]
+
+
+def from_binary(binary: bytes, device: Device) -> cl.Program:
+    return _built(cl.Program(device.context, [device.cl_device], [binary]), device)
+
+
+def build(sources: Sequence[str], device: Device) -> Iterator[tuple[list[int], cl.Program]]:
+    """Programs that together hold `sources`, each with the positions of those that it holds."""
+    cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
+    weight = sum(map(len, sources)) * (1 if device.is_cpu else 4)
+    count = max(min(cores, _MOST_PROCESSES, len(sources), weight // _WORTH_A_PROCESS), 1)
+    shares = _shared_out(sources, count, device)
+    texts = [program_text([sources[position] for position in share], device) for share in shares]
+    workers = [None, *(_start_worker(text, device) for text in texts[1:])]
+    try:
+        for share, text, worker in zip(shares, texts, workers):
+            yield share, _result_of(worker, device) or _from_source(text, device)
+    finally:
+        for worker in filter(None, workers):
+            worker.kill()
+            worker.communicate()
+
+
+def _shared_out(sources: Sequence[str], count: int, device: Device) -> list[list[int]]:
+    """Positions for each of `count` processes. Kernels with one entry point stay together while there is room."""
+    alike: dict[str | int, list[int]] = defaultdict(list)
+    for position, source in enumerate(sources):
+        alike[shared_entry_point(source, device) or position].append(position)
+
+    def length(positions: list[int]) -> int:
+        return sum(len(sources[position]) for position in positions)
+
+    shares: list[list[int]] = [[] for _ in range(count)]
+    fair = sum(map(len, sources)) / count
+    for positions in sorted(alike.values(), key=length, reverse=True):
+        share = min(shares, key=length)
+        for position in positions:
+            share = min(shares, key=length) if length(share) >= fair else share
+            share.append(position)
+    return [share for share in shares if share]
+
+
+def _built(program: cl.Program, device: Device) -> cl.Program:
+    with warnings.catch_warnings():
+        warnings.simplefilter("ignore", cl.CompilerWarning)
+        return program.build(options(device), cache_dir=False)
+
+
+def _from_source(text: str, device: Device) -> cl.Program:
+    try:
+        program = _built(cl.Program(device.context, text), device)
+        if _HIDDEN not in text:
+            return program
+        ptx = re.sub(rb"\.target sm_90\b", b".target sm_90a", bytes(program.binaries[0]))
+        return from_binary(ptx.replace(_HIDDEN.encode(), b""), device)
+    except cl.Error as error:
+        raise DeviceError(f"{device.name} could not build a kernel. {_kept(text)}\n{error}") from None
+
+
+def _kept(source: str) -> str:
+    try:
+        with tempfile.NamedTemporaryFile("w", prefix="axfuse-", suffix=".cl", delete=False) as file:
+            file.write(source)
+    except OSError as error:
+        return f"Its source could not be saved: {error}."
+    return f"The source is in {file.name}."
+
+
+def _start_worker(text: str, device: Device) -> subprocess.Popen[bytes] | None:
+    """A worker that fails in any way only leaves its share to this process."""
+    if getattr(sys, "frozen", False):
+        return None
+    with suppress(OSError), tempfile.TemporaryFile() as request:
+        pickle.dump((device.identity, text), request)
+        request.seek(0)
+        command = [sys.executable, "-P", "-m", __name__]
+        return subprocess.Popen(command, stdin=request, stdout=subprocess.PIPE, stderr=subprocess.DEVNULL)
+    return None
+
+
+def _result_of(worker: subprocess.Popen[bytes] | None, device: Device) -> cl.Program | None:
+    if worker is not None and worker.stdout is not None:
+        binary = worker.stdout.read()
+        with suppress(cl.Error):
+            return from_binary(binary, device) if worker.wait() == 0 and binary else None
+    return None
+
+
+def _work() -> None:
+    reply = os.fdopen(os.dup(sys.stdout.fileno()), "wb")
+    os.dup2(sys.stderr.fileno(), sys.stdout.fileno())  # drivers print
+    identity, text = pickle.load(sys.stdin.buffer)
+    device = next(each for each in devices() if each.identity == identity)
+    binary = bytes(_from_source(text, device).binaries[0])
+    if device.target.cuda_capability:
+        from_binary(binary, device)  # the binary is PTX, and this leaves its machine code in the driver's own cache
+    with reply:
+        reply.write(binary)
+    os._exit(0)
+
+
+if __name__ == "__main__":
+    _work()

@@ -1,0 +1,1 @@
+"""Finding and describing devices, and their memory."""

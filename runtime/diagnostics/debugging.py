@@ -1,0 +1,205 @@
+"""The `debug` option of an executor: kernels run one at a time, and each is checked on the host."""
+
+from __future__ import annotations
+
+import itertools
+from collections.abc import Mapping, Sequence
+
+import numpy as np
+import pyopencl as cl
+
+from axfuse.codegen.emit.kernel import Kernel
+from axfuse.graph.dtypes import is_float
+from axfuse.graph.errors import Error
+from axfuse.graph.primitives.contraction import BiasGradient, Contract
+from axfuse.graph.primitives.leaves import Leaf, placeholder
+from axfuse.graph.primitives.scalar import Map, ScalarOp
+from axfuse.graph.tensor import Tensor, sizes
+from axfuse.graph.walk import in_order, replace_nodes, rewrite
+from axfuse.runtime.device.memory import as_bytes
+from axfuse.runtime.diagnostics.kernel_summary import KernelSummary
+from axfuse.runtime.diagnostics.report_text import tallied
+from axfuse.runtime.launch.replay import Replay
+from axfuse.runtime.reference import evaluate
+
+Values = Mapping[Tensor, np.ndarray]
+
+_TOLERANCES = {"float64": 1e-10, "float32": 1e-4, "float16": 1e-2, "bfloat16": 5e-2}
+_ROUNDS_AS = {"tf32": "float16", "fp16": "float16", "bf16": "bfloat16"}
+_NUDGES = 3
+
+
+class _Stepping(Replay):
+    """Runs every kernel, the setup too, and shows `inspect` what each read and wrote."""
+
+    def enqueue(self) -> None:
+        self.bind_variables()
+        for number, (kernel, launch) in enumerate(zip(self.plan.launches, self.launches)):
+            parts = KernelSummary(kernel)
+            inputs = self.read(parts.inputs)
+            cl.enqueue_nd_range_kernel(self.device.queue, *launch)
+            if kernel.lookups:
+                self.check_indices()
+            self.inspect(f"kernel {number}, {kernel.name}", kernel, inputs, self.read(parts.outputs))
+
+    def inspect(self, title: str, kernel: Kernel, inputs: Values, outputs: Values) -> None:
+        raise NotImplementedError
+
+    def read(self, tensors: Sequence[Tensor]) -> dict[Tensor, np.ndarray]:
+        arrays = {tensor: np.empty(sizes(tensor), tensor.dtype) for tensor in tensors}
+        for tensor, array in arrays.items():
+            if array.size:
+                cl.enqueue_copy(self.device.queue, as_bytes(array), self.buffer(tensor), src_offset=self.offset(tensor))
+        return arrays
+
+
+class _FindingNans(_Stepping):
+    def inspect(self, title: str, kernel: Kernel, inputs: Values, outputs: Values) -> None:
+        if spoilt := [tensor for tensor, array in outputs.items() if _has_nan(array)]:
+            raise Error(f"{_first_nan(spoilt, inputs)} It was found in {title}.")
+
+
+def _first_nan(spoilt: Sequence[Tensor], inputs: Values) -> str:
+    """Repeats the kernel op by op, rounding as it does so that overflows recur, and follows the NaN back."""
+    roots, given = _cut_out(spoilt, inputs)
+    values = dict(given)
+    for node in in_order(roots):
+        if node not in values:
+            with np.errstate(all="ignore"):
+                values[node] = evaluate([node], values)[0].astype(node.dtype)
+    culprit = next((root for root in roots if _has_nan(values[root])), None)
+    if culprit is None:
+        return (
+            f"{spoilt[0].op.label} at {spoilt[0].origin} gave a NaN where NumPy gives none. "
+            'A sum may have overflowed on its way; debug="compare" tells more.'
+        )
+    while sources := [source for source in culprit.inputs if _has_nan(values[source])]:
+        culprit = sources[0]
+    nans = np.isnan(values[culprit])
+    place = tuple(np.argwhere(nans)[0])
+    extent = f"{np.count_nonzero(nans)} of {nans.size} elements, the first at {_position(culprit, place)}"
+    if not culprit.inputs:
+        holder = dict(zip(given, inputs)).get(culprit, culprit)
+        return f"{holder.op.label}, made at {holder.origin}, already holds NaN in {extent}."
+    if all(sizes(source) == sizes(culprit) for source in culprit.inputs):
+        cause = f" There it read {' and '.join(str(values[source][place]) for source in culprit.inputs)}."
+    else:
+        cause = " It read an infinity." * any(np.isinf(values[source]).any() for source in culprit.inputs)
+    return f"{culprit.op.label} at {culprit.origin} made a NaN in {extent}.{cause}"
+
+
+class _Comparing(_Stepping):
+    """Each kernel is held to the reference on the inputs that it really had, so errors do not add up."""
+
+    def enqueue(self) -> None:
+        self.bind_variables()
+        leaves = self.read([x for x in [*self.plan.inputs, *self.plan.variables] if self.uses(x)])
+        super().enqueue()
+        self._check_passes(leaves)
+
+    def inspect(self, title: str, kernel: Kernel, inputs: Values, outputs: Values) -> None:
+        roots, given = _cut_out(list(outputs), inputs)
+        if found := _difference(roots, given, list(outputs.values()), self._tolerance(roots)):
+            parts = KernelSummary(kernel)
+            raise Error(
+                f"{title} ({tallied(parts.labels)}; from {', '.join(parts.lines)}) differs from the reference "
+                f"on {self.device.name}: {found}"
+            )
+
+    def _check_passes(self, leaves: Values) -> None:
+        first, *later = self.plan.optimised.stages
+        unread = {x: np.zeros(sizes(x), x.dtype) for x in self.plan.inputs if x not in leaves}
+        given, tolerance = {**unread, **leaves}, self._tolerance(first.roots)
+        if not later or not _difference(first.roots, given, evaluate(later[-1].roots, given), tolerance):
+            return
+        for stage in later:
+            if found := _difference(first.roots, given, evaluate(stage.roots, given), tolerance):
+                raise Error(f"the pass {stage.name} changed the result: {found}")
+
+    def _tolerance(self, roots: Sequence[Tensor]) -> float:
+        nodes = in_order(roots)
+        types = {node.dtype.name for node in nodes}
+        if any(isinstance(node.op, Contract) for node in nodes):
+            types.add(_ROUNDS_AS.get(self.plan.context.precision, ""))
+        return max(_TOLERANCES.get(name, 0.0) for name in types)
+
+
+def _difference(roots: Sequence[Tensor], given: Values, results: Sequence[np.ndarray], tolerance: float) -> str | None:
+    """How the first of `results` that is wrong differs from the reference, in words."""
+
+    def reference(graph: Sequence[Tensor]) -> list[np.ndarray]:
+        return [_comparable(root, array) for root, array in zip(roots, evaluate(graph, given))]
+
+    expected = reference(roots)
+    actual = [_comparable(root, array) for root, array in zip(roots, results)]
+    excess = [
+        _distance(found, wanted) - tolerance * is_float(root.dtype) * np.abs(wanted[np.isfinite(wanted)]).max(initial=0)
+        for root, found, wanted in zip(roots, actual, expected)
+    ]
+    # Rounding alone can spoil a sum that cancels, or tip a comparison. Such an element also moves in the reference
+    # when the values on its way are nudged, and may be off by that much.
+    for seed, sign in itertools.product(range(_NUDGES), (1, -1)):
+        if not any((each > 0).any() for each in excess):
+            return None
+        moved = reference(_nudged(roots, sign * tolerance, seed))
+        excess = [np.where(each <= _distance(new, old), 0, each) for each, new, old in zip(excess, moved, expected)]
+    for root, each, found, wanted in zip(roots, excess, actual, expected):
+        if wrong := np.count_nonzero(each > 0):
+            worst = np.unravel_index(np.argmax(each), np.shape(each))
+            return (
+                f"{root.op.label} at {root.origin} is off in {wrong} of {found.size} elements. "
+                f"At {_position(root, worst)} it is {found[worst]:.7g}, and should be {wanted[worst]:.7g}."
+            )
+    return None
+
+
+def _nudged(roots: Sequence[Tensor], most: float, seed: int) -> list[Tensor]:
+    """The graph with a random relative error on each element of its leaves and elementwise ops."""
+    random = np.random.default_rng(seed)
+    nudge = Map(ScalarOp("nudge", "", lambda x: x * (1 + most * random.uniform(-1, 1, x.shape))))
+
+    def rule(node: Tensor, original: Tensor) -> Tensor | None:
+        rounds = is_float(node.dtype) and isinstance(node.op, Leaf | Map)
+        return Tensor(nudge, [node], node.axes, node.dtype) if rounds else None
+
+    return rewrite(roots, rule)[0]
+
+
+def _comparable(node: Tensor, array: np.ndarray) -> np.ndarray:
+    """Rounded to the node's type. The parts of a split contraction mean something only in their sum."""
+    if not is_float(node.dtype):
+        wide = np.asarray(array)
+    else:
+        with np.errstate(over="ignore"):
+            wide = np.asarray(array).astype(node.dtype).astype(np.float64)
+    op = node.inputs[0].op if isinstance(node.op, BiasGradient) else node.op
+    return wide.sum(0, keepdims=True) if isinstance(op, Contract) and op.parts > 1 else wide
+
+
+def _distance(a: np.ndarray, b: np.ndarray) -> np.ndarray:
+    if not is_float(a.dtype):
+        return np.asarray(a != b, np.float64)
+    with np.errstate(all="ignore"):
+        apart = np.nan_to_num(np.abs(a - b), nan=np.inf, posinf=np.inf)
+    return np.where((a == b) | (np.isnan(a) & np.isnan(b)), 0, apart)
+
+
+def _cut_out(outputs: Sequence[Tensor], inputs: Values) -> tuple[list[Tensor], dict[Tensor, np.ndarray]]:
+    """The graph of `outputs` as far down as `inputs`, and the values of its leaves, in the order of `inputs`."""
+    stand_ins = {x: placeholder(x.axes, x.dtype) for x in inputs if not isinstance(x.op, Leaf)}
+    return replace_nodes(outputs, stand_ins), {stand_ins.get(x, x): array for x, array in inputs.items()}
+
+
+def _has_nan(array: np.ndarray) -> bool:
+    return is_float(array.dtype) and bool(np.isnan(array).any())
+
+
+def _position(node: Tensor, place: Sequence[int | np.integer]) -> str:
+    return f"({', '.join(f'{name}={at}' for name, at in zip(node.axes.names, place))})"
+
+
+def replay_type(debug: str | None) -> type[Replay]:
+    """The replay that an executor with this `debug` option uses."""
+    if debug not in (None, "nan", "compare"):
+        raise Error(f'debug must be "nan", "compare" or None, but got {debug!r}.')
+    return Replay if debug is None else _FindingNans if debug == "nan" else _Comparing

@@ -1,0 +1,67 @@
+"""What a kernel is made of, for the dump, the profiler and the debugger."""
+
+from __future__ import annotations
+
+from axfuse.codegen.emit.kernel import Kernel
+from axfuse.graph.primitives.contraction import Contract
+from axfuse.graph.primitives.indexing import Gather, Scatter
+from axfuse.graph.primitives.reductions import Reduce
+from axfuse.graph.primitives.views import View
+from axfuse.graph.tensor import Tensor, count
+from axfuse.graph.walk import in_order, readers
+from axfuse.passes.analysis.loop_nest import LoopNest
+from axfuse.passes.lowered.attention import Attention, AttentionLoopNest
+from axfuse.passes.pipeline import operations
+from axfuse.passes.rewrites.sparse_updates import ScatterInPlace
+
+
+class KernelSummary:
+    """`nodes` lead from a kernel's `inputs` to its `outputs`, in order, and `operations` are those that compute."""
+
+    def __init__(self, kernel: Kernel) -> None:
+        arguments = set(kernel.arguments)  # a template may add some of its own, which are not in the graph
+        self.outputs = [tensor for group in kernel.groups for tensor in group.outputs if tensor in arguments]
+        self.nodes = in_order(self.outputs, known=arguments - kernel.outputs)
+        read = {source for node in self.nodes for source in node.inputs} - set(self.nodes)
+        self.inputs = [tensor for tensor in kernel.arguments if tensor in read]
+        self.operations = operations(self.nodes)
+        self.refusals = list(dict.fromkeys(reason for group in kernel.groups for reason in group.refusals))
+
+    @property
+    def labels(self) -> list[str]:
+        return [node.op.label for node in self.operations] or ["copy"]
+
+    @property
+    def lines(self) -> list[str]:
+        """The lines of the user's program that the kernel stands for."""
+        return list(dict.fromkeys(str(node.origin) for node in self.operations or self.outputs))
+
+    @property
+    def flops(self) -> int:
+        """Two for each term of a contraction, and one for each element of any other op."""
+        return sum(map(_flops, self.operations))
+
+    @property
+    def bytes_moved(self) -> int:
+        """The least traffic: each output once, and each input once, or the part that slices and lookups take."""
+        read_by = readers(self.nodes)
+        total = sum(_touched(x) * x.dtype.itemsize for x in self.outputs)
+        for x in self.inputs:
+            taken = sum(count(reader if isinstance(reader.op, View | Gather) else x) for reader in read_by[x])
+            total += min(taken, count(x)) * x.dtype.itemsize
+        return total
+
+
+def _touched(output: Tensor) -> int:
+    return 2 * count(output.inputs[2]) if isinstance(output.op, ScatterInPlace) else count(output)
+
+
+def _flops(node: Tensor) -> int:
+    if isinstance(node.op, Contract):
+        batch, rows, columns, depth = LoopNest(node).extents
+        return 2 * batch * rows * columns * depth
+    if isinstance(node.op, Attention):
+        return AttentionLoopNest(node).flops
+    if isinstance(node.op, Scatter):
+        return count(node.inputs[2])
+    return count(node.inputs[0] if isinstance(node.op, Reduce) else node)

@@ -1,0 +1,100 @@
+import os
+import sys
+from pathlib import Path
+
+import pytest
+from compiling import output_of, start_python
+
+import axfuse as af
+from axfuse.runtime.device import drivers
+
+linux = pytest.mark.skipif(sys.platform != "linux", reason="only Linux lists drivers in files")
+
+
+def test_a_device_is_found_by_index_or_by_part_of_its_name():
+    for number, each in enumerate(af.devices()):
+        assert af.device(number) is af.device(str(number)) is af.device(each) is each
+        assert each.name[1:].upper() in af.device(each.name[1:].upper()).name.upper()
+
+
+def test_gpus_come_first_and_nothing_is_listed_twice():
+    found = af.devices()
+    assert [each.is_cpu for each in found] == sorted(each.is_cpu for each in found)
+    assert len({each.cl_device for each in found}) == len(found)
+
+
+def test_the_default_is_the_best_or_the_one_in_the_environment(monkeypatch):
+    monkeypatch.delenv("AXFUSE_DEVICE", raising=False)
+    assert af.device() is af.devices()[0]
+    monkeypatch.setenv("AXFUSE_DEVICE", str(len(af.devices()) - 1))
+    assert af.executor([]).device is af.devices()[-1]
+    monkeypatch.setenv("AXFUSE_DEVICE", "abacus")
+    with pytest.raises(af.DeviceError, match=r'"abacus" \(from AXFUSE_DEVICE\)'):
+        af.device()
+
+
+@pytest.mark.parametrize("which", ["abacus", 99, -1])
+def test_a_missing_device_lists_those_there_are(which):
+    with pytest.raises(af.DeviceError, match="There are: 0: "):
+        af.device(which)
+
+
+@pytest.fixture
+def visible(tmp_path, monkeypatch):
+    """The libraries that the loader is shown, on a machine with these .icd files and these drivers."""
+
+    def visible(listed, nvidia=False, embedded=None):
+        for number, library in enumerate(listed):
+            (tmp_path / f"{number}.icd").write_text(library + "\n")
+        monkeypatch.setenv("OCL_ICD_VENDORS", str(tmp_path))
+        monkeypatch.setattr(drivers, "_has_nvidia_driver", lambda: nvidia)
+        monkeypatch.setattr(drivers, "embedded_runtime", lambda: embedded)
+        with drivers.all_drivers_visible():
+            found = drivers.system_drivers()
+        assert os.environ["OCL_ICD_VENDORS"] == str(tmp_path)
+        return found
+
+    return visible
+
+
+@linux
+def test_our_drivers_are_added_beside_the_system_s(visible):
+    found = visible(["libpocl.so", "/gone/libintelocl.so"], nvidia=True, embedded=Path("/env/libintelocl.so"))
+    assert {"libpocl.so", "libnvidia-opencl.so.1", "/env/libintelocl.so"} <= set(found)
+
+
+@linux
+def test_a_driver_that_is_listed_is_not_added_again(visible):
+    assert visible(["/usr/lib/libnvidia-opencl.so.1"], nvidia=True) == ["/usr/lib/libnvidia-opencl.so.1"]
+
+
+@linux
+def test_without_a_writable_temporary_folder_the_system_s_drivers_remain(visible, monkeypatch, tmp_path):
+    monkeypatch.setattr("tempfile.tempdir", str(tmp_path / "missing"))
+    assert visible(["libpocl.so"], nvidia=True) == ["libpocl.so"]
+
+
+@linux
+def test_with_no_driver_the_error_says_what_to_install(tmp_path):
+    script = """
+        import pyopencl
+        import axfuse as af
+
+        def no_platforms():
+            raise pyopencl.LogicError("clGetPlatformIDs failed")
+
+        pyopencl.get_platforms = no_platforms
+        print(af.devices(), af.reference(af.full({}, 2) + 1)())
+        try:
+            af.executor([])
+        except af.DeviceError as error:
+            print(error)
+    """
+    output = output_of(start_python(script))
+    assert "[] 3.0" in output and "pocl-opencl-icd" in output
+
+
+@pytest.mark.skipif(drivers.embedded_runtime() is None, reason="Intel's runtime is not installed")
+def test_the_embedded_runtime_needs_no_set_up(tmp_path):
+    script = "import axfuse as af; print([each.platform for each in af.devices()])"
+    assert "Intel" in output_of(start_python(script, OCL_ICD_VENDORS=tmp_path))
