@@ -1,0 +1,1 @@
+"""PyTorch programs on any OpenCL device."""

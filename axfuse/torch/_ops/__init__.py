@@ -1,0 +1,1 @@
+"""The converters from ATen ops to graph ops, by family."""
