@@ -49,6 +49,16 @@ class Stage:
 
 
 @dataclass(frozen=True)
+class Unfused:
+    """Why a kernel is apart from an earlier one that it reads from."""
+
+    kernel: int  # the earlier one
+    reader: int  # the node that did not join it
+    operand: int  # the node that goes through memory
+    reason: str  # a sentence
+
+
+@dataclass(frozen=True)
 class Launch:
     name: str
     setup: bool
@@ -58,10 +68,11 @@ class Launch:
     outputs: list[int]
     nodes: list[int]
     ops: list[str]
-    refusals: list[str]
+    refusals: list[str]  # `unfused`, as lines of text
     flops: int
     bytes_moved: int
     source: str
+    unfused: list[Unfused]
 
 
 @dataclass(frozen=True)
@@ -110,11 +121,16 @@ def record_plan(plan: Plan) -> Records:
     ]
     slots = [slot.size for slot in plan.slots]
     memory = Memory(plan.peak_bytes, plan.peak_bytes - sum(slots), slots, temporaries)
-    return Records(stages, [_launch(kernel, kernel in setup, ids) for kernel in plan.launches], memory)
+    made_by = {x: number for number, kernel in enumerate(plan.launches) for x in kernel.outputs}
+    return Records(stages, [_launch(kernel, kernel in setup, ids, made_by) for kernel in plan.launches], memory)
 
 
-def _launch(kernel: Kernel, setup: bool, ids: Mapping[Tensor, int]) -> Launch:
+def _launch(kernel: Kernel, setup: bool, ids: Mapping[Tensor, int], made_by: Mapping[Tensor, int]) -> Launch:
     parts = KernelSummary(kernel)
+    unfused: dict[int, Unfused] = {}
+    for reader, operand, reason in parts.boundaries:  # the first op that stayed apart is the one that decided it
+        sentence = f"{reader.op.label} %{ids[reader]} {reason}"
+        unfused.setdefault(made_by[operand], Unfused(made_by[operand], ids[reader], ids[operand], sentence))
     return Launch(
         name=kernel.name,
         setup=setup,
@@ -124,10 +140,11 @@ def _launch(kernel: Kernel, setup: bool, ids: Mapping[Tensor, int]) -> Launch:
         outputs=[ids[x] for x in parts.outputs],
         nodes=[ids[x] for x in parts.nodes],
         ops=parts.labels,
-        refusals=parts.refusals,
+        refusals=[f"not fused with kernel {each.kernel}: {each.reason}" for each in unfused.values()],
         flops=parts.flops,
         bytes_moved=parts.bytes_moved,
         source=kernel.source,
+        unfused=list(unfused.values()),
     )
 
 

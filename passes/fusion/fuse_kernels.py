@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import itertools
 from collections import defaultdict
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 
 from axfuse.graph.primitives.contraction import BiasGradient
@@ -13,11 +13,14 @@ from axfuse.graph.tensor import Tensor, count
 from axfuse.graph.walk import in_order
 from axfuse.passes.analysis.access import Contiguous
 from axfuse.passes.context import Context, Target
-from axfuse.passes.fusion.groups import Group, Lowering
-from axfuse.passes.fusion.merging import Refusal, merge
+from axfuse.passes.fusion.groups import Boundary, Group, Lowering
+from axfuse.passes.fusion.merging import Refusal, check_kinds, merge
 from axfuse.passes.fusion.stencils import as_stencil, recomputing
 from axfuse.passes.fusion.storage import stored_nodes
-from axfuse.passes.lowered.exchange import rounds_awaited
+from axfuse.passes.lowered.exchange import Exchange, rounds_awaited
+
+_JOINED_ANOTHER = "joined the kernel that makes another of its operands, and an op joins only one"
+_DISABLED = "stays apart, because fuse_kernels is disabled"
 
 
 @dataclass(eq=False)
@@ -59,10 +62,7 @@ def fuse_kernels(roots: Sequence[Tensor], context: Context, fuse: bool = True) -
         siblings = [slot for x in inputs if 16 * count(x) >= work for slot in read_by[x][-4:]]
         siblings = [] if isinstance(node.op, Contiguous) and node.op.purpose else siblings  # it is made anew on purpose
         hosts = dict.fromkeys([*sorted(producers, key=lambda slot: -slot.turn), *reversed(siblings)]) if fuse else {}
-        slot = next(
-            (host for host in hosts if host.round == awaited[node] and _join(host, group, producers, context.target)),
-            None,
-        )
+        slot, reasons = _join_first(hosts, group, awaited[node], producers, context.target)
         if slot is None:
             slot = _Slot(group, next(turns), awaited[node])
         elif any(producer.turn > slot.turn for producer in producers):
@@ -72,6 +72,9 @@ def fuse_kernels(roots: Sequence[Tensor], context: Context, fuse: bool = True) -
         made_by[node] = slot
         for x in inputs:
             read_by[x].append(slot)
+            if made_by.get(x, slot) is not slot:
+                reason = reasons.get(made_by[x], _JOINED_ANOTHER if fuse else _DISABLED)
+                slot.group.boundaries.append(Boundary(node, x, reason))
 
     groups = [slot.group for slot in sorted(set(made_by.values()), key=lambda slot: slot.turn)]
     return _without_unread_stores(groups, roots)
@@ -93,18 +96,39 @@ def _hoisted(nodes: Sequence[Tensor], roots: Sequence[Tensor], context: Context)
     return hoisted | {node for node in nodes if isinstance(node.op, BiasGradient) and node.inputs[0] in hoisted}
 
 
-def _join(host: _Slot, guest: Group, producers: set[_Slot], target: Target) -> bool:
-    try:
-        if host.feeds_others and any(producer.turn > host.turn for producer in producers):
-            raise Refusal("it also needs the result of a later kernel")
-        if host.group.bias_gradient in set(guest.inputs):
-            raise Refusal("it reads the second result of a contraction")
-        host.group = merge(host.group, guest, target)
-    except Refusal as reason:
-        if host in producers and not host.group.hoisted:
-            guest.refusals.append(f"not fused with {host.group.nodes[-1].op.label}: {reason}")
-        return False
-    return True
+def _join_first(
+    hosts: Iterable[_Slot], guest: Group, awaited: int, producers: set[_Slot], target: Target
+) -> tuple[_Slot | None, dict[_Slot, str]]:
+    """The first host that takes `guest` in, and why each one before it did not."""
+    reasons: dict[_Slot, str] = {}
+    for host in hosts:
+        try:
+            _check_exchanges(host, guest, awaited)
+            check_kinds(host.group, guest)
+            _check_order(host, guest, producers)
+            host.group = merge(host.group, guest, target)
+        except Refusal as reason:
+            reasons[host] = str(reason)
+        else:
+            return host, reasons
+    return None, reasons
+
+
+def _check_exchanges(host: _Slot, guest: Group, awaited: int) -> None:
+    exchanged = {x for x in host.group.outputs if isinstance(x.op, Exchange)}
+    if exchanged and not exchanged.isdisjoint(guest.inputs):
+        raise Refusal("reads that kernel's result only after the ranks have exchanged it")
+    if host.round != awaited:
+        raise Refusal("also waits for an exchange between the ranks, which that kernel does not need")
+
+
+def _check_order(host: _Slot, guest: Group, producers: set[_Slot]) -> None:
+    if host.group.bias_gradient is not None and host.group.bias_gradient in set(guest.inputs):
+        raise Refusal("reads the bias gradient, which is not complete until that kernel ends")
+    if host.feeds_others and any(producer.turn > host.turn for producer in producers):
+        raise Refusal(
+            "also needs a third kernel's result, and that kernel cannot wait for it while others read from it"
+        )
 
 
 def _without_unread_stores(groups: Sequence[Group], roots: Sequence[Tensor]) -> list[Group]:

@@ -5,6 +5,7 @@ from __future__ import annotations
 import itertools
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
+from typing import NamedTuple
 
 from axfuse.graph.dtypes import as_scalar, carried
 from axfuse.graph.index import Guard, Index, Var, as_index, assign, counter, counters
@@ -39,6 +40,17 @@ from axfuse.passes.lowered.values import (
 )
 
 
+class Boundary(NamedTuple):
+    """`reader` takes `operand` from memory, and did not join the kernel that makes it.
+
+    `reason` is the rest of a sentence that starts with the reader, and calls the other kernel "that kernel".
+    """
+
+    reader: Tensor
+    operand: Tensor
+    reason: str
+
+
 @dataclass(eq=False)
 class Group:
     """Stores at each position of the `outer` loops, or of the `inner` ones too, over which totals are taken."""
@@ -53,7 +65,7 @@ class Group:
     unrolled: bool = False  # it computes a Transform, so that only an epilogue can join it
     stencil: bool = False  # it holds a short window, written out term by term
     hoisted: bool = False  # it runs only after a variable was assigned
-    refusals: list[str] = field(default_factory=list)  # why it did not join the kernels that it reads from
+    boundaries: list[Boundary] = field(default_factory=list)  # one for each read of another group's result
 
     @property
     def values(self) -> list[Value]:

@@ -14,7 +14,6 @@ from axfuse.passes.analysis.loop_nest import LoopNest
 from axfuse.passes.context import BEYOND_CACHE, Target
 from axfuse.passes.fusion.groups import Group
 from axfuse.passes.lowered.attention import Attention
-from axfuse.passes.lowered.exchange import Exchange
 from axfuse.passes.lowered.values import (
     Read,
     Store,
@@ -34,39 +33,57 @@ _MOST_TOTALS = 6
 
 
 class Refusal(Exception):
-    """Why two groups stay apart."""
+    """Why a guest does not join a host, worded as the reason of a `Boundary`."""
+
+
+def check_kinds(host: Group, guest: Group) -> None:
+    """Refuses what no arrangement of loops could mend."""
+    if host.hoisted and not guest.hoisted:
+        raise Refusal("runs in every call, and that kernel only after a variable has changed")
+    if guest.hoisted and not host.hoisted:
+        raise Refusal("runs only after a variable has changed, and that kernel in every call")
+    if guest.unrolled or guest.anchor is not None:
+        raise Refusal(f"is {_kind(guest)}, which always starts a kernel of its own")
+    if host.anchor is not None and not isinstance(host.anchor.op, Contract | Attention):
+        raise Refusal(f"would have to follow {_kind(host)}, whose results are not final until that kernel ends")
+    if _is_tiled(host) and guest.inner:
+        raise Refusal(f"is a reduction, and that kernel is {_kind(host)}, which has only one tile at hand at a time")
+    if host.stencil and guest.inner:
+        raise Refusal("is a reduction, and that kernel is a sliding window, which has no loop to reduce in")
+    if guest.stencil and not host.stencil:
+        raise Refusal("is a sliding window, which only joins a kernel that is a sliding window too")
+
+
+def _kind(tiled: Group) -> str:
+    if tiled.anchor is None:
+        return "a Winograd transform"
+    if isinstance(tiled.anchor.op, Contract):
+        return "a contraction"
+    return "an attention" if isinstance(tiled.anchor.op, Attention) else "a scatter"
 
 
 def merge(host: Group, guest: Group, target: Target) -> Group:
-    """`host` with the one store of `guest` added. The caller has ruled out a cycle."""
-    if guest.unrolled:
-        raise Refusal("a Winograd transform reads its operand from memory")
-    if guest.anchor is not None or (host.anchor is not None and not isinstance(host.anchor.op, Contract | Attention)):
-        raise Refusal("a contraction or a scatter reads its operands from memory")
-    if _is_tiled(host) and guest.inner:
-        raise Refusal("a reduction cannot follow the tiles of a contraction")
-    if (host.stencil and guest.inner) or (guest.stencil and not host.stencil):
-        raise Refusal("a sliding window has loops of its own")
-    if host.hoisted != guest.hoisted:
-        raise Refusal("one of them runs only when a variable has changed")
+    """`host` with the one store of `guest` added. The caller has checked their kinds, and ruled out a cycle."""
     if len(host.nodes) + len(guest.nodes) > _MOST_NODES:
-        raise Refusal("the kernel would be too long")
+        raise Refusal(f"would make that kernel longer than {_MOST_NODES} ops")
     most_buffers = min(target.max_arguments // 2 - 1, 48)  # a buffer comes with an offset
     if len({*host.inputs, *host.outputs, *guest.inputs}) >= most_buffers:
-        raise Refusal("the kernel would have too many arguments")
-    refusal = Refusal("their loops do not visit the shared values one for one")
+        raise Refusal("would give that kernel too many arguments")
+    refusal = Refusal("does not visit the values one for one as that kernel's loops make them")
     for placed, store in _placements(host, guest):
         try:
             stores = [*placed.stores, _connect(placed.stores, store)]
         except Refusal as reason:
             refusal = reason
             continue
-        if stores[-1].value.depth > _DEEPEST or _totals(stores) > _MOST_TOTALS:
-            raise Refusal("the kernel would be too long")
+        if stores[-1].value.depth > _DEEPEST:
+            raise Refusal(f"would make a chain of over {_DEEPEST} steps in that kernel")
+        if _totals(stores) > _MOST_TOTALS:
+            raise Refusal(f"would give that kernel more than {_MOST_TOTALS} reductions")
         if not target.gpu and _scatters(host, store):
-            raise Refusal("its layout would spread each tile of the contraction over many cache lines")
+            raise Refusal("has a layout that would spread each tile of that kernel over many cache lines")
         if not target.gpu and host.inner and _transposes(placed, store):
-            raise Refusal("its layout runs across the rows of the reduction")
+            raise Refusal("has a layout that runs across the rows of that kernel's reduction")
         return replace(placed, stores=stores, nodes=list(dict.fromkeys([*host.nodes, *guest.nodes])))
     raise refusal
 
@@ -164,16 +181,14 @@ def _connect(stores: list[Store], store: Store) -> Store:
     written = {each.tensor: each for each in stores}
     conditional = reads(value for value in walk([store.value]) if is_conditional(value))
     if any(read.tensor in written for read in conditional):
-        raise Refusal("it reads the result through padding, a concatenation or a lookup")
+        raise Refusal("reads that kernel's result through padding, a concatenation or a lookup")
 
     def connected(value: Value) -> Value:
         if not isinstance(value, Read) or value.tensor not in written:
             return value
         source = written[value.tensor]
-        if isinstance(value.tensor.op, Exchange):
-            raise Refusal("the result is first exchanged with other devices")
         if value.index != source.index or not set(source.guards) <= set(store.guards):
-            raise Refusal("it needs elements of the result that another work-item computes")
+            raise Refusal("needs elements that other work-items of that kernel compute")
         return source.value
 
     return replace(store, value=transform([store.value], connected)[0])

@@ -10,6 +10,7 @@ from axfuse.graph.primitives.views import View
 from axfuse.graph.tensor import Tensor, count
 from axfuse.graph.walk import in_order, readers
 from axfuse.passes.analysis.loop_nest import LoopNest
+from axfuse.passes.fusion.groups import Boundary
 from axfuse.passes.lowered.attention import Attention, AttentionLoopNest
 from axfuse.passes.pipeline import operations
 from axfuse.passes.rewrites.sparse_updates import ScatterInPlace
@@ -25,7 +26,14 @@ class KernelSummary:
         read = {source for node in self.nodes for source in node.inputs} - set(self.nodes)
         self.inputs = [tensor for tensor in kernel.arguments if tensor in read]
         self.operations = operations(self.nodes)
-        self.refusals = list(dict.fromkeys(reason for group in kernel.groups for reason in group.refusals))
+        self._groups = kernel.groups
+
+    @property
+    def boundaries(self) -> list[Boundary]:
+        """Why each input that another kernel makes is read from memory."""
+        computed, read = set(self.nodes), set(self.inputs)
+        found = (boundary for group in self._groups for boundary in group.boundaries)
+        return [boundary for boundary in found if boundary.reader in computed and boundary.operand in read]
 
     @property
     def labels(self) -> list[str]:

@@ -107,7 +107,7 @@ def test_a_large_filter_is_updated_in_its_own_order(cpu):
     y, gradient = with_gradients(make, af.conv(x, w, "C", WINDOW, pad=1), w)
     updates = {w: w - 0.5 * gradient}
     plan = planned(y, updates, cpu.target, disable=("winograd",))
-    assert any("many cache lines" in reason for x in plan.kernels for group in x.groups for reason in group.refusals)
+    assert "many cache lines" in af.dump(plan, stage="kernels")
     check(y, cpu, updates, disable=("winograd",))
 
 

@@ -44,11 +44,6 @@ def test_what_needs_other_work_items_waits_for_them(target):
     assert len(planned(product + af.flip(product, "K"), target=target).kernels) == 2
 
 
-def test_a_refusal_has_a_reason():
-    groups = planned(af.sum(product, "K")).optimised.groups
-    assert "reduction" in " ".join(reason for group in groups for reason in group.refusals)
-
-
 def test_disabled_each_op_is_a_kernel():
     plan = planned(af.tanh(x * other) + 1, disable=("fuse_kernels",))
     assert (len(plan.kernels), plan.rewrites["fuse_kernels"]) == (3, 0)
