@@ -69,7 +69,10 @@ def merge(host: Group, guest: Group, target: Target) -> Group:
     most_buffers = min(target.max_arguments // 2 - 1, 48)  # a buffer comes with an offset
     if len({*host.inputs, *host.outputs, *guest.inputs}) >= most_buffers:
         raise Refusal("would give that kernel too many arguments")
-    refusal = Refusal("does not visit the values one for one as that kernel's loops make them")
+    if host.inner and guest.inner:
+        refusal = Refusal("is a reduction, and that kernel already reduces in other loops")
+    else:
+        refusal = Refusal("has loops that do not match that kernel's one for one, as after a broadcast or a slice")
     for placed, store in _placements(host, guest):
         try:
             stores = [*placed.stores, _connect(placed.stores, store)]

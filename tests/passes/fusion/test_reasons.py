@@ -33,7 +33,8 @@ CASES = {
     "runs in every call, and that kernel only after": x * af.exp(make.weight(C=48)),
     "joined the kernel that makes another of its operands": product * second,
     "other work-items": product + af.flip(product, "K"),
-    "one for one": af.sum(af.softmax(x, "C"), "N"),
+    "already reduces in other loops": af.sum(af.softmax(x, "C"), "N"),
+    "one for one": product * other.rename(C="J"),
     "would have to follow a scatter": af.tanh(af.grad(af.sum(af.take(x, rows.rename(N="M"), "N"), ("M", "C")), x)),
 }
 
