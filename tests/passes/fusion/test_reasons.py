@@ -34,7 +34,7 @@ CASES = {
     "joined the kernel that makes another of its operands": product * second,
     "other work-items": product + af.flip(product, "K"),
     "already reduces in other loops": af.sum(af.softmax(x, "C"), "N"),
-    "one for one": product * other.rename(C="J"),
+    "one for one": af.broadcast(product, {"N": 64, "K": 32, "C": 48}) * other,
     "would have to follow a scatter": af.tanh(af.grad(af.sum(af.take(x, rows.rename(N="M"), "N"), ("M", "C")), x)),
 }
 
