@@ -40,7 +40,7 @@ def page(records: Records, first: Stage) -> str:
         "stages": stages,
         "views": list(views),  # as text, so that the page parses only those that are looked at
         "nodes": [_node(node, strings) for node in nodes],
-        "kernels": [{**vars(kernel), "source": strings[kernel.source]} for kernel in records.kernels],
+        "kernels": [{**asdict(kernel), "source": strings[kernel.source]} for kernel in records.kernels],
         "memory": records.memory and asdict(records.memory),
         "strings": list(strings),
     }
