@@ -42,11 +42,15 @@ def dump(
     `stage` picks "input", the graph after a pass, or "kernels". `diff` names a pass, and shows what it changed.
     Tensors are shown as they were built, unless the format or the stage needs them compiled for the default device.
     """
-    format = check_format(format, path)
-    if diff is not None and (stage is not None or format != "text"):
-        raise Error("a diff is text and names its own stage, so give neither a stage nor another format with it.")
+    format = check_format(format, path, stage, diff)
     compiled = diff is not None or stage not in (None, "input") or format == "source"
-    records = _record(subject, compiled, compiled_if_possible=format == "html")
+    return write(_record(subject, compiled, compiled_if_possible=format == "html"), path, format, stage, diff)
+
+
+def write(
+    records: Records, path: str | os.PathLike[str] | None, format: str, stage: str | None, diff: str | None
+) -> str:
+    """The rest of `dump`, for a request that `check_format` has passed."""
     if diff is None:
         result = _written_as(format, records, None if stage is None else _find(records, stage))
     else:
@@ -60,7 +64,14 @@ def dump(
     return result
 
 
-def check_format(format: str | None, path: str | os.PathLike[str] | None) -> str:
+def check_format(format: str | None, path: str | os.PathLike[str] | None, stage: str | None, diff: str | None) -> str:
+    format = _format_of(format, path)
+    if diff is not None and (stage is not None or format != "text"):
+        raise Error("a diff is text and names its own stage, so give neither a stage nor another format with it.")
+    return format
+
+
+def _format_of(format: str | None, path: str | os.PathLike[str] | None) -> str:
     if path is not None and not isinstance(path, str | os.PathLike):
         raise Error(f"the second argument of dump is a path, but got {path!r}. Put several tensors in a list.")
     if format is None and path is not None:

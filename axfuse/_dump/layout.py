@@ -13,7 +13,7 @@ from dataclasses import dataclass, field
 from functools import cached_property, lru_cache
 from typing import Any
 
-from axfuse._dump.records import KERNELS, Node, Records, Stage, type_text
+from axfuse._dump.records import KERNELS, Node, Records, Stage, operand_texts, type_text
 from axfuse.graph.errors import Error
 from axfuse.runtime.diagnostics.report_text import printable, shortened
 
@@ -35,6 +35,7 @@ class Box:
     subtitle: str
     kernel: int | None
     sources: list[int]  # boxes, by number
+    operands: list[str]  # in order, as a listing writes them
     place: Rectangle = (0, 0, 0, 0)
 
     @cached_property
@@ -54,18 +55,20 @@ class Layout:
 
 
 def boxes_of(records: Records, stage: Stage) -> list[Box]:
-    """Each box comes after its sources. Plain numbers are written into their readers' titles."""
+    """Each box comes after its sources. Plain numbers have no box: they are written into their readers' titles."""
     by_id = {node.id: node for node in stage.nodes}
     boxes: list[Box] = []
     stored: dict[int, int] = {}
 
     def add(node: Node, kernel: int | None, here: dict[int, int]) -> None:
-        numbers = [by_id[n].op for n in node.inputs if by_id[n].kind == "number"]
-        title = shortened(printable(" ".join(filter(None, [node.op, *numbers, node.detail]))), 44)
+        operands = operand_texts(node.inputs, by_id)
+        arrow_says_all = len(operands) == 1 and by_id[node.inputs[0]].kind != "number"
+        call = " ".join(filter(None, [node.op, "" if arrow_says_all else ", ".join(operands), node.detail]))
+        title, subtitle = shortened(printable(call), 52), shortened(f"%{node.id} {type_text(node)}", 60)
         found = (here.get(n, stored.get(n)) for n in dict.fromkeys(node.inputs))
         sources = [box for box in found if box is not None]
         here[node.id] = len(boxes)
-        boxes.append(Box(node, title, shortened(type_text(node), 56), kernel, sources))
+        boxes.append(Box(node, title, subtitle, kernel, sources, operands))
 
     if stage.name != KERNELS:
         for node in stage.nodes:

@@ -12,7 +12,7 @@ from typing import Any
 from axfuse.codegen.emit.kernel import Kernel
 from axfuse.graph.primitives.contraction import BiasGradient, Contract
 from axfuse.graph.primitives.joining import Concat
-from axfuse.graph.primitives.leaves import Fill, Iota, Leaf
+from axfuse.graph.primitives.leaves import Fill, Iota, Leaf, Placeholder, State
 from axfuse.graph.primitives.reductions import Reduce
 from axfuse.graph.primitives.views import Fold, View
 from axfuse.graph.tensor import Tensor
@@ -38,6 +38,7 @@ class Node:
     dtype: str
     file: str
     line: int
+    names: tuple[str, ...] = ()  # what a model file calls the results of the node that it comes from
 
 
 @dataclass(frozen=True)
@@ -86,11 +87,21 @@ class Temporary:
 
 
 @dataclass(frozen=True)
+class Held:
+    """A buffer that is there for the whole call."""
+
+    node: int
+    bytes: int
+    role: str  # input, result, variable, constant or prepared
+
+
+@dataclass(frozen=True)
 class Memory:
     peak_bytes: int
     held_bytes: int  # inputs, outputs, variables, constants and packed weights
     slots: list[int]  # the sizes of the buffers in which temporaries take turns
     temporaries: list[Temporary]
+    held: list[Held]
 
 
 @dataclass(frozen=True)
@@ -120,17 +131,25 @@ def record_plan(plan: Plan) -> Records:
         if x in ids
     ]
     slots = [slot.size for slot in plan.slots]
-    memory = Memory(plan.peak_bytes, plan.peak_bytes - sum(slots), slots, temporaries)
+    held = [Held(ids[x], byte_size(x), _role(x, plan.roots)) for x in plan.held if x in ids]
+    memory = Memory(plan.peak_bytes, plan.peak_bytes - sum(slots), slots, temporaries, held)
     made_by = {x: number for number, kernel in enumerate(plan.launches) for x in kernel.outputs}
     return Records(stages, [_launch(kernel, kernel in setup, ids, made_by) for kernel in plan.launches], memory)
+
+
+def _role(held: Tensor, roots: Sequence[Tensor]) -> str:
+    if isinstance(held.op, Leaf):
+        return {Placeholder: "input", State: "variable"}.get(type(held.op), "constant")
+    return "result" if any(held is root for root in roots) else "prepared"
 
 
 def _launch(kernel: Kernel, setup: bool, ids: Mapping[Tensor, int], made_by: Mapping[Tensor, int]) -> Launch:
     parts = KernelSummary(kernel)
     unfused: dict[int, Unfused] = {}
     for reader, operand, reason in parts.boundaries:  # the first op that stayed apart is the one that decided it
-        sentence = f"{reader.op.label} %{ids[reader]} {reason}"
-        unfused.setdefault(made_by[operand], Unfused(made_by[operand], ids[reader], ids[operand], sentence))
+        other = made_by[operand]
+        sentence = f"{reader.op.label} %{ids[reader]} " + reason.replace("that kernel", f"kernel {other}")
+        unfused.setdefault(other, Unfused(other, ids[reader], ids[operand], sentence))
     return Launch(
         name=kernel.name,
         setup=setup,
@@ -234,3 +253,7 @@ def _named(forms: object, tensor: Tensor) -> str:
 
 def type_text(node: Node) -> str:
     return printable(f"{node.dtype} ({', '.join(f'{name}={length}' for name, length in node.axes)})")
+
+
+def operand_texts(ids: Sequence[int], by_id: Mapping[int, Node]) -> list[str]:
+    return [by_id[n].op if by_id[n].kind == "number" else f"%{n}" for n in ids]

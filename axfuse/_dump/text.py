@@ -5,7 +5,7 @@ from __future__ import annotations
 import difflib
 from collections.abc import Iterable, Mapping, Sequence
 
-from axfuse._dump.records import KERNELS, Launch, Node, Records, Stage, type_text
+from axfuse._dump.records import KERNELS, Launch, Node, Records, Stage, operand_texts, type_text
 from axfuse.graph.origin import Origin
 from axfuse.runtime.diagnostics.report_text import byte_text, counted, printable
 
@@ -73,4 +73,4 @@ def _line(node: Node, by_id: Mapping[int, Node]) -> str:
 
 
 def _operands(ids: Sequence[int], by_id: Mapping[int, Node]) -> str:
-    return ", ".join(by_id[n].op if by_id[n].kind == "number" else f"%{n}" for n in ids)
+    return ", ".join(operand_texts(ids, by_id))

@@ -28,9 +28,9 @@ def reasons(plan):
 
 
 CASES = {
-    "is a reduction, and that kernel is a contraction": af.sum(product, "K"),
+    "is a reduction, and kernel 1 is a contraction": af.sum(product, "K"),
     "is a contraction, which always starts": af.dot(af.relu(product), make.weight(K=32, J=32), "K"),
-    "runs in every call, and that kernel only after": x * af.exp(make.weight(C=48)),
+    "runs in every call, and kernel 0 only after": x * af.exp(make.weight(C=48)),
     "joined the kernel that makes another of its operands": product * second,
     "other work-items": product + af.flip(product, "K"),
     "already reduces in other loops": af.sum(af.softmax(x, "C"), "N"),
