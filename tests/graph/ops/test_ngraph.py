@@ -3,6 +3,7 @@ import pytest
 import torch
 import torch.nn.functional as F
 
+import axfuse as af
 import axfuse.ngraph as ng
 from axfuse.ngraph import ax, bprop_conv, executor, output_dim, rng, update_conv
 from axfuse.testing import assert_close
@@ -59,3 +60,55 @@ def test_shapes_that_do_not_fit_are_value_errors():
         ng.convolution({}, inputs, filters, ax_i)
     with pytest.raises(ValueError, match="pad_x"):
         ng.convolution({"pad_x": 1}, inputs, filters, ax_i)
+
+
+def test_products_sums_and_derivatives():
+    features, hidden, batch = ng.make_axis(3, "F"), ng.make_axis(2, "H"), ng.make_axis(4, "N")
+    data, weights = rng.uniform(-1, 1, [features, batch]), rng.uniform(-1, 1, [hidden, features])
+    x, w = ng.constant(data, [features, batch]), ng.variable([hidden, features], initial_value=lambda axes: weights)
+    y = ng.dot(w, x) + ng.variable([hidden], initial_value=1) * ng.constant(2)
+    expected = weights @ data + 2
+    renamed = ng.cast_axes(y, [ng.make_axis(2, "G"), batch])
+    assert renamed.axes.names == ("G", "N")
+    cases = [
+        (ng.axes_with_order(y, [batch, hidden]), expected.T),
+        (ng.sum(y), expected.sum(0)),
+        (ng.sum(y, reduction_axes=batch), expected.sum(1)),
+        (ng.sum(renamed, out_axes=()), expected.sum()),
+        (ng.deriv(ng.sum(y * y, out_axes=()), w), 2 * expected @ data.T),
+        (ng.deriv(y, w, error=y), expected @ data.T),
+    ]
+    for found, (_, wanted) in zip(af.reference([tensor for tensor, _ in cases])(), cases):
+        assert_close(found, wanted)
+    with pytest.raises(ValueError, match="gives the lengths"):
+        ng.cast_axes(y, [batch, hidden])
+    with pytest.raises(ValueError, match="cannot fill"):
+        ng.constant(data, [batch, features])
+
+
+def test_deconvolution_and_pooling_agree_with_pytorch():
+    def shaped(names, *lengths):
+        return [ng.make_axis(length, name) for name, length in zip(names, lengths)]
+
+    ax_i, ax_f = shaped("KMPQN", 2, 1, 4, 3, 2), shaped("CTRSK", 3, 1, 3, 2, 2)
+    data, filters = rng.uniform(-1, 1, ax_i), rng.uniform(-1, 1, ax_f)
+    x, peer = ng.constant(data, ax_i), torch.tensor(data).movedim(-1, 0)
+    window = dict(R=3, S=2, pad_h=1, str_h=2)
+    cases = [
+        (
+            ng.deconvolution(dict(pad_h=1, str_h=2), x, ng.constant(filters, ax_f), shaped("CDHWN", 3, 1, 8, 4, 2)),
+            F.conv_transpose3d(peer, torch.tensor(filters).movedim(-1, 0), None, (1, 2, 1), (0, 1, 0), (0, 1, 0)),
+        ),
+        (
+            ng.pooling(dict(window, op="max", J=2), x, axes("KMPQN")),
+            F.max_pool3d(peer, (1, 3, 2), (1, 2, 1), (0, 1, 0)).amax(1, keepdim=True),
+        ),
+        (
+            ng.pooling(dict(window, op="avg"), x, axes("KMPQN")),
+            F.avg_pool3d(peer, (1, 3, 2), (1, 2, 1), (0, 1, 0), count_include_pad=False),
+        ),
+    ]
+    for tensor, expected in cases:
+        assert_close(af.reference(tensor)(), expected.movedim(0, -1))
+    with pytest.raises(ValueError, match='"max" or "avg"'):
+        ng.pooling(dict(op="l2"), x, ax_i)
