@@ -1,18 +1,29 @@
 """The names of the package `axfuse`."""
 
+from axfuse import _evaluate  # noqa: F401
 from axfuse._dump import dump
+from axfuse._networkx import to_networkx
+from axfuse._publishing import publish
 from axfuse.graph.axes import Axes, Axis
 from axfuse.graph.elementwise import apply
 from axfuse.graph.errors import AxisError, DeviceError, Error
 from axfuse.graph.ops.activations import elu, gelu, hard_sigmoid, hard_swish, leaky_relu, mish, prelu, silu, softplus
 from axfuse.graph.ops.attention import attention
+from axfuse.graph.ops.classes import cross_entropy, one_hot
 from axfuse.graph.ops.convolution import conv, conv_transpose
 from axfuse.graph.ops.cumulative import cumsum
-from axfuse.graph.ops.losses import cross_entropy, mse_loss, svm_loss
+from axfuse.graph.ops.differentiation import custom_gradient, grad
+from axfuse.graph.ops.losses import mse_loss, svm_loss
 from axfuse.graph.ops.normalization import batch_norm, batch_norm_with_statistics, group_norm, lrn, normalize
+from axfuse.graph.ops.numbers import atan2, isfinite, isinf, log2
+from axfuse.graph.ops.padding import pad, roll
+from axfuse.graph.ops.patches import sliding_windows
 from axfuse.graph.ops.pooling import avg_pool, max_pool, max_pool_with_indices, max_unpool
 from axfuse.graph.ops.randomness import RandomState, dropout, random_normal, random_uniform
 from axfuse.graph.ops.resampling import upsample
+from axfuse.graph.ops.rotary import rotary_embedding
+from axfuse.graph.ops.statistics import all, any, logsumexp, norm, rms_norm, std
+from axfuse.graph.ops.trigonometry import tan
 from axfuse.graph.primitives.contraction import dot
 from axfuse.graph.primitives.elementwise import absolute as abs
 from axfuse.graph.primitives.elementwise import (
@@ -39,7 +50,7 @@ from axfuse.graph.primitives.elementwise import (
     where,
 )
 from axfuse.graph.primitives.elementwise import rint as round
-from axfuse.graph.primitives.gradient import grad, stop_gradient
+from axfuse.graph.primitives.gradient import stop_gradient
 from axfuse.graph.primitives.indexing import scatter, set_slice, take
 from axfuse.graph.primitives.joining import concat, stack
 from axfuse.graph.primitives.leaves import Variable, constant, full, iota, ones_like, placeholder, variable, zeros_like
@@ -57,7 +68,7 @@ from axfuse.graph.primitives.reductions import (
     sum,
     var,
 )
-from axfuse.graph.primitives.views import broadcast, flip, merge, pad, split, tile
+from axfuse.graph.primitives.views import broadcast, flip, merge, split, tile
 from axfuse.graph.scalar import ScalarOp
 from axfuse.graph.tensor import Tensor
 from axfuse.runtime.device.devices import Device, device, devices
@@ -79,9 +90,12 @@ __all__ = [
     "Tensor",
     "Variable",
     "abs",
+    "all",
+    "any",
     "apply",
     "argmax",
     "argmin",
+    "atan2",
     "attention",
     "avg_pool",
     "batch_norm",
@@ -96,6 +110,7 @@ __all__ = [
     "cos",
     "cross_entropy",
     "cumsum",
+    "custom_gradient",
     "device",
     "devices",
     "dot",
@@ -115,11 +130,15 @@ __all__ = [
     "hard_sigmoid",
     "hard_swish",
     "iota",
+    "isfinite",
+    "isinf",
     "isnan",
     "leaky_relu",
     "log",
     "log1p",
+    "log2",
     "log_softmax",
+    "logsumexp",
     "lrn",
     "max",
     "max_pool",
@@ -133,7 +152,9 @@ __all__ = [
     "mish",
     "moments",
     "mse_loss",
+    "norm",
     "normalize",
+    "one_hot",
     "ones_like",
     "pad",
     "placeholder",
@@ -143,6 +164,9 @@ __all__ = [
     "random_uniform",
     "reference",
     "relu",
+    "rms_norm",
+    "roll",
+    "rotary_embedding",
     "round",
     "rsqrt",
     "scatter",
@@ -152,17 +176,21 @@ __all__ = [
     "silu",
     "sin",
     "size",
+    "sliding_windows",
     "softmax",
     "softplus",
     "split",
     "sqrt",
     "stack",
+    "std",
     "stop_gradient",
     "sum",
     "svm_loss",
     "take",
+    "tan",
     "tanh",
     "tile",
+    "to_networkx",
     "trunc",
     "upsample",
     "var",
@@ -170,3 +198,5 @@ __all__ = [
     "where",
     "zeros_like",
 ]
+
+globals().update({name: publish(name, globals()[name]) for name in __all__})

@@ -6,12 +6,14 @@ import math
 import numbers
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterable, Mapping, Sequence
-from typing import TypeAlias, TypedDict, Unpack
+from functools import partial
+from typing import NoReturn, TypeAlias, TypedDict, Unpack
 
 import numpy as np
 
 import axfuse as af
 from axfuse.graph.dtypes import carried, is_float, promote
+from axfuse.graph.habits import UnsupportedOperation
 from axfuse.graph.primitives.elementwise import widen
 from axfuse.graph.primitives.leaves import Variable
 from axfuse.graph.tensor import Operand, Tensor, check_tensors, sizes
@@ -22,6 +24,11 @@ __all__ = ["SGD", "Adam", "AdamW", "LossScale", "Optimizer", "clip_by_norm", "co
 _Parameters: TypeAlias = Mapping[str, Variable] | Iterable[Variable]
 _Updates: TypeAlias = dict[Variable, Tensor]
 _Schedule: TypeAlias = Callable[[Tensor], Operand]
+
+_STEPPING = (
+    "an optimiser only builds updates. Write step = af.executor(loss, ..., updates=optimizer.minimize(loss)), and each "
+    "call of step is one step."
+)
 
 
 class LossScale:
@@ -135,8 +142,8 @@ class Optimizer(ABC):
         inverse = 1 / scale
         return [gradient * inverse for gradient in af.grad(loss * scale, self.parameters)]
 
-    def apply(self, gradients: Sequence[Tensor]) -> _Updates:
-        """The updates of one step with these gradients, one for each of `parameters`."""
+    def apply(self, gradients: Sequence[Tensor] | Mapping[str, Tensor]) -> _Updates:
+        """The updates of one step with these gradients: a list in the order of `parameters`, or a dict by name."""
         gradients = self._checked(gradients)
         finished = self._steps.astype(self._lr.dtype)
         lr = self._lr * self._schedule(finished) if self._schedule else self._lr
@@ -150,6 +157,9 @@ class Optimizer(ABC):
         finite = _total(~(abs(gradient) < math.inf) for gradient in gradients) == 0
         return {old: af.where(finite, new, old) for old, new in updates.items()} | self._loss_scale._adjust(finite)
 
+    def __iter__(self) -> NoReturn:
+        raise UnsupportedOperation(_STEPPING)
+
     @abstractmethod
     def update(self, weight: Variable, gradient: Tensor, lr: Tensor, decay: float, step: Tensor) -> _Updates:
         """The new values of `weight` and of its slots. `step` counts from 1."""
@@ -160,7 +170,11 @@ class Optimizer(ABC):
         self._state.update({f"{name}.{self._names[weight]}": slot for weight, slot in slots.items()})
         return slots
 
-    def _checked(self, gradients: Sequence[Tensor]) -> list[Tensor]:
+    def _checked(self, gradients: Sequence[Tensor] | Mapping[str, Tensor]) -> list[Tensor]:
+        if isinstance(gradients, Mapping):
+            if missing := [name for name in self._names.values() if name not in gradients]:
+                raise af.Error(f'the gradients lack one for the parameter "{missing[0]}".')
+            gradients = [gradients[name] for name in self._names.values()]
         if not isinstance(gradients, Sequence) or len(gradients) != len(self._names):
             raise af.Error(f"expected a list of {len(self._names)} gradients, one for each parameter.")
         check_tensors("apply", *gradients)
@@ -269,13 +283,13 @@ def cosine_decay(steps: int, warmup: int = 0, final: float = 0.0) -> _Schedule:
     _number("final", final)
     if _number("warmup", warmup) >= _number("steps", steps):
         raise af.Error(f"steps must be more than warmup, but got steps={steps} and warmup={warmup}.")
+    return partial(_cosine_factor, steps, warmup, final)  # unlike a closure, it can be pickled
 
-    def factor(step: Tensor) -> Tensor:
-        progress = af.minimum((step - warmup) / (steps - warmup), 1.0)
-        falling = final + (1 - final) * 0.5 * (1 + af.cos(math.pi * progress))
-        return af.where(step < warmup, (step + 1) / warmup, falling) if warmup else falling
 
-    return factor
+def _cosine_factor(steps: int, warmup: int, final: float, step: Tensor) -> Tensor:
+    progress = af.minimum((step - warmup) / (steps - warmup), 1.0)
+    falling = final + (1 - final) * 0.5 * (1 + af.cos(math.pi * progress))
+    return af.where(step < warmup, (step + 1) / warmup, falling) if warmup else falling
 
 
 def _bias_correction(beta: float, step: Tensor) -> Tensor:

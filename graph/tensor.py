@@ -7,9 +7,12 @@ from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, replace
 from typing import Any, ClassVar, Self, TypeAlias, cast
 
+import numpy as np
+
 from axfuse.graph.axes import Axes, AxesLike
 from axfuse.graph.dtypes import DType, Scalar
 from axfuse.graph.errors import Error
+from axfuse.graph.habits import ForeignHabits
 from axfuse.graph.index import Substitution
 from axfuse.graph.origin import Origin, current_origin
 
@@ -29,6 +32,10 @@ class Op:
     def gradient(self, node: Tensor, upstream: Tensor, position: int) -> Tensor | None:
         """The gradient to `node.inputs[position]`, with its axes, or None where it is zero."""
         return None
+
+    def gradients(self, node: Tensor, upstream: Tensor, positions: Sequence[int]) -> Iterable[Tensor | None]:
+        """`gradient` for each of `positions`. An op whose gradients come from one computation defines this instead."""
+        return [self.gradient(node, upstream, position) for position in positions]
 
     def bind(self, values: Substitution, origin: Origin) -> Self:
         """This op once the unknown lengths, and the counters over them, have `values`."""
@@ -50,7 +57,7 @@ def _operators(name: str) -> tuple[Callable[..., Tensor], Callable[..., Tensor]]
     return _method(name), _method(name, reflected=True)
 
 
-class Tensor:
+class Tensor(ForeignHabits):
     """A value in a graph: an op applied to inputs. It is immutable, and hashed by identity."""
 
     __slots__ = ("__weakref__", "axes", "dtype", "inputs", "op", "origin")
@@ -92,6 +99,10 @@ class Tensor:
         """The values converted to `dtype`."""
         return _method("cast")(self, dtype)
 
+    def eval(self) -> np.ndarray:
+        """The values of a tensor that reads no placeholder, computed on the default device."""
+        return cast(np.ndarray, METHODS["eval"](self))
+
     __getitem__ = _method("subscript")
     __add__, __radd__ = _operators("add")
     __sub__, __rsub__ = _operators("subtract")
@@ -121,8 +132,11 @@ class Tensor:
     def __copy__(self) -> Self:
         return self
 
-    def __deepcopy__(self, memo: object) -> Self:
-        return self
+    def __deepcopy__(self, memo: dict[int, Any]) -> Tensor:
+        return _method("deepcopy")(self, memo)
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return type(self), (self.op, self.inputs, self.axes, self.dtype, self.origin)
 
     def _repr_svg_(self) -> Any:
         """Notebooks draw the graph."""

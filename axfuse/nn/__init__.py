@@ -1,5 +1,6 @@
 """Layers and initialisers. A layer holds variables, and adds ops to the graph each time that it is called."""
 
+from axfuse import _evaluate  # noqa: F401
 from axfuse.nn._initializers import (
     fan_in_uniform,
     glorot_normal,
@@ -20,6 +21,7 @@ from axfuse.nn._layers import (
     LayerNorm,
     Linear,
     PReLU,
+    RMSNorm,
 )
 from axfuse.nn._module import Module, Sequential
 from axfuse.nn._sequence import GRU, LSTM, MultiHeadAttention
@@ -39,6 +41,7 @@ __all__ = [
     "Module",
     "MultiHeadAttention",
     "PReLU",
+    "RMSNorm",
     "Sequential",
     "fan_in_uniform",
     "glorot_normal",

@@ -12,6 +12,7 @@ from axfuse.graph.primitives.leaves import Variable
 from axfuse.graph.tensor import Tensor, check_tensors
 from axfuse.nn._initializers import Initializer, Seed, element_count, fan_in_uniform, filled, initialized, normal
 from axfuse.nn._module import Module
+from axfuse.nn._state import Arrays, reshaped
 
 Lengths = Mapping[str, int]
 
@@ -39,6 +40,11 @@ class Linear(Module):
         apart = [x.axes.fresh_name(name) for name in own]
         y = af.dot(x, narrow(self.weight, x).rename(dict(zip(own, apart))), over=self._inputs.names)
         return _biased(y.rename(dict(zip(apart, self._outputs.names))), self.bias)
+
+    def _from_pytorch(self, arrays: Arrays) -> Arrays:
+        rows, columns = element_count(self._outputs), element_count(self._inputs)
+        arrays = reshaped(arrays, "weight", (rows, columns), self.weight.shape)
+        return reshaped(arrays, "bias", (rows,), self._outputs.lengths)
 
 
 class _Convolution(Module):
@@ -160,6 +166,18 @@ class GroupNorm(_Norm):
         return af.group_norm(x, channels, self._groups, self._over, self.weight, self.bias, self._eps)
 
 
+class RMSNorm(Module):
+    """Divides by the root of the mean square along the axes `features`, and scales: `RMSNorm({"C": 64})`."""
+
+    def __init__(self, features: Lengths, eps: float = 1e-6, affine: bool = True) -> None:
+        self._features, self._eps = Axes(features), eps
+        self.weight = filled("weight", self._features, 1) if affine else None
+
+    def forward(self, x: Tensor) -> Tensor:
+        check_input(self, x, self._features)
+        return af.rms_norm(x, self._features.names, self._eps, self.weight)
+
+
 class BatchNorm(_Norm):
     """Normalises along every axis but `features`: `BatchNorm({"C": 64})`.
 
@@ -179,6 +197,9 @@ class BatchNorm(_Norm):
         over = x.axes.without(self._features.names).names
         variables = self.running_mean, self.running_var, self.weight, self.bias
         return af.batch_norm(x, over, *variables, self.training, self._momentum, self._eps)
+
+    def _from_pytorch(self, arrays: Arrays) -> Arrays:
+        return {name: array for name, array in arrays.items() if name != "num_batches_tracked"}
 
 
 class PReLU(Module):

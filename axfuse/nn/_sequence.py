@@ -4,6 +4,8 @@ from __future__ import annotations
 
 from abc import ABC, abstractmethod
 
+import numpy as np
+
 import axfuse as af
 from axfuse.graph.axes import Axes
 from axfuse.graph.ops.windows import positive
@@ -11,6 +13,7 @@ from axfuse.graph.tensor import Tensor
 from axfuse.nn._initializers import Initializer, Seed, fan_in_uniform, generator
 from axfuse.nn._layers import Linear, check_input
 from axfuse.nn._module import Module
+from axfuse.nn._state import Arrays, renamed
 
 State = tuple[Tensor, ...]
 
@@ -52,6 +55,14 @@ class MultiHeadAttention(Module):
             mask = visible if mask is None else _hide(mask, visible)
         mixed = af.attention(self.query(x), self.key(context), self.value(context), "depth", keys, mask)
         return self.output(mixed).order(x.axes.names)
+
+    def _from_pytorch(self, arrays: Arrays) -> Arrays:
+        arrays = renamed(arrays, {"out_proj.weight": "output.weight", "out_proj.bias": "output.bias"})
+        for kind in ("weight", "bias"):
+            if (joined := arrays.pop(f"in_proj_{kind}", None)) is not None:
+                parts = np.array_split(np.atleast_1d(joined), 3)
+                arrays |= {f"{name}.{kind}": part for name, part in zip(("query", "key", "value"), parts)}
+        return arrays
 
 
 def _hide(mask: Tensor, visible: Tensor) -> Tensor:
@@ -95,6 +106,15 @@ class _Recurrent(Module, ABC):
             state = self._advance(driven[{self._time: position}], self.hidden(state[0]), state)
             outputs.append(state[0])
         return af.stack(outputs, self._time).order(x.axes.names), state
+
+    def _from_pytorch(self, arrays: Arrays) -> Arrays:
+        names = {
+            f"{kind}_{theirs}{layer}": f"{ours}.{kind}"
+            for kind in ("weight", "bias")
+            for theirs, ours in (("ih", "input"), ("hh", "hidden"))
+            for layer in ("_l0", "")  # a cell's names have no layer
+        }
+        return renamed(arrays, names)
 
     @abstractmethod
     def _advance(self, driven: Tensor, recalled: Tensor, state: State) -> State: ...

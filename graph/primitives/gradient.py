@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import overload
 
@@ -34,37 +34,38 @@ def grad(y: Tensor, targets: Sequence[Tensor], upstream: Tensor | None = None) -
 
 
 def grad(y: Tensor, targets: Tensor | Sequence[Tensor], upstream: Tensor | None = None) -> Tensor | list[Tensor]:
-    """The gradient of `sum(y * upstream)` to each target, with that target's axes and type.
-
-    `upstream` has the axes of `y`, and is needed unless `y` has none. A target that `y` does not depend on gets zeros.
-    """
+    """The gradient of `sum(y * upstream)` to one target or to each of a list. `af.grad` builds on it."""
     wanted = [targets] if isinstance(targets, Tensor) else list(targets)
-    check_tensors("differentiate", y, *wanted)
-    for node in (y, *wanted):
-        if not is_float(node.dtype):
-            raise Error(f"gradients are for floats, but {node!r} made at {node.origin} is {node.dtype}.")
-
-    nodes = in_order([y])
-    on_a_path = set(wanted)
-    for node in nodes:
-        if is_float(node.dtype) and any(source in on_a_path for source in node.inputs):
-            on_a_path.add(node)
-
-    gradients = {y: _seed(y, upstream)}
-    for node in reversed(nodes):
-        if node not in gradients:
-            continue
-        with inheriting(node.origin):
-            for position, source in enumerate(node.inputs):
-                part = node.op.gradient(node, gradients[node], position) if source in on_a_path else None
-                if part is not None:
-                    part = align(part, source.axes, "differentiate")
-                    gradients[source] = gradients[source] + part if source in gradients else part
-    results = [gradients[target] if target in gradients else zeros_like(target) for target in wanted]
+    check_differentiable(y, *wanted)
+    results = backpropagate({y: seed(y, upstream)}, wanted)
     return results[0] if isinstance(targets, Tensor) else results
 
 
-def _seed(y: Tensor, upstream: Tensor | None) -> Tensor:
+def backpropagate(seeds: Mapping[Tensor, Tensor], targets: Sequence[Tensor]) -> list[Tensor]:
+    """The gradient to each target of the sum of `y * upstream`, for each `y` and `upstream` in `seeds`."""
+    nodes = in_order(seeds)
+    on_a_path = set(targets)
+    for node in nodes:
+        passes_gradients = is_float(node.dtype) and not isinstance(node.op, StopGradient)
+        if passes_gradients and any(source in on_a_path for source in node.inputs):
+            on_a_path.add(node)
+
+    gradients = dict(seeds)
+    for node in reversed(nodes):
+        positions = [position for position, source in enumerate(node.inputs) if source in on_a_path]
+        if node not in gradients or not positions:
+            continue
+        with inheriting(node.origin.noting(gradient_of=node.origin.gradient_of or node.op.label)):
+            for position, part in zip(positions, node.op.gradients(node, gradients[node], positions), strict=True):
+                if part is not None:
+                    source = node.inputs[position]
+                    part = align(part, source.axes, "differentiate")
+                    gradients[source] = gradients[source] + part if source in gradients else part
+    return [gradients[target] if target in gradients else zeros_like(target) for target in targets]
+
+
+def seed(y: Tensor, upstream: Tensor | None) -> Tensor:
+    """`upstream` with the axes and the type of `y`, or 1 if it is None and `y` has no axes."""
     if upstream is None:
         if y.axes:
             raise AxisError(f"cannot differentiate {y.axes}: reduce it to no axes first, or give upstream=.")
@@ -73,3 +74,10 @@ def _seed(y: Tensor, upstream: Tensor | None) -> Tensor:
     if set(upstream.axes.names) != set(y.axes.names):
         raise AxisError(f"upstream has the axes {upstream.axes}, but needs those of y, {y.axes}.")
     return align(cast(upstream, y.dtype), y.axes, "multiply y and upstream,")
+
+
+def check_differentiable(*nodes: Tensor) -> None:
+    check_tensors("differentiate", *nodes)
+    for node in nodes:
+        if not is_float(node.dtype):
+            raise Error(f"gradients are for floats, but {node!r} made at {node.origin} is {node.dtype}.")

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Callable
 from dataclasses import dataclass, field, replace
 from typing import Any, Protocol, Self
 
@@ -11,8 +12,8 @@ from axfuse.graph.axes import Axes, AxesLike, AxisNames, as_names
 from axfuse.graph.dtypes import INT32, DType, Scalar, as_dtype, as_scalar, carried, convert
 from axfuse.graph.errors import AxisError
 from axfuse.graph.index import Index, IndexLike, Substitution, as_index, counters
-from axfuse.graph.origin import Origin
-from axfuse.graph.tensor import Op, Tensor
+from axfuse.graph.origin import Origin, warn
+from axfuse.graph.tensor import METHODS, Op, Operand, Tensor
 
 
 class Resident(Protocol):
@@ -50,6 +51,14 @@ class Contents:
 
     values: np.ndarray | Resident
     version: int = 0
+    path: str = ""  # under which a model holds the variable, such as "layers.2.weight"
+
+    def read(self) -> np.ndarray:
+        return self.values.copy() if isinstance(self.values, np.ndarray) else self.values.read()
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        """A copy or a pickle starts on the host, whichever device the values are on."""
+        return Contents, (self.read(), 0, self.path)
 
 
 @dataclass(frozen=True, eq=False)
@@ -58,7 +67,8 @@ class State(Leaf):
 
     @property
     def label(self) -> str:
-        return "variable" + (f' "{self.name}"' if self.name else "")
+        name = self.contents.path or self.name
+        return "variable" + (f' "{name}"' if name else "")
 
 
 @dataclass(frozen=True)
@@ -86,6 +96,15 @@ class Iota(Op):
         return replace(self, formula=self.formula.substitute(values))
 
 
+def _in_place(name: str) -> Callable[[Variable, Operand], Any]:
+    def operator(variable: Variable, other: Operand) -> Any:
+        if not isinstance(other, Tensor):  # `h = start; h += x` only builds a graph, but `w *= 0.5` means more
+            warn_of_replacement(variable)
+        return METHODS[name](variable, other)
+
+    return operator
+
+
 class Variable(Tensor):
     """A tensor that keeps its values between calls. It lives on the device of the executor that used it last."""
 
@@ -98,8 +117,7 @@ class Variable(Tensor):
 
     def numpy(self) -> np.ndarray:
         """A copy of the current values."""
-        values = self.op.contents.values
-        return values.copy() if isinstance(values, np.ndarray) else values.read()
+        return self.op.contents.read()
 
     def assign(self, array: Any) -> None:
         """Replace the values with a copy of `array`, which has this variable's shape."""
@@ -108,6 +126,22 @@ class Variable(Tensor):
             raise AxisError(f"cannot assign an array of shape {values.shape} to {self.op.label} {self.axes}.")
         self.op.contents.values = values.copy()
         self.op.contents.version += 1
+
+    __iadd__ = _in_place("add")
+    __isub__ = _in_place("subtract")
+    __imul__ = _in_place("multiply")
+    __itruediv__ = _in_place("divide")
+    __ifloordiv__ = _in_place("floor_divide")
+    __imod__ = _in_place("remainder")
+    __ipow__ = _in_place("power")
+
+
+def warn_of_replacement(variable: Variable) -> None:
+    warn(
+        f"this does not change {variable.op.label}. It puts another value in its place, which parameters() leaves out "
+        "and no optimiser trains. To change a variable, use assign, as in w.assign(w.numpy() * 0.5), or an executor's "
+        "updates=."
+    )
 
 
 def placeholder(axes: AxesLike, dtype: Any = "float32", name: str | None = None) -> Tensor:

@@ -1,6 +1,6 @@
 """The ops behind a tensor's operators and methods."""
 
-from axfuse.graph.primitives import elementwise, views
+from axfuse.graph.primitives import copying, elementwise, views
 from axfuse.graph.tensor import METHODS
 
 METHODS.update(
@@ -10,6 +10,7 @@ METHODS.update(
     bitwise_or=elementwise.bitwise_or,
     bitwise_xor=elementwise.bitwise_xor,
     cast=elementwise.cast,
+    deepcopy=copying.deep_copy,
     divide=elementwise.divide,
     equal=elementwise.equal,
     floor_divide=elementwise.floor_divide,

@@ -1,0 +1,73 @@
+"""Class labels: as vectors, and scored against logits."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Mapping
+from numbers import Integral, Real
+from typing import Any
+
+from axfuse.graph.axes import Axes, AxesLike
+from axfuse.graph.dtypes import INTEGERS, is_float, limits
+from axfuse.graph.errors import AxisError, Error
+from axfuse.graph.ops import losses
+from axfuse.graph.primitives import indexing
+from axfuse.graph.primitives.elementwise import cast, narrow, where, widen
+from axfuse.graph.primitives.reductions import log_softmax, mean, size, sum
+from axfuse.graph.primitives.views import within
+from axfuse.graph.tensor import Tensor, check_tensors
+
+
+def one_hot(indices: Tensor, classes: AxesLike, dtype: Any = "float32") -> Tensor:
+    """1 at each index's position on a new last axis, and 0 elsewhere: `one_hot(labels, {"K": 10})`."""
+    check_tensors("encode", indices)
+    added = Axes(classes)
+    if len(added) != 1 or added[0].name in indices.axes or (isinstance(classes, Mapping) and None in classes.values()):
+        raise AxisError(f'one_hot adds one new axis to {indices.axes}, as in {{"K": 10}}, but got {classes!r}.')
+    return cast(indexing.one_hot(Axes([*indices.axes, *added]), indices, added[0].name), dtype)
+
+
+def cross_entropy(
+    logits: Tensor,
+    labels: Tensor,
+    over: str,
+    weights: Tensor | None = None,
+    ignore_index: int | None = None,
+    label_smoothing: float = 0.0,
+) -> Tensor:
+    """`-log_softmax(logits)[label]`, times the label's entry in `weights`.
+
+    `labels` are integers below the length of `over`, or floats that give each class's probability along `over`. A
+    label equal to `ignore_index` costs 0. `label_smoothing` spreads that share of each label evenly over the classes.
+    """
+    check_tensors("score", logits, labels)
+    if not isinstance(label_smoothing, Real) or not 0 <= label_smoothing <= 1:
+        raise Error(f"label_smoothing is a number from 0 to 1, but got {label_smoothing!r}.")
+    if ignore_index is not None and not (isinstance(ignore_index, Integral) and labels.dtype in INTEGERS):
+        raise Error(f"ignore_index is an integer and needs integer labels, but got {ignore_index!r} and {labels!r}.")
+    wide, share = widen(logits), float(label_smoothing)
+    if is_float(labels.dtype) and over in labels.axes:
+        return narrow(_soft_loss(wide, labels, over, weights, share), logits)
+
+    low, high = limits(labels.dtype)
+    ignored = labels == int(ignore_index) if ignore_index is not None and low <= ignore_index <= high else None
+    loss = losses.cross_entropy(wide, labels if ignored is None else where(ignored, 0, labels), over, weights)
+    if share:
+        loss = loss * (1 - share) + mean(_costs(wide, over, weights), over) * share
+    return narrow(loss if ignored is None else where(~ignored, loss, 0).order(loss.axes.names), logits)
+
+
+def _soft_loss(logits: Tensor, labels: Tensor, over: str, weights: Tensor | None, share: float) -> Tensor:
+    if set(labels.axes.names) != set(logits.axes.names):
+        raise AxisError(f"probabilities for {logits.axes} need the same axes, but have {labels.axes}.")
+    wanted, costs = cast(labels, logits.dtype), _costs(logits, over, weights)
+    if share:
+        wanted = wanted * (1 - share) + share / size(logits, over, logits.dtype)
+    ruled_out = (costs == math.inf) & (wanted == 0)  # a class that a logit of -inf masks costs 0, not NaN
+    return sum(where(ruled_out, 0, costs) * wanted, over)
+
+
+def _costs(logits: Tensor, over: str, weights: Tensor | None) -> Tensor:
+    """The loss that each class would have as the label."""
+    costs = -log_softmax(logits, over)
+    return costs if weights is None else costs * cast(within(weights, logits.axes, "weights"), logits.dtype)

@@ -1,0 +1,72 @@
+"""What `copy.deepcopy` and `pickle` need to know about graphs."""
+
+from __future__ import annotations
+
+import copyreg
+from dataclasses import replace
+from typing import Any
+
+from axfuse.graph.index import Index
+from axfuse.graph.primitives import scalar
+from axfuse.graph.primitives.leaves import Contents, Variable
+from axfuse.graph.primitives.scalar import ScalarOp
+from axfuse.graph.tensor import Tensor, with_inputs
+from axfuse.graph.walk import in_order
+
+
+def deep_copy(root: Tensor, memo: dict[int, Any]) -> Tensor:
+    """`root` on new variables. What reads no variable never changes, and is shared."""
+    for node in in_order([root]):
+        if id(node) in memo:
+            continue
+        if isinstance(node, Variable):
+            contents = Contents(node.numpy(), path=node.op.contents.path)
+            memo[id(node)] = Variable(replace(node.op, contents=contents), (), node.axes, node.dtype, node.origin)
+        else:
+            memo[id(node)] = with_inputs(node, [memo[id(source)] for source in node.inputs])
+    memo.setdefault(id(memo), []).append(root)  # as `copy` does, so that no id in the memo is used again
+    return memo[id(root)]
+
+
+def _reduce_scalar_op(op: ScalarOp) -> Any:
+    """The compiler knows a row of the table by its identity, so a pickle holds only its name."""
+    for name, row in vars(scalar).items():
+        if row is op:
+            return _scalar_op, (name,)
+    return op.__reduce_ex__(2)
+
+
+def _scalar_op(name: str) -> ScalarOp:
+    return getattr(scalar, name)
+
+
+def _reduce_index(index: Index) -> Any:
+    """An atom holds itself, also in a set, which cannot be filled before the atom has its key."""
+    slots = [name for kind in type(index).__mro__ for name in getattr(kind, "__slots__", ())]
+    state = {name: getattr(index, name) for name in slots if hasattr(index, name)}
+    is_atom = any(atom is index for atom, _ in index.terms)
+    is_variable = any(variable is index for variable in index.variables)
+    if is_atom:
+        del state["terms"]
+    if is_variable:
+        del state["variables"]
+    return _index, (type(index), state)
+
+
+def _index(kind: type[Index], state: dict[str, Any]) -> Index:
+    index = kind.__new__(kind)
+    for name, value in ({"terms": ((index, 1),)} | state).items():
+        setattr(index, name, value)
+    if "variables" not in state:
+        index.variables = frozenset([index])  # type: ignore[list-item]
+    return index
+
+
+def _register_indices(kind: type[Index]) -> None:
+    copyreg.pickle(kind, _reduce_index)
+    for subclass in kind.__subclasses__():
+        _register_indices(subclass)
+
+
+copyreg.pickle(ScalarOp, _reduce_scalar_op)
+_register_indices(Index)
