@@ -1,0 +1,143 @@
+"""One ATen op at a time, from PyTorch's graph into ours."""
+
+from __future__ import annotations
+
+import inspect
+import math
+import operator
+import re
+from collections.abc import Callable
+from typing import Any
+
+import sympy
+import torch
+from torch.fx import Node
+
+import axfuse as af
+from axfuse._positional import expand, make_axes
+from axfuse._torch.ops import creation, elementwise, indexing, normalization, products, reductions, shapes, windows
+from axfuse._torch.registry import Call, converter_for
+from axfuse._torch.symbols import SYMBOLIC, Lengths, expression
+from axfuse._torch.tensors import Unsupported, graph_dtype
+from axfuse.graph.dtypes import BOOL, FLOAT32, FLOAT64, INT64, DType
+from axfuse.graph.origin import Origin, inheriting
+from axfuse.graph.tensor import Tensor
+
+FAMILIES = (creation, elementwise, indexing, normalization, products, reductions, shapes, windows)
+
+# The example of the result already shows what these ask for.
+_SHOWN_BY_RESULT = {"dtype", "layout", "device", "pin_memory", "memory_format", "non_blocking", "requires_grad"}
+_FRAME = re.compile(r'File "(.+)", line (\d+)')
+
+
+def example(node: Any) -> Any:
+    """What PyTorch's tracing saw as the value of a node, or of each node in a list."""
+    return torch.fx.node.map_arg(node, lambda each: each.meta.get("val"))
+
+
+def arguments(node: Node) -> tuple[list[Any], dict[str, Any]]:
+    """The arguments of an op's node, by position and by name as its schema has them, with the defaults."""
+    positional, named = [], {}
+    for place, parameter in enumerate(node.target._schema.arguments):
+        value = node.args[place] if place < len(node.args) else node.kwargs.get(parameter.name, parameter.default_value)
+        if parameter.kwarg_only:
+            named[parameter.name] = value
+        else:
+            positional.append(value)
+    return positional, named
+
+
+class Conversion:
+    """A graph being built. `outside` gives the tensor for a node that has not been converted."""
+
+    def __init__(self, outside: Callable[[Node], Any]) -> None:
+        self.values: dict[Node, Any] = {}
+        self.lengths = Lengths()
+        self.scalars: dict[tuple[sympy.Expr, DType], Tensor] = {}  # placeholders for numbers that vary
+        self.random: af.RandomState | None = None
+        self._outside = outside
+
+    def value(self, node: Node) -> Any:
+        if node not in self.values:
+            self.values[node] = self._outside(node)
+        return self.values[node]
+
+    def convert(self, node: Node) -> Any:
+        """The node's tensor, or its list of tensors. Raises `af.Error` if it cannot be converted."""
+        if node.target is operator.getitem:
+            return self.value(node.args[0])[node.args[1]]
+        converter = converter_for(node.target)
+        if converter is None:
+            raise Unsupported("axfuse has no such op")
+        several = isinstance(example(node), list | tuple)
+        results = list(example(node)) if several else [example(node)]
+        positional, named = arguments(node)
+        call = Call(example(positional), results, self.lengths, self._random)
+        with inheriting(_origin(node)):
+            positional, named = self._operands(node, positional, named)
+            try:
+                inspect.signature(converter).bind(call, *positional, **named)
+            except TypeError:
+                raise Unsupported("axfuse does not take these arguments") from None
+            made = converter(call, *positional, **named)
+            conformed = [self._conform(x, like) for x, like in zip(made if several else [made], results, strict=True)]
+        return conformed if several else conformed[0]
+
+    def _random(self) -> af.RandomState:
+        self.random = self.random or af.RandomState(0)
+        return self.random
+
+    def _operands(self, node: Node, positional: list[Any], named: dict[str, Any]) -> tuple[list[Any], dict[str, Any]]:
+        if named.pop("generator", None) is not None:
+            raise Unsupported("axfuse cannot draw from a torch.Generator")
+        seen = torch.utils._pytree.tree_leaves(example([node, *node.all_input_nodes]))
+        double = any(isinstance(x, torch.Tensor) and x.dtype == torch.float64 for x in seen)
+        kinds = {parameter.name: str(parameter.type) for parameter in node.target._schema.arguments}
+
+        def operand(value: Any, kind: str) -> Any:
+            if isinstance(value, list | tuple):
+                return [operand(item, kind) for item in value]
+            if isinstance(value, complex):
+                raise Unsupported("axfuse has no complex numbers")
+            if not isinstance(value, Node):
+                return value
+            number = example(value)
+            if isinstance(number, int | float):
+                return number
+            if not isinstance(number, SYMBOLIC):
+                return self.value(value)
+            if "int" in kind:
+                return self.lengths.of(number)
+            return self._scalar(number, FLOAT64 if double else FLOAT32)
+
+        named = {name: operand(value, kinds[name]) for name, value in named.items() if name not in _SHOWN_BY_RESULT}
+        return [operand(value, kind) for value, kind in zip(positional, kinds.values())], named
+
+    def _scalar(self, number: Any, float_type: DType) -> Tensor | bool | int | float:
+        """A number that takes part in arithmetic. If it varies, each call passes it in."""
+        expr = expression(number)
+        python_type, dtype = {torch.SymInt: (int, INT64), torch.SymBool: (bool, BOOL)}.get(
+            type(number), (float, float_type)
+        )
+        if not expr.free_symbols:
+            return python_type(expr)
+        return self.scalars.setdefault((expr, dtype), af.placeholder({}, dtype, str(expr)))
+
+    def _conform(self, x: Tensor | None, like: torch.Tensor | None) -> Tensor | None:
+        if like is None:
+            return None
+        dtype, extents = graph_dtype(like), [self.lengths.of(length) for length in like.shape]
+        if x is None:  # a result that PyTorch leaves empty
+            if math.prod(extents) != 0:
+                raise Unsupported("axfuse does not give all of its results")
+            return af.full(make_axes("D" * len(extents), extents), 0, dtype)
+        if len(x.axes) != len(extents) or any(own == 1 != wanted for own, wanted in zip(x.axes.extents, extents)):
+            raise Unsupported(f"axfuse would give the shape {x.shape}, and PyTorch {tuple(like.shape)}")
+        return expand(x.astype(dtype), make_axes(x.axes.names, extents))
+
+
+def _origin(node: Node) -> Origin:
+    """The last line of the user's own code that led to the node."""
+    frames = _FRAME.findall(node.meta.get("stack_trace") or "")
+    own = [(file, line) for file, line in frames if not file.startswith(torch.__path__[0])]
+    return Origin(own[-1][0], int(own[-1][1])) if own else Origin(str(node.target))

@@ -1,0 +1,200 @@
+"""Converters for ops that read and write at positions that are data."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from typing import Any, NamedTuple
+
+import axfuse as af
+from axfuse._positional import expand, fixed, make_axes, named, reshape, stretch, together
+from axfuse._torch.registry import Call, as_tensor, converts, name_at
+from axfuse._torch.tensors import Unsupported
+from axfuse.graph.axes import Axes, Axis
+from axfuse.graph.dtypes import BOOL, INT32, INT64, is_float
+from axfuse.graph.index import counters, product
+from axfuse.graph.primitives import scalar
+from axfuse.graph.primitives.elementwise import apply
+from axfuse.graph.primitives.indexing import one_hot
+from axfuse.graph.primitives.reductions import Reduce, reduce
+from axfuse.graph.primitives.views import view
+from axfuse.graph.tensor import Operand, Tensor
+
+_COMBINES = {"prod": scalar.MULTIPLY, "multiply": scalar.MULTIPLY, "amax": scalar.MAXIMUM, "amin": scalar.MINIMUM}
+_MOST_COMPARED = 256  # rows. A scatter that neither writes nor adds compares each update with every row
+
+
+def _apart(indices: Tensor, x: Tensor) -> Tensor:
+    """`indices` under names that `x` does not have, so that none is a batch axis."""
+    names = [*x.axes.names, *indices.axes.names]
+    return named(indices, make_axes(names, [1] * len(names)).names[len(x.axes) :])
+
+
+def _vector(x: Tensor) -> Tensor:
+    """PyTorch lets a tensor with no dimensions stand for a vector of one element."""
+    return x if x.axes else reshape(x, [1])
+
+
+@converts("embedding")
+def _embedding(call: Call, table: Tensor, indices: Tensor, *_: Any) -> Tensor:
+    return af.take(table, _apart(indices, table), table.axes.names[0])
+
+
+@converts("index_select")
+def _index_select(call: Call, x: Tensor, dim: int, indices: Tensor) -> Tensor:
+    x = _vector(x)
+    return reshape(af.take(x, _apart(indices, x), name_at(x, dim)), call.extents())
+
+
+def _corner(x: Tensor, axes: Sequence[Axis]) -> Tensor:
+    """The start of `x` on each of `axes`."""
+    for axis in axes:
+        if x.axes[axis.name] != axis:
+            x = stretch(x, x.axes[axis.name], 0, axis.extent)
+    return x
+
+
+@converts("gather")
+def _gather(call: Call, x: Tensor, dim: int, indices: Tensor, *, sparse_grad: bool) -> Tensor:
+    if 0 in indices.shape:
+        return call.spread(0)
+    x = _vector(x)
+    rows, indices = name_at(x, dim), named(_vector(indices), x.axes.names)
+    return reshape(af.take(_corner(x, indices.axes.without(rows)), indices, rows), call.extents())
+
+
+class _Lookup(NamedTuple):
+    """NumPy's indexing by several arrays, as one index into one axis."""
+
+    table: Tensor  # the indexed axes are merged, and stand where the picks do in the result
+    indices: Tensor
+    rows: str
+    merged: Axes
+
+
+def _lookup(x: Tensor, indices: Sequence[Tensor | None]) -> _Lookup:
+    dims = [dim for dim, each in enumerate(indices) if each is not None]
+    given = [each for each in indices if each is not None]
+    if any(each.dtype in (BOOL, "uint8") for each in given):
+        raise Unsupported("how many elements a mask picks depends on the data")
+    merged = Axes(x.axes[dim] for dim in dims)
+    parts = [_apart(part, x) for part in together(*(each.astype(INT64) for each in given))]
+    flat, valid = af.full(parts[0].axes, 0, INT64), af.full(parts[0].axes, True, BOOL)
+    for axis, part in zip(merged, parts):
+        length = as_tensor(axis.extent, INT64)
+        part = af.where((part < 0) & (part + length >= 0), part + length, part)
+        flat, valid = flat * length + part, valid & (part >= 0) & (part < length)
+    if dims[-1] - dims[0] >= len(dims):  # they are not side by side, so the picks come first
+        x = x.order([*merged.names, *x.axes.without(merged.names).names])
+    rows = merged.names[0]
+    return _Lookup(af.merge(x, merged.names, rows), part if len(dims) == 1 else af.where(valid, flat, -1), rows, merged)
+
+
+@converts("index.Tensor", "_unsafe_index")
+def _index(call: Call, x: Tensor, indices: Sequence[Tensor | None]) -> Tensor:
+    return af.take(*_lookup(x, indices)[:3])
+
+
+@converts("index_put", "_unsafe_index_put", "_index_put_impl")
+def _index_put(
+    call: Call, x: Tensor, indices: Sequence[Tensor | None], values: Tensor, accumulate: bool, unsafe: bool = False
+) -> Tensor:
+    given = [(dim, each) for dim, each in enumerate(indices) if each is not None]
+    values = values.astype(x.dtype)
+    if len(given) == 1 and given[0][1].dtype == BOOL and product(values.axes.extents) == 1:
+        dim, mask = given[0]
+        value = reshape(values, [])
+        return af.where(named(mask, x.axes.names[dim : dim + len(mask.axes)]), x + value if accumulate else value, x)
+    table, flat, rows, merged = _lookup(x, indices)
+    picked = af.take(table, flat, rows).axes
+    values = reshape(values, values.axes.extents[max(len(values.axes) - len(picked), 0) :])
+    written = af.scatter(table, flat, expand(values, picked), rows, add=accumulate)
+    return af.split(written, rows, {axis.name: axis.extent for axis in merged}).order(x.axes.names)
+
+
+@converts("scatter_add")
+def _scatter_add(call: Call, x: Tensor, dim: int, indices: Tensor, source: Tensor) -> Tensor:
+    return _scatter(call, x, dim, indices, source, "sum")
+
+
+@converts("scatter", "scatter_reduce")
+def _scatter(
+    call: Call, x: Tensor, dim: int, indices: Tensor, source: Operand, reduce: str = "", include_self: bool = True
+) -> Tensor:
+    if 0 in indices.shape:
+        return x
+    x = _vector(x)
+    rows, indices, source = name_at(x, dim), named(_vector(indices), x.axes.names), as_tensor(source, x.dtype)
+    updates = _corner(named(source, x.axes.names), indices.axes) if source.axes else expand(source, indices.axes)
+    corner = _corner(x, indices.axes.without(rows))
+    result = _combined(corner, indices, updates, rows, reduce, include_self).astype(x.dtype)
+    if corner is not x:
+        at = counters(x.axes.extents)
+        result = af.where(view(af.full(corner.axes, True, BOOL), x.axes, at), view(result, x.axes, at), x)
+    return reshape(result, call.extents())
+
+
+@converts("index_reduce")
+def _index_reduce(
+    call: Call, x: Tensor, dim: int, indices: Tensor, source: Tensor, reduce: str, *, include_self: bool
+) -> Tensor:
+    source = _vector(source)
+    spread = af.broadcast(named(_vector(indices), [name_at(source, dim)]), source.axes)
+    return _scatter(call, x, dim, spread, source, reduce, include_self)
+
+
+def _combined(base: Tensor, indices: Tensor, updates: Tensor, rows: str, how: str, include_self: bool) -> Tensor:
+    if not how and indices.axes[rows].extent == 1:  # one pick in each row is a mask, which fuses
+        return af.where(one_hot(base.axes, indices[{rows: 0}], rows), updates[{rows: 0}], base)
+    if not how:
+        return af.scatter(base, indices, updates, rows)
+    counts = af.scatter(af.full(base.axes, 0, INT32), indices, af.full((), 1, INT32), rows, add=True)
+    if how in _COMBINES:
+        result = _extreme_or_product(base, indices, updates, rows, _COMBINES[how], include_self)
+    else:
+        result = af.scatter(base if include_self else af.zeros_like(base), indices, updates, rows, add=True)
+    if how == "mean":
+        terms = af.maximum(counts + int(include_self), 1)
+        result = result / terms if is_float(base.dtype) else result // terms
+    return result if include_self else af.where(counts > 0, result, base)
+
+
+def _extreme_or_product(
+    base: Tensor, indices: Tensor, updates: Tensor, rows: str, combine: af.ScalarOp, include_self: bool
+) -> Tensor:
+    if fixed(base.axes[rows].extent) > _MOST_COMPARED:
+        raise Unsupported(f"it has more than {_MOST_COMPARED} rows, and only a sum is fast beyond that")
+    pick = base.axes.fresh_name("pick")
+    indices, updates = indices.rename({rows: pick}), updates.rename({rows: pick})
+    lands = one_hot(Axes([*base.axes, indices.axes[pick]]), indices, rows)
+    total = reduce(combine, af.where(lands, updates, Reduce(combine, ()).identity(base.dtype)), pick)
+    return apply(combine, base, total) if include_self else total
+
+
+@converts("masked_scatter")
+def _masked_scatter(call: Call, x: Tensor, mask: Tensor, source: Tensor) -> Tensor:
+    if 0 in source.shape:
+        return call.spread(x)
+    x, mask = together(x, mask)
+    flat, source = (reshape(each, [product(each.axes.extents)], "F") for each in (mask, source))
+    picked = af.take(source, af.where(flat, af.cumsum(flat, "F", exclusive=True), 0), "F")
+    return af.where(mask, reshape(picked, x.axes.extents, x.axes.names), x)
+
+
+@converts("searchsorted")
+def _search(
+    call: Call, ordered: Tensor, values: Operand, *, out_int32: bool, right: bool, side: str | None, sorter: Any
+) -> Tensor:
+    """A binary search. NaN goes to the end."""
+    batch = [f"B{number}" for number in range(len(ordered.axes) - 1)]
+    ordered = named(ordered, [*batch, "row"])
+    ordered = ordered if sorter is None else af.take(ordered, named(sorter, ordered.axes.names), "row")
+    if not isinstance(values, Tensor):
+        values = af.full((), values, ordered.dtype if is_float(ordered.dtype) or isinstance(values, int) else "float32")
+    values = named(values, [*batch, *"V" * (len(values.axes) - len(batch))])
+    length, passed = fixed(ordered.axes["row"].extent), af.full(values.axes, 0, INT32)
+    for bit in reversed(range(length.bit_length())):
+        further = passed + 2**bit
+        entry = af.take(ordered, af.minimum(further, length) - 1, "row")
+        stops = entry > values if right or side == "right" else entry >= values
+        passed = af.where((further > length) | stops, passed, further)
+    return passed

@@ -1,0 +1,177 @@
+"""Converters for views, and for ops that only move elements."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from typing import Any
+
+import axfuse as af
+from axfuse._positional import expand, fixed, make_axes, named, position, reshape, stretch, transpose
+from axfuse._torch.registry import Call, converts, name_at, names_at
+from axfuse._torch.symbols import is_dense
+from axfuse._torch.tensors import Unsupported, hint, inverse, memory_order
+from axfuse.graph.axes import Axes, Axis
+from axfuse.graph.dtypes import BOOL, INT64
+from axfuse.graph.index import Guard, Index, IndexLike, as_index, counters, greatest, least, product, settle
+from axfuse.graph.primitives.leaves import formula
+from axfuse.graph.primitives.views import positions, view, view_by_name
+from axfuse.graph.tensor import Operand, Tensor
+
+
+@converts("view.default", "_unsafe_view", "_reshape_alias", "squeeze", "unsqueeze", "prims::split_dim")
+def _reshape(call: Call, x: Tensor, *_: Any) -> Tensor:
+    return reshape(x, call.extents())
+
+
+@converts("permute")
+def _permute(call: Call, x: Tensor, dims: Sequence[int]) -> Tensor:
+    return transpose(x, dims)
+
+
+@converts("expand")
+def _expand(call: Call, x: Tensor, shape: Any, *, implicit: bool) -> Tensor:
+    return call.spread(x)
+
+
+@converts("prims::broadcast_in_dim")
+def _broadcast(call: Call, x: Tensor, shape: Sequence[IndexLike], dims: Sequence[int]) -> Tensor:
+    own = dict(zip(dims, x.axes.extents))
+    return call.spread(reshape(x, [own.get(dim, 1) for dim in range(len(shape))]))
+
+
+@converts("repeat")
+def _repeat(call: Call, x: Tensor, repeats: Sequence[IndexLike]) -> Tensor:
+    extents = [1] * (len(repeats) - len(x.axes)) + list(x.axes.extents)
+    apart = reshape(x, [length for extent in extents for length in (1, extent)])
+    copies = make_axes(apart.axes.names, [length for pair in zip(repeats, extents) for length in pair])
+    return reshape(expand(apart, copies), call.extents())
+
+
+@converts("flip")
+def _flip(call: Call, x: Tensor, dims: Sequence[int]) -> Tensor:
+    return af.flip(x, names_at(x, dims)) if dims else x
+
+
+@converts("cat")
+def _concatenate(call: Call, parts: Sequence[Tensor], dim: int) -> Tensor:
+    parts = [part for part in parts if 0 not in part.shape]  # PyTorch allows an empty vector among any others
+    if not parts:
+        return call.spread(0)
+    first = parts[0]
+    return af.concat([named(part.astype(call.dtype), first.axes.names) for part in parts], name_at(first, dim))
+
+
+@converts("constant_pad_nd")
+def _pad(call: Call, x: Tensor, amounts: Sequence[IndexLike], value: Operand) -> Tensor:
+    if not isinstance(value, int | float):
+        raise Unsupported("its value changes from call to call")
+    axes = call.axes(x)
+    at = positions(axes)
+    index = {name: at[name] - before for name, before in zip(reversed(axes.names), amounts[::2])}
+    return view_by_name(x, axes, index, value if x.dtype != BOOL else bool(value))
+
+
+def _from_start(place: IndexLike, example: Any, extent: IndexLike) -> IndexLike:
+    """A position that may count from the end. Tracing has put a guard on its sign."""
+    if isinstance(place, Index) and place.low >= 0:
+        return place
+    if hint(example) is None:
+        raise Unsupported("the data decides which end a position counts from")
+    return settle(place + extent) if hint(example) < 0 else place
+
+
+def _slice_start(start: IndexLike | None, example: Any, axis: Axis) -> IndexLike:
+    return 0 if start is None else least(greatest(_from_start(start, example, axis.extent), 0), axis.extent)
+
+
+@converts("slice.Tensor")
+def _slice(call: Call, x: Tensor, dim: int, start: IndexLike | None, end: Any, step: IndexLike) -> Tensor:
+    axis, count = x.axes[name_at(x, dim)], call.extents()[dim]
+    if count == axis.extent:
+        return x
+    return stretch(x, axis, _slice_start(start, call.examples[2], axis), count, fixed(step))
+
+
+@converts("select.int")
+def _select(call: Call, x: Tensor, dim: int, place: IndexLike) -> Tensor:
+    axis = x.axes[name_at(x, dim)]
+    return view_by_name(x, x.axes.without(axis.name), {axis.name: _from_start(place, call.examples[2], axis.extent)})
+
+
+@converts("split_with_sizes")
+def _split(call: Call, x: Tensor, lengths: Sequence[IndexLike], dim: int) -> list[Tensor]:
+    axis = x.axes[name_at(x, dim)]
+    return [stretch(x, axis, sum(lengths[:number]), length) for number, length in enumerate(lengths)]
+
+
+def _written(x: Tensor, part: Tensor, index: Sequence[IndexLike], guards: Sequence[Guard]) -> Tensor:
+    """`x`, but `part` read at `index` wherever that lies inside `part` and the guards hold."""
+    inside = view(af.full(part.axes, True, BOOL), x.axes, index, guards=guards)
+    return af.where(inside, view(part.astype(x.dtype), x.axes, index), x)
+
+
+@converts("slice_scatter")
+def _write_slice(
+    call: Call, x: Tensor, part: Tensor, dim: int, start: IndexLike | None, end: Any, step: IndexLike
+) -> Tensor:
+    dim, index = position(dim, len(x.axes)), list(counters(x.axes.extents))
+    offset = index[dim] - _slice_start(start, call.examples[3], x.axes[dim])
+    index[dim] = offset // fixed(step)
+    return _written(x, part, index, [Guard(offset % fixed(step), 1)])
+
+
+@converts("select_scatter")
+def _write_one(call: Call, x: Tensor, part: Tensor, dim: int, place: IndexLike) -> Tensor:
+    index = list(counters(x.axes.extents))
+    offset = index.pop(dim) - _from_start(place, call.examples[3], x.axes[dim].extent)
+    return _written(x, part, index, [Guard(offset, 1)])
+
+
+@converts("diagonal.default")
+def _diagonal(call: Call, x: Tensor, offset: int, first: int, second: int) -> Tensor:
+    rows, columns = name_at(x, first), name_at(x, second)
+    axes = make_axes([*x.axes.without([rows, columns]).names, rows], call.extents())
+    along = positions(axes)[rows]
+    return view_by_name(x, axes, {rows: along + max(-fixed(offset), 0), columns: along + max(fixed(offset), 0)})
+
+
+@converts("diagonal_scatter")
+def _write_diagonal(call: Call, x: Tensor, part: Tensor, offset: int, first: int, second: int) -> Tensor:
+    at = positions(x.axes)
+    row, column = at.pop(name_at(x, first)), at.pop(name_at(x, second))
+    return _written(x, part, [*at.values(), row if fixed(offset) >= 0 else column], [Guard(column - row - offset, 1)])
+
+
+@converts("unfold")
+def _unfold(call: Call, x: Tensor, dim: int, size: IndexLike, step: IndexLike) -> Tensor:
+    if not x.axes:
+        return call.spread(x)
+    axes, name = make_axes([*x.axes.names, "R"], call.extents()), name_at(x, dim)
+    return view_by_name(x, axes, {name: positions(axes)[name] * step + counters(axes.extents)[-1]})
+
+
+def _as_stored(
+    call: Call, x: Tensor, shape: Sequence[IndexLike], strides: Sequence[IndexLike], offset: IndexLike | None
+) -> tuple[Tensor, Axes, IndexLike]:
+    """`x` in the order of its memory, then the axes of a strided view, and where in that memory the view reads."""
+    like = call.examples[0]
+    last = sum(((length - 1) * stride for length, stride in zip(shape, strides)), as_index(offset or 0))
+    if not is_dense(like) or (as_index(product(x.axes.extents)) - 1 - last).low < 0:
+        raise Unsupported("it may reach memory that is no part of its input")
+    axes = make_axes("S" * len(shape), shape)
+    place = sum((at * stride for at, stride in zip(counters(shape), strides)), as_index(offset or 0))
+    return transpose(x, memory_order(like)), axes, place
+
+
+@converts("as_strided")
+def _as_strided(call: Call, x: Tensor, *layout: Any) -> Tensor:
+    stored, axes, place = _as_stored(call, x, *layout)
+    return view(reshape(stored, [product(x.axes.extents)]), axes, [place])
+
+
+@converts("as_strided_scatter")
+def _write_strided(call: Call, x: Tensor, part: Tensor, *layout: Any) -> Tensor:
+    stored, axes, place = _as_stored(call, x, *layout)
+    flat = reshape(stored, [product(x.axes.extents)], ["memory"])
+    written = af.scatter(flat, formula(place, axes, INT64), named(part.astype(x.dtype), axes.names), "memory")
+    return transpose(reshape(written, stored.axes.extents), inverse(memory_order(call.examples[0])))

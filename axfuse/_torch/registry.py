@@ -1,0 +1,108 @@
+"""The table of converters, and what a converter is told about its call."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from typing import Any, TypeVar
+
+import torch
+
+import axfuse as af
+from axfuse._positional import expand, make_axes, position, usual_names
+from axfuse._torch.symbols import Lengths
+from axfuse._torch.tensors import graph_dtype
+from axfuse.graph.axes import Axes
+from axfuse.graph.dtypes import DType, carried, is_float
+from axfuse.graph.index import Index, IndexLike
+from axfuse.graph.primitives.leaves import formula
+from axfuse.graph.tensor import Operand, Tensor
+
+Converter = TypeVar("Converter", bound=Callable[..., Any])
+
+CONVERTERS: dict[str, Callable[..., Any]] = {}
+
+
+def converts(*names: str) -> Callable[[Converter], Converter]:
+    """Enter a converter under names such as "add", for every overload, "max.dim" or "prims::iota".
+
+    It gets a `Call`, then the op's arguments with their defaults filled in. Its results are converted to the types
+    that PyTorch expects, and their shapes are checked. It raises `Unsupported` for a use that it does not cover.
+    """
+
+    def enter(converter: Converter) -> Converter:
+        CONVERTERS.update({name if "::" in name else f"aten::{name}": converter for name in names})
+        return converter
+
+    return enter
+
+
+def converter_for(op: Any) -> Callable[..., Any] | None:
+    if not isinstance(op, torch._ops.OpOverload) or op._schema.is_mutable:
+        return None
+    return CONVERTERS.get(f"{op._schema.name}.{op._overloadname}") or CONVERTERS.get(op._schema.name)
+
+
+@dataclass(frozen=True)
+class Call:
+    """One use of an op. An example is a tensor with no values, from PyTorch's tracing."""
+
+    examples: Sequence[Any]  # of the arguments that have a position
+    results: Sequence[Any]  # examples too
+    lengths: Lengths
+    random: Callable[[], af.RandomState]
+
+    @property
+    def dtype(self) -> DType:
+        """The type of the first result."""
+        return graph_dtype(self.results[0])
+
+    @property
+    def wide(self) -> DType:
+        """The type in which the first result is computed."""
+        return carried(self.dtype)
+
+    def extents(self, result: int = 0) -> list[IndexLike]:
+        return [self.lengths.of(length) for length in self.results[result].shape]
+
+    def axes(self, like: Tensor | None = None) -> Axes:
+        """The axes of the first result, under the names of `like`."""
+        extents = self.extents()
+        return make_axes(usual_names(len(extents)) if like is None else like.axes.names, extents)
+
+    def spread(self, value: Operand, dtype: DType | None = None) -> Tensor:
+        """A tensor or a number at every position of the first result."""
+        x = as_tensor(value, dtype or self.dtype)
+        return expand(x, self.axes(x if len(x.axes) == self.results[0].dim() else None))
+
+    @staticmethod
+    def spread_as(value: Operand, like: Tensor) -> Tensor:
+        return expand(as_tensor(value, like.dtype), like.axes)
+
+
+def as_tensor(value: Operand | Index, dtype: DType) -> Tensor:
+    """A tensor, a number or a length as a tensor of `dtype`. A number is converted as PyTorch converts it."""
+    if isinstance(value, Tensor):
+        return value.astype(dtype)
+    if isinstance(value, Index):
+        return formula(value, (), dtype)
+    if dtype.kind == "b":
+        return af.full((), bool(value), dtype)
+    if not is_float(dtype):
+        return af.full((), int(value), "int64").astype(dtype)
+    return af.full((), value, dtype)
+
+
+def name_at(x: Tensor, dim: int) -> str:
+    return x.axes.names[position(dim, len(x.axes))]
+
+
+def names_at(x: Tensor, dims: int | Sequence[int] | None) -> list[str]:
+    """The axes that an op works along. None, or no dimension, means all. A tensor with no axes accepts 0 and -1."""
+    dims = [dims] if isinstance(dims, int) else dims
+    return [name_at(x, dim) for dim in dims] if dims and x.axes else list(x.axes.names)
+
+
+def is_number(value: object, number: float) -> bool:
+    """Whether an argument, which may be a tensor at run time, is known to be `number`."""
+    return isinstance(value, int | float) and value == number
