@@ -11,10 +11,12 @@ from typing import Any
 from tqdm import tqdm
 
 from axfuse._dump.drawing import COLOURS
-from axfuse._dump.layout import Layout, boxes_of, lay_out
+from axfuse._dump.layout import Box, Layout, boxes_of, lay_out
 from axfuse._dump.records import KERNELS, Node, Records, Stage, type_text
 from axfuse.graph.origin import Origin
 from axfuse.runtime.diagnostics.report_text import printable
+
+_SCRIPTS = "text", "data", "camera", "canvas", "memory", "panel", "search", "address", "divider", "page"  # in order
 
 
 class _Table(dict[Any, int]):
@@ -45,9 +47,8 @@ def page(records: Records, first: Stage) -> str:
         "strings": list(strings),
     }
     files = resources.files("axfuse._dump") / "page"
-    html, style, *scripts = (
-        (files / name).read_text("utf-8") for name in ("page.html", "page.css", "canvas.js", "memory.js", "page.js")
-    )
+    html, style = ((files / name).read_text("utf-8") for name in ("page.html", "page.css"))
+    scripts = [(files / f"{name}.js").read_text("utf-8") for name in _SCRIPTS]
     # With no "<" in the data, no name can end the element that holds it.
     text = json.dumps(data, separators=(",", ":")).replace("<", "\\u003c")
     return html.replace("/*STYLE*/", style).replace("/*SCRIPT*/", "\n".join(scripts)).replace("/*DATA*/", text)
@@ -57,17 +58,20 @@ def _view(layout: Layout, nodes: _Table, strings: _Table) -> dict[str, Any]:
     return {
         "size": [layout.width, layout.height],
         "panels": layout.panels,
-        "boxes": [
-            [nodes[box.node], strings[box.title], strings[box.subtitle], box.kernel, box.sources, *box.place]
-            for box in layout.boxes
-        ],
+        "boxes": [_box(box, nodes, strings) for box in layout.boxes],
         "frames": [[kernel, *place] for kernel, place in layout.frames.items()],
         "curves": [[*ends, *curve] for ends, curve in layout.curves.items()],
     }
+
+
+def _box(box: Box, nodes: _Table, strings: _Table) -> list[Any]:
+    texts = strings[box.title], strings[box.subtitle], [strings[operand] for operand in box.operands]
+    return [nodes[box.node], *texts, box.kernel, box.sources, *box.place]
 
 
 def _node(node: Node, strings: _Table) -> list[Any]:
     code = linecache.getline(node.file, node.line).strip()
     order = ", ".join(name for name, _ in node.axes)
     texts = node.kind, node.op, node.detail, type_text(node), order, str(Origin(node.file, node.line)), code
-    return [node.id, *(strings[printable(text)] for text in texts)]
+    names = [strings[printable(name)] for name in node.names]
+    return [node.id, names, *(strings[printable(text)] for text in texts)]

@@ -1,108 +1,85 @@
 // The graph on a canvas. Only what is in sight is drawn, so a frame costs about the same for any graph.
 
 const INK = "#70757d", FRAME = "#3b6fb6", ADDED = "#15883e", PICKED = "#d6336c", MATCHED = "#ffe95c";
-
-// Sizes the canvas to its element, and returns a context that draws in CSS pixels.
-function penFor(canvas) {
-  const ratio = window.devicePixelRatio, pen = canvas.getContext("2d");
-  const width = Math.round(canvas.clientWidth * ratio), height = Math.round(canvas.clientHeight * ratio);
-  if (canvas.width !== width || canvas.height !== height) Object.assign(canvas, { width, height });
-  pen.reset();
-  pen.scale(ratio, ratio);
-  return pen;
-}
+const FULL_TEXT = 0.6, OPS_ONLY = 0.2;  // the least zoom at which a box has both its lines, or just its op
+const FEW_EDGES = 1000;  // more are drawn only from close by
 
 class GraphCanvas {
-  constructor(canvas, colours, onPick) {
-    Object.assign(this, { canvas, colours, onPick, x: 0, y: 0, zoom: 1, view: null, picked: null, waiting: false });
-    this.added = new Set();
-    this.matched = new Set();
-    new ResizeObserver(() => this.redraw()).observe(canvas);
-    canvas.addEventListener("wheel", (event) => this.scroll(event), { passive: false });
-    canvas.addEventListener("pointerdown", (event) => this.drag(event));
+  view = null;
+  picked = null;
+  added = new Set();
+  matched = new Set();
+  #waiting = false;
+
+  constructor(canvas, onPick) {
+    this.canvas = canvas;
+    this.camera = new Camera(canvas, { onMove: () => this.redraw(), onClick: (point) => onPick(this.#itemAt(point)) });
   }
 
-  scroll(event) {
-    event.preventDefault();
-    const pixels = event.deltaY * (event.deltaMode ? 30 : event.ctrlKey ? 4 : 1);
-    const zoom = Math.min(Math.max(this.zoom * Math.exp(-pixels / 500), 0.002), 4);
-    this.x += event.offsetX * (1 / this.zoom - 1 / zoom);
-    this.y += event.offsetY * (1 / this.zoom - 1 / zoom);
-    this.zoom = zoom;
-    this.redraw();
+  fit() {
+    this.camera.fit(this.view);
   }
 
-  drag(down) {
-    const { canvas, x, y } = this;
-    let moved = false;
-    canvas.setPointerCapture(down.pointerId);
-    canvas.onpointermove = (event) => {
-      const dx = event.clientX - down.clientX, dy = event.clientY - down.clientY;
-      moved ||= Math.hypot(dx, dy) > 4;
-      if (!moved) return;
-      [this.x, this.y] = [x - dx / this.zoom, y - dy / this.zoom];
-      this.redraw();
-    };
-    canvas.onpointerup = canvas.onpointercancel = (event) => {
-      canvas.onpointermove = canvas.onpointerup = canvas.onpointercancel = null;
-      if (!moved) this.onPick(this.itemAt(x + event.offsetX / this.zoom, y + event.offsetY / this.zoom));
-    };
+  // A kernel that is too large to read at once opens at its first op that computes something.
+  open(item) {
+    const inside = item.node ? [] : this.view.boxes.filter((box) => box.kernel === item.kernel);
+    this.camera.open(item, inside.find((box) => box.node.kind !== "view") ?? inside[0]);
   }
 
-  itemAt(x, y) {
+  redraw() {
+    if (this.#waiting) return;
+    this.#waiting = true;
+    requestAnimationFrame(() => {
+      this.#waiting = false;
+      this.#draw();
+    });
+  }
+
+  #itemAt({ x, y }) {
     const holds = (item) => x >= item.x && x <= item.x + item.w && y >= item.y && y <= item.y + item.h;
     return this.view.boxes.find(holds) ?? this.view.frames.find(holds) ?? null;
   }
 
-  centre(item, zoom = this.zoom) {
-    this.zoom = zoom;
-    this.x = item.x + item.w / 2 - this.canvas.clientWidth / 2 / zoom;
-    this.y = item.y + item.h / 2 - this.canvas.clientHeight / 2 / zoom;
-    this.redraw();
+  // Sizes and clears the canvas, and returns a context that draws in the graph's coordinates.
+  #pen() {
+    const { canvas, camera: { zoom, sight } } = this, ratio = window.devicePixelRatio, pen = canvas.getContext("2d");
+    const width = Math.round(canvas.clientWidth * ratio), height = Math.round(canvas.clientHeight * ratio);
+    if (canvas.width !== width || canvas.height !== height) Object.assign(canvas, { width, height });
+    pen.reset();
+    pen.scale(ratio * zoom, ratio * zoom);
+    pen.translate(-sight.x, -sight.y);
+    return pen;
   }
 
-  fit(item = this.view) {
-    this.centre(item, Math.min(this.canvas.clientWidth / (item.w + 40), this.canvas.clientHeight / (item.h + 40), 1));
-  }
-
-  redraw() {
-    if (this.waiting) return;
-    this.waiting = true;
-    requestAnimationFrame(() => {
-      this.waiting = false;
-      this.draw();
-    });
-  }
-
-  draw() {
-    const { canvas, view, zoom, x, y } = this, pen = penFor(canvas);
-    const right = x + canvas.clientWidth / zoom, bottom = y + canvas.clientHeight / zoom;
-    const inSight = (item) => item.x < right && item.x + item.w > x && item.y < bottom && item.y + item.h > y;
-    pen.scale(zoom, zoom);
-    pen.translate(-x, -y);
+  #draw() {
+    const { view, matched, camera: { zoom, sight } } = this, pen = this.#pen();
+    const inSight = ({ x, y, w, h }) => x < sight.x + sight.w && x + w > sight.x && y < sight.y + sight.h && y + h > sight.y;
     const frames = view.frames.filter(inSight), boxes = view.boxes.filter(inSight);
     pen.fillStyle = "#f8f8f6";
-    for (const panel of view.panels.filter(inSight)) pen.fillRect(panel.x - 20, panel.y - 20, panel.w + 40, panel.h + 40);
-    for (const frame of frames) this.drawItem(pen, frame, this.matched.has(frame) ? "#fffbe0" : "#f3f7fe", FRAME);
-    if (zoom > 0.12) this.drawEdges(pen, view.edges.filter(inSight), INK, 1);
+    for (const { x, y, w, h } of view.panels.filter(inSight)) pen.fillRect(x - 20, y - 20, w + 40, h + 40);
+    for (const frame of frames) this.#drawItem(pen, frame, matched.has(frame) ? "#fffbe0" : "#f3f7fe", FRAME);
+    if (zoom > 0.12 || view.edges.length <= FEW_EDGES) this.#drawEdges(pen, view.edges.filter(inSight), INK, 1);
     const own = view.edges.filter((edge) => edge.tail === this.picked || edge.head === this.picked);
-    this.drawEdges(pen, own, PICKED, 2 / Math.min(zoom, 1), true);
-    for (const box of boxes) this.drawItem(pen, box, this.matched.has(box) ? MATCHED : this.colours[box.node.kind], INK);
-    if (zoom > 0.35) this.drawText(pen, frames, boxes);
+    this.#drawEdges(pen, own, PICKED, 2 / Math.min(zoom, 1), true);
+    for (const box of boxes) this.#drawItem(pen, box, matched.has(box) ? MATCHED : data.colours[box.node.kind], INK);
+    if (zoom < OPS_ONLY) return;
+    this.#labelFrames(pen, frames);
+    this.#labelBoxes(pen, boxes);
   }
 
-  drawItem(pen, item, fill, outline) {
+  #drawItem(pen, item, fill, outline) {
     const { x, y, w, h } = item, marked = item === this.picked ? PICKED : this.added.has(item) ? ADDED : null;
-    if (this.zoom < 0.1 && item.node) {  // too small for an outline
-      const loud = marked ?? (fill === MATCHED ? "#e8a000" : null), spread = loud ? 1 / this.zoom : 0;
+    const { zoom } = this.camera;
+    if (zoom < 0.1 && item.node) {  // too small for an outline
+      const loud = marked ?? (fill === MATCHED ? "#e8a000" : null), spread = loud ? 1 / zoom : 0;
       pen.fillStyle = loud ?? (item.node.kind === "contraction" ? "#b4652a" : "#a5adb8");
       pen.fillRect(x - spread, y - spread, w + 2 * spread, h + 2 * spread);
       return;
     }
     pen.fillStyle = fill;
     pen.strokeStyle = marked ?? outline;
-    pen.lineWidth = marked ? Math.max(3, 1.5 / this.zoom) : Math.max(1, 0.4 / this.zoom);
-    if (this.zoom < 0.25) {
+    pen.lineWidth = marked ? Math.max(3, 1.5 / zoom) : Math.max(1, 0.4 / zoom);
+    if (zoom < 0.25) {
       pen.fillRect(x, y, w, h);
       pen.strokeRect(x, y, w, h);
       return;
@@ -114,7 +91,7 @@ class GraphCanvas {
   }
 
   // An edge to another panel is a stub at each end, until one of its boxes is picked.
-  drawEdges(pen, edges, colour, width, whole = false) {
+  #drawEdges(pen, edges, colour, width, whole = false) {
     pen.strokeStyle = pen.fillStyle = colour;
     pen.lineWidth = width;
     for (const { points, far } of edges) {
@@ -129,22 +106,35 @@ class GraphCanvas {
         for (let at = 2; at + 6 <= points.length; at += 6) pen.bezierCurveTo(...points.slice(at, at + 6));
       }
       pen.stroke();
-      if (this.zoom < 0.35) continue;
+      if (this.camera.zoom < 0.35) continue;
       pen.beginPath();
       pen.arc(x1, y1, 3.5, 0, 2 * Math.PI);
       pen.fill();
     }
   }
 
-  drawText(pen, frames, boxes) {
-    pen.font = "12px monospace";
+  // A title slides along the top of a wide frame, to stay in sight.
+  #labelFrames(pen, frames) {
+    const { zoom, sight } = this.camera, size = clamp(9 / zoom, 12, 20);
+    pen.font = `${size}px monospace`;
     pen.fillStyle = FRAME;
-    for (const frame of frames) pen.fillText(frame.title, frame.x + 6, frame.y + 13);
-    pen.textAlign = "center";
-    pen.fillStyle = "#1d2026";
-    for (const box of boxes) pen.fillText(box.title, box.x + box.w / 2, box.y + 16, box.w - 6);
-    pen.font = "10px monospace";
-    pen.fillStyle = "#50555c";
-    for (const box of boxes) pen.fillText(box.subtitle, box.x + box.w / 2, box.y + 30, box.w - 6);
+    for (const { title, x, y, w } of frames) {
+      const left = Math.max(x, Math.min(sight.x, x + w - 12 - pen.measureText(title).width));
+      pen.fillText(title, left + 6, y + size * 0.6 + 6, w - 12);
+    }
+  }
+
+  #labelBoxes(pen, boxes) {
+    const write = (textOf, size, baseline, colour) => {
+      Object.assign(pen, { font: `${size}px monospace`, fillStyle: colour, textAlign: "center" });
+      for (const box of boxes) pen.fillText(textOf(box), box.x + box.w / 2, box.y + baseline, box.w - 6);
+    };
+    if (this.camera.zoom < FULL_TEXT) {
+      const size = Math.min(10 / this.camera.zoom, 30);
+      write((box) => box.node.op, size, 19 + size / 3, "#1d2026");
+    } else {
+      write((box) => box.title, 12, 16, "#1d2026");
+      write((box) => box.subtitle, 10, 30, "#50555c");
+    }
   }
 }
