@@ -176,6 +176,8 @@ def lrn(x: Tensor, window: Mapping[str, int], alpha: float = 1e-4, beta: float =
     Positions outside count as zeros. An even window reaches one further forwards than backwards.
     """
     pool_windows(x, window, 1, 0, 1)
+    if 0 in x.shape:
+        return x
     wide = widen(x)
     around = {name: ((taps - 1) // 2, taps // 2) for name, taps in window.items()}
     squares, taps = windowed(wide * wide, pool_windows(x, window, 1, around, 1), 0, False)

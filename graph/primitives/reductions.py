@@ -5,18 +5,21 @@ from __future__ import annotations
 from dataclasses import dataclass
 from typing import Any
 
-from axfuse.graph.axes import Axes, AxisNames, Requirement, as_names
+from axfuse.graph.axes import Axes, Axis, AxisNames, Requirement, as_names
 from axfuse.graph.dtypes import BOOL, INT32, DType, Scalar, as_dtype, carried, is_float, limits
-from axfuse.graph.index import counters, flatten, product
+from axfuse.graph.index import counters, flatten, product, settle
 from axfuse.graph.primitives import scalar
-from axfuse.graph.primitives.elementwise import cast, exp, isnan, log, maximum, narrow, where, widen
+from axfuse.graph.primitives.elementwise import cast, exp, isnan, log, maximum, narrow, sqrt, where, widen
 from axfuse.graph.primitives.gradient import stop_gradient
-from axfuse.graph.primitives.leaves import formula
+from axfuse.graph.primitives.leaves import formula, iota
 from axfuse.graph.primitives.scalar import ScalarOp
-from axfuse.graph.primitives.views import align, unpadded, view
+from axfuse.graph.primitives.views import align, positions, rename, unpadded, view, view_by_name
 from axfuse.graph.tensor import Op, Tensor, check_tensors
 
 NOWHERE = limits(INT32)[1]  # a position that loses to every real one
+
+_FACTORS_IN_BLOCK = 8
+_LEVELS_IF_UNKNOWN = 5  # the quadratic top level is then the lesser cost up to a length of 2 ** 33
 
 
 @dataclass(frozen=True)
@@ -41,10 +44,7 @@ class Reduce(Op):
         if self.combine is scalar.ADD:
             return align(upstream, x.axes, "broadcast")
         if self.combine is scalar.MULTIPLY:
-            zero = x == 0
-            others_zero = sum(zero, over) - cast(zero, INT32)
-            nonzero = where(zero, 1, x)
-            return where(others_zero == 0, prod(nonzero, over) / nonzero * upstream, 0)
+            return _product_of_others(x, over) * upstream
         if self.first_wins:
             taps = product(x.axes[name].extent for name in over)
             dtype = "uint8" if isinstance(taps, int) and taps < 255 else INT32  # it is kept for the backward pass
@@ -78,6 +78,28 @@ def sum(x: Tensor, over: AxisNames) -> Tensor:
 def prod(x: Tensor, over: AxisNames) -> Tensor:
     """The product along `over`."""
     return reduce(scalar.MULTIPLY, x, over)
+
+
+def _product_of_others(x: Tensor, over: list[str], levels: int = _LEVELS_IF_UNKNOWN) -> Tensor:
+    """At each element, the product of all the others along `over`: those in its block, times the other blocks.
+
+    Dividing the whole product by the element would fail at a zero, and wherever that product leaves the type's range.
+    """
+    *outer, name = over
+    if outer:
+        return _product_of_others(x, [name]) * _product_of_others(prod(x, name), outer)
+    axis = x.axes[name]
+    if levels == 0 if axis.length is None else axis.length <= _FACTORS_IN_BLOCK:
+        other = Axis(x.axes.fresh_name("other"), axis.extent)
+        pairs = Axes([*x.axes, other])
+        factors = align(rename(x, {name: other.name}), pairs, "multiply")
+        return prod(where(iota(pairs, name) == iota(pairs, other.name), 1, factors), other.name)
+    block = Axis(x.axes.fresh_name("block"), settle((axis.extent + _FACTORS_IN_BLOCK - 1) // _FACTORS_IN_BLOCK))
+    axes = Axes([*x.axes.without(name), block, Axis(name, _FACTORS_IN_BLOCK)])
+    at, flat = positions(axes), positions(x.axes)[name]
+    blocks = view_by_name(x, axes, {name: at[block.name] * _FACTORS_IN_BLOCK + at[name]}, fill=1)
+    others = _product_of_others(blocks, [name]) * _product_of_others(prod(blocks, name), [block.name], levels - 1)
+    return view_by_name(others, x.axes, {block.name: flat // _FACTORS_IN_BLOCK, name: flat % _FACTORS_IN_BLOCK})
 
 
 def max(x: Tensor, over: AxisNames) -> Tensor:
@@ -141,6 +163,21 @@ def moments(x: Tensor, over: AxisNames, correction: int = 0) -> tuple[Tensor, Te
 def var(x: Tensor, over: AxisNames, correction: int = 0) -> Tensor:
     """The variance along `over`, divided by the count less `correction`."""
     return moments(x, over, correction)[1]
+
+
+def root(total: Tensor, degree: float = 2) -> Tensor:
+    """The last step of a norm or a deviation. At 0, where the slope is infinite, it passes on no gradient."""
+    vanishes = total == 0
+    positive = where(vanishes, 1, total)
+    return where(vanishes, 0, sqrt(positive) if degree == 2 else positive ** (1 / degree))
+
+
+def norm(x: Tensor, over: AxisNames, p: float = 2) -> Tensor:
+    """The `p`-norm along `over`, in at least float32. Its gradient at a vector of zeros is 0."""
+    wide = widen(x)
+    if p == 1:
+        return sum(abs(wide), over)
+    return root(sum(wide * wide if p == 2 else abs(wide) ** p, over), p)
 
 
 @dataclass(frozen=True)

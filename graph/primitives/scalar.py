@@ -14,6 +14,7 @@ from typing import Any, Literal
 import numpy as np
 
 from axfuse.graph.dtypes import carried
+from axfuse.graph.primitives.leaves import ones_like
 from axfuse.graph.tensor import Op, Tensor
 
 
@@ -92,13 +93,19 @@ def _sigmoid(x: np.ndarray) -> np.ndarray:
     return 1 / (1 + np.exp(-x))
 
 
-def _silu_slope(x: Tensor) -> Tensor:
-    gate = _apply(SIGMOID, x)
-    return gate * (1 + x * (1 - gate))
+def sigmoid_slope(x: Tensor) -> Tensor:
+    """A sigmoid that is close to 1 has rounded away its distance from 1, so the slope is made from the input."""
+    return _apply(_SIGMOID_SLOPE, x, _apply(EXP, -abs(x)))
+
+
+def _silu_curvature(x: Tensor) -> Tensor:
+    return sigmoid_slope(x) * (2 - x * _apply(TANH, x * 0.5))
 
 
 def _power_gradients(g: Tensor, y: Tensor, a: Tensor, b: Tensor) -> tuple[Tensor, Tensor]:
-    return _only(b != 0, g * b * a ** (b - 1)), _only((a != 0) | (b < 0), g * y * _apply(LOG, a))
+    """Where a gradient is 0 by convention, its formula gets a base of 1, so that the next derivative is no NaN."""
+    to_base = _only(b != 0, g * b * _apply(WHERE, b == 0, ones_like(a), a) ** (b - 1))
+    return to_base, g * y * _apply(LOG, _apply(WHERE, (a == 0) & (b >= 0), ones_like(a), a))
 
 
 # The code generator writes these three itself, since their operands differ in type.
@@ -148,15 +155,18 @@ TRUNC: ScalarOp = _rounding("trunc", "trunc", np.trunc)
 SQRT = _math("sqrt", np.sqrt, lambda g, y, x: g * 0.5 / y, cost=6)
 RSQRT = _math("rsqrt", lambda x: 1 / np.sqrt(x), lambda g, y, x: g * (y * y * y * -0.5), cost=8)
 EXP = _math("exp", np.exp, lambda g, y, x: g * y)
-EXPM1 = _math("expm1", np.expm1, lambda g, y, x: g * (y + 1))
+EXPM1 = _math("expm1", np.expm1, lambda g, y, x: g * _apply(EXP, x))
 LOG = _math("log", np.log, lambda g, y, x: g / x)
 LOG1P = _math("log1p", np.log1p, lambda g, y, x: g / (x + 1))
 SIN = _math("sin", np.sin, lambda g, y, x: g * _apply(COS, x))
 # Cosine is even. Intel's CPU compiler can crash on a loop that takes the sine and the cosine of the very same vector.
 COS: ScalarOp = _math("cos", np.cos, lambda g, y, x: -g * _apply(SIN, x), "cos(0.0{f} - {0})")
-# PoCL's tanh stops just short of 1, which leaves a gradient where there is none.
-TANH = _math(
-    "tanh", np.tanh, lambda g, y, x: g * (1 - y * y), "fabs({0}) > 20.0{f} ? copysign(({T})1, {0}) : tanh({0})"
+# PoCL's tanh stops just short of 1.
+TANH: ScalarOp = _math(
+    "tanh",
+    np.tanh,
+    lambda g, y, x: g * (sigmoid_slope(x * 2) * 4),
+    "fabs({0}) > 20.0{f} ? copysign(({T})1, {0}) : tanh({0})",
 )
 ERF = _math("erf", _erf, lambda g, y, x: g * _apply(EXP, -x * x) * (2 / math.sqrt(math.pi)))
 
@@ -164,8 +174,28 @@ ERF = _math("erf", _erf, lambda g, y, x: g * _apply(EXP, -x * x) * (2 / math.sqr
 RELU = ScalarOp(
     "relu", "{0} < ({T})0 ? ({T})0 : {0}", lambda x: np.maximum(x, 0), lambda g, y, x: _only(y > 0, g), exact=True
 )
-SIGMOID = _math("sigmoid", _sigmoid, lambda g, y, x: g * y * (1 - y), "1.0{f} / (1.0{f} + exp(-{0}))")
-SILU = _math("silu", lambda x: x * _sigmoid(x), lambda g, y, x: g * _silu_slope(x), "{0} / (1.0{f} + exp(-{0}))")
+SIGMOID = _math("sigmoid", _sigmoid, lambda g, y, x: g * sigmoid_slope(x), "1.0{f} / (1.0{f} + exp(-{0}))")
+SILU = _math(
+    "silu",
+    lambda x: x * _sigmoid(x),
+    lambda g, y, x: g * _apply(_SILU_SLOPE, x, _apply(SIGMOID, x)),
+    "{0} / (1.0{f} + exp(-{0}))",
+)
+# Each slope is a function of its first operand. The second is a step on the way, so it takes no gradient.
+_SIGMOID_SLOPE: ScalarOp = _math(
+    "sigmoid_slope",
+    lambda x, decay: decay / (1 + decay) ** 2,
+    lambda g, y, x, decay: (g * y * _apply(TANH, x * -0.5), None),
+    "{1} / ((1.0{f} + {1}) * (1.0{f} + {1}))",
+    cost=5,
+)
+_SILU_SLOPE: ScalarOp = _math(
+    "silu_slope",
+    lambda x, gate: gate * (1 + x * (1 - gate)),
+    lambda g, y, x, gate: (g * _silu_curvature(x), None),
+    "{1} * (1.0{f} + {0} * (1.0{f} - {1}))",
+    cost=4,
+)
 SOFTPLUS = _math(
     "softplus",
     lambda x: np.logaddexp(x, 0),
