@@ -16,6 +16,12 @@ MOST_NODES = 200_000  # with functions expanded and loops unrolled
 DEEPEST = 32
 
 _OLDEST_OPSET = 7
+# ONNX Runtime runs these in the standard domain, also in opsets that do not define them.
+_UNOFFICIAL_OPS = {
+    *("Affine", "Crop", "DynamicSlice", "ImageScaler", "ParametricSoftplus", "Scale", "ScaledTanh", "ThresholdedRelu"),
+    *("LayerNormalization", "MeanVarianceNormalization", "SimplifiedLayerNormalization"),
+    *("MemcpyFromHost", "MemcpyToHost"),
+}
 _TYPE_ATTRIBUTES = ("to", "dtype", "output_dtype", "output_datatype")
 _NODES_SHOWN = 8  # of each problem
 
@@ -70,6 +76,8 @@ def problems(node: Node) -> Iterator[str]:
     schema, converter = node.schema, CONVERTERS.get(node.full_op)
     if not node.domain and (node.opset or 0) > onnx.defs.onnx_opset_version():
         yield f"opset {node.opset}, which needs a later onnx package than {onnx.__version__}"
+    elif converter and not schema and node.full_op in _UNOFFICIAL_OPS:
+        yield from _attribute_problems(node, converter.attributes)
     elif not (converter and (schema or node.domain)) and not _is_function(node):
         yield node.full_op
     elif converter and not node.domain and not _has_known_meaning(node):

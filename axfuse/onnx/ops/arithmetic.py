@@ -8,13 +8,23 @@ from collections.abc import Callable
 
 import axfuse as af
 from axfuse._positional import together
-from axfuse.graph.dtypes import is_float
+from axfuse.graph.dtypes import FLOAT64, carried, is_float
 from axfuse.graph.ops import trigonometry
 from axfuse.graph.primitives import elementwise, scalar
 from axfuse.graph.primitives.elementwise import narrow, widen
 from axfuse.graph.tensor import Tensor
 from axfuse.onnx.reading import element_type
 from axfuse.onnx.registry import Call, choose, converts
+
+
+def as_real(x: Tensor) -> Tensor:
+    """`x` for a formula of real numbers. An integer becomes float64, since float32 would drop its last digits."""
+    return x.astype(carried(x.dtype) if is_float(x.dtype) else FLOAT64)
+
+
+def _total(*terms: Tensor) -> Tensor:
+    """The sum, not yet rounded to a half type."""
+    return functools.reduce(elementwise.add, (x.astype(carried(x.dtype)) for x in terms))
 
 
 def divide(a: Tensor, b: Tensor) -> Tensor:
@@ -60,7 +70,7 @@ _ELEMENTWISE: dict[str, Callable[..., Tensor]] = {
     "Log": af.log,
     "Log1p": af.log1p,
     "Max": lambda *xs: functools.reduce(_bool_stays(af.maximum), xs),
-    "Mean": lambda *xs: narrow(functools.reduce(elementwise.add, map(widen, xs)) / len(xs), xs[0]),
+    "Mean": lambda *xs: narrow(_total(*xs) / len(xs), xs[0]),
     "Min": lambda *xs: functools.reduce(_bool_stays(af.minimum), xs),
     "Mul": elementwise.multiply,
     "Neg": elementwise.negative,
@@ -73,7 +83,7 @@ _ELEMENTWISE: dict[str, Callable[..., Tensor]] = {
     "Sinh": trigonometry.sinh,
     "Sqrt": af.sqrt,
     "Sub": elementwise.subtract,
-    "Sum": lambda *xs: functools.reduce(elementwise.add, xs),
+    "Sum": lambda *xs: functools.reduce(elementwise.add, xs) if len(xs) < 3 else narrow(_total(*xs), xs[0]),
     "Tan": trigonometry.tan,
     "Where": af.where,
     "Xor": elementwise.bitwise_xor,
@@ -99,11 +109,11 @@ def _pow(call: Call, base: Tensor, exponent: Tensor) -> Tensor:
     known = call.folder.literal(exponent) if set(exponent.shape) <= {1} else None
     base, exponent = together(base, exponent)
     if is_float(base.dtype):
-        return (base ** (exponent if known is None else known.item())).astype(base.dtype)
+        return (widen(base) ** exponent if known is None else base ** known.item()).astype(base.dtype)
     whole = _integer_power(base, exponent.astype("int64"))
     if not is_float(exponent.dtype):
         return whole
-    return af.where(af.floor(exponent) == exponent, whole, (base**exponent).astype(base.dtype))
+    return af.where(af.floor(exponent) == exponent, whole, (as_real(base) ** exponent).astype(base.dtype))
 
 
 def _integer_power(base: Tensor, exponent: Tensor) -> Tensor:

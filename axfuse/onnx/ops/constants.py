@@ -74,8 +74,8 @@ def _eye_like(call: Call, x: Tensor, *, k: int, dtype: int | None = None) -> Ten
     return (columns - rows == k).astype(element_type(dtype) if dtype else x.dtype)
 
 
-@converts("Trilu")
-def _trilu(call: Call, x: Tensor, k: Tensor | None = None, *, upper: int) -> Tensor:
+@converts("Trilu", "com.microsoft.Trilu")
+def _trilu(call: Call, x: Tensor, k: Tensor | None = None, *, upper: int = 1) -> Tensor:
     rows, columns = (af.iota(x.axes[-2:], axis_at(x, axis).name) for axis in (-2, -1))
     diagonal = 0 if k is None else scalar(k)
     return af.where(columns - rows >= diagonal if upper else columns - rows <= diagonal, x, False)

@@ -74,7 +74,7 @@ def _flat_indices(x: Tensor, indices: Tensor, batch: int) -> tuple[Tensor, Tenso
     return merged, af.where(valid, flat, -1), rows
 
 
-@converts("GatherND")
+@converts("GatherND", "com.microsoft.GatherND")
 def _gather_nd(call: Call, x: Tensor, indices: Tensor, *, batch_dims: int = 0) -> Tensor:
     return af.take(*_flat_indices(x, indices, batch_dims))
 

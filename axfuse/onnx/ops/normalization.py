@@ -2,25 +2,31 @@
 
 from __future__ import annotations
 
+from collections.abc import Sequence
+
 import axfuse as af
 from axfuse._positional import along, axis_at, named, position, reshape, unreshaped, with_units
 from axfuse.graph.index import product
 from axfuse.graph.primitives.elementwise import narrow, widen
+from axfuse.graph.primitives.reductions import norm, root
 from axfuse.graph.tensor import Tensor
-from axfuse.onnx.ops.windows import lp_norm
 from axfuse.onnx.reading import element_type
 from axfuse.onnx.registry import Call, converts
 
 
 @converts("BatchNormalization")
 def _batch_norm(
-    call: Call, x: Tensor, *parameters: Tensor, epsilon: float, momentum: float, training_mode: int = 0
+    call: Call,
+    x: Tensor,
+    *parameters: Tensor,
+    epsilon: float,
+    momentum: float,
+    training_mode: int = 0,
+    spatial: int = 1,
 ) -> tuple[Tensor, ...]:
-    channels = x.axes[1] if len(x.axes) > 1 else None
-    over = x.axes.without([channels.name] if channels else []).names
-    scale, bias, mean, variance = (
-        named(each, [channels.name]) if channels else each[{each.axes[0].name: 0}] for each in parameters
-    )
+    kept = x.axes[1 : 2 if spatial else None]  # in opset 7, each position may have statistics of its own
+    over = x.axes.without(kept.names).names
+    scale, bias, mean, variance = (reshape(each, kept.extents, kept.names) for each in parameters)
     if not training_mode:
         return (af.batch_norm(x, over, mean, variance, scale, bias, eps=epsilon),)
     statistics = zip((mean, variance), af.moments(widen(x), over))
@@ -57,7 +63,14 @@ def _group_norm(
 
 @converts("LayerNormalization")
 def layer_norm(
-    call: Call, x: Tensor, scale: Tensor, bias: Tensor | None = None, *, axis: int, epsilon: float, stash_type: int = 1
+    call: Call,
+    x: Tensor,
+    scale: Tensor,
+    bias: Tensor | None = None,
+    *,
+    axis: int = -1,
+    epsilon: float = 1e-5,
+    stash_type: int = 1,
 ) -> tuple[Tensor, ...]:
     over = x.axes.names[position(axis, len(x.axes)) :]
     result = af.normalize(x, over, epsilon, _trailing(scale, x), None if bias is None else _trailing(bias, x))
@@ -68,10 +81,14 @@ def layer_norm(
     return result, *(each.astype(element_type(stash_type)) for each in statistics)
 
 
-@converts("RMSNormalization")
-def _rms_norm(call: Call, x: Tensor, scale: Tensor, *, axis: int, epsilon: float, stash_type: int = 1) -> Tensor:
+@converts("RMSNormalization", "SimplifiedLayerNormalization")
+def rms_norm(
+    call: Call, x: Tensor, scale: Tensor, *, axis: int = -1, epsilon: float = 1e-5, stash_type: int = 1
+) -> tuple[Tensor, Tensor]:
     wide, over = widen(x), x.axes.names[position(axis, len(x.axes)) :]
-    return narrow(wide * af.rsqrt(af.mean(wide * wide, over) + epsilon) * _trailing(scale, x), scale)
+    inverse = af.rsqrt(af.mean(wide * wide, over) + epsilon)
+    statistic = with_units(inverse, x.axes).astype(element_type(stash_type))
+    return narrow(wide * inverse * _trailing(scale, x), scale), statistic
 
 
 def _trailing(parameter: Tensor, x: Tensor) -> Tensor:
@@ -88,5 +105,22 @@ def _lrn(call: Call, x: Tensor, *, alpha: float, beta: float, bias: float, size:
 
 @converts("LpNormalization")
 def _lp_normalization(call: Call, x: Tensor, *, axis: int, p: int) -> Tensor:
-    norm = lp_norm(x, [axis_at(x, axis).name], p)
-    return narrow(af.where(norm == 0, 0, widen(x) / norm), x)
+    length = norm(x, axis_at(x, axis).name, p)
+    return narrow(af.where(length == 0, 0, widen(x) / af.where(length == 0, 1, length)), x)
+
+
+@converts("MeanVarianceNormalization")
+def _mean_variance_norm(
+    call: Call,
+    x: Tensor,
+    *,
+    axes: Sequence[int] = (0, 2, 3),
+    epsilon: float = 1e-9,
+    across_channels: int = 0,
+    normalize_variance: int = 1,
+) -> Tensor:
+    """The standard's own body subtracts the squared mean from the mean square, which cancels."""
+    over = [axis.name for axis in call.axes(x, None if across_channels or not axes else axes)]
+    mean, variance = af.moments(widen(x), over)
+    centred = widen(x) - mean
+    return narrow(centred / (root(variance) + epsilon) if normalize_variance else centred, x)

@@ -6,10 +6,12 @@ from collections import Counter
 
 import axfuse as af
 from axfuse._positional import broadcast_extents, expand, fixed, make_axes, named, transpose, with_units
+from axfuse.graph.dtypes import carried
 from axfuse.graph.index import IndexLike
 from axfuse.graph.primitives.elementwise import narrow, widen
 from axfuse.graph.primitives.views import positions, view
 from axfuse.graph.tensor import Tensor
+from axfuse.onnx.ops.arithmetic import as_real
 from axfuse.onnx.registry import Call, converts
 
 
@@ -36,35 +38,57 @@ def swap_last(x: Tensor) -> Tensor:
     return transpose(x, [*range(len(x.axes) - 2), -1, -2]) if len(x.axes) > 1 else x
 
 
+def scaled_product(call: Call, a: Tensor, b: Tensor, alpha: float) -> Tensor:
+    """`alpha` times the product, in a type in which the product alone does not overflow or lose digits."""
+    return matmul(call, a, b) if alpha == 1 else matmul(call, as_real(a), as_real(b)) * alpha
+
+
 @converts("Gemm")
-def _gemm(
-    call: Call, a: Tensor, b: Tensor, c: Tensor | None = None, *, alpha: float, beta: float, transA: int, transB: int
+def gemm(
+    call: Call,
+    a: Tensor,
+    b: Tensor,
+    c: Tensor | None = None,
+    *,
+    alpha: float = 1,
+    beta: float = 1,
+    transA: int = 0,
+    transB: int = 0,
 ) -> Tensor:
-    y = matmul(call, swap_last(a) if transA else a, swap_last(b) if transB else b)
-    y = y if alpha == 1 else y * alpha
-    if c is not None and beta != 0:
-        y = y + expand(c if beta == 1 else c * beta, y.axes)
-    return y.astype(a.dtype)
+    left, right = swap_last(a) if transA else a, swap_last(b) if transB else b
+    if c is None or beta == 0:
+        return scaled_product(call, left, right, alpha).astype(a.dtype)
+    if beta != 1:
+        left, right, c = as_real(left), as_real(right), as_real(c) * beta
+    y = scaled_product(call, left, right, alpha)
+    return (y + expand(c, y.axes)).astype(a.dtype)
 
 
 @converts("Det")
 def _determinant(call: Call, x: Tensor) -> Tensor:
-    """Gaussian elimination, with the greatest entry of each column as its pivot."""
+    """Gaussian elimination. Each pivot is the greatest entry that is left, so a pivot of 0 comes last, and the
+    gradient is right at a singular matrix too.
+    """
     rest = widen(named(x, [*"B" * (len(x.axes) - 2), "R", "C"]))
     size = fixed(rest.axes["R"].extent)
     if rest.axes["C"].extent != size:
         raise af.AxisError(f"a determinant needs square matrices, but got the shape {x.shape}.")
-    call.reserve(size * 10)
+    call.reserve(size * 20)
     result = af.full(rest.axes[:-2], 1, rest.dtype)
-    for _ in range(size):
-        best = af.argmax(af.abs(rest[{"C": 0}]), "R")
-        top = af.take(rest, best, "R")
-        pivot = top[{"C": 0}]
-        result = result * af.where(best == 0, pivot, -pivot)
-        below = af.where(af.iota(rest.axes, "R") == best, rest[{"R": 0}], rest)[{"R": slice(1, None)}]
-        factors = below[{"C": 0}] / af.where(pivot == 0, 1, pivot)
-        rest = (below - af.broadcast(factors, below.axes) * top)[{"C": slice(1, None)}]
+    for left in range(size, 0, -1):
+        best = af.argmax(af.abs(rest), ("R", "C"))
+        row, column = best // left, best % left
+        top, below = _taken_out(rest, row, "R")
+        (pivot, top), (side, below) = _taken_out(top, column, "C"), _taken_out(below, column, "C")
+        result = result * af.where((row == 0) == (column == 0), pivot, -pivot)
+        rest = below - af.broadcast(side / af.where(pivot == 0, 1, pivot), below.axes) * top
     return named(narrow(result, x), x.axes.names[:-2])
+
+
+def _taken_out(x: Tensor, place: Tensor, along: str) -> tuple[Tensor, Tensor]:
+    """The slice at `place`, and the other slices once it has changed places with the first."""
+    swapped = af.where(af.iota(x.axes, along) == place, x[{along: 0}], x)
+    return af.take(x, place, along), swapped[{along: slice(1, None)}]
 
 
 @converts("Einsum")
@@ -81,7 +105,10 @@ def _einsum(call: Call, *operands: Tensor, equation: str) -> Tensor:
         )[0]
         for label in counts
     }
-    result, *rest = (_labelled(x, term, lengths) for x, term in zip(operands, terms))
+    dtype = operands[0].dtype
+    one_step = len(operands) == 2 and all(set(terms[0]) & set(terms[1]) >= set(term) - set(wanted) for term in terms)
+    partial_type = dtype if one_step else carried(dtype)
+    result, *rest = (_labelled(x.astype(partial_type), term, lengths) for x, term in zip(operands, terms))
     while rest:
         other = rest.pop(0)
         later = {*wanted, *(name for x in rest for name in x.axes.names)}
@@ -90,7 +117,7 @@ def _einsum(call: Call, *operands: Tensor, equation: str) -> Tensor:
             _sum_unless(other, {*later, *result.axes.names}),
         )
         result = af.dot(result, other, result.axes.without(later).names)
-    return _sum_unless(result, set(wanted)).order(wanted)
+    return _sum_unless(result, set(wanted)).order(wanted).astype(dtype)
 
 
 def _labels(term: str, spread: int) -> list[str]:

@@ -39,7 +39,7 @@ def _quantized(steps: Tensor, zero: Tensor | None, dtype: DType) -> Tensor:
     return af.clip(steps if zero is None else steps + zero, *limits(dtype)).astype(dtype)
 
 
-@converts("QuantizeLinear")
+@converts("QuantizeLinear", "com.microsoft.QuantizeLinear")
 def _quantize(
     call: Call,
     x: Tensor,
@@ -58,7 +58,7 @@ def _quantize(
     return _quantized(steps, None if zero is None else _spread(zero, x, axis, block_size), dtype)
 
 
-@converts("DequantizeLinear")
+@converts("DequantizeLinear", "com.microsoft.DequantizeLinear")
 def _dequantize(
     call: Call,
     x: Tensor,

@@ -5,6 +5,7 @@ from __future__ import annotations
 import axfuse as af
 from axfuse._positional import make_axes, named, scalar, usual_names
 from axfuse.graph.dtypes import BOOL, carried
+from axfuse.graph.primitives.elementwise import widen
 from axfuse.graph.tensor import Tensor
 from axfuse.onnx.reading import element_type
 from axfuse.onnx.registry import Call, converts
@@ -65,6 +66,6 @@ def _dropout(
 ) -> tuple[Tensor, Tensor]:
     if training_mode is None or not call.integer(training_mode):
         return x, af.full(x.axes, True, BOOL if call.opset >= 10 else x.dtype)
-    rate = scalar(ratio) if isinstance(ratio, Tensor) else 0.5
+    rate = widen(scalar(ratio)) if isinstance(ratio, Tensor) else 0.5
     kept = af.random_uniform(x.axes, call.random) >= rate
-    return af.where(kept, x / (1 - rate), 0).astype(x.dtype), kept
+    return af.where(kept, widen(x) / (1 - rate), 0).astype(x.dtype), kept

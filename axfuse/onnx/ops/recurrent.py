@@ -8,6 +8,7 @@ from typing import Any
 
 import axfuse as af
 from axfuse._positional import fixed, named
+from axfuse.graph.ops.activations import softsign
 from axfuse.graph.primitives.elementwise import widen
 from axfuse.graph.tensor import Tensor
 from axfuse.onnx.ops.gathering import reverse_sequences
@@ -27,7 +28,7 @@ _ACTIVATIONS: dict[str, tuple[Callable[..., Tensor], tuple[float, ...]]] = {
     "scaledtanh": (lambda x, alpha, beta: af.tanh(x * beta) * alpha, (1.0, 1.0)),
     "sigmoid": (af.sigmoid, ()),
     "softplus": (af.softplus, ()),
-    "softsign": (lambda x: x / (1 + af.abs(x)), ()),
+    "softsign": (softsign, ()),
     "tanh": (af.tanh, ()),
     "thresholdedrelu": (lambda x, alpha: af.where(x > alpha, x, 0), (1.0,)),
 }
@@ -104,7 +105,7 @@ def _recurrent(
 ) -> tuple[Tensor, ...]:
     step, gates, state_count, usual = _LAYERS[call.node.op]
     reversals = choose({"forward": [False], "reverse": [True], "bidirectional": [False, True]}, direction, "direction")
-    functions = _activations(activations or usual * len(reversals), activation_alpha, activation_beta)
+    functions = named_activations(activations or usual * len(reversals), activation_alpha, activation_beta)
     data, state_names = widen(named(x, "NTC" if layout else "TNC")), "NDH" if layout else "DNH"
     call.reserve(fixed(data.axes["T"].extent) * len(reversals) * _NODES_PER_STEP)
     lengths = None if lengths is None else named(lengths, "N")
@@ -157,7 +158,7 @@ def _reversed(x: Tensor, lengths: Tensor | None) -> Tensor:
     return af.flip(x, "T") if lengths is None else reverse_sequences(x, lengths, "T")
 
 
-def _activations(names: Sequence[str], alphas: Sequence[float], betas: Sequence[float]) -> list[Activation]:
+def named_activations(names: Sequence[str], alphas: Sequence[float], betas: Sequence[float]) -> list[Activation]:
     supplies = iter(alphas), iter(betas)
 
     def bound(name: str) -> Activation:

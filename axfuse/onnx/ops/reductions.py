@@ -9,10 +9,10 @@ import axfuse as af
 from axfuse._positional import axis_at, fixed, with_units
 from axfuse.graph.dtypes import INT64, carried, is_float
 from axfuse.graph.primitives import scalar
-from axfuse.graph.primitives.reductions import peak, reduce
+from axfuse.graph.primitives.reductions import norm, peak, reduce
 from axfuse.graph.primitives.views import positions, view_by_name
 from axfuse.graph.tensor import Tensor
-from axfuse.onnx.ops.arithmetic import divide
+from axfuse.onnx.ops.arithmetic import as_real, divide
 from axfuse.onnx.registry import Call, Numbers, converts
 
 Names = tuple[str, ...]
@@ -23,16 +23,16 @@ def _mean(x: Tensor, over: Names) -> Tensor:
 
 
 def _log_sum_exp(x: Tensor, over: Names) -> Tensor:
-    top = peak(x if is_float(x.dtype) else x.astype("float32"), over)
+    top = peak(x, over)
     shift = af.where(af.abs(top) == math.inf, 0, top)
     return af.log(af.sum(af.exp(x - shift), over)) + shift
 
 
 _REDUCTIONS: dict[str, Callable[[Tensor, Names], Tensor]] = {
     "ReduceL1": lambda x, over: af.sum(af.abs(x), over),
-    "ReduceL2": lambda x, over: af.sqrt(af.sum(x * x, over)),
-    "ReduceLogSum": lambda x, over: af.log(af.sum(x, over)),
-    "ReduceLogSumExp": _log_sum_exp,
+    "ReduceL2": lambda x, over: norm(as_real(x), over),
+    "ReduceLogSum": lambda x, over: af.log(af.sum(as_real(x), over)),
+    "ReduceLogSumExp": lambda x, over: _log_sum_exp(as_real(x), over),
     "ReduceMax": lambda x, over: reduce(scalar.MAXIMUM, x, over) if x.dtype != bool else af.sum(x, over) > 0,
     "ReduceMean": _mean,
     "ReduceMin": lambda x, over: reduce(scalar.MINIMUM, x, over),

@@ -9,7 +9,7 @@ from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 import axfuse as af
-from axfuse._positional import along, fixed, make_axes, named
+from axfuse._positional import along, expand, fixed, make_axes, named
 from axfuse.graph.dtypes import INT32
 from axfuse.graph.ops.windows import make_windows, slide
 from axfuse.graph.primitives import scalar
@@ -56,8 +56,10 @@ def _interpolate(x: Tensor, spatial: af.Axes, taps: Sequence[Sequence[_Tap]]) ->
     return functools.reduce(operator.add, _corners(x, spatial, taps))
 
 
-@converts("GridSample")
-def _grid_sample(call: Call, x: Tensor, grid: Tensor, *, align_corners: int, mode: str, padding_mode: str) -> Tensor:
+@converts("GridSample", "com.microsoft.GridSample")
+def _grid_sample(
+    call: Call, x: Tensor, grid: Tensor, *, align_corners: int = 0, mode: str = "linear", padding_mode: str = "zeros"
+) -> Tensor:
     count = choose({"nearest": 1, "linear": 2, "bilinear": 2, "cubic": 4, "bicubic": 4}, mode, "the mode")
     choose(dict.fromkeys(("zeros", "border", "reflection")), padding_mode, "the padding")
     rank = len(x.axes) - 2
@@ -78,6 +80,22 @@ def _grid_sample(call: Call, x: Tensor, grid: Tensor, *, align_corners: int, mod
         found = _taps(at if count == 4 else padded(at, length), count)
         taps.append([_Tap(padded(tap.at, length), tap.weight) for tap in found] if count == 4 else found)
     return named(narrow(_interpolate(image, image.axes[2:], taps), x), x.axes.names)
+
+
+@converts("AffineGrid")
+def _affine_grid(call: Call, theta: Tensor, size: Tensor, *, align_corners: int) -> Tensor:
+    """The standard's own body squeezes every axis of length 1, and so loses a batch of one."""
+    batch, _, *lengths = call.extents(size)
+    if len(lengths) not in (2, 3):
+        raise af.AxisError(f"a grid has 2 or 3 dimensions, but got the size {call.extents(size)}.")
+    axes = make_axes(["N", *"DHW"[-len(lengths) :], "XY"], [batch, *lengths, len(lengths)])
+    matrix = expand(widen(theta), af.Axes([axes[0], axes[-1], af.Axis("column", len(lengths) + 1)]))
+    grid = af.broadcast(matrix[{"column": len(lengths)}], axes)
+    for column, axis in enumerate(reversed(axes[1:-1])):
+        length, at = af.size(grid, axis.name, grid.dtype), af.iota(axes, axis.name, grid.dtype)
+        span = af.maximum(length - 1, 1) if align_corners else length
+        grid = grid + (at * 2 + (-span if align_corners else 1 - span)) / span * matrix[{"column": column}]
+    return narrow(grid, theta)
 
 
 @converts("DeformConv", also=WINDOW_ATTRIBUTES)

@@ -30,7 +30,7 @@ from axfuse.onnx.registry import Call, Numbers, Value, choose, converts
 _ENDLESS = 2**31 - 1  # exporters write "to the end" as the greatest int32 or int64
 
 
-@converts("Identity")
+@converts("Identity", "MemcpyFromHost", "MemcpyToHost")
 def _identity(call: Call, x: Value) -> Value:
     return x
 
@@ -60,7 +60,7 @@ def _squeeze(call: Call, x: Tensor, axes: Numbers | None = None) -> Tensor:
     return x[{axis.name: 0 for axis in chosen}]
 
 
-@converts("Unsqueeze")
+@converts("Unsqueeze", "com.microsoft.ExpandDims")
 def _unsqueeze(call: Call, x: Tensor, axes: Numbers) -> Tensor:
     given, result = call.ints(axes), list(x.axes)
     for place in sorted(position(axis, len(x.axes) + len(given)) for axis in given):
@@ -114,7 +114,7 @@ def pieces(x: Tensor, axis: Axis, lengths: Sequence[IndexLike]) -> list[Tensor]:
     return [stretch(x, axis, start, n) for start, n in zip(itertools.accumulate(lengths, initial=0), lengths)]
 
 
-@converts("Slice")
+@converts("Slice", "DynamicSlice")
 def _slice(
     call: Call, x: Tensor, starts: Numbers, ends: Numbers, axes: Numbers | None = None, steps: Tensor | None = None
 ) -> Tensor:

@@ -11,8 +11,9 @@ from axfuse._positional import along, fixed, make_axes, named, reshape, with_uni
 from axfuse.graph.dtypes import INT64
 from axfuse.graph.index import IndexLike, counters, flatten, product
 from axfuse.graph.ops.windows import make_windows, slide, tap_axes, windowed
-from axfuse.graph.primitives.elementwise import narrow, widen
+from axfuse.graph.primitives.elementwise import narrow
 from axfuse.graph.primitives.leaves import formula
+from axfuse.graph.primitives.reductions import norm
 from axfuse.graph.primitives.views import fold_by_name, positions
 from axfuse.graph.tensor import Tensor
 from axfuse.onnx.registry import Call, choose, converts
@@ -40,6 +41,7 @@ class Geometry:
         pads: Sequence[int] = (),
         strides: Sequence[int] = (),
     ) -> Geometry:
+        auto_pad = auto_pad or "NOTSET"  # some exporters write an empty string
         choose(_PADDINGS, auto_pad, "the padding")
         rank = len(sliding)
         pads = pads if pads and auto_pad == "NOTSET" else [0] * 2 * rank
@@ -138,12 +140,7 @@ def _average_pool(call: Call, x: Tensor, *, count_include_pad: int, ceil_mode: i
 def _lp_pool(call: Call, x: Tensor, *, p: int, ceil_mode: int = 0, **window: Any) -> Tensor:
     geometry = Geometry.of(x.axes[2:], **window)
     patches, taps = windowed(x, make_windows(geometry.taps, **geometry.arguments), 0, bool(ceil_mode))
-    return narrow(lp_norm(patches, taps, p), x)
-
-
-def lp_norm(x: Tensor, over: Sequence[str], p: int) -> Tensor:
-    total = af.sum(af.abs(widen(x)) if p == 1 else af.abs(widen(x)) ** p, over)
-    return total if p == 1 else af.sqrt(total) if p == 2 else total ** (1 / p)
+    return narrow(norm(patches, taps, p), x)
 
 
 @converts("GlobalAveragePool", "GlobalMaxPool")
@@ -153,7 +150,7 @@ def _global_pool(call: Call, x: Tensor) -> Tensor:
 
 @converts("GlobalLpPool")
 def _global_lp_pool(call: Call, x: Tensor, *, p: int) -> Tensor:
-    return with_units(narrow(lp_norm(x, x.axes[2:].names, p), x), x.axes)
+    return with_units(narrow(norm(x, x.axes[2:].names, p), x), x.axes)
 
 
 @converts("MaxUnpool", also=WINDOW_ATTRIBUTES)
