@@ -30,7 +30,7 @@ def in_empty_folder(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
 
 
-@pytest.mark.parametrize("page", ["tutorial.md", "api.md", "extending.md", "tools.md"])
+@pytest.mark.parametrize("page", ["tutorial.md", "recipes.md", "api.md", "extending.md", "tools.md"])
 def test_python_examples(page):
     assert "af" in run_page(page)
 
