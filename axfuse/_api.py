@@ -73,7 +73,8 @@ from axfuse.graph.scalar import ScalarOp
 from axfuse.graph.tensor import Tensor
 from axfuse.runtime.device.devices import Device, device, devices
 from axfuse.runtime.diagnostics.profiling import Profile
-from axfuse.runtime.executor import Executor, executor
+from axfuse.runtime.executor import Executor
+from axfuse.runtime.factory import executor
 from axfuse.runtime.reference import reference
 
 __all__ = [

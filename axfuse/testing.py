@@ -18,7 +18,7 @@ from axfuse.graph.primitives.gradient import grad
 from axfuse.graph.primitives.leaves import Variable, placeholder
 from axfuse.graph.tensor import Tensor, sizes
 from axfuse.graph.walk import in_order
-from axfuse.runtime.executor import executor
+from axfuse.runtime.factory import executor
 from axfuse.runtime.reference import evaluate, reference
 
 __all__ = ["Mismatch", "assert_close", "check_gradient", "compare"]
@@ -85,7 +85,7 @@ def compare(
             raise Mismatch(f"{label} came back as {actual.dtype}.")
         with np.errstate(over="ignore"):
             assert_close(actual, wanted.astype(node.dtype), rtol, atol, label)
-    return results[0] if computation.single else results
+    return computation.packed(results)
 
 
 def check_gradient(

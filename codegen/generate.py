@@ -2,7 +2,8 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from dataclasses import replace
 from typing import Protocol
 
 from axfuse.codegen.attention.cpu import CpuAttention
@@ -10,8 +11,7 @@ from axfuse.codegen.attention.gpu import GpuAttention
 from axfuse.codegen.contraction.cpu import CpuContraction
 from axfuse.codegen.contraction.gpu import GpuContraction
 from axfuse.codegen.contraction.tensor import TensorContraction
-from axfuse.codegen.emit.kernel import Kernel, Writer, render
-from axfuse.codegen.library import Library, Storage
+from axfuse.codegen.emit.kernel import GroupKernel, Writer, Zeros, render
 from axfuse.codegen.loop.loop_kernel import LoopKernel
 from axfuse.codegen.loop.scatter import ScatterKernel
 from axfuse.codegen.signature import signature
@@ -19,9 +19,9 @@ from axfuse.graph.primitives.contraction import Contract
 from axfuse.graph.primitives.indexing import Scatter
 from axfuse.graph.primitives.leaves import Leaf, Placeholder
 from axfuse.graph.tensor import Tensor
-from axfuse.passes.context import Target
 from axfuse.passes.fusion.groups import Group
 from axfuse.passes.lowered.attention import Attention, CpuAttentionTile
+from axfuse.passes.target import Target
 from axfuse.passes.tiling.choice import CpuTile, GpuTile, TensorTile
 
 _INT_REACH = 2**31 - 2**20  # loops and work-groups overshoot their ranges a little
@@ -51,29 +51,39 @@ class Bundle:
 
 
 class Generator:
-    """Writes the kernels of one plan."""
+    """Writes the kernels of one program. Equal layers are written once."""
 
-    def __init__(self, target: Target, roots: Iterable[Tensor], storage: Storage) -> None:
+    def __init__(self, target: Target, roots: Iterable[Tensor]) -> None:
         self._target, self._roots = target, set(roots)
-        self._library = Library(target, storage)
+        self._written: dict[str, tuple[list[GroupKernel], list[Tensor]]] = {}
 
     def _has_offset(self, tensor: Tensor) -> bool:
         """Temporaries share buffers, and a CPU reads inputs where they lie. Needless offsets cost a GPU registers."""
-        if isinstance(tensor.op, Leaf):
+        if isinstance(tensor.op, Leaf | Zeros):
             return isinstance(tensor.op, Placeholder) and not self._target.gpu
         return tensor not in self._roots
 
-    def kernels(self, groups: Sequence[Group]) -> list[Kernel]:
+    def kernels(self, groups: Sequence[Group]) -> list[GroupKernel]:
         key, tensors = signature(groups, self._has_offset)
-        if kernel := self._library.find(key, tensors, groups):
-            return [kernel]
+        if key in self._written:
+            kernels, originals = self._written[key]
+            return [_on_other_tensors(kernel, dict(zip(originals, tensors)), groups) for kernel in kernels]
         kernels = generate(groups, self._target, self._has_offset)
-        if len(kernels) == 1:
-            self._library.add(key, tensors, kernels[0])
+        if all(len(kernel.groups) == len(groups) for kernel in kernels):
+            self._written[key] = kernels, tensors
         return kernels
 
 
-def generate(groups: Sequence[Group], target: Target, has_offset: Callable[[Tensor], bool]) -> list[Kernel]:
+def _on_other_tensors(kernel: GroupKernel, others: Mapping[Tensor, Tensor], groups: Sequence[Group]) -> GroupKernel:
+    def moved(tensors: Iterable[Tensor]) -> tuple[Tensor, ...]:
+        return tuple([others.get(tensor, tensor) for tensor in tensors])
+
+    arguments, placed, lookups = moved(kernel.arguments), moved(kernel.placed), moved(kernel.lookups)
+    outputs = frozenset(moved(kernel.outputs))
+    return replace(kernel, arguments=arguments, placed=placed, lookups=lookups, outputs=outputs, groups=tuple(groups))
+
+
+def generate(groups: Sequence[Group], target: Target, has_offset: Callable[[Tensor], bool]) -> list[GroupKernel]:
     """One kernel for independent `groups`, or several if they need too much local memory together.
 
     Indices are 32 bits wide, unless writing the kernel shows that one of them may not fit.

@@ -1,11 +1,10 @@
-"""A digest of groups that is equal only when their kernels are, so that equal layers are written once."""
+"""A description of groups that is equal only when their kernels are, so that equal layers are written once."""
 
 from __future__ import annotations
 
-import hashlib
 from collections.abc import Callable, Sequence
 from dataclasses import fields, is_dataclass, replace
-from functools import cache
+from functools import cache, lru_cache
 
 import numpy as np
 
@@ -19,7 +18,7 @@ from axfuse.passes.pipeline import operations
 
 
 def signature(groups: Sequence[Group], has_offset: Callable[[Tensor], bool]) -> tuple[str, list[Tensor]]:
-    """The digest, which is the same in every process, and the tensors in the order in which it numbers them."""
+    """The description, and the tensors in the order in which it numbers them."""
     tensors: dict[Tensor, str] = {}
     values: dict[Value, str] = {}
 
@@ -55,7 +54,7 @@ def signature(groups: Sequence[Group], has_offset: Callable[[Tensor], bool]) -> 
         if (anchor := group.anchor) is not None:
             op = replace(anchor.op, signature="") if isinstance(anchor.op, Contract) else anchor.op
             lines.append(described([op, anchor, *((sizes(x), x.dtype) for x in anchor.inputs)]))
-    return hashlib.sha256("\n".join(lines).encode()).hexdigest(), list(tensors)
+    return "\n".join(lines), list(tensors)
 
 
 @cache
@@ -63,7 +62,4 @@ def _field_names(kind: type) -> list[str]:
     return [each.name for each in fields(kind)]
 
 
-@cache
-def _scalar_op(op: ScalarOp) -> str:
-    """Its Python functions play no part in a kernel."""
-    return repr([value for value in vars(op).values() if not callable(value)])
+_scalar_op = lru_cache(maxsize=1024)(repr)

@@ -15,6 +15,7 @@ from axfuse.graph.primitives.elementwise import cast
 from axfuse.graph.primitives.leaves import Iota, Placeholder, Variable
 from axfuse.graph.primitives.views import Fold, align
 from axfuse.graph.tensor import Op, Tensor, check_tensors
+from axfuse.graph.trees import Tree, flatten_request
 from axfuse.graph.walk import in_order
 
 Shape = tuple[int, ...]
@@ -38,11 +39,10 @@ def updating(value: Tensor, variable: Variable, new: Tensor) -> Tensor:
 class Computation:
     """The checked arguments of `executor` or `reference`."""
 
-    def __init__(
-        self, outputs: Tensor | Sequence[Tensor], inputs: Sequence[Tensor], updates: Mapping[Variable, Tensor] | None
-    ) -> None:
-        self.single = not isinstance(outputs, Sequence)
-        self.outputs = list(outputs) if isinstance(outputs, Sequence) else [outputs]
+    def __init__(self, outputs: Tree, inputs: Sequence[Tensor], updates: Mapping[Variable, Tensor] | None) -> None:
+        if outputs is None:  # as a tree it would be empty, but it is likelier a function's missing result
+            check_tensors("compute", outputs)
+        self.outputs, self._structure = flatten_request(outputs)
         self.inputs = list(inputs)
         check_tensors("compute", *self.outputs)
         self.updates = {variable: _as_update(variable, new) for variable, new in dict(updates or {}).items()}
@@ -60,6 +60,17 @@ class Computation:
     def roots(self) -> list[Tensor]:
         """The outputs, then the updated variables' new values."""
         return [*self.outputs, *self.updates.values()]
+
+    def packed(self, results: Sequence[Any]) -> Tree:
+        """A value for each output, in the structure in which the outputs were given."""
+        return results[0] if self._structure.kind is None else self._structure.rebuild(results)
+
+    def unpacked(self, tree: Tree) -> list[Any]:
+        """The converse. A plain list is taken too, and None stands for one output."""
+        parts = tree if isinstance(tree, list | tuple) else [tree]
+        if not any(isinstance(part, list | tuple | Mapping) for part in parts):
+            return list(parts)
+        return self._structure.leaves_of(tree, "out=")
 
     def _check_inputs(self, nodes: Sequence[Tensor]) -> None:
         for number, node in enumerate(self.inputs):

@@ -1,42 +1,54 @@
-"""The executor: a computation, compiled once for each set of input shapes."""
+"""The executor: a computation, and the programs that have been compiled for its calls."""
 
 from __future__ import annotations
 
-from collections.abc import Callable, Collection, Mapping, Sequence
+from collections.abc import Hashable, Mapping, Sequence
 from dataclasses import replace
 from functools import partial
-from typing import Any, Self
+from typing import Any, NamedTuple, Self
 
 import numpy as np
-import pyopencl as cl
 
-from axfuse.graph.computation import Computation, Shape
+from axfuse.graph.binding import BoundGraph
+from axfuse.graph.computation import Computation
 from axfuse.graph.dtypes import convert
-from axfuse.graph.errors import DeviceError, Error
-from axfuse.graph.primitives.leaves import Variable
-from axfuse.graph.tensor import Tensor
+from axfuse.graph.errors import Error
 from axfuse.passes.context import Context
-from axfuse.passes.pipeline import check_disabled
 from axfuse.runtime import tuning
-from axfuse.runtime.device import devices
+from axfuse.runtime.compiler import Compiler
 from axfuse.runtime.device.devices import Device, check_process
 from axfuse.runtime.diagnostics import debugging, profiling
 from axfuse.runtime.launch import device_arrays
-from axfuse.runtime.launch.replay import Replay, out_of_memory
-from axfuse.runtime.launch.transfer import Transfer
+from axfuse.runtime.launch.quantities import Shapes
+from axfuse.runtime.launch.replay import Replay
+from axfuse.runtime.launch.runnable import FAILURES, Runnable
 from axfuse.runtime.plan import Plan
-from axfuse.runtime.tensor_cores import proven_target
+from axfuse.runtime.recent import Recent
 
-PRECISIONS = ("fp32", "tf32", "fp16", "bf16")
-CONVOLUTIONS = ("auto", "direct", "winograd")
-_MOST_PLANS = 32
-_OUT_OF_MEMORY = (cl.status_code.MEM_OBJECT_ALLOCATION_FAILURE, cl.status_code.OUT_OF_HOST_MEMORY)
+_MOST_PROGRAMS = 32
 
 
-class _Compiled:
-    def __init__(self, plan: Plan) -> None:
-        self.plan = plan
-        self.transfer: Transfer | None = None  # made at the first call
+class Settings(NamedTuple):
+    context: Context
+    disabled: frozenset[str]
+    debug: str | None = None
+    tune: float = 0
+
+
+class Compiled:
+    """A program, and its plan for the latest shapes that it served."""
+
+    def __init__(self, compiler: Compiler, runnable: Runnable) -> None:
+        self.compiler, self.runnable = compiler, runnable
+        self._plan: Plan | None = None
+
+    def plan_for(self, shapes: Shapes) -> Plan | None:
+        if (values := self.runnable.values_for(shapes)) is None:
+            return None
+        if (plan := self._plan) is None or plan.values is not values:
+            values.require(self.runnable.program.checks)
+            plan = self._plan = Plan(self.compiler, self.runnable, values)
+        return plan
 
 
 class Executor:
@@ -44,36 +56,24 @@ class Executor:
 
     shard: str | None = None
 
-    def __init__(
-        self,
-        computation: Computation,
-        device: Device,
-        context: Context,
-        disabled: frozenset[str],
-        debug: str | None,
-        tune: float,
-    ) -> None:
-        self._replay_type, self._tune = debugging.replay_type(debug), tune
-        self.device = device
-        self._computation, self._disabled = computation, disabled
-        self._context = replace(context, tiles=tuning.stored_tiles(device, context))
-        self._compiled: dict[tuple[Shape, ...], _Compiled] = {}  # the one used last comes last
+    def __init__(self, computation: Computation, device: Device, settings: Settings) -> None:
+        self.device, self.compilations = device, 0
+        self._computation, self._stepping = computation, debugging.replay_type(settings.debug)
+        context = replace(settings.context, tiles=tuning.stored_tiles(device, settings.context))
+        self._settings = settings._replace(context=context)
+        self._compiled: Recent[Compiled] = Recent(lambda entries: len(entries) > _MOST_PROGRAMS)
+        self._latest: tuple[Shapes, Plan] | None = None
         self._unchecked: set[Replay] = set()  # whose enqueued calls may have met a bad index
         if all(None not in node.shape for node in computation.inputs):
             self.plan_for(*(node.shape for node in computation.inputs))
 
     def __call__(self, /, *arrays: Any, **named: Any) -> Any:
         """NumPy arrays in, by position or by name, and new NumPy arrays out."""
-        computation, given = self._computation, self._converted(arrays, named)
-        check_process()
-        with self.device.lock:
+        given = self._converted(arrays, named)
+        plan = self._plan_for(tuple([array.shape for array in given]))
+        if self._unchecked:
             self._check_enqueued()
-            transfer = self._ready(tuple([array.shape for array in given]))
-            try:
-                results = transfer.call(given)
-            except (cl.Error, MemoryError) as error:
-                raise self._failure(error, transfer.replay.plan) from None
-        return results[0] if computation.single else results
+        return self._computation.packed(plan.runnable.call(given, plan.values))
 
     def enqueue(self, /, *arrays: Any, out: Any = None, **named: Any) -> Any:
         """`pyopencl.array.Array`s in and out, on the device's queue, with no wait and no copy to the host.
@@ -81,22 +81,18 @@ class Executor:
         `out` gives the array, or the list of arrays, to write to, and may name an input. An index out of range reads
         as zero, and is reported by the next `finish` or ordinary call.
         """
-        computation, count = self._computation, len(self._computation.outputs)
-        given = computation.arrange(arrays, named)
-        for array, node, label in zip(given, computation.inputs, computation.labels):
-            device_arrays.check_array(array, node, label, self.device)
-        targets = [None] * count if out is None else list(out) if isinstance(out, list | tuple) else [out]
-        if len(targets) != count:
-            raise Error(f"there are {count} outputs, but out= has {len(targets)} arrays.")
+        given, targets = self._on_device(arrays, named, out)
+        plan = self._plan_for(tuple([array.shape for array in given]))
         check_process()
-        with self.device.lock:
-            replay = self._ready(tuple([array.shape for array in given])).replay
-            try:
+        try:
+            plan.runnable.build(plan.values)
+            with self.device.lock:
+                replay = plan.runnable.ready(plan.values).replay
                 results = device_arrays.enqueue(replay, given, targets)
-            except (cl.Error, MemoryError) as error:
-                raise self._failure(error, replay.plan) from None
-            self._unchecked.add(replay)
-        return results[0] if computation.single else results
+                self._unchecked.add(replay)
+        except FAILURES as error:
+            raise plan.runnable.failure(error, plan.values) from None
+        return self._computation.packed(results)
 
     def finish(self) -> None:
         """Wait for what `enqueue` started, and raise if it met an index out of range."""
@@ -108,7 +104,7 @@ class Executor:
     def profile(self, /, *arrays: Any, repeats: int = 10, **named: Any) -> profiling.Profile:
         """Time each kernel of a call on these NumPy arrays. No variable changes."""
         given = self._converted(arrays, named)
-        return profiling.profile(self.plan_for(*given), list(self._computation.updates), given, self.device, repeats)
+        return profiling.profile(self.plan_for(*given).compiler, given, self.device, repeats)
 
     @property
     def plan(self) -> Plan:
@@ -120,12 +116,12 @@ class Executor:
 
     def plan_for(self, *shapes: Any) -> Plan:
         """The plan for inputs of these shapes."""
-        with self.device.lock:
-            return self._compile(tuple(tuple(getattr(shape, "shape", shape)) for shape in shapes)).plan
+        return self._plan_for(tuple(tuple(map(int, getattr(shape, "shape", shape))) for shape in shapes))
 
     def close(self) -> None:
-        """Free the plans' device memory. Variables keep theirs, and a later call compiles again."""
+        """Free the programs' device memory. Variables keep theirs, and a later call compiles again."""
         with self.device.lock:
+            self._latest = None
             self._compiled.clear()
             self._unchecked.clear()
 
@@ -140,90 +136,59 @@ class Executor:
         given = zip(computation.arrange(arrays, named), computation.inputs, computation.labels)
         return [convert(data, node.dtype, label) for data, node, label in given]
 
-    def _plan(self, shapes: tuple[Shape, ...], tiles: Mapping[str, Any]) -> Plan:
-        context = replace(self._context, tiles={**self._context.tiles, **tiles})
-        return Plan(*self._computation.bind(shapes), context, self._disabled)
+    def _on_device(self, arrays: Sequence[Any], named: Mapping[str, Any], out: Any) -> tuple[Sequence[Any], list[Any]]:
+        """The checked arguments of `enqueue`: an array for each input, and one or None for each output."""
+        computation, count = self._computation, len(self._computation.outputs)
+        given = computation.arrange(arrays, named)
+        for array, node, label in zip(given, computation.inputs, computation.labels):
+            device_arrays.check_array(array, node.dtype, label, self.device)
+        targets = [None] * count if out is None else computation.unpacked(out)
+        if len(targets) != count:
+            raise Error(f"there are {count} outputs, but out= has {len(targets)} arrays.")
+        return given, targets
 
-    def _search(self, shapes: tuple[Shape, ...], seconds: float) -> dict[str, list[tuning.Trial]]:
-        with self.device.lock:
-            plan, updated = self._plan(shapes, {}), list(self._computation.updates)
-            trials = tuning.search(plan, lambda tiles: self._plan(shapes, tiles), updated, self.device, seconds)
-            tiles = {name: best.tile for name, best in tuning.winners(trials).items()}
-            tuning.store_tiles(tiles, self.device, self._context)
-            self._context = replace(self._context, tiles={**self._context.tiles, **tiles})
-            self._compiled.pop(shapes, None)
-        return trials
+    def _plan_for(self, shapes: Shapes) -> Plan:
+        latest = self._latest
+        if latest is None or latest[0] != shapes:
+            key = self._class_of(shapes)
+            plan = self._compiled.find(key, lambda each: each.plan_for(shapes), partial(self._count_compile, shapes))
+            latest = self._latest = shapes, plan
+        return latest[1]
 
-    def _compile(self, shapes: tuple[Shape, ...]) -> _Compiled:
-        compiled = self._compiled.pop(shapes, None)
-        if compiled is None:
-            if self._tune:
-                self._search(shapes, self._tune)
-            compiled = _Compiled(self._plan(shapes, {}))
-            if len(self._compiled) >= _MOST_PLANS:
-                del self._compiled[next(iter(self._compiled))]
-        self._compiled[shapes] = compiled
+    def _class_of(self, shapes: Shapes) -> Hashable:
+        """Calls of one class share a program."""
+        return shapes
+
+    def _count_compile(self, shapes: Shapes) -> Compiled:
+        compiled = self._compile(shapes)
+        self.compilations += 1
         return compiled
 
-    def _ready(self, shapes: tuple[Shape, ...]) -> Transfer:
-        compiled = self._compile(shapes)
-        if compiled.transfer is None:
-            try:
-                replay = self._replay_type(compiled.plan, list(self._computation.updates), self.device)
-            except (cl.Error, MemoryError) as error:
-                raise self._failure(error, compiled.plan) from None
-            compiled.transfer = Transfer(replay, len(self._computation.outputs))
-        return compiled.transfer
+    def _compile(self, shapes: Shapes) -> Compiled:
+        if self._settings.tune:
+            self._search(shapes, self._settings.tune)
+        compiler = self._compiler(shapes, {})
+        if self._stepping is None:
+            return Compiled(compiler, compiler.cached_runnable(self.device))
+        return Compiled(compiler, compiler.runnable(self.device, partial(self._stepping, compiler.assembly)))
+
+    def _compiler(self, shapes: Shapes, tiles: Mapping[str, Any]) -> Compiler:
+        context = replace(self._settings.context, tiles={**self._settings.context.tiles, **tiles})
+        return Compiler(BoundGraph(*self._computation.bind(shapes)), context, self._settings.disabled)
+
+    def _search(self, shapes: Shapes, seconds: float) -> dict[str, list[tuning.Trial]]:
+        with self.device.lock:
+            trials = tuning.search(partial(self._compiler, shapes), shapes, self.device, seconds)
+            tiles = {name: best.tile for name, best in tuning.winners(trials).items()}
+            context = self._settings.context
+            tuning.store_tiles(tiles, self.device, context)
+            self._settings = self._settings._replace(context=replace(context, tiles={**context.tiles, **tiles}))
+            self._latest = None
+            self._compiled.drop(self._class_of(shapes))
+        return trials
 
     def _check_enqueued(self) -> None:
-        while self._unchecked:
-            self._unchecked.pop().check_indices()
-
-    def _failure(self, error: Exception, plan: Plan) -> DeviceError:
-        if isinstance(error, MemoryError) or getattr(error, "code", None) in _OUT_OF_MEMORY:
-            return out_of_memory(plan, self.device)
-        return DeviceError(f"{self.device.name} failed: {error}")
-
-
-def executor(
-    outputs: Tensor | Sequence[Tensor],
-    *inputs: Tensor,
-    updates: Mapping[Variable, Tensor] | None = None,
-    device: Device | str | int | None = None,
-    precision: str = "fp32",
-    disable: Collection[str] = (),
-    shard: str | None = None,
-    local_slices: bool = False,
-    convolution: str = "auto",
-    tune: float = 0,
-    debug: str | None = None,
-) -> Executor:
-    """Compile `outputs` as a function of the placeholders `inputs`.
-
-    Each call also gives the variables in `updates` their new values; every output and update reads the old ones.
-    `precision` other than "fp32" lets contractions round their operands to "tf32", "fp16" or "bf16". `disable` names
-    optional passes to turn off. `convolution` forces "direct" or "winograd" wherever it applies. `tune` searches that
-    many seconds for faster tiles, for each new set of shapes; later executors on this device use the winners too.
-    `debug="nan"` raises at the first op that makes a NaN, and `debug="compare"` at the first kernel or pass that
-    differs from the reference. `shard` splits that axis among the ranks that mpiexec started. Each passes and gets
-    whole arrays, or with `local_slices` only its own slice.
-    """
-    make: Callable[..., Executor] = Executor
-    if shard is not None:  # first, so that an error on one rank ends them all
-        from axfuse.runtime.distributed import sharding  # it builds on this module
-
-        make, device = partial(sharding.ShardedExecutor, shard, local_slices), sharding.own_device(device)
-    elif local_slices:
-        raise Error("local_slices=True needs shard=, the axis that is sliced.")
-    if precision not in PRECISIONS:
-        raise Error(f"precision must be one of {', '.join(PRECISIONS)}, but got {precision!r}.")
-    if convolution not in CONVOLUTIONS:
-        raise Error(f"convolution must be one of {', '.join(CONVOLUTIONS)}, but got {convolution!r}.")
-    computation, chosen = Computation(outputs, inputs, updates), devices.device(device)
-    disabled = check_disabled(disable) | ({"winograd"} if convolution == "direct" else set())
-    if not isinstance(tune, int | float) or isinstance(tune, bool) or not tune >= 0:
-        raise Error(f"tune is a number of seconds from 0 up, but got {tune!r}.")
-    disabled |= {"sparse_updates"} if debug else set()
-    target = proven_target(chosen, computation.roots, precision)
-    context = Context(target, precision, computation.updates.keys(), convolution)
-    return make(computation, chosen, context, disabled, debug, tune)
+        check_process()
+        with self.device.lock:
+            while self._unchecked:
+                self._unchecked.pop().check_indices()

@@ -22,6 +22,7 @@ from axfuse.graph.primitives.reductions import Reduce
 from axfuse.graph.primitives.scalar import Map
 from axfuse.graph.primitives.views import Fold, IndexMap, View
 from axfuse.graph.tensor import Tensor, sizes
+from axfuse.graph.trees import Tree
 from axfuse.graph.walk import in_order
 from axfuse.passes.lowered.attention import Attention, unfused
 from axfuse.passes.lowered.transform import Transform
@@ -45,7 +46,7 @@ class Reference:
         results = [np.array(result) for result in evaluate(roots, {**self._own, **dict(zip(inputs, given))})]
         count = len(computation.outputs)
         self._own.update(zip(computation.updates, results[count:]))
-        return results[0] if computation.single else results[:count]
+        return computation.packed(results[:count])
 
     def __enter__(self) -> Self:
         return self
@@ -54,9 +55,7 @@ class Reference:
         pass
 
 
-def reference(
-    outputs: Tensor | Sequence[Tensor], *inputs: Tensor, updates: Mapping[Variable, Tensor] | None = None
-) -> Reference:
+def reference(outputs: Tree, *inputs: Tensor, updates: Mapping[Variable, Tensor] | None = None) -> Reference:
     """The call that `executor` compiles, evaluated by NumPy in float64. Updates go to its own copy of the variables."""
     return Reference(Computation(outputs, inputs, updates))
 

@@ -9,17 +9,18 @@ from dataclasses import replace
 import numpy as np
 import pyopencl as cl
 
+from axfuse.graph.binding import BoundGraph
 from axfuse.graph.dtypes import HALVES
 from axfuse.graph.errors import DeviceError
 from axfuse.graph.primitives.contraction import Contract, dot
 from axfuse.graph.primitives.leaves import placeholder
 from axfuse.graph.tensor import Tensor
 from axfuse.graph.walk import in_order
-from axfuse.passes.context import Context, Target
+from axfuse.passes.context import Context
+from axfuse.passes.target import Target
+from axfuse.runtime.compiler import Compiler
 from axfuse.runtime.device.devices import Device
-from axfuse.runtime.launch.replay import Replay
-from axfuse.runtime.launch.transfer import Transfer
-from axfuse.runtime.plan import Plan
+from axfuse.runtime.launch.quantities import Values
 
 _FALLBACK = {"wgmma": "mma", "mma": ""}
 
@@ -46,8 +47,8 @@ def _failure(device: Device) -> str:
     inputs = [placeholder({name: lengths[name] for name in order}, dtype) for order, dtype in orders]
     arrays = [np.ascontiguousarray(array, x.dtype) for array, x in zip((a, b.T, a, b), inputs)]
     try:
-        plan = Plan([dot(inputs[n], inputs[n + 1], "K") for n in (0, 2)], inputs, Context(device.target, "tf32"))
-        results = Transfer(Replay(plan, [], device), 2).call(arrays)
+        graph = BoundGraph([dot(inputs[n], inputs[n + 1], "K") for n in (0, 2)], inputs)
+        results = Compiler(graph, Context(device.target, "tf32")).cached_runnable(device).call(arrays, Values())
     except (DeviceError, cl.Error) as error:
         return str(error)
     return "" if all(np.array_equal(result, a @ b.T) for result in results) else "it computed a known product wrongly."

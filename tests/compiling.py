@@ -15,7 +15,7 @@ from fuzz.graphs import Graph
 import axfuse as af
 from axfuse.graph.primitives.leaves import Placeholder
 from axfuse.graph.walk import in_order
-from axfuse.passes.context import Target
+from axfuse.passes.target import Target
 
 CPU = Target(units=2, vector_width=8, fp64=True)
 GPU = Target(gpu=True, units=8, fp64=True)

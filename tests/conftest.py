@@ -1,5 +1,8 @@
+from contextlib import nullcontext
+
 import numpy as np
 import pytest
+from fuzz.checks import programs_not_cached
 
 import axfuse as af
 
@@ -12,6 +15,22 @@ def pytest_collection_modifyitems(config, items):
     if not config.getoption("--all"):
         config.hook.pytest_deselected(items=[item for item in items if item.get_closest_marker("slow")])
         items[:] = [item for item in items if not item.get_closest_marker("slow")]
+
+
+@pytest.fixture(autouse=True)
+def _patches_reach_the_compiler(request):
+    """A test that patches anything compiles afresh, unless it has a cache folder of its own."""
+    patches = "monkeypatch" in request.fixturenames and "cache_folder" not in request.fixturenames
+    with programs_not_cached() if patches else nullcontext():
+        yield
+
+
+@pytest.fixture
+def cache_folder(tmp_path, monkeypatch):
+    """An empty one."""
+    monkeypatch.setenv("AXFUSE_CACHE_DIR", str(tmp_path / "cache"))
+    (tmp_path / "cache").mkdir()
+    return tmp_path / "cache" / "programs"
 
 
 @pytest.fixture(scope="session")

@@ -269,7 +269,7 @@ def test_many_inputs_and_outputs(each_skeleton):
     inputs = [af.placeholder({"A": 3}) for _ in range(300)]
     outputs = [sum(inputs[1:], inputs[0]), af.concat(inputs, "A"), *(x + inputs[0] for x in inputs[:150])]
     run = af.executor(outputs, *inputs, device=each_skeleton.imitating(max_arguments=128))
-    assert max(len(kernel.arguments) for kernel in run.plan.kernels) <= 126
+    assert max(len(kernel.parameters) for kernel in run.plan.kernels) <= 128
     arrays = np.arange(900, dtype="float32").reshape(300, 3)
     total, joined, *rest = run(*arrays)
     assert_array_equal(total, arrays.sum(0))

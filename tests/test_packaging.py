@@ -2,8 +2,11 @@
 
 import ast
 import fnmatch
+import graphlib
 import tomllib
 from pathlib import Path
+
+import axfuse as af
 
 ROOT = Path(__file__).parents[1]
 SETTINGS = tomllib.loads((ROOT / "pyproject.toml").read_text())["tool"]["setuptools"]
@@ -39,19 +42,53 @@ def test_every_template_and_data_file_is_listed():
         assert any(fnmatch.fnmatch(relative.as_posix(), pattern) for pattern in same_depth), path
 
 
+def module_of(path):
+    return package_of(path.parent) + ("" if path.stem == "__init__" else f".{path.stem}")
+
+
+MODULES = {module_of(path): path for layer in LAYERS for path in files(layer) if path.suffix == ".py"}
+
+
 def imports(path):
-    for node in ast.walk(ast.parse(path.read_text())):
+    """What running the file may import: at its top, in a function, or by a name in a string."""
+    pending = [ast.parse(path.read_text())]
+    while pending:
+        node = pending.pop()
         if isinstance(node, ast.Import):
             yield from (alias.name for alias in node.names)
         elif isinstance(node, ast.ImportFrom):
             assert not node.level, f"{path} has a relative import"
             yield from (f"{node.module}.{alias.name}" for alias in node.names)
+        elif isinstance(node, ast.Call) and ast.unparse(node.func).endswith(("import_module", "__import__")):
+            name = ast.unparse(node.args[0]).lstrip("f").strip("'")
+            assert name[0].isalpha() and "'" in ast.unparse(node.args[0]), f"{path} imports a name that is not known"
+            start, brace, _ = name.partition("{")
+            yield from (
+                [each for each in MODULES if each.startswith(start) and MODULES[each] != path] if brace else [name]
+            )
+        for_types = isinstance(node, ast.If) and ast.unparse(node.test).endswith("TYPE_CHECKING")
+        pending += node.orelse if for_types else ast.iter_child_nodes(node)
 
 
-def test_imports_go_one_way():
+def test_folders_import_one_way():
     for rank, layer in enumerate(LAYERS):
         for path in (path for path in files(layer) if path.suffix == ".py" and path.name != "__main__.py"):
             for top, second, *_ in (f"{name}.".split(".") for name in imports(path)):
                 if top == "axfuse":
                     assert LAYERS.index(second if second in LAYERS else top) <= rank, f"{path} imports {second}"
                 assert top != "pyopencl" or rank >= LAYERS.index("runtime"), f"{path} imports pyopencl"
+
+
+def test_no_files_import_each_other_in_a_circle():
+    def module_with(name):
+        return name if name in MODULES or "." not in name else module_with(name.rpartition(".")[0])
+
+    sources = {module: {module_with(name) for name in imports(path)} for module, path in MODULES.items()}
+    graphlib.TopologicalSorter(sources).prepare()
+
+
+def test_the_released_paths_of_scalar_ops_still_work():
+    from axfuse.graph.elementwise import apply
+    from axfuse.graph.scalar import ScalarOp
+
+    assert (apply, ScalarOp) == (af.apply, af.ScalarOp)

@@ -22,7 +22,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 def run(args: argparse.Namespace) -> int:
     format = check_format(args.format, args.output, args.stage, args.diff)
-    executor, arrays = from_arguments(args)
+    executor, arrays, _ = from_arguments(args)
     axis, shapes = args.shard or executor.shard, [array.shape for array in arrays]
     plan = preview(executor, axis, args.ranks, shapes) if axis else executor.plan_for(*shapes)
     text = dump(plan, args.output, format=format, stage=args.stage, diff=args.diff)

@@ -38,8 +38,8 @@ def add_input_arguments(parser: argparse.ArgumentParser) -> None:
 
 def onnx_graph(
     path: str | Path, inputs: Sequence[str] = (), shapes: Sequence[str] = (), device: af.Device | None = None
-) -> tuple[list[af.Tensor], list[af.Tensor], list[np.ndarray]]:
-    """The model's outputs and placeholders, specialised on some arrays, and those arrays.
+) -> tuple[list[af.Tensor], list[af.Tensor], list[np.ndarray], dict[str, af.Tensor]]:
+    """The model's outputs and placeholders, specialised on some arrays; those arrays; and its tensors by name.
 
     `inputs` and `shapes` are the values of --input and --shape.
     """
@@ -52,7 +52,9 @@ def onnx_graph(
     check_support(model)
     feeds = check_feeds(model.graph, make_feeds(required_inputs(model.graph), inputs, shapes))
     trace = Trace(model, feeds, {"device": device})
-    return flatten(trace.values[info.name] for info in model.graph.outputs), trace.placeholders, trace.arrays
+    outputs = flatten(trace.values[info.name] for info in model.graph.outputs)
+    names = {name: value for name, value in trace.values.items() if isinstance(value, af.Tensor)}
+    return outputs, trace.placeholders, trace.arrays, names
 
 
 def make_feeds(

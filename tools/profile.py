@@ -21,7 +21,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 def run(args: argparse.Namespace) -> int:
     if args.top < 0:
         raise af.Error(f"--top is from 0 up, but got {args.top}.")
-    executor, arrays = from_arguments(args)
+    executor, arrays, _ = from_arguments(args)
     profile = executor.profile(*arrays, repeats=args.repeats)
     print(json.dumps(profile.as_dict(), indent=2) if args.json else profile.table(args.top or None))
     if args.trace:

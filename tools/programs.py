@@ -7,7 +7,7 @@ import contextlib
 import runpy
 import sys
 import traceback
-from collections.abc import Collection, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from pathlib import Path
 from types import SimpleNamespace
 from typing import Any, NamedTuple
@@ -18,13 +18,14 @@ import axfuse as af
 from axfuse.graph.axes import suggestion
 from axfuse.graph.primitives.leaves import Placeholder
 from axfuse.graph.walk import in_order
-from axfuse.runtime.executor import PRECISIONS
+from axfuse.runtime.options import PRECISIONS
 from axfuse.tools.onnx_input import add_input_arguments, make_feeds, onnx_graph
 
 
 class Program(NamedTuple):
     executor: af.Executor
     arrays: list[np.ndarray]
+    names: Mapping[str, af.Tensor]  # what a model file calls its tensors
 
 
 def add_device_argument(parser: argparse.ArgumentParser) -> None:
@@ -67,9 +68,9 @@ def load(
         raise af.Error(f"say what to take from the file, as in {spec}:name.")
     if spec is not None and not file.endswith(".py"):
         chosen = af.device(device)
-        outputs, placeholders, arrays = onnx_graph(spec, inputs, shapes, chosen)
+        outputs, placeholders, arrays, names = onnx_graph(spec, inputs, shapes, chosen)
         compiled = af.executor(outputs, *placeholders, device=chosen, precision=precision or "fp32", disable=disable)
-        return Program(compiled, list(arrays))
+        return Program(compiled, list(arrays), names)
 
     found = example() if spec is None else _from_python(Path(file), name)
     if isinstance(found, af.Executor):
@@ -78,7 +79,7 @@ def load(
         outputs = _as_tensors(found, spec)
         placeholders = [node for node in in_order(outputs) if isinstance(node.op, Placeholder)]
         compiled = af.executor(outputs, *placeholders, device=device, precision=precision or "fp32", disable=disable)
-    return Program(compiled, _arrays(compiled._computation.inputs, inputs, shapes))
+    return Program(compiled, _arrays(compiled._computation.inputs, inputs, shapes), {})
 
 
 def _with_options(
@@ -86,14 +87,14 @@ def _with_options(
 ) -> af.Executor:
     if device is None and precision is None and not disable:
         return old
-    computation, context = old._computation, old._context
+    computation, context = old._computation, old._settings.context
     return af.executor(
-        computation.outputs[0] if computation.single else computation.outputs,
+        computation.packed(computation.outputs),
         *computation.inputs,
         updates=computation.updates,
         device=old.device if device is None else device,
         precision=precision or context.precision,
-        disable={*disable, *old._disabled},
+        disable={*disable, *old._settings.disabled},
         shard=old.shard,
         local_slices=getattr(old, "_local_slices", False),
         convolution=context.convolution,

@@ -18,7 +18,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(args: argparse.Namespace) -> int:
-    executor, arrays = from_arguments(args)
+    executor, arrays, _ = from_arguments(args)
     trials = executor._search(tuple(array.shape for array in arrays), args.seconds)
     if args.json:
         print(

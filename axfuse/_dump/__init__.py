@@ -18,7 +18,8 @@ from axfuse.graph.primitives.leaves import Placeholder
 from axfuse.graph.tensor import METHODS, Tensor
 from axfuse.graph.walk import in_order
 from axfuse.runtime.diagnostics.report_text import write_text
-from axfuse.runtime.executor import Executor, executor
+from axfuse.runtime.executor import Executor
+from axfuse.runtime.factory import executor
 from axfuse.runtime.plan import Plan
 
 Subject: TypeAlias = Tensor | Sequence[Tensor] | Executor | Plan
@@ -85,7 +86,7 @@ def _format_of(format: str | None, path: str | os.PathLike[str] | None) -> str:
 
 def notebook_picture(subject: Tensor | Plan) -> str | None:
     """SVG, or None for a graph that is too large to take in, which a notebook then shows by its repr."""
-    roots = subject.roots if isinstance(subject, Plan) else [subject]
+    roots = subject.compilation.roots if isinstance(subject, Plan) else [subject]
     return dump(subject, format="svg") if len(in_order(roots)) <= _MOST_IN_A_NOTEBOOK else None
 
 

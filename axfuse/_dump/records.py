@@ -9,17 +9,19 @@ from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
-from axfuse.codegen.emit.kernel import Kernel
+from axfuse.codegen.emit.kernel import GroupKernel
+from axfuse.codegen.memory_plan import byte_size
+from axfuse.graph.lengths import typical
 from axfuse.graph.primitives.contraction import BiasGradient, Contract
 from axfuse.graph.primitives.joining import Concat
-from axfuse.graph.primitives.leaves import Fill, Iota, Leaf, Placeholder, State
+from axfuse.graph.primitives.leaves import Fill, Iota, Leaf
 from axfuse.graph.primitives.reductions import Reduce
 from axfuse.graph.primitives.views import Fold, View
 from axfuse.graph.tensor import Tensor
 from axfuse.graph.walk import in_order
-from axfuse.runtime.device.memory import byte_size
 from axfuse.runtime.diagnostics.kernel_summary import KernelSummary
 from axfuse.runtime.diagnostics.report_text import printable
+from axfuse.runtime.launch.footprint import held_buffers
 from axfuse.runtime.plan import Plan
 
 KERNELS = "kernels"  # the name of the last stage
@@ -116,34 +118,36 @@ def record_graph(roots: Sequence[Tensor]) -> Records:
 
 
 def record_plan(plan: Plan) -> Records:
-    numbering, stages = _Numbering(), []
+    compilation, numbering, stages = plan.compilation, _Numbering(), []
     runs: Counter[str] = Counter()
-    for stage in plan.optimised.stages:
+    for stage in compilation.optimised.stages:
         runs[stage.name] += 1
         name = stage.name + f".{runs[stage.name]}" * (runs[stage.name] > 1)
         stages.append(numbering.stage(name, stage.roots, stage.rewrites))
-    stages.append(numbering.stage(KERNELS, plan.roots, plan.rewrites["fuse_kernels"]))
-    ids, setup = numbering.ids, set(plan.setup_kernels)
+    stages.append(numbering.stage(KERNELS, compilation.roots, plan.rewrites["fuse_kernels"]))
+    ids, setup, kernels = numbering.ids, set(compilation.setup_kernels), compilation.launches
+    made_by = {x: number for number, kernel in enumerate(kernels) for x in kernel.outputs}
+    return Records(stages, [_launch(kernel, kernel in setup, ids, made_by) for kernel in kernels], _memory(plan, ids))
+
+
+def _memory(plan: Plan, ids: Mapping[Tensor, int]) -> Memory:
+    assembly, lifetimes = plan.compiler.assembly, plan.compilation.lifetimes
     temporaries = [
-        Temporary(ids[x], byte_size(x), *plan.lifetimes[x], slot=number, offset=slot.offsets[x])
-        for number, slot in enumerate(plan.slots)
-        for x in sorted(slot.tensors, key=plan.lifetimes.__getitem__)
+        Temporary(ids[x], byte_size(x), *lifetimes[x], slot=number, offset=slot.offsets[x])
+        for number, slot in enumerate(plan.compilation.slots)
+        for x in sorted(slot.tensors, key=lifetimes.__getitem__)
         if x in ids
     ]
-    slots = [slot.size for slot in plan.slots]
-    held = [Held(ids[x], byte_size(x), _role(x, plan.roots)) for x in plan.held if x in ids]
-    memory = Memory(plan.peak_bytes, plan.peak_bytes - sum(slots), slots, temporaries, held)
-    made_by = {x: number for number, kernel in enumerate(plan.launches) for x in kernel.outputs}
-    return Records(stages, [_launch(kernel, kernel in setup, ids, made_by) for kernel in plan.launches], memory)
+    slots, kept = [slot.size for slot in plan.compilation.slots], held_buffers(assembly.program)
+    held = [
+        Held(ids[x], byte_size(x), assembly.program.buffers[number].role)
+        for x, number in assembly.numbers.items()
+        if x in ids and number in kept
+    ]
+    return Memory(plan.peak_bytes, plan.peak_bytes - sum(slots), slots, temporaries, held)
 
 
-def _role(held: Tensor, roots: Sequence[Tensor]) -> str:
-    if isinstance(held.op, Leaf):
-        return {Placeholder: "input", State: "variable"}.get(type(held.op), "constant")
-    return "result" if any(held is root for root in roots) else "prepared"
-
-
-def _launch(kernel: Kernel, setup: bool, ids: Mapping[Tensor, int], made_by: Mapping[Tensor, int]) -> Launch:
+def _launch(kernel: GroupKernel, setup: bool, ids: Mapping[Tensor, int], made_by: Mapping[Tensor, int]) -> Launch:
     parts = KernelSummary(kernel)
     unfused: dict[int, Unfused] = {}
     for reader, operand, reason in parts.boundaries:  # the first op that stayed apart is the one that decided it
@@ -153,7 +157,7 @@ def _launch(kernel: Kernel, setup: bool, ids: Mapping[Tensor, int], made_by: Map
     return Launch(
         name=kernel.name,
         setup=setup,
-        work_items=kernel.work_items,
+        work_items=typical(kernel.work_items),
         group_size=kernel.group_size,
         inputs=[ids[x] for x in parts.inputs],
         outputs=[ids[x] for x in parts.outputs],

@@ -16,6 +16,7 @@ from onnx import AttributeProto
 from axfuse._positional import leaf
 from axfuse.graph.dtypes import DType
 from axfuse.graph.errors import Error
+from axfuse.graph.origin import Origin, inheriting
 from axfuse.graph.tensor import Tensor
 from axfuse.onnx.reading import DTYPES, Source, read_array, read_model, read_sparse_array, type_name
 
@@ -185,7 +186,8 @@ class _Parser:
         if proto.data_type not in DTYPES:
             return Unreadable(type_name(proto.data_type))
         array = read_array(proto, self.folder, raw)
-        return leaf(array, _weight_names(array, reader), proto.name)
+        with inheriting(Origin(f'the model\'s tensor "{proto.name}"' if proto.name else "a constant of the model")):
+            return leaf(array, _weight_names(array, reader), proto.name)
 
 
 def _weight_names(array: np.ndarray, reader: Node | None) -> Sequence[str] | None:

@@ -19,7 +19,7 @@ from axfuse.onnx.registry import choose
 from axfuse.onnx.support import check_support
 from axfuse.onnx.trace import Program, Reader, Trace, flatten
 from axfuse.runtime.device.devices import device as find_device
-from axfuse.runtime.executor import PRECISIONS
+from axfuse.runtime.options import PRECISIONS
 
 _Key: TypeAlias = tuple[Hashable, ...]  # the signature of a call, then what each probe so far gave
 

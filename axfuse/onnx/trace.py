@@ -9,6 +9,7 @@ import numpy as np
 
 from axfuse.graph.errors import Error
 from axfuse.graph.ops.randomness import RandomState
+from axfuse.graph.origin import Origin, inheriting
 from axfuse.graph.primitives.leaves import Placeholder, Variable, placeholder
 from axfuse.graph.tensor import Tensor
 from axfuse.graph.walk import in_order
@@ -16,8 +17,7 @@ from axfuse.onnx.feeds import Feed, input_axes
 from axfuse.onnx.importer import import_graph
 from axfuse.onnx.model import Model, ValueInfo
 from axfuse.onnx.registry import Value
-from axfuse.runtime.device.memory import byte_size
-from axfuse.runtime.executor import executor
+from axfuse.runtime.factory import executor
 
 _MOST_COMPUTED_PROBES = 64  # each is a program that starts again from the inputs
 
@@ -33,7 +33,7 @@ class Program:
         self._random = random if random in nodes else None
         self._function = executor(list(outputs), *(placeholders[number] for number in self._used), **options)
         plan = self._function.plan
-        self.own_bytes = sum(map(byte_size, (*plan.prepared, *plan.roots)))  # at most; packed weights may be shared
+        self.own_bytes = sum(int(x.size) for x in plan.program.buffers if x.role in ("prepared", "result"))
 
     def __call__(self, arrays: Sequence[np.ndarray], state: np.ndarray) -> list[np.ndarray]:
         if self._random is not None:
@@ -101,5 +101,8 @@ def flatten(values: Iterable[Any]) -> list[Any]:
 
 
 def _placeholders(info: ValueInfo, feed: Feed) -> Value:
-    made = [placeholder(input_axes(info, each.shape, each.dtype), each.dtype, info.name) for each in flatten([feed])]
+    with inheriting(Origin(f'the model\'s input "{info.name}"')):
+        made = [
+            placeholder(input_axes(info, each.shape, each.dtype), each.dtype, info.name) for each in flatten([feed])
+        ]
     return made if isinstance(feed, list) else next(iter(made), None)

@@ -2,49 +2,60 @@
 
 from __future__ import annotations
 
-import hashlib
 import re
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass
 from functools import cache
 from typing import TYPE_CHECKING, Any
 
-import numpy as np
-
+from axfuse.codegen import program
 from axfuse.codegen.emit.c_types import memory_type
+from axfuse.codegen.program import Kernel
+from axfuse.graph.digest import digest
 from axfuse.graph.dtypes import FLOAT32, FLOAT64, DType
 from axfuse.graph.errors import DeviceError
-from axfuse.graph.primitives.leaves import constant
-from axfuse.graph.tensor import Tensor, sizes
-from axfuse.passes.context import Target
+from axfuse.graph.lengths import Size
+from axfuse.graph.tensor import Op, Tensor, sizes
 from axfuse.passes.fusion.groups import Group
 from axfuse.passes.pipeline import operations
+from axfuse.passes.target import Target
 
 if TYPE_CHECKING:
     import jinja2
 
 
 @dataclass(frozen=True, eq=False)
-class Kernel:
-    """One launch. `name` and `source` are public; equal layers have equal sources, and no user text is in them."""
+class GroupKernel:
+    """A kernel with what it is launched on, as tensors. Its parameters take these in the order of the fields."""
 
-    name: str
-    source: str
-    work_items: int
-    group_size: int
+    code: Kernel
+    work_items: Size
     arguments: tuple[Tensor, ...]  # buffers
     placed: tuple[Tensor, ...]  # those of them whose first element's position in the buffer is a further argument
-    outputs: frozenset[Tensor]
+    scalars: tuple[Size, ...]
     lookups: tuple[Tensor, ...]  # the nodes whose indices it checks; the last arguments say where faults go
+    outputs: frozenset[Tensor]
     groups: tuple[Group, ...]
 
+    @property
+    def name(self) -> str:
+        return self.code.name
+
+    @property
+    def source(self) -> str:
+        return self.code.source
+
+    @property
+    def group_size(self) -> int:
+        return self.code.group_size
+
     def __repr__(self) -> str:
-        return f"<kernel {self.name}>"
+        return repr(self.code)
 
 
-def zeros(length: int, dtype: str) -> Tensor:
+@dataclass(frozen=True)
+class Zeros(Op):
     """The only buffers that a template may add to those of its groups."""
-    return constant(np.zeros(length), "zeros", dtype=dtype)
 
 
 class Writer:
@@ -76,7 +87,7 @@ class Writer:
     def zeros(self, length: int, dtype: DType) -> str:
         """A buffer for a pointer that has to read zeros."""
         if (length, dtype) not in self._zeros:
-            self._zeros[length, dtype] = zeros(length, dtype.name)
+            self._zeros[length, dtype] = Tensor(Zeros(), (), {"zeros": length}, dtype)
         return self.buffer(self._zeros[length, dtype])
 
     def helper(self, name: str, width: int) -> str:
@@ -91,7 +102,7 @@ class Writer:
     def fault_slot(self, node: Tensor) -> str:
         return f"faults + 2 * (first_fault + {self.lookups.setdefault(node, len(self.lookups))})"
 
-    def kernel(self, groups: Iterable[Group], body: str, work_items: int, group_size: int) -> Kernel:
+    def kernel(self, groups: Iterable[Group], body: str, work_items: int, group_size: int) -> GroupKernel:
         groups = tuple(groups)
         if self.uses_double and not self.target.fp64:
             origin = groups[0].nodes[-1].origin
@@ -117,10 +128,12 @@ class Writer:
             group_size=group_size,
         )
         stem = "_".join(list(dict.fromkeys(re.findall(r"[a-z0-9_]+", " ".join(labels))))[:5])
-        name = f"{stem}_{hashlib.sha256(text.encode()).hexdigest()[:12]}"
-        source = _indented(text.replace("KERNEL_NAME", name))
-        outputs, lookups = frozenset(self.outputs), tuple(self.lookups)
-        return Kernel(name, source, work_items, group_size, tuple(arguments), placed, outputs, lookups, groups)
+        name = f"{stem}_{digest(text)[:12]}"
+        kinds = "".join(program.WRITTEN if x in self.outputs else program.READ for x in arguments)
+        kinds += program.START * len(placed) + (program.READ + program.INT) * bool(self.lookups)
+        code = Kernel(name, _indented(text.replace("KERNEL_NAME", name)), kinds, group_size, not self.target.gpu)
+        lookups, outputs = tuple(self.lookups), frozenset(self.outputs)
+        return GroupKernel(code, work_items, tuple(arguments), placed, (), lookups, outputs, groups)
 
 
 @cache

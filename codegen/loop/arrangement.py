@@ -11,10 +11,10 @@ from axfuse.codegen.loop.lanes import Lanes, choose_lanes
 from axfuse.codegen.loop.shared_factors import share_factors
 from axfuse.graph.index import Index, Var
 from axfuse.graph.tensor import count
-from axfuse.passes.context import Target
 from axfuse.passes.fusion.groups import Group
 from axfuse.passes.layout.layouts import spacing
 from axfuse.passes.lowered.values import Cases, Read, Store, is_conditional, reads, substitute_stores, walk
+from axfuse.passes.target import Target
 
 
 class Arrangement(NamedTuple):

@@ -9,8 +9,8 @@ from axfuse.codegen.emit.block import lane_of, whole_vectors
 from axfuse.codegen.emit.loops import extent
 from axfuse.graph.dtypes import DType
 from axfuse.graph.index import Guard, Index, Var, counter
-from axfuse.passes.context import Target
 from axfuse.passes.lowered.values import Apply, Choose, Lookup, Read, Store, walk
+from axfuse.passes.target import Target
 
 
 class Lanes(NamedTuple):

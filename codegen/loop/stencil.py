@@ -14,7 +14,6 @@ from axfuse.graph.dtypes import as_scalar
 from axfuse.graph.index import Guard, Var, assign, counter, needed
 from axfuse.graph.tensor import sizes
 from axfuse.passes.analysis.inverse import variables
-from axfuse.passes.context import Target
 from axfuse.passes.fusion.groups import Group
 from axfuse.passes.lowered.values import (
     Blend,
@@ -29,6 +28,7 @@ from axfuse.passes.lowered.values import (
     substitute_stores,
     walk,
 )
+from axfuse.passes.target import Target
 
 _MOST_VALUES = 4800  # in a whole strip, which bounds the time to write and build it
 _FILLS_A_UNIT = 2048  # strips

@@ -8,7 +8,7 @@ from __future__ import annotations
 
 import math
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any, Literal
 
 import numpy as np
@@ -22,8 +22,8 @@ from axfuse.graph.tensor import Op, Tensor
 class ScalarOp:
     name: str
     c: str
-    numpy: Callable[..., Any]
-    grad: Callable[..., Any] | None = None
+    numpy: Callable[..., Any] = field(repr=False)
+    grad: Callable[..., Any] | None = field(default=None, repr=False)
     c_integer: str | None = None  # where `c` holds for floats only
     domain: Literal["number", "float", "bits"] = "number"  # "float" converts integers; "bits" refuses floats
     compares: bool = False  # the result is bool

@@ -6,8 +6,8 @@ from collections.abc import Sequence
 
 from axfuse.graph.primitives.leaves import Variable
 from axfuse.graph.tensor import Tensor, count
-from axfuse.passes.context import Target
 from axfuse.passes.fusion.groups import Group
+from axfuse.passes.target import Target
 
 _MOST_ARGUMENTS = 96
 _SMALL = 2**22  # elements that may wait for a later launch

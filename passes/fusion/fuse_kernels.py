@@ -12,12 +12,13 @@ from axfuse.graph.primitives.leaves import Leaf
 from axfuse.graph.tensor import Tensor, count
 from axfuse.graph.walk import in_order
 from axfuse.passes.analysis.access import Contiguous
-from axfuse.passes.context import Context, Target
+from axfuse.passes.context import Context
 from axfuse.passes.fusion.groups import Boundary, Group, Lowering
 from axfuse.passes.fusion.merging import Refusal, check_kinds, merge
 from axfuse.passes.fusion.stencils import as_stencil, recomputing
 from axfuse.passes.fusion.storage import stored_nodes
 from axfuse.passes.lowered.exchange import Exchange, rounds_awaited
+from axfuse.passes.target import Target
 
 _JOINED_ANOTHER = "joined the kernel that makes another of its operands, and an op joins only one"
 _DISABLED = "stays apart, because fuse_kernels is disabled"

@@ -11,7 +11,7 @@ from axfuse.graph.primitives.contraction import Contract
 from axfuse.graph.tensor import count
 from axfuse.passes.analysis.inverse import invert, variables
 from axfuse.passes.analysis.loop_nest import LoopNest
-from axfuse.passes.context import BEYOND_CACHE, Target
+from axfuse.passes.context import BEYOND_CACHE
 from axfuse.passes.fusion.groups import Group
 from axfuse.passes.lowered.attention import Attention
 from axfuse.passes.lowered.values import (
@@ -26,6 +26,7 @@ from axfuse.passes.lowered.values import (
     transform,
     walk,
 )
+from axfuse.passes.target import Target
 
 _DEEPEST = 80
 _MOST_NODES = 256

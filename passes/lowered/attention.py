@@ -19,8 +19,8 @@ from axfuse.graph.primitives.reductions import peak, sum
 from axfuse.graph.primitives.scalar import Map, ScalarOp
 from axfuse.graph.tensor import Op, Tensor, sizes
 from axfuse.passes.analysis.access import Access, access, own_loops
-from axfuse.passes.context import Target
 from axfuse.passes.lowered.values import Apply, Literal, Product, Read, Store, Value, choose
+from axfuse.passes.target import Target
 from axfuse.passes.tiling.cpu_tiles import rows_in_registers
 
 # Rows, keys, features and columns, without tensor cores.

@@ -22,7 +22,7 @@ from axfuse.graph.walk import in_order, readers, replace_nodes
 from axfuse.passes.analysis.access import Access, access, only_rearranges, own_loops
 from axfuse.passes.analysis.inverse import variables
 from axfuse.passes.analysis.loop_nest import LoopNest
-from axfuse.passes.context import Context, Target
+from axfuse.passes.context import Context
 from axfuse.passes.lowered.attention import (
     Attention,
     AttentionSize,
@@ -34,6 +34,7 @@ from axfuse.passes.lowered.attention import (
     cpu_attention_tile,
 )
 from axfuse.passes.rewrites.round_operands import TO_TF32
+from axfuse.passes.target import Target
 from axfuse.passes.tiling.choice import uses_tensor_cores
 
 _MOST_NODES = 40  # between the two contractions

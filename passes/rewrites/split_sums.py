@@ -23,9 +23,10 @@ from axfuse.graph.tensor import Tensor, count, sizes, with_inputs, with_op
 from axfuse.graph.walk import rewrite
 from axfuse.passes.analysis.access import Access, Contiguous, access, own_loops
 from axfuse.passes.analysis.loop_nest import LoopNest
-from axfuse.passes.context import BEYOND_CACHE, Context, Target
+from axfuse.passes.context import BEYOND_CACHE, Context
 from axfuse.passes.layout.layouts import WORTH_A_COPY
 from axfuse.passes.lowered.exchange import Exchange
+from axfuse.passes.target import Target
 from axfuse.passes.tiling.choice import choose_tile
 
 

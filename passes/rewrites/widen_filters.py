@@ -18,7 +18,8 @@ from axfuse.graph.walk import rewrite
 from axfuse.passes.analysis.access import Access
 from axfuse.passes.analysis.inverse import variables
 from axfuse.passes.analysis.loop_nest import LoopNest
-from axfuse.passes.context import Context, Target
+from axfuse.passes.context import Context
+from axfuse.passes.target import Target
 from axfuse.passes.tiling.choice import uses_tensor_cores
 
 _WORTH_A_LAUNCH = 2**21  # multiply-adds, on a CPU or on each unit of a GPU

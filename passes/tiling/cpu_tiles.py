@@ -9,7 +9,7 @@ from functools import lru_cache
 
 from axfuse.graph.index import ceil_div
 from axfuse.passes.analysis.loop_nest import Extents
-from axfuse.passes.context import Target
+from axfuse.passes.target import Target
 
 _STACK_BYTES = 2_000_000  # a thread may have only 2 MiB
 

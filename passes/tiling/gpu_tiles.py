@@ -9,7 +9,7 @@ from typing import TypeVar
 
 from axfuse.graph.index import ceil_div
 from axfuse.passes.analysis.loop_nest import Extents
-from axfuse.passes.context import Target
+from axfuse.passes.target import Target
 
 
 @dataclass(frozen=True)

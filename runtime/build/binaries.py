@@ -1,70 +1,68 @@
-"""Finding a built program for each kernel: in memory, on disk, or by building.
+"""Finding a built binary for each kernel: in memory, on disk, or by building.
 
 Those that no cache has are built together, since a build's fixed cost exceeds a small kernel's.
 """
 
 from __future__ import annotations
 
-import random
-from collections.abc import Iterable, Mapping
+import os
+from collections.abc import Sequence
 from contextlib import suppress
 
 import pyopencl as cl
 
-from axfuse.codegen.emit.kernel import Kernel
+from axfuse.codegen.program import Kernel
+from axfuse.graph.digest import digest
 from axfuse.runtime.build import builder, cache
 from axfuse.runtime.build.entry_points import shared_entry_point
 from axfuse.runtime.device.devices import Device
 
 _MOST_AT_ONCE = 256
-_MOST_IN_MEMORY = 4096
-_TRIM_ODDS = 0.05  # listing a large cache is slow, so only some builds do
 
 
-def programs_for(kernels: Iterable[Kernel], device: Device) -> dict[str, cl.Program]:
-    """A built program that holds each kernel, by the kernel's name, which is a digest of its source."""
-    sources = {kernel.name: kernel.source for kernel in kernels}
-    found = {name: device.programs[name] for name in sources if name in device.programs}
-    found |= _from_disk({name: source for name, source in sources.items() if name not in found}, device)
-    missing = [name for name in sources if name not in found]
+def binaries_for(kernels: Sequence[Kernel], device: Device) -> dict[str, cl.Program]:
+    """A built binary that holds each kernel, by the kernel's name, which has a digest of its source."""
+    found = {kernel.name: binary for kernel in kernels if (binary := device.binaries.get(kernel.name)) is not None}
+    found |= _from_disk([kernel for kernel in kernels if kernel.name not in found], device)
+    missing = [kernel for kernel in kernels if kernel.name not in found]
     for start in range(0, len(missing), _MOST_AT_ONCE):
-        names = missing[start : start + _MOST_AT_ONCE]
-        for share, program in builder.build([sources[name] for name in names], device):
-            found |= {names[position]: program for position in share}
-            _save(program, [sources[names[position]] for position in share], device)
-    if missing and random.SystemRandom().random() < _TRIM_ODDS:
+        batch = missing[start : start + _MOST_AT_ONCE]
+        for share, binary in builder.build(batch, device):
+            found |= {batch[position].name: binary for position in share}
+            _save(binary, [batch[position] for position in share], device)
+    if missing and os.urandom(1)[0] < 16:  # listing a large cache is slow, so only one build in 16 does
         cache.trim()
-    device.programs.update(found)
-    for name in list(device.programs)[:-_MOST_IN_MEMORY]:
-        del device.programs[name]
+    device.binaries.update(found)
+    device.latest_binaries.extend({id(binary): binary for binary in found.values()}.values())
     return found
 
 
-def _key(source: str, device: Device) -> str:
+def _key(kernel: Kernel, device: Device) -> str:
     # Where a kernel is behind a shared entry point, a binary that holds it under its own name is of no use.
-    return cache.key(device.identity, *builder.options(device), shared_entry_point(source, device), source)
+    return digest(device.identity, *builder.options(device), shared_entry_point(kernel, device), kernel.source)
 
 
-def _from_disk(sources: Mapping[str, str], device: Device) -> dict[str, cl.Program]:
+def _from_disk(kernels: Sequence[Kernel], device: Device) -> dict[str, cl.Program]:
     """Each kernel's entry names the binary that holds it."""
     loaded: dict[bytes, cl.Program | None] = {}
     found = {}
-    for name, source in sources.items():
-        if (entry := cache.load(_key(source, device))) is None:
+    for kernel in kernels:
+        if (entry := cache.load(_key(kernel, device))) is None:
             continue
         if entry not in loaded:
             loaded[entry] = None
             with suppress(cl.Error):
-                if binary := cache.load(entry.decode()):
-                    loaded[entry] = builder.from_binary(binary, device)
-        if (program := loaded[entry]) is not None:
-            found[name] = program
+                if stored := cache.load(entry.decode()):
+                    loaded[entry] = builder.from_binary(stored, device)
+        if (binary := loaded[entry]) is not None:
+            found[kernel.name] = binary
     return found
 
 
-def _save(program: cl.Program, sources: list[str], device: Device) -> None:
-    entry = _key("\n".join(sources), device) + ".bin"
+def _save(binary: cl.Program, kernels: Sequence[Kernel], device: Device) -> None:
+    keys = [_key(kernel, device) for kernel in kernels]
+    entry = digest(*keys) + ".bin"
     with suppress(cl.Error):
-        cache.save(entry, bytes(program.binaries[0]))
-        for source in sources:
-            cache.save(_key(source, device), entry.encode())
+        cache.save(entry, bytes(binary.binaries[0]))
+        for key in keys:
+            cache.save(key, entry.encode())

@@ -18,6 +18,7 @@ from contextlib import suppress
 
 import pyopencl as cl
 
+from axfuse.codegen.program import Kernel
 from axfuse.graph.errors import DeviceError
 from axfuse.runtime.build.entry_points import program_text, shared_entry_point
 from axfuse.runtime.device.devices import Device, devices
@@ -36,13 +37,13 @@ def from_binary(binary: bytes, device: Device) -> cl.Program:
     return _built(cl.Program(device.context, [device.cl_device], [binary]), device)
 
 
-def build(sources: Sequence[str], device: Device) -> Iterator[tuple[list[int], cl.Program]]:
-    """Programs that together hold `sources`, each with the positions of those that it holds."""
+def build(kernels: Sequence[Kernel], device: Device) -> Iterator[tuple[list[int], cl.Program]]:
+    """Programs that together hold `kernels`, each with the positions of those that it holds."""
     cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
-    weight = sum(map(len, sources)) * (1 if device.is_cpu else 4)
-    count = max(min(cores, _MOST_PROCESSES, len(sources), weight // _WORTH_A_PROCESS), 1)
-    shares = _shared_out(sources, count, device)
-    texts = [program_text([sources[position] for position in share], device) for share in shares]
+    weight = sum(len(kernel.source) for kernel in kernels) * (1 if device.is_cpu else 4)
+    count = max(min(cores, _MOST_PROCESSES, len(kernels), weight // _WORTH_A_PROCESS), 1)
+    shares = _shared_out(kernels, count, device)
+    texts = [program_text([kernels[position] for position in share], device) for share in shares]
     workers = [None, *(_start_worker(text, device) for text in texts[1:])]
     try:
         for share, text, worker in zip(shares, texts, workers):
@@ -53,17 +54,17 @@ def build(sources: Sequence[str], device: Device) -> Iterator[tuple[list[int], c
             worker.communicate()
 
 
-def _shared_out(sources: Sequence[str], count: int, device: Device) -> list[list[int]]:
+def _shared_out(kernels: Sequence[Kernel], count: int, device: Device) -> list[list[int]]:
     """Positions for each of `count` processes. Kernels with one entry point stay together while there is room."""
     alike: dict[str | int, list[int]] = defaultdict(list)
-    for position, source in enumerate(sources):
-        alike[shared_entry_point(source, device) or position].append(position)
+    for position, kernel in enumerate(kernels):
+        alike[shared_entry_point(kernel, device) or position].append(position)
 
     def length(positions: list[int]) -> int:
-        return sum(len(sources[position]) for position in positions)
+        return sum(len(kernels[position].source) for position in positions)
 
     shares: list[list[int]] = [[] for _ in range(count)]
-    fair = sum(map(len, sources)) / count
+    fair = sum(map(length, alike.values())) / count
     for positions in sorted(alike.values(), key=length, reverse=True):
         share = min(shares, key=length)
         for position in positions:

@@ -2,25 +2,41 @@
 
 from __future__ import annotations
 
-import hashlib
 import os
+import sys
 import tempfile
 from contextlib import suppress
+from functools import cache
+from importlib.util import find_spec
 from pathlib import Path
 
 import platformdirs
 
-_MOST_BYTES = 2**30
-_DIGEST = hashlib.sha256().digest_size
+from axfuse.graph.digest import digest
+
+_MOST_BYTES = 2**32
+_DIGEST = len(digest())
 _BLOCK = 4096  # what even the smallest file takes
 
 
 def cache_folder() -> Path:
-    return Path(os.environ.get("AXFUSE_CACHE_DIR") or platformdirs.user_cache_dir("axfuse"))
+    return Path(os.path.expanduser(os.environ.get("AXFUSE_CACHE_DIR") or platformdirs.user_cache_dir("axfuse")))
 
 
-def key(*parts: str) -> str:
-    return hashlib.sha256("\0".join(parts).encode()).hexdigest()[:40]
+@cache
+def source_digest() -> str:
+    """Any edit to axfuse outdates what it compiled. Without its source, nothing from another process is trusted."""
+    package = os.path.dirname(os.path.abspath(sys.modules["axfuse"].__file__ or "."))
+    layers = [find_spec(f"axfuse.{name}") for name in ("graph", "passes", "codegen", "runtime")]
+    folders = [package, *(folder for layer in layers if layer for folder in layer.submodule_search_locations or ())]
+    paths = {
+        os.path.realpath(parent) + os.sep + name: None
+        for folder in folders
+        for parent, _, names in sorted(os.walk(folder))
+        for name in sorted(names)
+        if name.endswith((".py", ".j2"))
+    }
+    return digest(*(Path(path).read_bytes() for path in paths)) if paths else os.urandom(20).hex()
 
 
 def load(name: str) -> bytes | None:
@@ -30,7 +46,7 @@ def load(name: str) -> bytes | None:
         stored = path.read_bytes()
     except OSError:
         return None
-    if hashlib.sha256(stored[_DIGEST:]).digest() != stored[:_DIGEST]:
+    if digest(memoryview(stored)[_DIGEST:]).encode() != stored[:_DIGEST]:
         return None
     with suppress(OSError):
         os.utime(path)
@@ -39,7 +55,7 @@ def load(name: str) -> bytes | None:
 
 def save(name: str, contents: bytes) -> None:
     with suppress(OSError):
-        write_atomically(cache_folder() / "programs" / name, hashlib.sha256(contents).digest() + contents)
+        write_atomically(cache_folder() / "programs" / name, digest(contents).encode() + contents)
 
 
 def write_atomically(path: Path, contents: bytes) -> None:

@@ -6,6 +6,7 @@ import os
 import platform
 import threading
 import weakref
+from collections import deque
 from dataclasses import replace
 from functools import cached_property
 from typing import Any
@@ -13,7 +14,7 @@ from typing import Any
 import pyopencl as cl
 
 from axfuse.graph.errors import DeviceError
-from axfuse.passes.context import Target
+from axfuse.passes.target import Target
 from axfuse.runtime.device import pocl
 from axfuse.runtime.device.drivers import all_drivers_visible
 
@@ -35,13 +36,15 @@ class Device:
         self.target = _describe(device)
         self.largest_buffer: int = device.max_mem_alloc_size
         self.memory: int = device.global_mem_size
-        # Plans share scratch buffers and variables, so only one call at a time may enqueue work.
+        # Programs share scratch buffers and variables, so only one call at a time may enqueue work.
         self.lock = threading.RLock()
         self.scratch: weakref.WeakSet[Any] = weakref.WeakSet()
         self.constants: weakref.WeakKeyDictionary[Any, Any] = weakref.WeakKeyDictionary()
         self.prepared: weakref.WeakValueDictionary[str, Any] = weakref.WeakValueDictionary()
         self.proven = False  # whether the target's tensor cores have shown that they work
-        self.programs: dict[str, cl.Program] = {}
+        # A binary goes with the last program that uses it, except that the latest few stay for the next executor.
+        self.binaries: weakref.WeakValueDictionary[str, cl.Program] = weakref.WeakValueDictionary()
+        self.latest_binaries: deque[cl.Program] = deque(maxlen=8)
 
     @cached_property
     def queue(self) -> cl.CommandQueue:
@@ -73,7 +76,8 @@ class Device:
         """This device, described to the compiler with other `Target` fields: another skeleton, or weaker limits."""
         other = Device(self.cl_device)
         other.target = replace(self.target, **limits)
-        other.queue, other.context, other.lock, other.programs = self.queue, self.context, self.lock, self.programs
+        other.queue, other.context, other.lock = self.queue, self.context, self.lock
+        other.binaries, other.latest_binaries = self.binaries, self.latest_binaries
         return other
 
     def __repr__(self) -> str:

@@ -1,28 +1,35 @@
-"""Device memory: buffers, their reuse by lifetime, and the homes of variables and constants."""
+"""Device memory: buffers, the pool that temporaries share, and where variables and constants are kept."""
 
 from __future__ import annotations
 
 import bisect
-import math
-from collections.abc import Iterable, Mapping, Sequence
-from dataclasses import dataclass, field
+import mmap
+from collections.abc import Iterable
+from dataclasses import dataclass
+from typing import Any, Protocol
 
 import numpy as np
 import pyopencl as cl
 
-from axfuse.codegen.emit.kernel import Kernel
 from axfuse.graph.dtypes import DType
-from axfuse.graph.index import ceil_div
-from axfuse.graph.primitives.leaves import Constant, Variable
-from axfuse.graph.tensor import Tensor, count, sizes
 from axfuse.runtime.device.devices import Device, check_process
 
-_ALIGNMENT = 256
-_MOST_TRIED = 128  # buffers for one tensor, which bounds the time to plan a huge graph
+ALIGNMENT = 128  # bytes; Intel's runtime copies host memory that is less aligned
+_PAGE = mmap.PAGESIZE
 
 
-def byte_size(tensor: Tensor) -> int:
-    return count(tensor) * tensor.dtype.itemsize
+class Fixed(Protocol):
+    """The values of a constant."""
+
+    @property
+    def array(self) -> np.ndarray: ...
+
+
+class Changing(Protocol):
+    """The values of a variable: an array, or anything that can `read` one. `version` counts the changes."""
+
+    values: Any
+    version: int
 
 
 @dataclass(eq=False)
@@ -37,18 +44,34 @@ def allocate(device: Device, size: int) -> cl.Buffer:
     return cl.Buffer(device.context, cl.mem_flags.READ_WRITE, max(size, 1))  # OpenCL has no empty buffers
 
 
-def allocate_visible(device: Device, shape: tuple[int, ...], dtype: DType) -> tuple[cl.Buffer, np.ndarray]:
-    """A buffer on a device that shares memory, and the same bytes as an array."""
+def with_headroom(size: int, device: Device) -> int:
+    """For a buffer that has to grow, so that a length that creeps up seldom allocates."""
+    return min(size + size // 4, device.largest_buffer)
+
+
+def allocate_visible(device: Device, size: int) -> tuple[cl.Buffer, np.ndarray]:
+    """A buffer on a device that shares memory, and the same bytes as an array.
+
+    It takes whole aligned blocks, as the buffer over a host array does. Intel's runtime refuses one that overlaps it.
+    """
     flags = cl.svm_mem_flags.READ_WRITE | cl.svm_mem_flags.SVM_FINE_GRAIN_BUFFER
-    shared = cl.svm_empty(device.context, flags, math.prod(shape) * dtype.itemsize, np.uint8, alignment=128)
-    buffer = cl.Buffer(device.context, cl.mem_flags.USE_HOST_PTR, hostbuf=shared)
-    return buffer, np.asarray(shared).view(dtype).reshape(shape)
+    shared = cl.svm_empty(device.context, flags, (size // ALIGNMENT + 1) * ALIGNMENT, np.uint8, alignment=ALIGNMENT)
+    return cl.Buffer(device.context, cl.mem_flags.USE_HOST_PTR, hostbuf=shared), np.asarray(shared)[:size]
 
 
-def upload(device: Device, buffer: cl.Buffer, array: np.ndarray) -> cl.Buffer:
+def upload(device: Device, array: np.ndarray, buffer: cl.Buffer | None = None) -> cl.Buffer:
+    """`array` on the device, in a new buffer unless one is given."""
+    buffer = buffer or allocate(device, array.nbytes)
     if array.size:
         cl.enqueue_copy(device.queue, buffer, as_bytes(array))
     return buffer
+
+
+def download(device: Device, buffer: cl.Buffer, shape: tuple[int, ...], dtype: DType, offset: int = 0) -> np.ndarray:
+    array = np.empty(shape, dtype)
+    if array.size:
+        cl.enqueue_copy(device.queue, as_bytes(array), buffer, src_offset=offset)
+    return array
 
 
 def as_bytes(array: np.ndarray) -> np.ndarray:
@@ -56,70 +79,13 @@ def as_bytes(array: np.ndarray) -> np.ndarray:
     return array.ravel().view(np.uint8)
 
 
-@dataclass(eq=False)
-class Slot:
-    """One buffer, and the tensors that take turns in it, or lie side by side.
+def scratch(device: Device, wanted: Iterable[int], held: Iterable[Allocation] = ()) -> list[Allocation]:
+    """Distinct buffers of these sizes from the device's pool, other than those that are `held`.
 
-    Kernels are told the offsets. With sub-buffers, NVIDIA's driver took 70 µs for each launch.
+    Nothing in them outlives a call, and calls take turns, so every program on the device may use the same ones.
+    A buffer is freed with the last program that holds it.
     """
-
-    size: int
-    offsets: dict[Tensor, int] = field(default_factory=dict)
-    busy: dict[tuple[int, int], int] = field(default_factory=dict)  # for each byte range, a bit for each launch
-
-    @property
-    def tensors(self) -> list[Tensor]:
-        return list(self.offsets)
-
-    def room_for(self, size: int, turns: range) -> int | None:
-        """The lowest offset at which `size` bytes are free during all of `turns`."""
-        offset, wanted = 0, _bits(turns)
-        for start, stop in sorted(taken for taken, launches in self.busy.items() if launches & wanted):
-            if start - offset >= size:
-                break
-            offset = max(offset, ceil_div(stop, _ALIGNMENT) * _ALIGNMENT)
-        return offset if offset + size <= self.size else None
-
-    def take(self, tensor: Tensor, offset: int, turns: range) -> None:
-        self.offsets[tensor], taken = offset, (offset, offset + byte_size(tensor))
-        self.busy[taken] = self.busy.get(taken, 0) | _bits(turns)
-
-
-def _bits(turns: range) -> int:
-    return (1 << len(turns)) - 1 << turns.start
-
-
-def lifetimes(kernels: Sequence[Kernel], temporary: set[Tensor]) -> dict[Tensor, tuple[int, int]]:
-    spans: dict[Tensor, tuple[int, int]] = {}
-    for turn, kernel in enumerate(kernels):
-        for tensor in kernel.arguments:
-            if tensor in temporary:
-                spans[tensor] = (spans.get(tensor, (turn,))[0], turn)
-    return spans
-
-
-def share_slots(spans: Mapping[Tensor, tuple[int, int]]) -> list[Slot]:
-    """Largest first, each tensor takes the first room that is free for its whole life.
-
-    There are several buffers because one allocation is often capped at a quarter of the device.
-    """
-    slots: list[Slot] = []
-    for tensor in sorted(spans, key=byte_size, reverse=True):
-        size, turns = byte_size(tensor), range(spans[tensor][0], spans[tensor][1] + 1)
-        rooms = ((slot, slot.room_for(size, turns)) for slot in slots[-_MOST_TRIED:])
-        slot, offset = next(((slot, offset) for slot, offset in rooms if offset is not None), (Slot(size), 0))
-        slots += [slot] * (not slot.offsets)
-        slot.take(tensor, offset, turns)
-    return slots
-
-
-def scratch(device: Device, wanted: Iterable[int]) -> list[Allocation]:
-    """Distinct buffers of these sizes from the device's pool.
-
-    Nothing in them outlives a call, and calls take turns, so every plan on the device may use the same ones.
-    A buffer is freed with the last plan that holds it.
-    """
-    pooled = sorted(device.scratch, key=lambda allocation: allocation.size)
+    pooled = sorted(set(device.scratch).difference(held), key=lambda allocation: allocation.size)
     taken = []
     for size in wanted:
         place = bisect.bisect_left(pooled, size, key=lambda allocation: allocation.size)
@@ -141,25 +107,34 @@ class DeviceVariable:
 
     def read(self) -> np.ndarray:
         check_process()
-        array = np.empty(self.shape, self.dtype)
         with self.device.lock:
-            if array.size:
-                cl.enqueue_copy(self.device.queue, as_bytes(array), self.buffer)
-        return array
+            return download(self.device, self.buffer, self.shape, self.dtype)
 
 
-def home(variable: Variable, device: Device) -> DeviceVariable:
-    """The variable's home on `device`, to which it moves if it is elsewhere."""
-    contents = variable.op.contents
-    values = contents.values
+def on_device(variable: Changing, device: Device) -> DeviceVariable:
+    """The variable on `device`, to which it moves if it is elsewhere."""
+    values = variable.values
     if not isinstance(values, DeviceVariable) or values.device is not device:
         array = values if isinstance(values, np.ndarray) else values.read()
-        buffer = upload(device, allocate(device, array.nbytes), array)
-        values = contents.values = DeviceVariable(device, sizes(variable), variable.dtype, buffer)
+        values = variable.values = DeviceVariable(device, array.shape, array.dtype, upload(device, array))
     return values
 
 
-def constant_buffer(op: Constant, device: Device) -> cl.Buffer:
-    if op not in device.constants:
-        device.constants[op] = upload(device, allocate(device, op.array.nbytes), op.array)
-    return device.constants[op]
+def constant_buffer(constant: Fixed, device: Device, keep: bool = True) -> cl.Buffer:
+    """Unless it is kept, the buffer goes with its last use, as that of a weight does once it has been packed."""
+    if (buffer := device.constants.get(constant)) is None:
+        buffer = upload(device, constant.array)
+        _let_pages_go(constant.array)
+    if keep:
+        device.constants[constant] = buffer
+    return buffer
+
+
+def _let_pages_go(array: np.ndarray) -> None:
+    """If `array` lies in a mapped file, the system takes its pages back, and would read them again if need be."""
+    owner: Any = array
+    while isinstance(owner, np.ndarray | memoryview):
+        owner = owner.obj if isinstance(owner, memoryview) else owner.base
+    if isinstance(owner, mmap.mmap) and array.size and hasattr(mmap, "MADV_DONTNEED"):
+        start = array.ctypes.data - np.frombuffer(owner, np.uint8).ctypes.data
+        owner.madvise(mmap.MADV_DONTNEED, start // _PAGE * _PAGE, start % _PAGE + array.nbytes)

@@ -4,11 +4,12 @@ from __future__ import annotations
 
 import itertools
 from collections.abc import Mapping, Sequence
+from typing import Any
 
 import numpy as np
-import pyopencl as cl
 
-from axfuse.codegen.emit.kernel import Kernel
+from axfuse.codegen.assembly import Assembly
+from axfuse.codegen.emit.kernel import GroupKernel
 from axfuse.graph.dtypes import is_float
 from axfuse.graph.errors import Error
 from axfuse.graph.primitives.contraction import BiasGradient, Contract
@@ -16,9 +17,9 @@ from axfuse.graph.primitives.leaves import Leaf, placeholder
 from axfuse.graph.primitives.scalar import Map, ScalarOp
 from axfuse.graph.tensor import Tensor, sizes
 from axfuse.graph.walk import in_order, replace_nodes, rewrite
-from axfuse.runtime.device.memory import as_bytes
 from axfuse.runtime.diagnostics.kernel_summary import KernelSummary
 from axfuse.runtime.diagnostics.report_text import tallied
+from axfuse.runtime.launch.arguments import BoundLaunch
 from axfuse.runtime.launch.replay import Replay
 from axfuse.runtime.reference import evaluate
 
@@ -32,29 +33,34 @@ _NUDGES = 3
 class _Stepping(Replay):
     """Runs every kernel, the setup too, and shows `inspect` what each read and wrote."""
 
-    def enqueue(self) -> None:
-        self.bind_variables()
-        for number, (kernel, launch) in enumerate(zip(self.plan.launches, self.launches)):
-            parts = KernelSummary(kernel)
-            inputs = self.read(parts.inputs)
-            cl.enqueue_nd_range_kernel(self.device.queue, *launch)
-            if kernel.lookups:
-                self.check_indices()
-            self.inspect(f"kernel {number}, {kernel.name}", kernel, inputs, self.read(parts.outputs))
+    def __init__(self, assembly: Assembly, *arguments: Any) -> None:
+        super().__init__(*arguments)
+        self.compilation, self._numbers = assembly.compilation, assembly.numbers
+        launches = [*self.program.setup, *self.program.launches()]
+        self._kernels = dict(zip(map(id, launches), enumerate(self.compilation.launches)))
 
-    def inspect(self, title: str, kernel: Kernel, inputs: Values, outputs: Values) -> None:
+    def enqueue(self) -> None:
+        self.forget_prepared()
+        super().enqueue()
+
+    def launch(self, step: BoundLaunch) -> None:
+        number, kernel = self._kernels[id(step.launch)]
+        parts = KernelSummary(kernel)
+        inputs = self.read_tensors(parts.inputs)
+        super().launch(step)
+        if kernel.lookups:
+            self.check_indices()
+        self.inspect(f"kernel {number}, {kernel.name}", kernel, inputs, self.read_tensors(parts.outputs))
+
+    def inspect(self, title: str, kernel: GroupKernel, inputs: Values, outputs: Values) -> None:
         raise NotImplementedError
 
-    def read(self, tensors: Sequence[Tensor]) -> dict[Tensor, np.ndarray]:
-        arrays = {tensor: np.empty(sizes(tensor), tensor.dtype) for tensor in tensors}
-        for tensor, array in arrays.items():
-            if array.size:
-                cl.enqueue_copy(self.device.queue, as_bytes(array), self.buffer(tensor), src_offset=self.offset(tensor))
-        return arrays
+    def read_tensors(self, tensors: Sequence[Tensor]) -> dict[Tensor, np.ndarray]:
+        return {tensor: self.read(self._numbers[tensor]) for tensor in tensors}
 
 
 class _FindingNans(_Stepping):
-    def inspect(self, title: str, kernel: Kernel, inputs: Values, outputs: Values) -> None:
+    def inspect(self, title: str, kernel: GroupKernel, inputs: Values, outputs: Values) -> None:
         if spoilt := [tensor for tensor, array in outputs.items() if _has_nan(array)]:
             raise Error(f"{_first_nan(spoilt, inputs)} It was found in {title}.")
 
@@ -92,12 +98,11 @@ class _Comparing(_Stepping):
     """Each kernel is held to the reference on the inputs that it really had, so errors do not add up."""
 
     def enqueue(self) -> None:
-        self.bind_variables()
-        leaves = self.read([x for x in [*self.plan.inputs, *self.plan.variables] if self.uses(x)])
+        leaves = self.read_tensors([x for x in self.compilation.inputs if self.arguments.uses(self._numbers[x])])
         super().enqueue()
         self._check_passes(leaves)
 
-    def inspect(self, title: str, kernel: Kernel, inputs: Values, outputs: Values) -> None:
+    def inspect(self, title: str, kernel: GroupKernel, inputs: Values, outputs: Values) -> None:
         roots, given = _cut_out(list(outputs), inputs)
         if found := _difference(roots, given, list(outputs.values()), self._tolerance(roots)):
             parts = KernelSummary(kernel)
@@ -107,8 +112,8 @@ class _Comparing(_Stepping):
             )
 
     def _check_passes(self, leaves: Values) -> None:
-        first, *later = self.plan.optimised.stages
-        unread = {x: np.zeros(sizes(x), x.dtype) for x in self.plan.inputs if x not in leaves}
+        first, *later = self.compilation.optimised.stages
+        unread = {x: np.zeros(sizes(x), x.dtype) for x in self.compilation.inputs if x not in leaves}
         given, tolerance = {**unread, **leaves}, self._tolerance(first.roots)
         if not later or not _difference(first.roots, given, evaluate(later[-1].roots, given), tolerance):
             return
@@ -120,7 +125,7 @@ class _Comparing(_Stepping):
         nodes = in_order(roots)
         types = {node.dtype.name for node in nodes}
         if any(isinstance(node.op, Contract) for node in nodes):
-            types.add(_ROUNDS_AS.get(self.plan.context.precision, ""))
+            types.add(_ROUNDS_AS.get(self.compilation.context.precision, ""))
         return max(_TOLERANCES.get(name, 0.0) for name in types)
 
 
@@ -198,8 +203,8 @@ def _position(node: Tensor, place: Sequence[int | np.integer]) -> str:
     return f"({', '.join(f'{name}={at}' for name, at in zip(node.axes.names, place))})"
 
 
-def replay_type(debug: str | None) -> type[Replay]:
-    """The replay that an executor with this `debug` option uses."""
+def replay_type(debug: str | None) -> type[_Stepping] | None:
+    """The replay that an executor with this `debug` option uses in place of the plain one."""
     if debug not in (None, "nan", "compare"):
         raise Error(f'debug must be "nan", "compare" or None, but got {debug!r}.')
-    return Replay if debug is None else _FindingNans if debug == "nan" else _Comparing
+    return None if debug is None else _FindingNans if debug == "nan" else _Comparing

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from axfuse.codegen.emit.kernel import Kernel
+from axfuse.codegen.emit.kernel import GroupKernel
 from axfuse.graph.primitives.contraction import Contract
 from axfuse.graph.primitives.indexing import Gather, Scatter
 from axfuse.graph.primitives.reductions import Reduce
@@ -19,7 +19,7 @@ from axfuse.passes.rewrites.sparse_updates import ScatterInPlace
 class KernelSummary:
     """`nodes` lead from a kernel's `inputs` to its `outputs`, in order, and `operations` are those that compute."""
 
-    def __init__(self, kernel: Kernel) -> None:
+    def __init__(self, kernel: GroupKernel) -> None:
         arguments = set(kernel.arguments)  # a template may add some of its own, which are not in the graph
         self.outputs = [tensor for group in kernel.groups for tensor in group.outputs if tensor in arguments]
         self.nodes = in_order(self.outputs, known=arguments - kernel.outputs)

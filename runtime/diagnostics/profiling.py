@@ -13,8 +13,9 @@ import numpy as np
 import pyopencl as cl
 from tqdm import tqdm
 
+from axfuse.codegen.emit.kernel import GroupKernel
 from axfuse.graph.errors import DeviceError, Error
-from axfuse.graph.primitives.leaves import Variable
+from axfuse.runtime.compiler import Compiler
 from axfuse.runtime.device import memory
 from axfuse.runtime.device.devices import Device, check_process
 from axfuse.runtime.diagnostics.kernel_summary import KernelSummary
@@ -22,7 +23,6 @@ from axfuse.runtime.diagnostics.report_text import counted, printable, shortened
 from axfuse.runtime.diagnostics.roofline import Limits, limits, timing_queue
 from axfuse.runtime.diagnostics.roofline_plot import Point, plot
 from axfuse.runtime.launch.replay import Replay
-from axfuse.runtime.plan import Plan
 
 
 @dataclass(frozen=True)
@@ -115,20 +115,20 @@ def _row(kernel: KernelTime, total: float) -> list[str]:
     ]
 
 
-def profile(
-    plan: Plan, updated: Sequence[Variable], arrays: Sequence[np.ndarray], device: Device, repeats: int
-) -> Profile:
+def profile(compiler: Compiler, arrays: Sequence[np.ndarray], device: Device, repeats: int) -> Profile:
     """Time the kernels of each call. The updates are computed but not applied."""
     if not isinstance(repeats, int) or repeats < 1:
         raise Error(f"repeats is a whole number from 1 up, but got {repeats!r}.")
     check_process()
     try:
         with device.lock:
-            runs = time_launches(warmed_up(plan, updated, arrays, device), repeats)
+            replay = warmed_up(compiler, arrays, device)
+            runs = time_launches(replay, repeats)
         peak = limits(device)
     except cl.Error as error:
         raise DeviceError(f"{device.name} failed while profiling: {error}") from None
-    kernels = [_kernel_time(plan, number, spans, peak) for number, spans in enumerate(zip(*runs))]
+    launched = launched_kernels(compiler, replay)
+    kernels = [_kernel_time(number, kernel, spans, peak) for (number, kernel), spans in zip(launched, zip(*runs))]
     seconds = statistics.median(run[-1][1] for run in runs) if kernels else 0.0
     gflops, gbytes, cached = (
         peak.flops_per_second / 1e9,
@@ -138,30 +138,40 @@ def profile(
     return Profile(device.name, gflops, gbytes, cached, repeats, seconds, kernels)
 
 
-def warmed_up(plan: Plan, updated: Sequence[Variable], arrays: Sequence[np.ndarray], device: Device) -> Replay:
-    """A replay with its data on the device, after one call."""
-    replay = Replay(plan, updated, device)
-    for tensor, array in zip(plan.inputs, arrays):
-        if replay.uses(tensor):
-            replay.bind(tensor, memory.upload(device, memory.allocate(device, array.nbytes), array))
-    for tensor in plan.roots[: len(plan.roots) - len(updated)]:
-        replay.bind(tensor, memory.allocate(device, memory.byte_size(tensor)))
-    for tensor in plan.in_place:  # a stand-in for the variable
-        blank = np.zeros(memory.byte_size(tensor), np.uint8)
-        replay.bind(tensor, memory.upload(device, memory.allocate(device, blank.nbytes), blank))
+def warmed_up(compiler: Compiler, arrays: Sequence[np.ndarray], device: Device) -> Replay:
+    """A replay with its data on the device, after one call that exchanged nothing with other ranks."""
+    runnable = compiler.runnable(device)
+    program, values = runnable.program, runnable.values_for(tuple(array.shape for array in arrays))
+    assert values is not None
+    replay = runnable.ready(values).replay
+    for number, array in zip(program.inputs, arrays):
+        if replay.arguments.uses(number):
+            replay.arguments.bind(number, memory.upload(device, array))
+    in_place = [update.buffer for update in program.updates if update.in_place]
+    for number in [*program.outputs, *(number for message in program.messages for number in message.buffers)]:
+        replay.arguments.bind(number, memory.allocate(device, values[program.buffers[number].size]))
+    for number in in_place:  # a stand-in for the variable
+        replay.arguments.bind(number, memory.upload(device, np.zeros(values[program.buffers[number].size], np.uint8)))
     replay.enqueue()
     replay.check_indices()
     device.queue.finish()
     return replay
 
 
+def launched_kernels(compiler: Compiler, replay: Replay) -> list[tuple[int, GroupKernel]]:
+    """The kernel behind each of `replay.launches`, with its number in a dump."""
+    compilation = compiler.compilation
+    kernels = dict(zip(map(id, replay.program.launches()), compilation.kernels))
+    return list(enumerate([kernels[id(each.launch)] for each in replay.launches], len(compilation.setup_kernels)))
+
+
 def time_launches(replay: Replay, repeats: int) -> list[list[tuple[float, float]]]:
     """For each repeat, when each kernel started and ended."""
-    queue, launches = timing_queue(replay.device), replay.launches[len(replay.plan.setup_kernels) :]
+    queue, launches = timing_queue(replay.device), replay.launches
     runs = []
     for _ in tqdm(range(repeats), desc="Profiling", unit="call", disable=None, delay=1, leave=False):
         try:
-            events = [cl.enqueue_nd_range_kernel(queue, *launch) for launch in launches]
+            events = [cl.enqueue_nd_range_kernel(queue, x.kernel, x.work_items, x.group_size) for x in launches]
         finally:
             queue.finish()
         ticks = [(event.profile.start, event.profile.end) for event in events]
@@ -169,14 +179,14 @@ def time_launches(replay: Replay, repeats: int) -> list[list[tuple[float, float]
     return runs
 
 
-def _kernel_time(plan: Plan, position: int, spans: Sequence[tuple[float, float]], peak: Limits) -> KernelTime:
-    parts = KernelSummary(plan.kernels[position])
+def _kernel_time(number: int, kernel: GroupKernel, spans: Sequence[tuple[float, float]], peak: Limits) -> KernelTime:
+    parts = KernelSummary(kernel)
     seconds = max(statistics.median(end - start for start, end in spans), 1e-9)
     flops, moved = parts.flops, parts.bytes_moved
     computing, moving = flops / peak.flops_per_second, moved / peak.bytes_per_second_for(moved)
     return KernelTime(
-        number=len(plan.setup_kernels) + position,
-        name=plan.kernels[position].name,
+        number=number,
+        name=kernel.name,
         start=statistics.median(start for start, _ in spans),
         seconds=seconds,
         flops=flops,

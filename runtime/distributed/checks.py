@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import dataclasses
 import zlib
 from collections.abc import Sequence
 
@@ -10,8 +9,8 @@ import numpy as np
 
 from axfuse.graph.computation import Computation, Shape
 from axfuse.graph.errors import AxisError, Error
-from axfuse.graph.primitives.leaves import Constant, Leaf
-from axfuse.graph.primitives.scalar import ScalarOp
+from axfuse.graph.fingerprint import describe_nodes
+from axfuse.graph.primitives.leaves import Constant
 from axfuse.graph.tensor import Tensor
 from axfuse.graph.walk import in_order
 from axfuse.passes.sharding.splits import Cuts, cuts_between
@@ -31,8 +30,8 @@ class Fingerprint:
         self._nodes = in_order([*inputs, *roots, *updated])
         numbers = {node: number for number, node in enumerate(self._nodes)}
         self._sums = [
-            checksum([_attributes(node), node.axes, node.dtype, [numbers[x] for x in node.inputs]])
-            for node in self._nodes
+            checksum([line, checksum(node.op.array) if isinstance(node.op, Constant) else None])
+            for node, line in zip(self._nodes, describe_nodes(self._nodes))
         ]
         self.total = checksum([self._sums, [numbers[x] for x in roots], [numbers[x] for x in updated]])
 
@@ -49,14 +48,6 @@ class Fingerprint:
             f"the graphs differ between ranks. The first op that differs is {''.join(first) or 'missing'} on rank 0, "
             f"and {''.join(other) or 'missing'} on rank {rank}. Lengths and constants have to be equal too."
         )
-
-
-def _attributes(node: Tensor) -> list[object]:
-    op = node.op
-    if isinstance(op, Leaf):
-        return [op.label, checksum(op.array) if isinstance(op, Constant) else None]
-    values = [getattr(op, each.name) for each in dataclasses.fields(op)]
-    return [type(op).__name__, *(value.name if isinstance(value, ScalarOp) else value for value in values)]
 
 
 def check_alike(values: Sequence[object], what: str, advice: str) -> None:

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import math
 import os
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Hashable, Sequence
 from dataclasses import replace
 from typing import Any, cast
 
@@ -13,25 +13,26 @@ import pyopencl as cl
 import pyopencl.array
 
 from axfuse.graph.axes import suggestion
+from axfuse.graph.binding import BoundGraph
 from axfuse.graph.computation import Computation, Shape
 from axfuse.graph.errors import AxisError, Error
 from axfuse.graph.primitives.leaves import Variable
-from axfuse.graph.tensor import Tensor, count
 from axfuse.graph.walk import in_order
-from axfuse.passes.context import Context
 from axfuse.passes.sharding.collectives import Tangled
 from axfuse.passes.sharding.shard import shard
 from axfuse.passes.sharding.splits import Partition, Split
+from axfuse.runtime.compiler import Compiler
 from axfuse.runtime.device import devices
 from axfuse.runtime.device.devices import Device, check_process
 from axfuse.runtime.diagnostics import profiling
 from axfuse.runtime.distributed.checks import Fingerprint, check_alike, checksum, whole_shapes
-from axfuse.runtime.distributed.exchanges import ShardedPlan, ShardedReplay
+from axfuse.runtime.distributed.exchanges import ShardedReplay
 from axfuse.runtime.distributed.ranks import world
 from axfuse.runtime.distributed.variables import SharedVariables, blank_piece
-from axfuse.runtime.executor import Executor
+from axfuse.runtime.executor import Compiled, Executor, Settings
 from axfuse.runtime.launch import device_arrays
-from axfuse.runtime.launch.transfer import Transfer
+from axfuse.runtime.launch.quantities import Shapes, Values
+from axfuse.runtime.launch.runnable import FAILURES
 from axfuse.runtime.plan import Plan
 
 
@@ -45,20 +46,12 @@ def own_device(which: Device | str | int | None) -> Device:
 
 
 class ShardedExecutor(Executor):
-    """`rank` and `ranks` are public. Plans are kept under the whole shapes, followed by any cuts that a call chose."""
+    """`rank` and `ranks` are public. Programs are kept under the whole shapes, then any cuts that a call chose."""
 
     shard: str
 
     def __init__(
-        self,
-        axis: str,
-        local_slices: bool,
-        computation: Computation,
-        device: Device,
-        context: Context,
-        disabled: frozenset[str],
-        debug: str | None,
-        tune: float,
+        self, axis: str, local_slices: bool, computation: Computation, device: Device, settings: Settings
     ) -> None:
         self.shard, self._local_slices, self._world = axis, bool(local_slices), world()
         self.rank, self.ranks = self._world.rank, self._world.size
@@ -69,15 +62,14 @@ class ShardedExecutor(Executor):
 
         def make() -> list[Any]:
             _check_axis(axis, computation)
-            if debug is not None or tune:
+            if settings.debug is not None or settings.tune:
                 raise Error("debug= and tune= work on one process, so leave out shard= while you use them.")
             self._variables = SharedVariables(self._stored, self._partition, self._world)
-            Executor.__init__(self, computation, device, context, disabled, None, 0)
+            Executor.__init__(self, computation, device, settings)
             return [axis, self._local_slices]
 
         options = self._world.meet("is making an executor", make)
         check_alike(options, "shard= or local_slices=", "Give every rank the same.")
-        self._replay_type = cast(Any, lambda plan, _, device: ShardedReplay(plan, device, world()))
         if all(None not in node.shape for node in computation.inputs):
             self._agree(lambda: self.plan)
             self._variables.equalise(self._world.meet("is making an executor", self._variables.changed))
@@ -85,46 +77,41 @@ class ShardedExecutor(Executor):
     def __call__(self, /, *arrays: Any, **named: Any) -> Any:
         check_process()
         with self.device.lock:
-            transfer, given = self._begin(lambda: self._converted(arrays, named))
+            plan, given = self._begin(lambda: self._converted(arrays, named))
             self._check_enqueued()
             try:
-                results = transfer.call(self._own_slices(given, _host_slice))
-            except (cl.Error, MemoryError) as error:
+                results = plan.runnable.ready(plan.values).call(self._own_slices(given, _host_slice))
+            except FAILURES as error:
                 with self._world.in_step():
-                    raise self._failure(error, transfer.replay.plan) from None
+                    raise plan.runnable.failure(error, plan.values) from None
             self._variables.note_updates(list(self._computation.updates))
-        return results[0] if self._computation.single else results
+        return self._computation.packed(results)
 
     def enqueue(self, /, *arrays: Any, out: Any = None, **named: Any) -> Any:
         """As without `shard`, except that it waits for the exchanges."""
-        computation, outputs = self._computation, len(self._computation.outputs)
-        targets = [None] * outputs if out is None else list(out) if isinstance(out, list | tuple) else [out]
+        targets: list[Any] = []
 
         def checked() -> Sequence[Any]:
-            if len(targets) != outputs:
-                raise Error(f"there are {outputs} outputs, but out= has {len(targets)} arrays.")
-            given = computation.arrange(arrays, named)
-            for array, node, label in zip(given, computation.inputs, computation.labels):
-                device_arrays.check_array(array, node, label, self.device)
+            given, targets[:] = self._on_device(arrays, named, out)
             return given
 
         check_process()
         with self.device.lock:
-            transfer, given = self._begin(checked)
+            plan, given = self._begin(checked)
+            replay = plan.runnable.ready(plan.values).replay
             with self._world.in_step():
-                results = device_arrays.enqueue(transfer.replay, self._own_slices(given, self._device_slice), targets)
-            self._unchecked.add(transfer.replay)
-            self._variables.note_updates(list(computation.updates))
-        return results[0] if computation.single else results
+                results = device_arrays.enqueue(replay, self._own_slices(given, self._device_slice), targets)
+            self._unchecked.add(replay)
+            self._variables.note_updates(list(self._computation.updates))
+        return self._computation.packed(results)
 
     def profile(self, /, *arrays: Any, repeats: int = 10, **named: Any) -> profiling.Profile:
         """Time this rank's kernels, without the exchanges. No variable changes."""
         with self.device.lock:
-            transfer, given = self._begin(lambda: self._converted(arrays, named))
-            replay, own = transfer.replay, self._own_slices(given, _host_slice)
-            return profiling.profile(replay.plan, replay.updated, own, self.device, repeats)
+            plan, given = self._begin(lambda: self._converted(arrays, named))
+            return profiling.profile(plan.compiler, self._own_slices(given, _host_slice), self.device, repeats)
 
-    def _begin(self, arrange: Callable[[], Sequence[Any]]) -> tuple[Transfer, Sequence[Any]]:
+    def _begin(self, arrange: Callable[[], Sequence[Any]]) -> tuple[Plan, Sequence[Any]]:
         computation, given = self._computation, list[Any]()
 
         def describe() -> list[Any]:
@@ -140,24 +127,38 @@ class ShardedExecutor(Executor):
         for label, values in zip(computation.labels, zip(*sums)):
             check_alike(values, label, f'It has no axis "{self.shard}", so every rank must pass the same values.')
         key = (*whole, *(each for length, each in cuts.items() if each != self._partition.cuts(length)))
-        self._agree(lambda: self._ready(key).replay.plan)
+        alike = self._agree(lambda: self._ready(key))
         self._variables.equalise(changed)
-        return self._ready(key), given
+        plan = self._plan_for(key)
+        replay = cast(ShardedReplay, plan.runnable.ready(plan.values).replay)
+        replay.replicated = () if alike else cast(_RankCompiler, plan.compiler).whole_results
+        return plan, given
 
-    def _agree(self, compile: Callable[[], Plan]) -> None:
-        plans: list[_ComparablePlan] = []
+    def _ready(self, shapes: Shapes) -> Plan:
+        plan = self._plan_for(shapes)
+        try:
+            plan.runnable.ready(plan.values)
+        except FAILURES as error:
+            raise plan.runnable.failure(error, plan.values) from None
+        return plan
+
+    def _agree(self, compile: Callable[[], Plan]) -> bool:
+        """Raises if the ranks' graphs differ. Returns whether their kernels round alike."""
+        compilers: list[_RankCompiler] = []
 
         def describe() -> list[int]:
-            plans.append(cast(_ComparablePlan, compile()))
-            return [plans[0].fingerprint.total, plans[0].build]
+            compilers.append(cast(_RankCompiler, compile().compiler))
+            return [compilers[0].fingerprint.total, compilers[0].build]
 
         totals, builds = zip(*self._world.meet("is compiling", describe))
-        (plan,) = plans
         if others := [rank for rank, total in enumerate(totals) if total != totals[0]]:
-            raise plan.fingerprint.difference(self._world, others[0])
-        plan.replicated = plan.whole_results if len(set(builds)) > 1 else []
+            raise compilers[0].fingerprint.difference(self._world, others[0])
+        return len(set(builds)) == 1
 
-    def _plan(self, shapes: tuple[Shape, ...], tiles: Mapping[str, Any]) -> Plan:
+    def _class_of(self, shapes: Shapes) -> Hashable:
+        return shapes
+
+    def _compile(self, shapes: Shapes) -> Compiled:
         inputs = len(self._computation.inputs)
         partition = replace(self._partition, given={cuts[-1]: cuts for cuts in shapes[inputs:]})
         for variable in self._stored:
@@ -166,7 +167,8 @@ class ShardedExecutor(Executor):
                     f"{variable.op.label} {variable.axes} is cut into {np.diff(split.cuts).tolist()} on "
                     f'"{self.shard}", as numpy.array_split cuts. The slices of the inputs have to match.'
                 )
-        return _compiled(self, partition, shapes[:inputs], self._variables.local, self._local_slices)
+        compiler = _RankCompiler(self, partition, shapes[:inputs], self._variables.local, self._local_slices)
+        return Compiled(compiler, compiler.runnable(self.device, ShardedReplay))
 
     def _own_slices(self, given: Sequence[Any], cut: Callable[[Any, Split, int], Any]) -> list[Any]:
         if self._local_slices:
@@ -197,10 +199,41 @@ class ShardedExecutor(Executor):
         return piece
 
 
-class _ComparablePlan(ShardedPlan):
-    fingerprint: Fingerprint  # of the whole graph
-    build: int  # equal on ranks whose kernels round alike
-    whole_results: list[Tensor]  # the outputs and updates that every rank computes
+class _RankCompiler(Compiler):
+    """Of one rank's share, with what the ranks compare before they run it."""
+
+    def __init__(
+        self,
+        executor: Executor,
+        partition: Partition,
+        shapes: Sequence[Shape],
+        local: Callable[[Variable], Variable],
+        local_slices: bool,
+    ) -> None:
+        computation, (context, disabled, *_) = executor._computation, executor._settings
+        roots, inputs = computation.bind(shapes)
+        outputs = roots[: len(computation.outputs)]
+        wanted = [partition.by_name(output.axes) if local_slices else None for output in outputs]
+        wanted += [partition.held(variable.axes) for variable in computation.updates]
+        share, updated = shard(roots, wanted, inputs, partition, local), tuple(map(local, computation.updates))
+        if any(split is None for split in wanted[len(outputs) :]):
+            disabled |= {"sparse_updates"}  # an update in place comes too late to be copied from the first rank
+        super().__init__(BoundGraph(share.roots, share.inputs), replace(context, updated=updated), disabled)
+        try:
+            program = self.assembly.program
+        except Tangled:  # this pass can make a sum wait for an operand that it did not need
+            self.disabled = {*disabled, "detect_dbias"}
+            program = self.assembly.program
+
+        self.fingerprint = Fingerprint(roots, inputs, list(computation.updates))  # of the whole graph
+        results = zip([*program.outputs, *(update.buffer for update in program.updates)], wanted)
+        self.whole_results = [number for number, split in results if split is None and program.buffers[number].size]
+        splits = filter(None, (partition.by_name(node.axes) for node in in_order(roots)))
+        lengths = sorted({len(split.span(partition.rank)) for split in splits})
+        launches = [(len(launch.arguments), launch.work_items) for launch in (*program.setup, *program.launches())]
+        options = [context.target, context.precision, context.convolution, sorted(context.tiles.items())]
+        # Equal on ranks whose kernels round alike.
+        self.build = checksum([executor.device.identity, options, sorted(disabled), lengths, launches])
 
 
 def preview(executor: Executor, axis: str, ranks: int, shapes: Sequence[Shape]) -> Plan:
@@ -212,36 +245,8 @@ def preview(executor: Executor, axis: str, ranks: int, shapes: Sequence[Shape]) 
     nodes = in_order([*executor._computation.roots, *executor._computation.updates])
     splits = {node: partition.held(node.axes) for node in nodes if isinstance(node, Variable)}
     local = {node: blank_piece(node, split, 0) if split else node for node, split in splits.items()}
-    return _compiled(executor, partition, shapes, local.__getitem__, getattr(executor, "_local_slices", False))
-
-
-def _compiled(
-    executor: Executor,
-    partition: Partition,
-    shapes: Sequence[Shape],
-    local: Callable[[Variable], Variable],
-    local_slices: bool,
-) -> _ComparablePlan:
-    computation, context, disabled = executor._computation, executor._context, executor._disabled
-    roots, inputs = computation.bind(shapes)
-    outputs = roots[: len(computation.outputs)]
-    wanted = [partition.by_name(output.axes) if local_slices else None for output in outputs]
-    wanted += [partition.held(variable.axes) for variable in computation.updates]
-    share, updated = shard(roots, wanted, inputs, partition, local), list(map(local, computation.updates))
-    if any(split is None for split in wanted[len(outputs) :]):
-        disabled |= {"sparse_updates"}  # an update in place comes too late to be copied from the first rank
-    try:
-        plan = _ComparablePlan(share, updated, context, disabled)
-    except Tangled:  # this pass can make a sum wait for an operand that it did not need
-        plan = _ComparablePlan(share, updated, context, {*disabled, "detect_dbias"})
-    plan.fingerprint = Fingerprint(roots, inputs, list(computation.updates))
-    plan.whole_results = [result for result, split in zip(plan.results, wanted) if split is None and count(result)]
-    splits = filter(None, (partition.by_name(node.axes) for node in in_order(roots)))
-    lengths = sorted({len(split.span(partition.rank)) for split in splits})
-    launches = [(len(kernel.arguments), kernel.work_items) for kernel in plan.launches]
-    options = [context.target, context.precision, context.convolution, sorted(context.tiles.items()), sorted(disabled)]
-    plan.build = checksum([executor.device.identity, options, lengths, launches])
-    return plan
+    compiler = _RankCompiler(executor, partition, shapes, local.__getitem__, getattr(executor, "_local_slices", False))
+    return Plan(compiler, compiler.runnable(executor.device), Values())
 
 
 def _check_axis(axis: object, computation: Computation) -> None:

@@ -1,19 +1,22 @@
-"""Packed and folded weights. Plans that make one in the same way share it, so a new input shape packs nothing again."""
+"""Packed and folded weights. Programs that make one in the same way share it, so another size packs little again."""
 
 from __future__ import annotations
 
-import hashlib
-import uuid
-from collections.abc import Callable
+import itertools
+from collections import Counter
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
+from typing import Any
 
 import pyopencl as cl
 
-from axfuse.graph.primitives.leaves import Variable
-from axfuse.graph.tensor import Tensor
+from axfuse.codegen.program import CONSTANT, FAULTS, PREPARED, READ, VARIABLE, WRITTEN, Program
+from axfuse.graph.digest import digest
 from axfuse.runtime.device import memory
 from axfuse.runtime.device.devices import Device
-from axfuse.runtime.plan import Plan
+from axfuse.runtime.launch.arguments import Arguments
+
+_serial = itertools.count()
 
 
 @dataclass(eq=False)
@@ -23,40 +26,83 @@ class _Shared:
 
 
 class Prepared:
-    """The results of one plan's setup kernels."""
+    """The results of one program's setup."""
 
-    def __init__(self, plan: Plan, device: Device) -> None:
-        self._kernels = plan.setup_kernels
-        recipes = self._recipes(lambda leaf: id(leaf.op))  # whoever shares a buffer keeps those leaves alive
-        self.shared: dict[Tensor, _Shared] = {}
-        for tensor in plan.prepared:
-            shared = device.prepared.get(recipes[tensor]) or _Shared(memory.allocate(device, memory.byte_size(tensor)))
-            self.shared[tensor] = device.prepared[recipes[tensor]] = shared
+    def __init__(self, program: Program, leaves: Sequence[Any], arguments: Arguments, device: Device) -> None:
+        self._program, self._leaves, self._arguments, self._device = program, leaves, arguments, device
+        self._reads = [program.buffers_of(launch, READ) for launch in program.setup]
+        self._writes = [program.buffers_of(launch, WRITTEN) for launch in program.setup]
+        read = {number for numbers in self._reads for number in numbers}
+        self._variables = {n: leaves[program.buffers[n].place] for n in read if program.buffers[n].role == VARIABLE}
+        each_call = {number for launch in program.launches() for number in program.buffers_of(launch)}
+        # These are on the device only while they are being packed.
+        self.passing = {number for number in read - each_call if program.buffers[number].role == CONSTANT}
+        self._versions: list[int] | None = None
+        self._own = next(_serial)
+
+        recipes = self._recipes(with_versions=False)
+        self._shared: dict[int, _Shared] = {}
+        for number, buffer in enumerate(program.buffers):
+            if buffer.role == PREPARED:
+                shared = device.prepared.get(recipes[number]) or _Shared(memory.allocate(device, int(buffer.size)))
+                self._shared[number] = device.prepared[recipes[number]] = shared
+                arguments.bind(number, shared.buffer)
 
     def refresh(self, launch: Callable[[int], object]) -> None:
         """Launch, by their numbers, the setup kernels that lead to a buffer whose values are out of date."""
-        recipes = self._recipes(lambda x: (id(x.op), x.op.contents.version if isinstance(x, Variable) else 0))
-        current = {tensor for tensor, shared in self.shared.items() if shared.holds == recipes[tensor]}
-        wanted, numbers = set(self.shared) - current, []
-        for number, kernel in reversed(list(enumerate(self._kernels))):
-            if not wanted.isdisjoint(kernel.outputs):
-                numbers.append(number)
-                wanted.update(tensor for tensor in kernel.arguments if tensor not in current)
-        for number in reversed(numbers):
-            launch(number)
-        for tensor, shared in self.shared.items():
-            shared.holds = recipes[tensor]
+        versions = [variable.version for variable in self._variables.values()]
+        if versions == self._versions:
+            return
+        for number, variable in self._variables.items():
+            self._arguments.bind(number, memory.on_device(variable, self._device).buffer)
+        recipes = self._recipes(with_versions=True)
+        self._run(self._stale(recipes), launch)
+        for number, shared in self._shared.items():
+            shared.holds = recipes[number]
+        self._versions = versions
 
     def forget(self) -> None:
-        for shared in self.shared.values():
+        self._versions = None
+        for shared in self._shared.values():
             shared.holds = None
 
-    def _recipes(self, identify: Callable[[Tensor], object]) -> dict[Tensor, str]:
+    def _stale(self, recipes: dict[int, str]) -> list[int]:
+        current = {number for number, shared in self._shared.items() if shared.holds == recipes[number]}
+        wanted, turns = set(self._shared) - current, []
+        for turn in reversed(range(len(self._writes))):
+            if not wanted.isdisjoint(self._writes[turn]):
+                turns.append(turn)
+                wanted.update(number for number in self._reads[turn] if number not in current)
+        return turns[::-1]
+
+    def _run(self, turns: Sequence[int], launch: Callable[[int], object]) -> None:
+        unread = Counter(number for turn in turns for number in self.passing.intersection(self._reads[turn]))
+        uploaded: set[int] = set()
+        for turn in turns:
+            constants = self.passing.intersection(self._reads[turn])
+            for number in constants - uploaded:
+                constant = self._leaves[self._program.buffers[number].place]
+                self._arguments.bind(number, memory.constant_buffer(constant, self._device, keep=False))
+            uploaded |= constants
+            launch(turn)
+            unread.subtract(constants)
+            for number in constants:
+                if not unread[number]:
+                    self._arguments.release(number)
+
+    def _recipes(self, with_versions: bool) -> dict[int, str]:
         """For each result, a digest of the kernels and the leaves behind it."""
-        recipes: dict[Tensor, str] = {}
-        for kernel in self._kernels:
-            inputs = [recipes.get(x) or identify(x) for x in kernel.arguments if x not in kernel.outputs]
-            own = uuid.uuid4() if kernel.lookups else None  # each plan has to report its own bad indices
-            digest = hashlib.sha256(repr([kernel.name, kernel.work_items, inputs, own]).encode()).hexdigest()
-            recipes |= {x: f"{digest} {n}" for n, x in enumerate(kernel.arguments) if x in kernel.outputs}
+        program = self._program
+        recipes: dict[int, str] = {}
+
+        def source(number: int) -> object:
+            buffer = program.buffers[number]
+            if buffer.role in (VARIABLE, CONSTANT):  # whoever shares a buffer keeps those leaves alive
+                leaf = self._leaves[buffer.place]
+                return id(leaf), with_versions and buffer.role == VARIABLE and leaf.version
+            return self._own if buffer.role == FAULTS else recipes.get(number)  # each reports its own bad indices
+
+        for launch, reads, writes in zip(program.setup, self._reads, self._writes):
+            recipe = digest(repr([program.kernels[launch.kernel].name, launch.work_items, *map(source, reads)]))
+            recipes |= {number: f"{recipe} {position}" for position, number in enumerate(writes)}
         return recipes

@@ -5,21 +5,35 @@ from __future__ import annotations
 import ctypes
 import math
 from collections.abc import Sequence
+from dataclasses import dataclass
 
 import numpy as np
 import pyopencl as cl
 
 from axfuse.graph.dtypes import DType
-from axfuse.graph.tensor import Tensor, sizes
 from axfuse.runtime.device import memory
-from axfuse.runtime.device.memory import as_bytes, byte_size
+from axfuse.runtime.device.memory import ALIGNMENT, as_bytes
+from axfuse.runtime.launch.quantities import Values
 from axfuse.runtime.launch.replay import Replay
 
 _WORTH_SHARING = 2**16  # bytes, below which a copy is cheaper than a new buffer
 _WORTH_PINNING = 2**18
 _MOST_PINNED = 2**29
 _PIECE = 2**21
-_PAGE = 4096
+
+
+@dataclass(eq=False)
+class _Port:
+    """An input or an output at the present lengths, and the memory that is kept for it."""
+
+    number: int  # of its buffer
+    dtype: DType
+    shape: tuple[int, ...] = ()
+    size: int = 0
+    kept: cl.Buffer | None = None
+    capacity: int = -1
+    host: np.ndarray | None = None  # the kept bytes themselves if the device shares them, or else pinned ones
+    visible: np.ndarray | None = None  # those of them that this call reads or writes directly
 
 
 class Transfer:
@@ -28,100 +42,114 @@ class Transfer:
     Where the device shares memory, the host makes those copies itself: a queued one costs as much as a launch.
     """
 
-    def __init__(self, replay: Replay, outputs: int) -> None:
+    def __init__(self, replay: Replay) -> None:
         self.replay, self.device = replay, replay.device
-        self._inputs = [(position, x) for position, x in enumerate(replay.plan.inputs) if replay.uses(x)]
-        self._outputs = [(x, sizes(x), byte_size(x)) for x in replay.plan.roots[:outputs]]
-        self._shared_from = _WORTH_SHARING if self.device.is_cpu and not self.device.target.gpu else math.inf
-        self._kept: dict[Tensor, cl.Buffer] = {}
-        self._pinned: dict[Tensor, np.ndarray] = {}
-        self._visible: dict[Tensor, np.ndarray] = {}  # kept buffers that the host can read and write
-        if self.device.shares_memory and not self.device.target.gpu:
-            for tensor in [*(x for _, x in self._inputs), *(x for x, _, _ in self._outputs)]:
-                if 0 < byte_size(tensor) < _WORTH_SHARING:
-                    allocated = memory.allocate_visible(self.device, sizes(tensor), tensor.dtype)
-                    self._kept[tensor], self._visible[tensor] = allocated
+        program, in_place = replay.program, replay.device.is_cpu and not replay.device.target.gpu
+
+        def port(number: int) -> _Port:
+            return _Port(number, np.dtype(program.buffers[number].dtype))
+
+        self._inputs = [(turn, port(n)) for turn, n in enumerate(program.inputs) if replay.arguments.uses(n)]
+        self._outputs = list(map(port, program.outputs))
+        self._shared_from = _WORTH_SHARING if in_place else math.inf
+        self._sees_buffers = in_place and self.device.shares_memory
+        self._values: Values | None = None
 
     def call(self, arrays: Sequence[np.ndarray]) -> list[np.ndarray]:
-        replay, queue = self.replay, self.device.queue
+        replay, queue, bind = self.replay, self.device.queue, self.replay.arguments.bind
+        if replay.values is not self._values:
+            self._resize()
         pending, shared, results, reads = [], [], [], []  # pyopencl waits for a copy when its event is dropped
         try:
-            for position, tensor in self._inputs:
+            for position, port in self._inputs:
                 array = arrays[position]
-                if tensor in self._visible:
-                    self._keep(tensor)
-                    self._visible[tensor][...] = array
-                elif array.nbytes >= self._shared_from and array.flags.aligned:
-                    shared.append(self._share(tensor, array, cl.mem_flags.READ_ONLY))
+                if port.visible is not None:
+                    bind(port.number, port.kept)
+                    port.visible[...] = array
+                elif port.size >= self._shared_from and array.flags.aligned:
+                    shared.append(self._share(port, array, cl.mem_flags.READ_ONLY))
                 else:
-                    pending += self._upload(tensor, array)
-            for tensor, shape, size in self._outputs:
-                if tensor in self._visible:
-                    self._keep(tensor)
-                    results.append(self._visible[tensor])
+                    pending += self._upload(port, array)
+            for port in self._outputs:
+                if port.visible is not None:
+                    bind(port.number, port.kept)
+                    results.append(port.visible)
                     continue
-                if size >= self._shared_from:
-                    results.append(_page_aligned(shape, tensor.dtype, size))
-                    shared.append(self._share(tensor, results[-1], cl.mem_flags.READ_WRITE))
+                if port.size >= self._shared_from:
+                    results.append(_aligned(port))
+                    shared.append(self._share(port, results[-1], cl.mem_flags.READ_WRITE))
                 else:
-                    results.append(np.empty(shape, tensor.dtype))
-                    self._keep(tensor)
+                    results.append(np.empty(port.shape, port.dtype))
+                    self._keep(port)
                 # Reading a shared buffer into its own memory copies nothing, but makes that memory current.
-                reads += [(as_bytes(results[-1]), replay.buffer(tensor))] if size else []
+                reads += [(as_bytes(results[-1]), replay.arguments.memory(port.number)[0])] if port.size else []
             replay.enqueue()
             for read in reads:
                 pending.append(cl.enqueue_copy(queue, *read, is_blocking=read is reads[-1]))
             if not reads:
                 replay.wait()
             replay.check_indices()
-            results = [x.copy() if out[0] in self._visible else x for x, out in zip(results, self._outputs)]
+            results = [x if port.visible is None else x.copy() for x, port in zip(results, self._outputs)]
         except BaseException:
             queue.finish()
             replay.forget_faults()
             raise
         finally:
-            for tensor in shared:
-                replay.release(tensor)
+            for number in shared:
+                replay.arguments.release(number)
         replay.commit()
         return results
 
-    def _share(self, tensor: Tensor, array: np.ndarray, access: int) -> Tensor:
-        """The buffer starts where the array's page does, since Intel's runtime copies memory that is not aligned."""
-        offset = array.ctypes.data % _PAGE
-        pages = (ctypes.c_char * (offset + array.nbytes)).from_address(array.ctypes.data - offset)
-        self.replay.bind(
-            tensor, cl.Buffer(self.device.context, access | cl.mem_flags.USE_HOST_PTR, hostbuf=pages), offset
-        )
-        return tensor
+    def _resize(self) -> None:
+        values, self._values = self.replay.values, None
+        assert values is not None
+        for port in (*(port for _, port in self._inputs), *self._outputs):
+            buffer = self.replay.program.buffers[port.number]
+            port.shape, port.size, port.visible = values.shape(buffer), values[buffer.size], None
+            if self._sees_buffers and port.size < _WORTH_SHARING:
+                if port.host is None or port.capacity < port.size:
+                    capacity = buffer.size if isinstance(buffer.size, int) else _WORTH_SHARING
+                    (port.kept, port.host), port.capacity = memory.allocate_visible(self.device, capacity), capacity
+                port.visible = port.host[: port.size].view(port.dtype).reshape(port.shape)
+        self._values = values
 
-    def _upload(self, tensor: Tensor, array: np.ndarray) -> list[cl.Event]:
+    def _share(self, port: _Port, array: np.ndarray, access: int) -> int:
+        """The buffer starts a little before the array, where the address is aligned."""
+        offset = array.ctypes.data % ALIGNMENT
+        block = (ctypes.c_char * (offset + array.nbytes)).from_address(array.ctypes.data - offset)
+        buffer = cl.Buffer(self.device.context, access | cl.mem_flags.USE_HOST_PTR, hostbuf=block)
+        self.replay.arguments.bind(port.number, buffer, offset)
+        return port.number
+
+    def _upload(self, port: _Port, array: np.ndarray) -> list[cl.Event]:
         """A GPU reads pinned memory several times as fast, and takes one piece while the next is put there."""
-        queue, buffer, data = self.device.queue, self._keep(tensor), as_bytes(array)
+        queue, buffer, data = self.device.queue, self._keep(port), as_bytes(array)
         if self.device.is_cpu or not _WORTH_PINNING <= data.size <= _MOST_PINNED:
-            return [cl.enqueue_copy(queue, buffer, data, is_blocking=False)]
-        pinned, events = self._pin(tensor), []
+            return [cl.enqueue_copy(queue, buffer, data, is_blocking=False)] if data.size else []
+        pinned, events = self._pin(port)[: data.size], []
         for start in range(0, data.size, _PIECE):
             piece = slice(start, start + _PIECE)
             pinned[piece] = data[piece]
             events.append(cl.enqueue_copy(queue, buffer, pinned[piece], dst_offset=start, is_blocking=False))
         return events
 
-    def _pin(self, tensor: Tensor) -> np.ndarray:
-        if tensor not in self._pinned:
-            size, flags = byte_size(tensor), cl.map_flags.READ | cl.map_flags.WRITE
-            buffer = cl.Buffer(self.device.context, cl.mem_flags.ALLOC_HOST_PTR, size)
-            self._pinned[tensor], _ = cl.enqueue_map_buffer(self.device.queue, buffer, flags, 0, (size,), np.uint8)
-        return self._pinned[tensor]
+    def _pin(self, port: _Port) -> np.ndarray:
+        if port.host is None:
+            flags = cl.map_flags.READ | cl.map_flags.WRITE
+            buffer = cl.Buffer(self.device.context, cl.mem_flags.ALLOC_HOST_PTR, port.capacity)
+            port.host, _ = cl.enqueue_map_buffer(self.device.queue, buffer, flags, 0, (port.capacity,), np.uint8)
+        return port.host
 
-    def _keep(self, tensor: Tensor) -> cl.Buffer:
-        if tensor not in self._kept:
-            self._kept[tensor] = memory.allocate(self.device, byte_size(tensor))
-        self.replay.bind(tensor, self._kept[tensor])
-        return self._kept[tensor]
+    def _keep(self, port: _Port) -> cl.Buffer:
+        if port.capacity < port.size:
+            capacity = port.size if port.kept is None else memory.with_headroom(port.size, self.device)
+            port.kept, port.host, port.capacity = memory.allocate(self.device, capacity), None, capacity
+        self.replay.arguments.bind(port.number, port.kept)
+        return port.kept
 
 
-def _page_aligned(shape: tuple[int, ...], dtype: DType, size: int) -> np.ndarray:
+def _aligned(port: _Port) -> np.ndarray:
     """An empty array whose buffer will hold nothing else."""
-    raw = np.empty(size + _PAGE, np.uint8)
-    start = -raw.ctypes.data % _PAGE
-    return raw[start : start + size].view(dtype).reshape(shape)
+    raw = np.empty(port.size + ALIGNMENT, np.uint8)
+    start = -raw.ctypes.data % ALIGNMENT
+    return raw[start : start + port.size].view(port.dtype).reshape(port.shape)

@@ -55,7 +55,8 @@ def test_oclgrind_would_notice_a_missing_barrier(tmp_path):
         from axfuse.runtime.build import builder
 
         build = builder.build
-        builder.build = lambda sources, device: build([each.replace("barrier(", "(") for each in sources], device)
+        broken = lambda kernel: kernel._replace(source=kernel.source.replace("barrier(", "("))
+        builder.build = lambda kernels, device: build(list(map(broken, kernels)), device)
         x = af.placeholder({{"A": 500}})
         af.executor(af.sum(x, "A"), x, device=af.device().imitating(**{SKELETONS["gpu"]}))(list(range(500)))
     """

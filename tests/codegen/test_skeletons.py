@@ -14,7 +14,7 @@ import axfuse as af
 from axfuse.passes.tiling import choice as tiling
 from axfuse.passes.tiling import gpu_tiles
 from axfuse.passes.tiling.choice import CpuTile
-from axfuse.runtime.build.binaries import programs_for
+from axfuse.runtime.build.binaries import binaries_for
 
 
 @pytest.fixture
@@ -132,8 +132,8 @@ def test_kernels_keep_within_16_kb_of_local_memory(device):
     weak = device.imitating(gpu=True, units=1, max_group=256, local_bytes=16384, tensor_cores="")
     a, b, c = (af.placeholder(axes) for axes in ({"M": 1024, "K": 512}, {"K": 512, "N": 1024}, {"A": 4096, "B": 8}))
     moments = [reduction(c * n, "A") for n in (2, 3) for reduction in (af.sum, af.max, af.min)]
-    kernels = af.executor([af.dot(a, b, "K"), *moments], a, b, c, device=weak).plan.launches
-    for name, program in programs_for(kernels, weak).items():
+    kernels = af.executor([af.dot(a, b, "K"), *moments], a, b, c, device=weak).plan.program.kernels
+    for name, program in binaries_for(kernels, weak).items():
         used = cl.Kernel(program, name).get_work_group_info(cl.kernel_work_group_info.LOCAL_MEM_SIZE, weak.cl_device)
         assert used <= 16384 + 64, name  # some drivers count a few bytes of their own
 

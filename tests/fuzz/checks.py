@@ -11,12 +11,13 @@ import pyopencl as cl
 from fuzz.oracle import Oracle
 
 import axfuse as af
+from axfuse.codegen.compilation import Compilation
 from axfuse.passes.analysis.verify import verify
 from axfuse.passes.context import Context
 from axfuse.passes.pipeline import OPTIONAL
 from axfuse.passes.tiling import choice as tiling
+from axfuse.runtime.compiler import Compiler
 from axfuse.runtime.device import memory
-from axfuse.runtime.plan import Plan
 from axfuse.runtime.reference import evaluate
 
 _THRESHOLDS = {"WORTH_A_COPY", "_WORTH_A_LAUNCH", "_FEWEST_KEYS"}
@@ -41,7 +42,13 @@ class Setting:
                     patches.enter_context(mock.patch.object(module, threshold, 0))
             if self.any_tile:
                 patches.enter_context(mock.patch.object(tiling, "candidates", _shuffled(tiling.candidates)))
+            patches.enter_context(programs_not_cached())
             yield
+
+
+def programs_not_cached():
+    """For tests that patch the compiler, which the cache cannot know."""
+    return mock.patch.object(Compiler, "cached_runnable", Compiler.runnable)
 
 
 def _shuffled(candidates):
@@ -75,10 +82,10 @@ def context_for(graph, target, setting):
 
 
 def check_stages(graph, target, setting):
-    """Each pass must leave a well-formed graph that has the same values. Returns the plan, and builds nothing."""
+    """Each pass must leave a well-formed graph that has the same values. This builds no kernel."""
     (roots, given), context = graph.bound(), context_for(graph, target, setting)
     with setting.applied():
-        plan = Plan(roots, [node for node in given if not isinstance(node, af.Variable)], context, setting.disable)
+        plan = Compilation(roots, [x for x in given if not isinstance(x, af.Variable)], context, setting.disable)
     oracle, before = Oracle(roots, given, setting.precision), roots
     for stage in plan.optimised.stages[1:]:
         if any(new is not old for new, old in zip(stage.roots, before)):

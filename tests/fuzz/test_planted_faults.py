@@ -10,6 +10,7 @@ from fuzz.checks import Setting, check_on_device, check_stages, context_for
 from fuzz.graphs import random_graph
 from fuzz.oracle import WrongAnswer
 
+from axfuse.codegen.memory_plan import Slot
 from axfuse.graph import index
 from axfuse.graph.index import Guard
 from axfuse.graph.primitives.contraction import Contract
@@ -21,7 +22,6 @@ from axfuse.passes.analysis import inverse
 from axfuse.passes.analysis.access import own_loops
 from axfuse.passes.fusion import merging
 from axfuse.passes.pipeline import optimise
-from axfuse.runtime.device import memory
 
 TENSOR_CORES = replace(GPU, cuda_capability=80, tensor_cores="mma", local_bytes=49152)
 NEEDS = {
@@ -132,11 +132,11 @@ def test_in_fusion(device, monkeypatch):
 
 
 def test_in_the_memory_plan(device, monkeypatch):
-    def too_soon(slot, size, turns, room_for=memory.Slot.room_for):
+    def too_soon(slot, size, turns, room_for=Slot.room_for):
         """Hands memory on while its last reader is still running."""
         return room_for(slot, size, turns[1:-1])
 
-    monkeypatch.setattr(memory.Slot, "room_for", too_soon)
+    monkeypatch.setattr(Slot, "room_for", too_soon)
     with pytest.raises(WrongAnswer):
         for graph in graphs(40):
             check_on_device([graph], device, Setting())

@@ -13,6 +13,7 @@ from compiling import output_of, start_python
 from numpy.testing import assert_array_equal
 
 import axfuse as af
+from axfuse.codegen.program import Kernel
 from axfuse.runtime.build import builder
 from axfuse.runtime.device import memory
 from axfuse.runtime.launch.replay import Replay
@@ -55,7 +56,7 @@ def test_failed_calls_leave_variables_alone(device, monkeypatch, rows):
         "index 40 is out of range": lambda: trainer.step([0, 1, 40, 3]),
         '"N" has length': lambda: trainer.run(np.ones((4, 2)), [0]),
         "at most 4,096 in one buffer": lambda: trainer.step([0] * 1000),
-        "out of memory": exhausted,
+        "which fit the device.*but an allocation failed": exhausted,
     }
     for done, (message, fail) in enumerate(failures.items(), 1):
         assert_array_equal(trainer.step(), [4, 4])
@@ -126,7 +127,8 @@ def test_an_interrupted_call_does_not_blame_the_next_for_its_bad_index(device, m
 
 def test_a_build_failure_shows_the_log_and_keeps_the_source(monkeypatch):
     x, build = af.placeholder({}), builder.build
-    monkeypatch.setattr(builder, "build", lambda sources, device: build(["int broken = no_such_name;"], device))
+    broken = Kernel("broken", "int broken = no_such_name;", "", 1, False)
+    monkeypatch.setattr(builder, "build", lambda kernels, device: build([broken], device))
     with pytest.raises(af.DeviceError, match="no_such_name") as caught:
         af.executor(x + 0.40302, x)(0)  # a kernel that no cache has, since it is never built
     saved = Path(re.search(r"The source is in (\S+\.cl)", str(caught.value))[1])

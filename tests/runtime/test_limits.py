@@ -62,11 +62,11 @@ def test_the_cache_of_plans_is_bounded_and_keeps_the_busy_ones():
     x = af.placeholder({"N": None})
     run = af.executor(x + 1, x)
     plans = []
-    for length in range(2, 3 * executor._MOST_PLANS):
+    for length in range(2, 3 * executor._MOST_PROGRAMS):
         plans.append(weakref.ref(run.plan_for((length,))))
         plans.append(weakref.ref(run.plan_for((1,))))
     gc.collect()
-    assert len({plan() for plan in plans} - {None}) == executor._MOST_PLANS
+    assert len({plan() for plan in plans} - {None}) == executor._MOST_PROGRAMS
     assert plans[1]() is run.plan_for((1,))
 
 

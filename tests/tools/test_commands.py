@@ -68,10 +68,10 @@ def test_dump_shows_one_ranks_share(capsys):
 
 
 def test_an_executor_keeps_its_options_and_updates():
-    executor, arrays = programs.load("model.py:step", disable=["detect_dbias"])
+    executor, arrays, _ = programs.load("model.py:step", disable=["detect_dbias"])
     plan = executor.plan_for(*arrays)
-    assert plan.context.precision == "tf32"
-    assert not {"fuse_conv_bias", "detect_dbias"} & {stage.name for stage in plan.optimised.stages}
+    assert plan.compiler.context.precision == "tf32"
+    assert not {"fuse_conv_bias", "detect_dbias"} & {stage.name for stage in plan.compilation.optimised.stages}
     assert executor(*arrays) * 2 == executor(*arrays)
 
 

@@ -7,7 +7,7 @@ import json
 from typing import Any
 
 import axfuse as af
-from axfuse.runtime.device.memory import byte_size
+from axfuse.codegen.memory_plan import byte_size
 from axfuse.runtime.diagnostics.report_text import byte_text, table, time_text
 from axfuse.tools.bench.networks import seeded
 from axfuse.tools.bench.timing import Contest, compete, our_runner
@@ -48,7 +48,8 @@ def run(args: argparse.Namespace) -> int:
         outcome = compete(Contest(direct, {"winograd": others} if others else {}, 1e-3), settle=False)
         for way, seconds in {"direct": outcome.seconds, **outcome.peers}.items():
             plan = made[way].plan
-            workspace = sum(slot.size for slot in plan.slots) + sum(map(byte_size, plan.prepared))
+            compilation = plan.compilation
+            workspace = sum(slot.size for slot in compilation.slots) + sum(map(byte_size, compilation.prepared))
             records.append(
                 {
                     "pass": name,

@@ -11,7 +11,7 @@ import torch
 import torch.nn.functional as F
 
 import axfuse as af
-from axfuse.runtime.device.memory import byte_size
+from axfuse.codegen.memory_plan import byte_size
 from axfuse.runtime.diagnostics.roofline import limits
 from axfuse.tools.bench import peers
 from axfuse.tools.bench.networks import seeded

@@ -20,7 +20,6 @@ import numpy as np
 
 import axfuse as af
 from axfuse.runtime.diagnostics.report_text import byte_text, time_text
-from axfuse.runtime.distributed.exchanges import ShardedPlan
 from axfuse.runtime.distributed.ranks import World, world
 from axfuse.tools.bench.networks import NETWORKS, seeded
 from axfuse.tools.bench.our_layers import OurLayers
@@ -112,9 +111,9 @@ def _on_each_rank(folder: str, device: str, batch: int, side: int, steps: int) -
     seconds: dict[str, dict[str, float]] = {}
     for (name, count), measured in times.items():
         seconds.setdefault(name, {})[count] = statistics.median(measured[_CHECKED_STEPS:])
-    plan = sharded.plan
-    assert isinstance(plan, ShardedPlan)
-    traffic = {"bytes": sum(message.nbytes for message in plan.messages), "messages": len(plan.messages)}
+    program = sharded.plan.program
+    exchanged = [program.buffers[number] for message in program.messages for number in message.buffers]
+    traffic = {"bytes": sum(int(buffer.size) for buffer in exchanged), "messages": len(program.messages)}
     Path(folder, "figures.json").write_text(json.dumps({"device": sharded.device.name, "seconds": seconds, **traffic}))
 
 

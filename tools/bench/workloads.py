@@ -191,8 +191,7 @@ def one_kernel(setting: Setting) -> Contest:
     x = af.placeholder({"N": 256})
     executor = setting.executor([x + 1], x)
     source = "kernel void add(global float *x, global float *y) { y[get_global_id(0)] = x[get_global_id(0)] + 1; }"
-    [(_, program)] = builder.build([source], setting.device)
-    kernel = cl.Kernel(program, "add")
+    kernel = cl.Kernel(cl.Program(queue.context, source).build(builder.options(setting.device)), "add")
     buffers = [cl.Buffer(queue.context, cl.mem_flags.READ_WRITE, data.nbytes) for _ in range(2)]
     kernel.set_args(*buffers)
 
@@ -209,7 +208,7 @@ def one_kernel(setting: Setting) -> Contest:
 
 def onnx_file(setting: Setting, path: str, inputs: Sequence[str], shapes: Sequence[str]) -> Contest:
     """A model of the user's, beside ONNX Runtime on the CPU."""
-    outputs, placeholders, arrays = onnx_graph(path, inputs, shapes, setting.device)
+    outputs, placeholders, arrays, _ = onnx_graph(path, inputs, shapes, setting.device)
     executor = setting.executor(outputs, *placeholders)
     feeds = {getattr(x.op, "name", ""): array for x, array in zip(placeholders, arrays)}
     peer = peers.onnx_runtime(path, feeds, setting.device.target.units if setting.device.is_cpu else 0)

@@ -44,7 +44,7 @@ def test_the_largest_blocks_fit_a_thread_s_stack(m, n):
     inputs = af.placeholder({"K": 2049, "M": m}), af.placeholder({"K": 2049, "N": n})
     a, b = (x[{"K": slice(1, None)}] for x in inputs)
     device = af.device().imitating(gpu=False, units=2, vector_width=16, vector_registers=32, tensor_cores="")
-    plan = af.executor(af.dot(a, b, "K").order("N", "M"), *inputs, device=device).plan
+    plan = af.executor(af.dot(a, b, "K").order("N", "M"), *inputs, device=device).plan.compilation
     (kernel,) = [kernel for kernel in plan.kernels if kernel.groups[0].anchor is not None]
     arrays = re.findall(r"^ *float(\d*) \w+\[(\d+)\]\[(\d+)\]", kernel.source, re.MULTILINE)
     assert len(arrays) == 3 and sum(4 * int(w or 1) * int(rows) * int(n) for w, rows, n in arrays) < 2_000_000

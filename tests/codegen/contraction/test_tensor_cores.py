@@ -6,10 +6,11 @@ import numpy as np
 import pytest
 
 import axfuse as af
-from axfuse.passes.context import Context, Target
+from axfuse.codegen.compilation import Compilation
+from axfuse.passes.context import Context
+from axfuse.passes.target import Target
 from axfuse.passes.tiling.gpu_tiles import TensorTile
 from axfuse.runtime import tensor_cores
-from axfuse.runtime.plan import Plan
 
 TYPES = [("float16", "fp32"), ("bfloat16", "fp32"), ("float32", "tf32"), ("float32", "fp16"), ("float32", "bf16")]
 WINDOW = {"H": "R", "W": "S"}
@@ -67,7 +68,7 @@ def test_small_integers_multiply_exactly(device, instruction, dtype, precision, 
 @pytest.mark.parametrize(("dtype", "precision"), [*TYPES, ("float32", "fp32")])
 def test_only_strict_float32_keeps_off_tensor_cores(dtype, precision):
     hopper = Target(gpu=True, units=132, local_bytes=49152, cuda_capability=90, tensor_cores="wgmma")
-    plan = Plan(*together(products(dtype)), Context(hopper, precision))
+    plan = Compilation(*together(products(dtype)), Context(hopper, precision))
     tiles = [group.anchor.op.tile for kernel in plan.kernels for group in kernel.groups if group.anchor is not None]
     assert [isinstance(tile, TensorTile) for tile in tiles] == [(dtype, precision) != ("float32", "fp32")] * 5
 
@@ -80,5 +81,5 @@ def test_a_path_that_fails_its_proof_is_not_used(device, monkeypatch):
     with pytest.warns(UserWarning, match="mma is not used") as warned:
         f = af.executor(af.dot(a, b, "K"), a, b, device=claiming, precision="tf32")
     assert len(warned) == 2
-    assert f.plan.context.target == replace(claiming.target, tensor_cores="")
+    assert f.plan.compiler.context.target == replace(claiming.target, tensor_cores="")
     assert np.array_equal(f(np.ones((5, 7)), np.ones((7, 6))), np.full((5, 6), 7))

@@ -75,6 +75,6 @@ def test_buffers_are_reused_along_a_chain():
         y, weights = x, make.weight(C=48, K=48)
         for _ in range(layers):
             y = af.tanh(af.dot(y, weights, "C")).rename(K="C")
-        return planned(y).peak_bytes
+        return sum(slot.size for slot in planned(y).slots)
 
     assert peak(12) == peak(4)

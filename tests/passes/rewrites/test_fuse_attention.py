@@ -115,7 +115,7 @@ def test_one_kernel_with_its_epilogue_and_no_scores():
     q, k, v = (Leaves().data("float16", H=2, **{name: 256}, D=16) for name in "TSS")
     plan = planned(af.relu(af.attention(q, k, v, "D", "S")), target=HOPPER)
     assert len(plan.kernels) == 1 and "mma.sync" in plan.kernels[0].source
-    assert plan.peak_bytes == 4 * 2 * 256 * 16 * 2
+    assert not plan.slots and not plan.prepared
 
 
 def test_what_is_left_alone(eager):

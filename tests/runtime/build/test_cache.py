@@ -3,20 +3,20 @@
 import errno
 import os
 import tempfile
-from dataclasses import replace
+from pathlib import Path
 
+import numpy as np
 import pytest
-from compiling import CPU, Leaves, output_of, planned, start_python
+from compiling import output_of, start_python
 
 import axfuse as af
-from axfuse.codegen import library
+from axfuse.graph.origin import Origin, inheriting
 from axfuse.runtime.build import builder, cache
 
 
 @pytest.fixture
-def folder(tmp_path, monkeypatch):
-    monkeypatch.setenv("AXFUSE_CACHE_DIR", str(tmp_path))
-    return tmp_path / "programs"
+def folder(cache_folder):
+    return cache_folder
 
 
 @pytest.fixture
@@ -27,7 +27,7 @@ def builds(device, folder, monkeypatch):
 
     def builds(addend=1, identity=device.identity):
         fresh, x = device.imitating(), af.placeholder({"A": 2})
-        fresh.programs, fresh.identity = {}, identity
+        fresh.binaries, fresh.identity = {}, identity
         calls.clear()
         assert af.executor(x + addend, x, device=fresh)([1, 2]).tolist() == [1 + addend, 2 + addend]
         return bool(calls)
@@ -60,28 +60,75 @@ def test_a_damaged_entry_is_rebuilt(builds, folder, damage):
         assert [builds(), builds()] == [path.suffix != ".json", False]
 
 
-def test_another_process_finds_the_text_of_every_kernel(folder):
+def test_another_process_runs_no_pass_and_writes_no_kernel(folder):
     script = """
         import sys
-        from compiling import CPU, GPU, planned
+        import axfuse as af
+        from axfuse.codegen import compilation
+        from compiling import as_graph
         from template_cases import EVERY_TEMPLATE
 
-        plans = [planned(case(), target=target) for case in EVERY_TEMPLATE for target in (CPU, GPU)]
-        print([(k.source, k.work_items, k.arguments, k.placed, k.lookups) for plan in plans for k in plan.launches])
-        print("jinja2" in sys.modules)
+        passes, optimise = [], compilation.optimise
+        compilation.optimise = lambda *arguments: passes.append(1) or optimise(*arguments)
+        graphs = [as_graph(case()) for case in EVERY_TEMPLATE]
+        devices = [af.device(), af.device().imitating(gpu=True, units=8, max_group=256, local_bytes=32768)]
+        plans = [af.executor(graph.outputs, *graph.feeds, device=each).plan for graph in graphs for each in devices]
+        print([([k.source for k in plan.kernels], plan.rewrites, plan.op_count, plan.peak_bytes) for plan in plans])
+        print(bool(passes), "jinja2" in sys.modules)
     """
     first, second = (output_of(start_python(script)).splitlines() for _ in range(2))
-    assert first[0] == second[0] and (first[1], second[1]) == ("True", "False")
+    assert first[0] == second[0] and (first[1], second[1]) == ("True True", "False False")
 
 
-def test_a_changed_compiler_or_target_writes_its_kernels_anew(folder, monkeypatch):
-    def entries(target=CPU):
-        planned(Leaves().data(A=64) + 1, target=target)
-        return len(list(folder.glob("*.json")))
+def test_a_changed_graph_option_target_or_compiler_is_compiled_anew(folder, device, monkeypatch):
+    def is_new(op=af.exp, lengths=(4, 4), dtype="float32", **options):
+        before, x = set(folder.glob("*.json")), af.placeholder(dict(zip("AB", lengths)), dtype)
+        af.executor(af.dot(op(x), x.rename(B="C"), "A"), x, **options)
+        return set(folder.glob("*.json")) != before
 
-    assert [entries(), entries(), entries(replace(CPU, vector_width=4))] == [1, 1, 2]
-    monkeypatch.setattr(library, "_compiler_digest", lambda: "another")
-    assert entries() == 3
+    assert [is_new(), is_new()] == [True, False]
+    own = [af.ScalarOp("own", text, np.negative) for text in ("-{0}", "0 - {0}")]
+    changes = [
+        {"op": af.log},
+        *({"op": lambda x, number=number: x * number} for number in (0.0, -0.0)),
+        *({"op": lambda x, op=op: af.apply(op, x)} for op in own),
+        {"lengths": (4, 5)},
+        {"dtype": "float16"},
+        {"precision": "bf16"},
+        {"disable": ["fuse_kernels"]},
+        {"convolution": "winograd"},
+        {"device": device.imitating(units=77)},
+    ]
+    for change in changes:
+        assert [is_new(**change), is_new(**change)] == [True, False], change
+    monkeypatch.setattr(cache, "source_digest", lambda: "another")
+    assert is_new()
+
+
+def test_a_cached_program_takes_its_weights_and_lines_from_the_graph_at_hand(folder):
+    def lookup(table):
+        picks = af.placeholder({"N": 1}, "int32")
+        with inheriting(Origin(f"the line of {table[0]}")):
+            return af.executor(af.take(af.constant(table, "V") * af.variable(table, "V"), picks, "V"), picks)
+
+    first, second = lookup([1.0, 2.0]), lookup([3.0, 4.0])
+    assert len(list(folder.glob("*.json"))) == 1
+    assert (first([1]), second([1])) == (4, 16)
+    with pytest.raises(af.Error, match="made at the line of 3"):
+        second([2])
+
+
+def test_the_digest_of_the_source_covers_subfolders_and_templates(monkeypatch):
+    read = []
+    monkeypatch.setattr(Path, "read_bytes", lambda path: read.append(path.as_posix()) or b"")
+    cache.source_digest.__wrapped__()
+    for end in ("rewrites/winograd.py", "contraction/cpu.cl.j2", "primitives/scalar.py", "onnx/ops/shapes.py"):
+        assert sum(path.endswith(end) for path in read) == 1
+
+
+def test_a_tilde_in_the_folder_is_the_home_folder(monkeypatch):
+    monkeypatch.setenv("AXFUSE_CACHE_DIR", "~/c")
+    assert cache.cache_folder() == Path.home() / "c"
 
 
 def test_a_binary_that_the_driver_refuses_is_rebuilt(builds, folder):
@@ -117,7 +164,7 @@ def test_a_full_disk_leaves_no_litter(builds, folder, monkeypatch):
 
 def test_trimming_drops_what_was_used_longest_ago(folder):
     for number in range(6):
-        cache.save(str(number), bytes(9968))
+        cache.save(str(number), bytes(9960))
         os.utime(folder / str(number), (number, number))
     cache.load("0")
     cache.trim(30_000)
@@ -131,7 +178,7 @@ def test_eight_processes_share_one(folder):
 
         x = af.placeholder({"A": 2})
         for addend in (1, 2, 1, 2):
-            af.device().programs.clear()
+            af.device().binaries.clear()
             assert af.executor(x + addend, x)([1, 2]).tolist() == [1 + addend, 2 + addend]
             cache.trim(8192)
     """

@@ -96,7 +96,8 @@ def mlp():
     variables, batch, path = list(updates), (normal(4, 6, 5), normal(5, 6, 3)), FOLDER / "mlp.safetensors"
     step = af.executor([loss, hidden], x, wanted, updates=updates, shard="H")
     own = len(np.array_split(range(11), RANKS)[RANK])
-    assert {v.shape for v in step.plan.variables} == {(5, own), (own,), (3, own), (3,)}
+    shapes = {tuple(x.shape) for x in step.plan.program.buffers if x.role == "variable"}
+    assert shapes == {(5, own), (own,), (3, own), (3,)}
     assert "all_reduce" in af.dump(step, stage="kernels")
 
     reference = af.reference([loss, hidden, *variables], x, wanted, updates=updates)

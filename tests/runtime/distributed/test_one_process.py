@@ -59,21 +59,25 @@ def test_bad_options():
         af.executor(x, x, local_slices=True)
 
 
+def message_bytes(plan):
+    return [sum(plan.program.buffers[n].size for n in message.buffers) for message in plan.program.messages]
+
+
 def test_a_weight_used_many_times_travels_once():
     x, w = af.placeholder({"N": 8, "C": 6}), weight(6, 6, axes="CK")
     y = x
     for _ in range(3):
         y = af.tanh(af.dot(y, w, "C")).rename(K="C")
     plan = plan_of(af.grad(af.sum(y, ("N", "C")), w), x)
-    assert [message.nbytes for message in plan.messages] == [6 * 6 * 4]
-    assert [node.shape for node in plan.inputs] == [(2, 6)]
+    assert message_bytes(plan) == [6 * 6 * 4]
+    assert [node.shape for node in plan.compilation.inputs] == [(2, 6)]
 
 
 def test_batch_norm_takes_three_rounds_and_keeps_dbias():
     x, w, b = af.placeholder({"N": 8, "C": 6}), weight(6, 5, axes="CK"), weight(5, axes="K")
     y = af.normalize(af.dot(x, w, "C") + b, "N")
     plan = plan_of(af.grad(af.sum(af.tanh(y), ("N", "K")), [w, b]), x)
-    assert [message.nbytes // 4 for message in plan.messages] == [5, 5, 10, 35]
+    assert message_bytes(plan) == [4 * 5, 4 * 5, 4 * 10, 4 * 35]
     assert plan.rewrites["detect_dbias"] == 1
 
 
@@ -85,8 +89,8 @@ def test_gradients_leave_during_the_backward_pass_and_are_read_after_it():
     gradients = af.grad(af.sum(y, ("N", "C")), weights)
     plan = plan_of([], x, updates={w: w - gradient for w, gradient in zip(weights, gradients)})
     touching = [
-        [number for number, kernel in enumerate(plan.kernels) if message.tensors[0] in set(kernel.arguments)]
-        for message in plan.messages
+        [n for n, launch in enumerate(plan.program.launches()) if message.buffers[0] in plan.program.buffers_of(launch)]
+        for message in plan.program.messages
     ]
     written, read = [kernels[0] for kernels in touching], [kernels[1] for kernels in touching]
     assert len(written) == 4
@@ -98,11 +102,12 @@ def test_a_sum_that_comes_early_is_not_tied_to_a_later_filter_gradient():
     x, delta, w = af.placeholder({"N": 8, "C": 6}), af.placeholder({"N": 8, "K": 5}), weight(6, 5, axes="CK")
     gradient = af.grad(af.dot(af.normalize(x, "N"), w, "C"), w, delta)
     plan = plan_of([gradient, af.var(delta, "N")], x, delta)
-    assert [message.op.round for message in plan.messages] == [1, 2, 3]
+    assert [op.round for _, op in plan.compilation.exchanges] == [1, 1, 2, 3, 3]
+    assert len(plan.program.messages) == 3
     assert plan.rewrites["detect_dbias"] == 0
 
 
 def test_a_sharded_variance_reads_its_data_once():
     x = af.placeholder({"N": 16384, "C": 64})
     plan = plan_of(list(af.moments(x, "N")), x, device=af.device().imitating(gpu=False, tensor_cores=""))
-    assert sum(plan.inputs[0] in set(kernel.arguments) for kernel in plan.kernels) == 1
+    assert sum(plan.program.inputs[0] in plan.program.buffers_of(launch) for launch in plan.program.launches()) == 1

@@ -1,0 +1,65 @@
+"""A graph's whole way to its kernels. The runtime needs only the `Program` that is assembled from it."""
+
+from __future__ import annotations
+
+from collections.abc import Collection, Sequence
+
+from axfuse.codegen.emit.kernel import GroupKernel
+from axfuse.codegen.generate import Generator
+from axfuse.codegen.memory_plan import lifetimes, share_slots
+from axfuse.graph.collector import collector_paused
+from axfuse.graph.tensor import Tensor
+from axfuse.graph.walk import in_order
+from axfuse.passes.context import Context
+from axfuse.passes.fusion.bundles import bundle
+from axfuse.passes.fusion.groups import Group
+from axfuse.passes.pipeline import operations, optimise
+from axfuse.passes.rewrites.sparse_updates import ScatterInPlace
+from axfuse.passes.sharding.collectives import between_rounds, collectives
+
+
+class Compilation:
+    """The stages, groups and kernels, all tied to the graph. Making one needs no device and allocates nothing.
+
+    `roots` are the outputs, then any exchanges between ranks, then the next values of `context.updated`.
+    """
+
+    @collector_paused()
+    def __init__(
+        self, roots: Sequence[Tensor], inputs: Sequence[Tensor], context: Context, disabled: Collection[str] = ()
+    ) -> None:
+        self.context, self.inputs = context, list(inputs)
+        self.op_count = len(operations(in_order(roots)))
+        outputs = len(roots) - len(context.updated)
+        # A rank whose slice is empty reads few of the exchanges, but has to take part in all.
+        taken = set(roots)
+        exchanged = [node for node, _ in collectives(roots) if node not in taken]
+        self.optimised = optimise([*roots[:outputs], *exchanged, *roots[outputs:]], context, disabled)
+        self.roots, self.rewrites = self.optimised.roots, self.optimised.rewrites
+        self.outputs, self.next_values = self.roots[:outputs], self.roots[outputs + len(exchanged) :]
+        self.in_place = {root for root in self.roots if isinstance(root.op, ScatterInPlace)}
+        self.exchanges = collectives(self.roots)
+
+        groups, generator = self.optimised.groups, Generator(context.target, self.roots)
+        self.setup_kernels = [kernel for group in groups if group.hoisted for kernel in generator.kernels([group])]
+        launches = self._launches([group for group in groups if not group.hoisted], "fuse_kernels" not in disabled)
+        kernels = [kernel for launch in launches for kernel in generator.kernels(launch)]
+        self.kernels = sorted(kernels, key=self.commits)
+        self.launches = [*self.setup_kernels, *self.kernels]
+
+        read_each_call = {tensor for kernel in self.kernels for tensor in kernel.arguments}
+        self.prepared = [x for k in self.setup_kernels for x in k.arguments if x in k.outputs and x in read_each_call]
+        written = {tensor for kernel in self.launches for tensor in kernel.outputs}
+        self.lifetimes = lifetimes(self.launches, written - {*self.roots, *self.prepared})
+        self.slots = share_slots(self.lifetimes)
+
+    def commits(self, kernel: GroupKernel) -> bool:
+        """Whether it writes into a variable, and so has to wait until the call has succeeded."""
+        return not kernel.outputs.isdisjoint(self.in_place)
+
+    def _launches(self, groups: Sequence[Group], share: bool) -> list[list[Group]]:
+        """The groups of each launch."""
+        runs = between_rounds(groups, self.roots) if self.exchanges else [groups]
+        if not share:
+            return [[group] for run in runs for group in run]
+        return [launch for run in runs for launch in bundle(run, self.context.target)]

@@ -1,0 +1,163 @@
+"""What compiling ends in: buffers, scalars, kernels and steps, as plain data that refers to no graph.
+
+The compiler and the runtime meet only here, so this module imports nothing of either.
+"""
+
+from __future__ import annotations
+
+import json
+from collections.abc import Iterator, Mapping, Sequence
+from typing import Any, NamedTuple, TypeAlias
+
+Quantity: TypeAlias = int | str  # a number, or the name of a scalar
+
+# The roles of buffers
+INPUT, RESULT = "input", "result"  # bound for each call. A result is an output, or a variable's next value
+VARIABLE, CONSTANT = "variable", "constant"  # the program's leaves, whose values the caller supplies
+ZEROS = "zeros"
+PREPARED = "prepared"  # written by the setup, and read in each call
+TEMPORARY = "temporary"
+FAULTS = "faults"  # two integers for each lookup: whether it met an index out of range, and that index
+
+# The kinds of a kernel's parameters
+READ, WRITTEN = "r", "w"  # the argument is the number of a buffer
+START = "s"  # also the number of a buffer; the kernel gets the position of its first element, as a long
+INT, UNSIGNED, LONG = "i", "u", "l"  # the argument is a quantity
+
+
+class Scalar(NamedTuple):
+    name: str
+    operation: str  # a key of graph.lengths.OPERATIONS
+    left: Quantity
+    right: Quantity
+
+
+class Check(NamedTuple):
+    """`left == right`, or `left >= right` if `at_least`. The message may show them as {left} and {right}."""
+
+    left: Quantity
+    right: Quantity
+    message: str
+    at_least: bool
+
+
+class Buffer(NamedTuple):
+    role: str
+    dtype: str
+    shape: Sequence[Quantity]
+    size: Quantity  # in bytes
+    label: str  # this and the next two are for errors
+    axes: Sequence[str]
+    origin: int
+    place: int = 0  # the number of a variable's or a constant's leaf, or of a temporary's slot
+    offset: int = 0  # in that slot
+
+
+class Kernel(NamedTuple):
+    """`name` and `source` are public. Equal layers have equal sources, and no user text is in them."""
+
+    name: str  # it ends in 12 hexadecimal digits, a digest of the source
+    source: str
+    parameters: str  # the kind of each
+    group_size: int
+    lone_items: bool  # its work-items know nothing but their global number
+
+    def __repr__(self) -> str:
+        return f"<kernel {self.name}>"
+
+
+class Launch(NamedTuple):
+    """It is skipped where there are no work-items."""
+
+    kernel: int
+    work_items: Quantity
+    arguments: Sequence[Any]  # for the kernel's parameters
+
+
+class Message(NamedTuple):
+    """Buffers that travel together between the ranks, and are changed in place."""
+
+    buffers: Sequence[int]
+    cuts: Sequence[int] | None  # of the first axis, for an all-gather; None for an all-reduce
+    lane: int  # each of the lanes 0 and 1 has an order of its own
+
+
+class Send(NamedTuple):
+    """The buffer is written, so its message can leave once the others are too."""
+
+    buffer: int
+    urgent: bool  # the message is complete, and leaves before anything more is launched
+
+
+class Receive(NamedTuple):
+    message: int
+
+
+Step: TypeAlias = Launch | Send | Receive
+
+
+class Lookup(NamedTuple):
+    """An op whose indices a kernel checks."""
+
+    axis: str
+    length: Quantity
+    origin: int
+
+
+class Update(NamedTuple):
+    leaf: int
+    buffer: int  # of the next value
+    in_place: bool  # that is the variable's own memory, which only the steps of `commit` write
+
+
+class Program(NamedTuple):
+    buffers: Sequence[Buffer]
+    slots: Sequence[Quantity]  # the sizes of the allocations in which temporaries take turns
+    inputs: Sequence[int]
+    outputs: Sequence[int]
+    updates: Sequence[Update]
+    lengths: Mapping[str, Sequence[int]]  # the scalars that a call gives: for each, an input and one of its axes
+    scalars: Sequence[Scalar]  # those that follow from them, in order
+    assumptions: Sequence[Check]  # where one fails, the call needs another program
+    checks: Sequence[Check]  # where one fails, the call is wrong
+    kernels: Sequence[Kernel]
+    setup: Sequence[Launch]  # at the first call, and after a variable that they read has changed
+    steps: Sequence[Step]
+    commit: Sequence[Launch]  # once the call has succeeded
+    messages: Sequence[Message]
+    lookups: Sequence[Lookup]
+    origins: Sequence[str]  # the lines of the user's program, which buffers and lookups name by number
+    rewrites: Mapping[str, int]  # how often each pass fired
+    op_count: int
+
+    def launches(self) -> Iterator[Launch]:
+        """Those of each call, in order."""
+        return (step for step in (*self.steps, *self.commit) if isinstance(step, Launch))
+
+    def buffers_of(self, launch: Launch, kinds: str = READ + WRITTEN) -> list[int]:
+        parameters = self.kernels[launch.kernel].parameters
+        return [argument for kind, argument in zip(parameters, launch.arguments) if kind in kinds]
+
+
+_RECORDS: dict[str, Any] = {
+    record.__name__: record
+    for record in (Scalar, Check, Buffer, Kernel, Launch, Message, Send, Receive, Lookup, Update, Program)
+}
+
+
+def to_json(value: object) -> str:
+    """Of anything that JSON can hold, with the records of this module in it."""
+    return json.dumps(_tagged(value), separators=(",", ":"))
+
+
+def from_json(text: str | bytes) -> Any:
+    return json.loads(text, object_hook=lambda found: _RECORDS[found["@"]](*found["="]) if "@" in found else found)
+
+
+def _tagged(value: Any) -> Any:
+    if isinstance(value, dict):
+        return {key: _tagged(each) for key, each in value.items()}
+    if not isinstance(value, list | tuple):
+        return value
+    parts = [each if isinstance(each, int | str) else _tagged(each) for each in value]
+    return {"@": type(value).__name__, "=": parts} if type(value).__name__ in _RECORDS else parts

@@ -1,0 +1,98 @@
+"""A program's kernels on a device, with their arguments set. Only what has changed is set again."""
+
+from __future__ import annotations
+
+from collections import defaultdict
+from collections.abc import Mapping
+from struct import Struct
+
+import numpy as np
+import pyopencl as cl
+
+from axfuse.codegen import program as kinds
+from axfuse.codegen.program import Launch, Program, Quantity
+from axfuse.runtime.build.entry_points import kernel_in
+from axfuse.runtime.device.devices import Device
+from axfuse.runtime.launch.quantities import Values
+
+_AS_BYTES = {kinds.INT: Struct("i").pack, kinds.UNSIGNED: Struct("I").pack, kinds.LONG: Struct("q").pack}
+_set_bytes = cl.Kernel._set_arg_buf  # pyopencl's set_arg first tries other types, which takes 20 µs
+
+_Uses = list[tuple[cl.Kernel, int]]  # kernels, each with the position of a parameter
+
+
+class BoundLaunch:
+    """One step's own kernel object."""
+
+    __slots__ = ("group_size", "kernel", "launch", "work_items")
+
+    def __init__(self, launch: Launch, kernel: cl.Kernel, group_size: int) -> None:
+        self.launch, self.kernel, self.group_size = launch, kernel, (group_size,)
+        self.work_items = (launch.work_items,) if isinstance(launch.work_items, int) else (0,)
+
+
+class Arguments:
+    def __init__(self, program: Program, binaries: Mapping[str, cl.Program], device: Device) -> None:
+        self._program, self._binaries, self._device = program, binaries, device
+        self._pointers: dict[int, _Uses] = defaultdict(list)
+        self._starts: dict[int, _Uses] = defaultdict(list)
+        self._scalars: dict[Quantity, dict[str, _Uses]] = defaultdict(lambda: defaultdict(list))
+        self._resized: list[BoundLaunch] = []  # those whose number of work-items is a scalar
+        self._bound: dict[int, cl.Buffer] = {}
+        self._offsets: dict[int, int] = {}
+        self._values: dict[Quantity, int] = {}
+
+    def add(self, launch: Launch) -> BoundLaunch:
+        code = self._program.kernels[launch.kernel]
+        kernel = kernel_in(self._binaries[code.name], code, self._device)
+        for position, (kind, argument) in enumerate(zip(code.parameters, launch.arguments)):
+            if kind in (kinds.READ, kinds.WRITTEN):
+                self._pointers[argument].append((kernel, position))
+            elif kind == kinds.START:
+                self._starts[argument].append((kernel, position))
+            elif isinstance(argument, str):
+                self._scalars[argument][kind].append((kernel, position))
+            else:
+                _set_bytes(kernel, position, _AS_BYTES[kind](argument))
+        bound = BoundLaunch(launch, kernel, code.group_size)
+        self._resized += [bound] * isinstance(launch.work_items, str)
+        return bound
+
+    def uses(self, buffer: int) -> bool:
+        return buffer in self._pointers
+
+    def memory(self, buffer: int) -> tuple[cl.Buffer, int]:
+        """Where a buffer of the program is: in which of the device's, and from which byte."""
+        return self._bound[buffer], self._offsets[buffer]
+
+    def bind(self, buffer: int, memory: cl.Buffer, offset: int = 0) -> None:
+        if self._offsets.get(buffer) != offset:
+            self._offsets.pop(buffer, None)  # in case Ctrl-C arrives halfway
+            if buffer in self._starts:
+                itemsize = np.dtype(self._program.buffers[buffer].dtype).itemsize
+                start = _AS_BYTES[kinds.LONG](offset // itemsize)
+                for kernel, position in self._starts[buffer]:
+                    _set_bytes(kernel, position, start)
+            self._offsets[buffer] = offset
+        if self._bound.get(buffer) is not memory:
+            self._bound.pop(buffer, None)
+            for kernel, position in self._pointers.get(buffer, ()):
+                kernel.set_arg(position, memory)
+            self._bound[buffer] = memory
+
+    def release(self, buffer: int) -> None:
+        """Stop holding its memory. It is bound again before its next use."""
+        self._bound.pop(buffer, None)
+
+    def set_scalars(self, values: Values) -> None:
+        """Those that `values` has."""
+        for name, uses in self._scalars.items():
+            if (value := values.get(name)) is not None and self._values.get(name) != value:
+                self._values.pop(name, None)
+                for kind, places in uses.items():
+                    typed = _AS_BYTES[kind](value)
+                    for kernel, position in places:
+                        _set_bytes(kernel, position, typed)
+                self._values[name] = value
+        for bound in self._resized:
+            bound.work_items = (values.get(bound.launch.work_items, 0),)

@@ -1,0 +1,76 @@
+"""A program with its leaves, on one device. Its kernels are built, and its memory taken, at the first call."""
+
+from __future__ import annotations
+
+import threading
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any
+
+import numpy as np
+import pyopencl as cl
+
+from axfuse.codegen.program import Program
+from axfuse.graph.errors import DeviceError
+from axfuse.runtime.build.binaries import binaries_for
+from axfuse.runtime.device.devices import Device, check_process
+from axfuse.runtime.launch.footprint import Footprint
+from axfuse.runtime.launch.quantities import Shapes, Values, values_for
+from axfuse.runtime.launch.replay import Replay
+from axfuse.runtime.launch.transfer import Transfer
+
+MakeReplay = Callable[[Program, Sequence[Any], Mapping[str, cl.Program], Device], Replay]
+
+FAILURES = (cl.Error, MemoryError)
+_OUT_OF_MEMORY = (cl.status_code.MEM_OBJECT_ALLOCATION_FAILURE, cl.status_code.OUT_OF_HOST_MEMORY)
+
+
+class Runnable:
+    def __init__(self, program: Program, leaves: Sequence[Any], device: Device, replay: MakeReplay = Replay) -> None:
+        self.program, self.leaves, self.device, self._make_replay = program, leaves, device, replay
+        self.footprint = Footprint(program)
+        self._binaries: Mapping[str, cl.Program] | None = None
+        self._building = threading.Lock()
+        self._transfer: Transfer | None = None
+        self._latest: tuple[Shapes | None, Values | None] = None, None
+        self._checked: Values | None = None
+
+    def values_for(self, shapes: Shapes) -> Values | None:
+        """None if these shapes need another program."""
+        latest = self._latest
+        if latest[0] != shapes:
+            latest = self._latest = shapes, values_for(self.program, shapes)
+        return latest[1]
+
+    def build(self, values: Values) -> Mapping[str, cl.Program]:
+        """Check a call's lengths, and build the kernels. That needs no turn on the device, so other calls go on."""
+        if values is not self._checked:
+            values.require(self.program.checks)
+            self.footprint.check(values, self.device)
+            self._checked = values
+        if self._binaries is None:
+            check_process()
+            with self._building:
+                self._binaries = self._binaries or binaries_for(self.program.kernels, self.device)
+        return self._binaries
+
+    def ready(self, values: Values) -> Transfer:
+        """Callers hold the device's lock."""
+        if self._transfer is None:
+            self._transfer = Transfer(self._make_replay(self.program, self.leaves, self.build(values), self.device))
+        if self._transfer.replay.values is not values:
+            self._transfer.replay.resize(values)
+        return self._transfer
+
+    def call(self, arrays: Sequence[np.ndarray], values: Values) -> list[np.ndarray]:
+        check_process()
+        try:
+            self.build(values)
+            with self.device.lock:
+                return self.ready(values).call(arrays)
+        except FAILURES as error:
+            raise self.failure(error, values) from None
+
+    def failure(self, error: Exception, values: Values) -> DeviceError:
+        if isinstance(error, MemoryError) or getattr(error, "code", None) in _OUT_OF_MEMORY:
+            return self.footprint.failed_allocation(values, self.device)
+        return DeviceError(f"{self.device.name} failed: {error}")
