@@ -1,6 +1,6 @@
 """The names of the package `axfuse`."""
 
-from axfuse import _evaluate  # noqa: F401
+import axfuse._evaluate  # noqa: F401
 from axfuse._dump import dump
 from axfuse._networkx import to_networkx
 from axfuse._publishing import publish

@@ -4,11 +4,11 @@ from __future__ import annotations
 
 import numpy as np
 
-import axfuse as af
 from axfuse.graph.errors import Error
 from axfuse.graph.primitives.leaves import Placeholder, Variable
 from axfuse.graph.tensor import METHODS, Tensor
 from axfuse.graph.walk import in_order
+from axfuse.runtime.factory import executor
 
 
 def evaluate(x: Tensor) -> np.ndarray:
@@ -20,7 +20,7 @@ def evaluate(x: Tensor) -> np.ndarray:
                 f"cannot eval a tensor that reads {node!r}, made at {node.origin}. "
                 "Write af.executor(x, *placeholders)(*arrays)."
             )
-    with af.executor(x) as compute:
+    with executor(x) as compute:
         return compute()
 
 

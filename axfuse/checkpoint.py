@@ -20,7 +20,7 @@ from axfuse.graph.dtypes import as_dtype
 from axfuse.graph.errors import AxisError, Error
 from axfuse.graph.ops.randomness import RandomState
 from axfuse.graph.primitives.leaves import Variable
-from axfuse.nn._module import members
+from axfuse.nn._module import Module, members
 
 __all__ = ["FORMAT_VERSION", "load", "save"]
 
@@ -29,6 +29,10 @@ FORMAT_VERSION = 1
 _DTYPES = {"BOOL": "bool", "BF16": "bfloat16"} | {
     f"{kind[0].upper()}{bits}": f"{kind}{bits}" for kind in ("int", "uint", "float") for bits in (8, 16, 32, 64)
 }
+
+
+class _PlainFile(Error):
+    """A safetensors file that something else wrote."""
 
 
 class _Stored(NamedTuple):
@@ -64,9 +68,19 @@ def load(path: str | os.PathLike[str], state: Any, partial: bool = False) -> Any
     """Give the variables of `state` their values from `path`, and return the `extra` that was saved with them.
 
     Everything is checked before any variable changes. With `partial`, the file may hold more than `state` does.
+    A model also takes a plain safetensors file, as its `load_state_dict` does.
     """
     variables = _variables_of(state)
-    stored, extra = _read(path)
+    try:
+        stored, extra = _read(path)
+    except _PlainFile as plain:
+        if not isinstance(state, Module) or partial:
+            raise Error(f"{plain} A model's load_state_dict reads such a file.") from None
+        try:
+            state.load_state_dict(path)
+        except Error as error:
+            raise type(error)(f"{plain} As plain weights it does not fit either: {error}") from None
+        return None
     unused = [name for name in stored if name not in variables]
     if missing := [name for name in variables if name not in stored]:
         raise Error(f"cannot load {path}: it lacks {_listed(missing)}.{suggestion(missing[:1], unused)}")
@@ -137,7 +151,7 @@ def _read(path: str | os.PathLike[str]) -> tuple[dict[str, _Stored], Any]:
     metadata = json.loads(data[8 : 8 + int.from_bytes(data[:8], "little")]).get("__metadata__") or {}
     version = metadata.get("axfuse.version")
     if version is None:
-        raise Error(f"cannot load {path}: it is a safetensors file, but not an axfuse checkpoint.")
+        raise _PlainFile(f"cannot load {path}: it is a safetensors file, but not an axfuse checkpoint.")
     if version != str(FORMAT_VERSION):
         raise Error(f"cannot load {path}: its format is version {version}, and this axfuse reads {FORMAT_VERSION}.")
     try:

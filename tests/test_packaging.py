@@ -63,9 +63,8 @@ def imports(path):
             name = ast.unparse(node.args[0]).lstrip("f").strip("'")
             assert name[0].isalpha() and "'" in ast.unparse(node.args[0]), f"{path} imports a name that is not known"
             start, brace, _ = name.partition("{")
-            yield from (
-                [each for each in MODULES if each.startswith(start) and MODULES[each] != path] if brace else [name]
-            )
+            alike = [each for each in MODULES if each.startswith(start) and MODULES[each] != path]
+            yield from alike if brace else [name]
         for_types = isinstance(node, ast.If) and ast.unparse(node.test).endswith("TYPE_CHECKING")
         pending += node.orelse if for_types else ast.iter_child_nodes(node)
 

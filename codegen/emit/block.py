@@ -28,7 +28,8 @@ from axfuse.passes.lowered.values import (
     walk,
 )
 
-_INLINED = re.compile(r"\b(exp|erf)\(")  # see emit/helpers.cl.j2
+_INLINED_ON_CPUS = re.compile(r"\b(exp|erf|erfc)\(")  # see emit/helpers.cl.j2
+_INLINED_ON_GPUS = re.compile(r"\b(erfc)\(")
 
 
 class Term(NamedTuple):
@@ -197,8 +198,9 @@ class Block:
             otherwise = texts[2] if op is scalar.WHERE else f"({register_type(dtype, width)})0"
             return self._define(dtype, width, f"{mask} ? {texts[1]} : {otherwise}")
         text = scalar_expression(op, texts, operand_type, width)
-        if not self.writer.target.gpu and operand_type != FLOAT64:
-            text = _INLINED.sub(lambda call: self._inlined(call[1], width) + "(", text)
+        if operand_type != FLOAT64:
+            inlined = _INLINED_ON_GPUS if self.writer.target.gpu else _INLINED_ON_CPUS
+            text = inlined.sub(lambda call: self._inlined(call[1], width) + "(", text)
         if op.compares:
             text = f"convert_int{width}({text})" if width > 1 and operand_type.itemsize == 8 else text
         elif dtype != BOOL and not (op.exact and is_float(dtype)):
@@ -206,7 +208,8 @@ class Block:
         return self._define(dtype, width, text)
 
     def _inlined(self, function: str, width: int) -> str:
-        self.writer.helper("exp_x", width)  # erf calls it
+        if not self.writer.target.gpu:
+            self.writer.helper("exp_x", width)  # the others call it
         return self.writer.helper(f"{function}_x", width)
 
     def _cast(self, text: str, source: DType, dtype: DType, width: int) -> str:

@@ -4,19 +4,19 @@ from __future__ import annotations
 
 from collections.abc import Mapping, Sequence
 
-from axfuse.graph.axes import Axes, Axis, Requirement, require
+from axfuse.graph.axes import Axes, Axis, AxisNames, Requirement, as_names, require
 from axfuse.graph.errors import AxisError
 from axfuse.graph.index import IndexLike, settle
 from axfuse.graph.ops.windows import Padding, PerAxis, Window, make_windows, per_axis, positive, slide, tap_axes
 from axfuse.graph.primitives.contraction import contract_by_name
-from axfuse.graph.primitives.views import fold_by_name, merge, positions, rename, split, view_by_name
+from axfuse.graph.primitives.views import broadcast, fold_by_name, merge, positions, rename, split, view_by_name
 from axfuse.graph.tensor import Tensor, check_tensors
 
 
 def conv(
     x: Tensor,
     w: Tensor,
-    over: str,
+    over: AxisNames | None,
     window: Mapping[str, str],
     stride: PerAxis = 1,
     pad: Padding = 0,
@@ -28,8 +28,9 @@ def conv(
 
     `window` maps each sliding axis of `x` to its axis of `w`. The result has the order of `x`, with the filter's
     remaining axes where `over` stood. With `groups`, the filter's `over` axis is that many times shorter.
-    `cover_all` rounds the result's lengths up.
+    `cover_all` rounds the result's lengths up. `over=()` is for data without channels.
     """
+    x, w, over = _with_channel(x, w, over)
     over, outputs = check_filter(x, w, over, window, groups, "convolve")
     windows = make_windows({name: w.axes[tap].extent for name, tap in window.items()}, stride, pad, dilation)
     steps, fits = slide(x.axes, windows, cover_all)
@@ -61,7 +62,7 @@ def conv(
 def conv_transpose(
     x: Tensor,
     w: Tensor,
-    over: str,
+    over: AxisNames | None,
     window: Mapping[str, str],
     stride: PerAxis = 1,
     pad: Padding = 0,
@@ -74,6 +75,7 @@ def conv_transpose(
     `pad` is cut from the result's ends. Several lengths convolve to the same one, and `out_size` picks among them.
     With `groups`, the filter's `over` axis is as long as the data's, and its output axis that many times shorter.
     """
+    x, w, over = _with_channel(x, w, over)
     over, outputs = check_filter(x, w, over, window, groups, "deconvolve")
     windows = make_windows({name: w.axes[tap].extent for name, tap in window.items()}, stride, pad, dilation)
     lengths, fits = _transposed_lengths(x.axes, windows, out_size)
@@ -97,6 +99,15 @@ def conv_transpose(
         name, per_group = outputs[0].name, outputs[0].extent
         index[name], lengths[name] = at[group[0].name] * per_group + at[name], per_group * groups
     return fold_by_name(patches, steps.resized(lengths), index, fits)
+
+
+def _with_channel(x: Tensor, w: Tensor, over: AxisNames | None) -> tuple[Tensor, Tensor, AxisNames]:
+    """Where `over` names no axis, both operands get a last one of length 1 to sum over."""
+    if over is not None and (names := as_names(over)):
+        return x, w, names
+    check_tensors("convolve", x, w)
+    channel = x.axes.fresh_name("channel", w.axes.names)
+    return broadcast(x, {channel: 1}), broadcast(w, {channel: 1}), channel
 
 
 def _transposed_lengths(
@@ -126,7 +137,7 @@ def _inner_axes(x: Tensor, w: Tensor, windows: Sequence[Window], groups: int) ->
 
 
 def check_filter(
-    x: Tensor, w: Tensor, over: str, window: Mapping[str, str], groups: int, action: str
+    x: Tensor, w: Tensor, over: AxisNames, window: Mapping[str, str], groups: int, action: str
 ) -> tuple[str, Axes]:
     """Check the names in a convolution's call. Returns the summed axis and the filter's output axes."""
     check_tensors(action, x, w)

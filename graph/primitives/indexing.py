@@ -71,9 +71,11 @@ def take(table: Tensor, indices: Tensor, over: str) -> Tensor:
     return order(picked, [*names[:place], *indices.axes.names[batch:], *names[place + 1 :]])
 
 
-def scatter(base: Tensor, indices: Tensor, updates: Tensor, over: str, add: bool = False) -> Tensor:
+def scatter(base: Tensor, indices: Tensor, updates: Operand, over: str, add: bool = False) -> Tensor:
     """`base` with `updates` written, or added, where `take(base, indices, over)` reads. The last write wins."""
-    check_tensors("scatter", updates)
+    check_tensors("scatter into", base)
+    if not isinstance(updates, Tensor):
+        updates = where(full({}, True, BOOL), updates, full({}, 0, base.dtype))  # a number, promoted as in arithmetic
     arranged, indices, batch = _arrange(base, indices, over, "scatter along")
     axes = Axes([*indices.axes, *arranged.axes[batch + 1 :]])
     if stray := updates.axes.without(axes.names):
