@@ -4,7 +4,9 @@ from __future__ import annotations
 
 import argparse
 
-from axfuse._dump import FORMATS, check_format, dump
+from axfuse._dump import FORMATS, check_format, write
+from axfuse._dump.naming import with_names
+from axfuse._dump.records import record_plan
 from axfuse.runtime.distributed.sharding import preview
 from axfuse.tools.programs import add_program_arguments, from_arguments
 
@@ -22,9 +24,10 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 def run(args: argparse.Namespace) -> int:
     format = check_format(args.format, args.output, args.stage, args.diff)
-    executor, arrays, _ = from_arguments(args)
+    executor, arrays, names = from_arguments(args)
     axis, shapes = args.shard or executor.shard, [array.shape for array in arrays]
     plan = preview(executor, axis, args.ranks, shapes) if axis else executor.plan_for(*shapes)
-    text = dump(plan, args.output, format=format, stage=args.stage, diff=args.diff)
+    records = with_names(record_plan(plan), names, executor._computation.outputs)
+    text = write(records, args.output, format, args.stage, args.diff)
     print(f"wrote {args.output}\n" if args.output else text, end="")
     return 0

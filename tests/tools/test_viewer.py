@@ -7,6 +7,7 @@ import pytest
 
 import axfuse as af
 from axfuse.runtime.distributed.sharding import preview
+from axfuse.tools.cli import main
 
 pytest.importorskip("selenium")
 
@@ -212,6 +213,30 @@ def test_search_finds_what_the_passes_removed(show):
     assert page.text("#matches") == "1 in input"
     page.press(Keys.ENTER)
     assert stage(page) == "input" and "stopgradient" in page.text("#details h2")
+
+
+def test_an_onnx_model_is_searched_by_its_own_names(browser, tmp_path):
+    onnx = pytest.importorskip("onnx")
+    model = onnx.parser.parse_model("""
+        <ir_version: 9, opset_import: ["" : 17]>
+        net (float[4, 2] features) => (float[4, 2] scores) <float[2] shift = {1.0, 2.0}> {
+            [first] hidden = Add(features, shift)
+            [second] squashed = Tanh(hidden)
+            scores = Identity(squashed)
+        }""")
+    onnx.save(model, tmp_path / "net.onnx")
+    assert main(["dump", str(tmp_path / "net.onnx"), "-o", str(tmp_path / "net.html")]) == 0
+    page = browser.open((tmp_path / "net.html").as_uri())
+    origins = {
+        "features": 'the model\'s input "features"',
+        "shift": 'the model\'s tensor "shift"',
+        "hidden": 'node "first" (Add)',
+        "scores": 'node "second" (Tanh)',
+    }
+    for name, origin in origins.items():
+        page.select(name)
+        assert (stage(page), page.listed("Made at")) == ("kernels", [origin])
+        assert name in page.listed("Names in the model")
 
 
 def test_the_address_holds_the_place(show, step):
