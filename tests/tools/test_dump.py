@@ -5,6 +5,9 @@ import pygraphviz
 import pytest
 
 import axfuse as af
+from axfuse._dump.naming import with_names
+from axfuse._dump.records import record_plan
+from axfuse.graph.origin import Origin, inheriting
 
 
 def texts(svg):
@@ -111,3 +114,16 @@ def test_graphs_with_nothing_to_compute(suffix, tmp_path):
 def test_bad_requests(options, message):
     with pytest.raises(af.Error, match=message):
         af.dump(**{"subject": af.placeholder({"N": 3}) + 1, **options})
+
+
+def test_a_models_names_follow_their_tensors_through_the_passes():
+    x = af.placeholder({"N": 4, "C": 3})
+    with inheriting(Origin("a node of several ops")):
+        inner = af.exp(x - af.max(x, "C"))
+    output = af.tanh(inner)
+    records = record_plan(af.executor(output, x).plan)
+    for stage in with_names(records, {"inner": inner, "y": output, "alias": output}, [output]).stages:
+        assert {node.op: node.names for node in stage.nodes if node.names} == {
+            "exp": ("inner",),
+            "tanh": ("y", "alias"),
+        }

@@ -184,7 +184,7 @@ def test_what_fills_memory(show, step):
     assert sum(map(in_bytes, page.listed("Memory"))) == pytest.approx(step.plan.peak_bytes, rel=1e-3)
     buffers = page.listed("Alive at the peak")
     assert buffers == sorted(buffers, key=in_bytes, reverse=True)
-    assert {"(input)", "(variable)", "(result)", "(temporary)"} <= {row.split()[-1] for row in buffers}
+    assert {"(input)", "(result)", "(temporary)"} <= {row.split()[-1] for row in buffers}
     assert [in_bytes(row) for row in buffers if 'variable "w"' in row] == [16 * 8 * 3 * 3 * 4]
 
 

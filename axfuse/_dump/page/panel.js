@@ -59,7 +59,9 @@ class Panel {
     const amount = (bytes, what) => element("div", { className: "amount" }, element("span", {}, byteText(bytes)), what);
     const buffer = ({ node, bytes, role = "temporary", first }) => {
       const box = findItem(this.#stage, { node, kernel: first });
-      return amount(bytes, box ? this.#link(box, `%${node} ${box.node.op} (${role})`) : `%${node} (${role})`);
+      if (!box) return amount(bytes, `%${node} (${role})`);
+      const { op } = box.node;
+      return amount(bytes, this.#link(box, op.startsWith(role) ? `%${node} ${op}` : `%${node} ${op} (${role})`));
     };
     return element(
       "div",
