@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import itertools
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
@@ -13,17 +13,16 @@ from axfuse.codegen.emit.kernel import GroupKernel
 from axfuse.graph.dtypes import is_float
 from axfuse.graph.errors import Error
 from axfuse.graph.primitives.contraction import BiasGradient, Contract
-from axfuse.graph.primitives.leaves import Leaf, placeholder
+from axfuse.graph.primitives.leaves import Leaf
 from axfuse.graph.primitives.scalar import Map, ScalarOp
 from axfuse.graph.tensor import Tensor, sizes
-from axfuse.graph.walk import in_order, replace_nodes, rewrite
+from axfuse.graph.walk import in_order, rewrite
 from axfuse.runtime.diagnostics.kernel_summary import KernelSummary
+from axfuse.runtime.diagnostics.nan_search import NanSearch, Values, cut_out, described, position
 from axfuse.runtime.diagnostics.report_text import tallied
 from axfuse.runtime.launch.arguments import BoundLaunch
 from axfuse.runtime.launch.replay import Replay
 from axfuse.runtime.reference import evaluate
-
-Values = Mapping[Tensor, np.ndarray]
 
 _TOLERANCES = {"float64": 1e-10, "float32": 1e-4, "float16": 1e-2, "bfloat16": 5e-2}
 _ROUNDS_AS = {"tf32": "float16", "fp16": "float16", "bf16": "bfloat16"}
@@ -60,38 +59,13 @@ class _Stepping(Replay):
 
 
 class _FindingNans(_Stepping):
+    def enqueue(self) -> None:
+        self._search = NanSearch()
+        super().enqueue()
+
     def inspect(self, title: str, kernel: GroupKernel, inputs: Values, outputs: Values) -> None:
-        if spoilt := [tensor for tensor, array in outputs.items() if _has_nan(array)]:
-            raise Error(f"{_first_nan(spoilt, inputs)} It was found in {title}.")
-
-
-def _first_nan(spoilt: Sequence[Tensor], inputs: Values) -> str:
-    """Repeats the kernel op by op, rounding as it does so that overflows recur, and follows the NaN back."""
-    roots, given = _cut_out(spoilt, inputs)
-    values = dict(given)
-    for node in in_order(roots):
-        if node not in values:
-            with np.errstate(all="ignore"):
-                values[node] = evaluate([node], values)[0].astype(node.dtype)
-    culprit = next((root for root in roots if _has_nan(values[root])), None)
-    if culprit is None:
-        return (
-            f"{spoilt[0].op.label} at {spoilt[0].origin} gave a NaN where NumPy gives none. "
-            'A sum may have overflowed on its way; debug="compare" tells more.'
-        )
-    while sources := [source for source in culprit.inputs if _has_nan(values[source])]:
-        culprit = sources[0]
-    nans = np.isnan(values[culprit])
-    place = tuple(np.argwhere(nans)[0])
-    extent = f"{np.count_nonzero(nans)} of {nans.size} elements, the first at {_position(culprit, place)}"
-    if not culprit.inputs:
-        holder = dict(zip(given, inputs)).get(culprit, culprit)
-        return f"{holder.op.label}, made at {holder.origin}, already holds NaN in {extent}."
-    if all(sizes(source) == sizes(culprit) for source in culprit.inputs):
-        cause = f" There it read {' and '.join(str(values[source][place]) for source in culprit.inputs)}."
-    else:
-        cause = " It read an infinity." * any(np.isinf(values[source]).any() for source in culprit.inputs)
-    return f"{culprit.op.label} at {culprit.origin} made a NaN in {extent}.{cause}"
+        if report := self._search.report(inputs, outputs):
+            raise Error(f"{report} The NaN was found in {title}.")
 
 
 class _Comparing(_Stepping):
@@ -103,7 +77,7 @@ class _Comparing(_Stepping):
         self._check_passes(leaves)
 
     def inspect(self, title: str, kernel: GroupKernel, inputs: Values, outputs: Values) -> None:
-        roots, given = _cut_out(list(outputs), inputs)
+        roots, given = cut_out(list(outputs), inputs)
         if found := _difference(roots, given, list(outputs.values()), self._tolerance(roots)):
             parts = KernelSummary(kernel)
             raise Error(
@@ -152,8 +126,8 @@ def _difference(roots: Sequence[Tensor], given: Values, results: Sequence[np.nda
         if wrong := np.count_nonzero(each > 0):
             worst = np.unravel_index(np.argmax(each), np.shape(each))
             return (
-                f"{root.op.label} at {root.origin} is off in {wrong} of {found.size} elements. "
-                f"At {_position(root, worst)} it is {found[worst]:.7g}, and should be {wanted[worst]:.7g}."
+                f"{described(root)} is off in {wrong} of {found.size} elements. "
+                f"At {position(root, worst)} it is {found[worst]:.7g}, and should be {wanted[worst]:.7g}."
             )
     return None
 
@@ -187,20 +161,6 @@ def _distance(a: np.ndarray, b: np.ndarray) -> np.ndarray:
     with np.errstate(all="ignore"):
         apart = np.nan_to_num(np.abs(a - b), nan=np.inf, posinf=np.inf)
     return np.where((a == b) | (np.isnan(a) & np.isnan(b)), 0, apart)
-
-
-def _cut_out(outputs: Sequence[Tensor], inputs: Values) -> tuple[list[Tensor], dict[Tensor, np.ndarray]]:
-    """The graph of `outputs` as far down as `inputs`, and the values of its leaves, in the order of `inputs`."""
-    stand_ins = {x: placeholder(x.axes, x.dtype) for x in inputs if not isinstance(x.op, Leaf)}
-    return replace_nodes(outputs, stand_ins), {stand_ins.get(x, x): array for x, array in inputs.items()}
-
-
-def _has_nan(array: np.ndarray) -> bool:
-    return is_float(array.dtype) and bool(np.isnan(array).any())
-
-
-def _position(node: Tensor, place: Sequence[int | np.integer]) -> str:
-    return f"({', '.join(f'{name}={at}' for name, at in zip(node.axes.names, place))})"
 
 
 def replay_type(debug: str | None) -> type[_Stepping] | None:

@@ -102,3 +102,35 @@ def test_a_sparse_update_is_applied_only_by_a_call_that_succeeds(debug):
 def test_an_unknown_mode(x):
     with pytest.raises(af.Error, match='"nan", "compare"'):
         af.executor(x + 1, x, debug=True)
+
+
+def test_an_overflow_is_named_when_a_later_layer_makes_a_nan_of_it(each_skeleton):
+    model = nn.Sequential(
+        nn.Linear({"C": 2}, {"C": 40}, init=lambda rng, shape, *fans: np.ones(shape)),
+        af.exp,
+        nn.Sequential(nn.Linear({"C": 40}, {"C": 8}, init=lambda rng, shape, *fans: np.ones(shape))),
+        nn.LayerNorm({"C": 8}),
+    )
+    x = af.placeholder({"N": 3, "C": 2})
+    f = af.executor(model(x), x, debug="nan", device=each_skeleton)
+    nan, overflow = r"subtract in layers.3 at test_debug.py:\d+ made a NaN", r"exp in layers.1 at test_debug.py:\d+"
+    with pytest.raises(af.Error, match=rf"{nan}.* from {overflow}, which made inf in float32 at \(N=1, .* read 100.0"):
+        f([[0, 0], [50, 50], [1, 1]])
+    model.layers[2].layers[0].weight.assign(np.full((8, 40), np.inf))
+    with pytest.raises(af.Error, match=r'from variable "layers.2.layers.0.weight", .* holds inf'):
+        f(np.zeros((3, 2)))
+
+
+@pytest.mark.parametrize(
+    ("data", "cause"), [([1, 100, 1], r"from exp at .*\(N=1\)"), ([-1, -1, -1], "from the number -inf at")]
+)
+def test_a_masks_infinity_is_blamed_only_when_it_is_the_cause(x, data, cause):
+    scores = af.where(af.flip(x, "N") > 0, af.exp(x), -np.inf)
+    with pytest.raises(af.Error, match=cause):
+        af.executor(af.softmax(af.pad(scores, {"N": (0, 1)}, -np.inf), "N"), x, debug="nan")(data)
+
+
+def test_an_op_of_a_gradient_says_so(x):
+    model = nn.Sequential(af.sin, af.sqrt)
+    with pytest.raises(af.Error, match=r"in the gradient of sqrt in layers.1 at test_debug.py:\d+ made a NaN"):
+        af.executor(af.grad(model(x), x, x), x, debug="nan")([0, 1, 2])
