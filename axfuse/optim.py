@@ -13,7 +13,7 @@ import numpy as np
 
 import axfuse as af
 from axfuse.graph.dtypes import carried, is_float, promote
-from axfuse.graph.habits import UnsupportedOperation
+from axfuse.graph.habits import MissingMember, UnsupportedOperation
 from axfuse.graph.primitives.elementwise import widen
 from axfuse.graph.primitives.leaves import Variable
 from axfuse.graph.tensor import Operand, Tensor, check_tensors, sizes
@@ -160,6 +160,11 @@ class Optimizer(ABC):
     def __iter__(self) -> NoReturn:
         raise UnsupportedOperation(_STEPPING)
 
+    def __getattr__(self, name: str) -> NoReturn:
+        if name in ("step", "zero_grad"):
+            raise MissingMember(f"there is no .{name}: {_STEPPING}")
+        raise AttributeError(f"'{type(self).__name__}' object has no attribute '{name}'", name=name, obj=self)
+
     @abstractmethod
     def update(self, weight: Variable, gradient: Tensor, lr: Tensor, decay: float, step: Tensor) -> _Updates:
         """The new values of `weight` and of its slots. `step` counts from 1."""
@@ -304,7 +309,8 @@ def _total(tensors: Iterable[Tensor]) -> Tensor:
 def _names_of(parameters: _Parameters) -> dict[Variable, str]:
     """Each distinct parameter with its key in a dict, or its position in a list."""
     if isinstance(parameters, Tensor) or not isinstance(parameters, Iterable):
-        raise af.Error(f"parameters are a dict or list of variables, as model.parameters() is, but got {parameters!r}.")
+        found = type(parameters).__name__
+        raise af.Error(f"parameters are a dict or list of variables, as model.parameters() is, but got a {found}.")
     names: dict[Variable, str] = {}
     for name, weight in parameters.items() if isinstance(parameters, Mapping) else enumerate(parameters):
         if not isinstance(weight, Variable) or not is_float(weight.dtype):

@@ -62,7 +62,7 @@ class ForeignHabits:
     __slots__ = ()
 
     __matmul__ = __rmatmul__ = _unsupported(f"tensors have no @. {_PRODUCT}")
-    __float__ = __int__ = _unsupported(f"cannot make a number of an af.Tensor. {_NO_VALUES}")
+    __float__ = __int__ = __round__ = _unsupported(f"cannot make a number of an af.Tensor. {_NO_VALUES}")
     __array__ = _unsupported(f"cannot make an array of an af.Tensor. {_NO_VALUES}")
     __setitem__ = _unsupported(
         'a tensor is immutable. af.set_slice(x, {"C": 0}, value) gives a changed one, and a variable has .assign().'

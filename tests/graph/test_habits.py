@@ -29,6 +29,7 @@ def x():
         (lambda x: af.softmax(x, dim=-1), TypeError, 'over="C"'),
         (lambda x: af.dot(x, x), TypeError, 'over="C"'),
         (lambda x: af.executor(x, x, updates=optim.SGD([af.variable(1.0)], 1)), TypeError, r"minimize\(loss\)"),
+        (lambda x: optim.SGD([af.variable(1.0)], 1).step(), AttributeError, r"minimize\(loss\)"),
     ],
 )
 def test_a_habit_gets_our_spelling_and_pythons_kind_of_error(x, habit, kind, advice):
