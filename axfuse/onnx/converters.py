@@ -15,6 +15,7 @@ from axfuse.onnx.ops import (  # noqa: F401
     reductions,
     resizing,
     retired,
+    rotary,
     runtime,
     sampling,
     selection,

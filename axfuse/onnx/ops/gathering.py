@@ -7,7 +7,7 @@ import numpy as np
 import axfuse as af
 from axfuse._positional import along, axis_at, fixed, make_axes, named, position, stretch
 from axfuse.graph.axes import Axes, Axis
-from axfuse.graph.dtypes import BOOL, INT32, INT64, is_float
+from axfuse.graph.dtypes import BOOL, INT32, INT64, carried, is_float
 from axfuse.graph.index import IndexLike, least
 from axfuse.graph.primitives import scalar
 from axfuse.graph.primitives.elementwise import apply, narrow, widen
@@ -115,9 +115,10 @@ def _scatter(base: Tensor, indices: Tensor, updates: Tensor, rows: str, reductio
         picks = indices.axes.without(base.axes.without(rows).names).names
         twins = dict(zip(picks, _apart(picks, updates.axes.names)))
         others = indices.rename(twins)
-        same = af.broadcast(updates.rename(twins), updates.axes)
+        same = af.broadcast(updates.astype(carried(updates.dtype)).rename(twins), updates.axes)
         same = af.where(af.broadcast(indices, others.axes) == others, same, Reduce(combine, ()).identity(base.dtype))
         updates = apply(combine, reduce(combine, same, twins.values()), af.take(base, indices, rows))
+        updates = updates.astype(base.dtype)
     return af.scatter(base, indices, updates, rows, add=reduction == "add").astype(base.dtype)
 
 
