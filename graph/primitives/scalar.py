@@ -85,8 +85,13 @@ def _erf(x: np.ndarray) -> np.ndarray:
     return np.vectorize(math.erf, otypes=[np.float64])(x)
 
 
+def _erfc(x: np.ndarray) -> np.ndarray:
+    return np.vectorize(math.erfc, otypes=[np.float64])(x)
+
+
 def _gelu_slope(x: Tensor) -> Tensor:
-    return 0.5 + 0.5 * _apply(ERF, x * math.sqrt(0.5)) + x * _apply(EXP, x * x * -0.5) * (2 * math.pi) ** -0.5
+    scaled = x * -math.sqrt(0.5)
+    return 0.5 * _apply(ERFC, scaled) + x * _apply(EXP, -scaled * scaled) * (2 * math.pi) ** -0.5
 
 
 def _sigmoid(x: np.ndarray) -> np.ndarray:
@@ -169,6 +174,7 @@ TANH: ScalarOp = _math(
     "fabs({0}) > 20.0{f} ? copysign(({T})1, {0}) : tanh({0})",
 )
 ERF = _math("erf", _erf, lambda g, y, x: g * _apply(EXP, -x * x) * (2 / math.sqrt(math.pi)))
+ERFC = _math("erfc", _erfc, lambda g, y, x: g * _apply(EXP, -x * x) * (-2 / math.sqrt(math.pi)))  # 1 - erf, to its tail
 
 # The gradient reads the result, so that the input need not be kept.
 RELU = ScalarOp(
@@ -205,9 +211,9 @@ SOFTPLUS = _math(
 )
 GELU = _math(
     "gelu",
-    lambda x: 0.5 * x * (1 + _erf(x * math.sqrt(0.5))),
+    lambda x: 0.5 * x * _erfc(x * -math.sqrt(0.5)),
     lambda g, y, x: g * _gelu_slope(x),
-    "0.5{f} * {0} * (1.0{f} + erf({0} * 0.70710678118654752{f}))",
+    "0.5{f} * {0} * erfc({0} * -0.70710678118654752{f})",
 )
 
 LESS = _comparison("less", "<", np.less)
