@@ -69,6 +69,7 @@ from axfuse.graph.primitives.reductions import (
     var,
 )
 from axfuse.graph.primitives.views import broadcast, flip, merge, split, tile
+from axfuse.graph.printing import debug_print
 from axfuse.graph.scalar import ScalarOp
 from axfuse.graph.tensor import Tensor
 from axfuse.runtime.device.devices import Device, device, devices
@@ -112,6 +113,7 @@ __all__ = [
     "cross_entropy",
     "cumsum",
     "custom_gradient",
+    "debug_print",
     "device",
     "devices",
     "dot",

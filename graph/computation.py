@@ -14,6 +14,7 @@ from axfuse.graph.limits import check_limits
 from axfuse.graph.primitives.elementwise import cast
 from axfuse.graph.primitives.leaves import Iota, Placeholder, Variable
 from axfuse.graph.primitives.views import Fold, align
+from axfuse.graph.printing import Print, show
 from axfuse.graph.tensor import Op, Tensor, check_tensors
 from axfuse.graph.trees import Tree, flatten_request
 from axfuse.graph.walk import in_order
@@ -45,6 +46,9 @@ class Computation:
         self.outputs, self._structure = flatten_request(outputs)
         self.inputs = list(inputs)
         check_tensors("compute", *self.outputs)
+        self.request = self._structure.rebuild(self.outputs)
+        if callable(updates) or isinstance(updates, Tensor):
+            raise Error("updates maps variables to their next values, as optimizer.minimize(loss) does.")
         self.updates = {variable: _as_update(variable, new) for variable, new in dict(updates or {}).items()}
         nodes = in_order(self.roots)
         implied = [node.inputs[1:] for node in nodes if isinstance(node.op, Updating)]
@@ -52,6 +56,8 @@ class Computation:
         for variable, new in implied:  # of several, the last in the graph wins; an explicit update beats all
             if variable not in explicit:
                 self.updates[variable] = new  # type: ignore[index]
+        self._printed = [node for node in nodes if isinstance(node.op, Print)]
+        self.outputs += [node.inputs[0] for node in self._printed]
         self._check_inputs(nodes)
         check_limits([*self.inputs, *nodes])
         self.labels = [_label(node, number) for number, node in enumerate(self.inputs)]
@@ -62,15 +68,17 @@ class Computation:
         return [*self.outputs, *self.updates.values()]
 
     def packed(self, results: Sequence[Any]) -> Tree:
-        """A value for each output, in the structure in which the outputs were given."""
+        """A value for each output, in the structure that was asked for. Those of `debug_print` are shown here."""
+        for number, node in enumerate(self._printed, len(self.outputs) - len(self._printed)):
+            show(node, results[number])
         return results[0] if self._structure.kind is None else self._structure.rebuild(results)
 
     def unpacked(self, tree: Tree) -> list[Any]:
         """The converse. A plain list is taken too, and None stands for one output."""
         parts = tree if isinstance(tree, list | tuple) else [tree]
-        if not any(isinstance(part, list | tuple | Mapping) for part in parts):
-            return list(parts)
-        return self._structure.leaves_of(tree, "out=")
+        if any(isinstance(part, list | tuple | Mapping) for part in parts):
+            parts = self._structure.leaves_of(tree, "out=")
+        return [*parts, *[None] * len(self._printed)]
 
     def _check_inputs(self, nodes: Sequence[Tensor]) -> None:
         for number, node in enumerate(self.inputs):
@@ -144,7 +152,10 @@ def _bind_node(node: Tensor, inputs: list[Tensor], lengths: dict[Index, IndexLik
     op = node.op.bind(lengths | assign(counters(before.extents), counters(after.extents)), node.origin)
     if None in axes.lengths:
         name = axes[axes.lengths.index(None)].name
-        raise AxisError(f'no input gives the length of "{name}" in {node!r}, made at {node.origin}.')
+        raise AxisError(
+            f'no input gives the length of "{name}" in {axes}, made at {node.origin}. Each None is a new length. To '
+            f'use that of a tensor x, give its axis, as in [x.axes["{name}"]], or all of x.axes.'
+        )
     unchanged = op == node.op and axes == node.axes and all(new is old for new, old in zip(inputs, node.inputs))
     bound = node if unchanged else Tensor(op, inputs, axes, node.dtype, node.origin)
     if _has_unknown_length(bound):

@@ -89,7 +89,7 @@ def _with_options(
         return old
     computation, context = old._computation, old._settings.context
     return af.executor(
-        computation.packed(computation.outputs),
+        computation.request,
         *computation.inputs,
         updates=computation.updates,
         device=old.device if device is None else device,
