@@ -60,7 +60,7 @@ class Generator:
     def _has_offset(self, tensor: Tensor) -> bool:
         """Temporaries share buffers, and a CPU reads inputs where they lie. Needless offsets cost a GPU registers."""
         if isinstance(tensor.op, Leaf | Zeros):
-            return isinstance(tensor.op, Placeholder) and not self._target.gpu
+            return isinstance(tensor.op, Placeholder) and self._target.has.host_arrays
         return tensor not in self._roots
 
     def kernels(self, groups: Sequence[Group]) -> list[GroupKernel]:

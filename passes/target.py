@@ -1,13 +1,49 @@
-"""A device, as far as the compiler cares."""
+"""A device, as far as the compiler cares. Passes and templates ask for a trait, never for a kind of device."""
 
 from __future__ import annotations
 
 from dataclasses import dataclass
+from functools import cached_property
+from typing import NamedTuple
+
+
+class Traits(NamedTuple):
+    """What a family of devices is like."""
+
+    work_groups: bool  # many work-items share a tile through local memory, in place of one work-item for each core
+    costly_launches: bool  # a launch costs more than a small kernel does, and leaves all the units idle
+    caches: bool  # layouts have to suit each core's caches and wide registers, and not neighbouring work-items
+    aligned_vectors: bool  # a vector moves at once only through a vector pointer, to aligned memory
+    host_arrays: bool  # kernels read and write the caller's arrays where they lie
+    predication: bool  # a short branch costs next to nothing, and independent loads wait together
+    slow_builtins: bool  # the driver's exp and erf are calls, so kernels bring their own
+
+
+FAMILIES = {
+    "cpu": Traits(
+        work_groups=False,
+        costly_launches=False,
+        caches=True,
+        aligned_vectors=False,
+        host_arrays=True,
+        predication=False,
+        slow_builtins=True,
+    ),
+    "gpu": Traits(
+        work_groups=True,
+        costly_launches=True,
+        caches=False,
+        aligned_vectors=True,
+        host_arrays=False,
+        predication=True,
+        slow_builtins=False,
+    ),
+}
 
 
 @dataclass(frozen=True)
 class Target:
-    gpu: bool = False  # work-groups that share local memory, rather than one work-item for each core
+    gpu: bool = False  # which row of FAMILIES it belongs to
     units: int = 1  # compute units
     vector_width: int = 4  # floats in a CPU register
     vector_registers: int = 16
@@ -17,3 +53,8 @@ class Target:
     fp64: bool = False
     cuda_capability: int = 0  # 90 on Hopper; 0 without inline PTX
     tensor_cores: str = ""  # "mma" or "wgmma", where the device has them
+    quirks: tuple[str, ...] = ()  # of its driver, by their names in runtime/device/quirks.py
+
+    @cached_property
+    def has(self) -> Traits:
+        return FAMILIES["gpu" if self.gpu else "cpu"]

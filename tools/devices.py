@@ -53,9 +53,11 @@ def describe(device: af.Device) -> dict[str, Any]:
     target, raw = device.target, device.cl_device
     tensor_cores = getattr(target, "tensor_cores", "")
     fast_paths = [
-        "GPU kernels, tiled in local memory" if target.gpu else f"CPU kernels with {target.vector_width}-wide vectors",
+        "GPU kernels, tiled in local memory"
+        if target.has.work_groups
+        else f"CPU kernels with {target.vector_width}-wide vectors",
         *[f"tensor cores ({tensor_cores})"] * bool(tensor_cores),
-        *["large arrays are used in place"] * (not target.gpu),
+        *["large arrays are used in place"] * target.has.host_arrays,
     ]
     return {
         "name": device.name,

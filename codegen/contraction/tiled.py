@@ -35,8 +35,7 @@ class TiledContraction(Contraction):
             return ""
         block = Block(self.writer)
         test = block.condition(self.live)
-        # Intel's loop vectoriser has left this loop at the wrong slice.
-        scalar = "" if self.writer.target.cuda_capability else "#pragma clang loop vectorize(disable)\n"
+        scalar = "#pragma clang loop vectorize(disable)\n" * ("unsafe_loop_vectoriser" in self.writer.target.quirks)
         return f"{scalar}for (; slice < end; slice++) {{\n{block}\nif ({test}) break;\n}}"
 
 

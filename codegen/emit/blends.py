@@ -65,7 +65,7 @@ def padded_read(block: Block, read: Read, fill: Value, guards: Sequence[Guard]) 
 
 def _can_point_at_zeros(block: Block, read: Read, fill: Value) -> bool:
     is_zero = isinstance(fill, Literal) and str(fill.number) == "0.0"  # and not -0.0
-    return is_zero and read.dtype == FLOAT32 and not block.writer.target.gpu
+    return is_zero and read.dtype == FLOAT32 and not block.writer.target.has.predication
 
 
 def _in_lane(block: Block, guards: Sequence[Guard], lane: int) -> list[Guard]:

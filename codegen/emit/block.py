@@ -28,8 +28,8 @@ from axfuse.passes.lowered.values import (
     walk,
 )
 
-_INLINED_ON_CPUS = re.compile(r"\b(exp|erf|erfc)\(")  # see emit/helpers.cl.j2
-_INLINED_ON_GPUS = re.compile(r"\b(erfc)\(")
+_SLOW_BUILTINS = re.compile(r"\b(exp|erf|erfc)\(")  # see emit/helpers.cl.j2
+_ALWAYS_INLINED = re.compile(r"\b(erfc)\(")
 
 
 class Term(NamedTuple):
@@ -199,7 +199,7 @@ class Block:
             return self._define(dtype, width, f"{mask} ? {texts[1]} : {otherwise}")
         text = scalar_expression(op, texts, operand_type, width)
         if operand_type != FLOAT64:
-            inlined = _INLINED_ON_GPUS if self.writer.target.gpu else _INLINED_ON_CPUS
+            inlined = _SLOW_BUILTINS if self.writer.target.has.slow_builtins else _ALWAYS_INLINED
             text = inlined.sub(lambda call: self._inlined(call[1], width) + "(", text)
         if op.compares:
             text = f"convert_int{width}({text})" if width > 1 and operand_type.itemsize == 8 else text
@@ -208,7 +208,7 @@ class Block:
         return self._define(dtype, width, text)
 
     def _inlined(self, function: str, width: int) -> str:
-        if not self.writer.target.gpu:
+        if self.writer.target.has.slow_builtins:
             self.writer.helper("exp_x", width)  # the others call it
         return self.writer.helper(f"{function}_x", width)
 
@@ -245,7 +245,7 @@ class Block:
 
     def _is_aligned(self, offset: Index, width: int) -> bool:
         """GPUs move a vector at once only through a vector pointer. A CPU may be given unaligned host memory."""
-        return self.writer.target.gpu and offset.is_multiple_of(width)
+        return self.writer.target.has.aligned_vectors and offset.is_multiple_of(width)
 
     def load(self, tensor: Tensor, offset: Index, width: int = 1) -> str:
         """`width` adjacent elements, as they are in memory."""
@@ -337,7 +337,7 @@ class Block:
         if not guards or any(guard.never for guard in guards):
             return self.value(outside if guards else inside)
         mixed = [guard for guard in guards if self.varies(guard.position)]
-        if mixed and (self.writer.target.gpu or any(g.position.stride(self.lane) is None for g in mixed)):
+        if mixed and (self.writer.target.has.predication or any(g.position.stride(self.lane) is None for g in mixed)):
             return self._lane_by_lane(value)
         # A guard that is linear in the lane holds for all lanes if it does for the first and the last.
         ends = [Guard(self.at_lane(g.position, n), g.length) for g in guards for n in (0, self.width - 1)]
@@ -353,9 +353,9 @@ class Block:
         single = Block(self.writer, self._branch().at)
         term, lanes = single.value(value), self.writer.fresh("lanes")
         self.lines.append(f"{register_type(value.dtype)} {lanes}[{self.width}];")
-        if self.writer.target.gpu:
+        if self.writer.target.has.predication:
             self.lines.append("#pragma unroll")
-        elif not is_float(value.dtype):  # Intel's compiler has hung on a sum of such lanes, once it unrolled them
+        elif not is_float(value.dtype) and "hangs_on_integer_lanes" in self.writer.target.quirks:
             self.lines.append("#pragma unroll 1")
         self.lines += [f"for (int lane = 0; lane < {self.width}; lane++) {{", *single.lines]
         self.lines += [f"{lanes}[lane] = {'-' * (value.dtype == BOOL)}{term.text};", "}"]

@@ -97,7 +97,8 @@ class Writer:
 
     def unaligned(self, verb: str, dtype: DType, width: int) -> str:
         """The function to "load" or "store" a vector anywhere in a buffer."""
-        return self.helper(f"{verb}_x", width) if dtype == FLOAT32 and not self.target.gpu else f"v{verb}{width}"
+        by_pointer = dtype == FLOAT32 and "slow_vector_loads" in self.target.quirks
+        return self.helper(f"{verb}_x", width) if by_pointer else f"v{verb}{width}"
 
     def fault_slot(self, node: Tensor) -> str:
         return f"faults + 2 * (first_fault + {self.lookups.setdefault(node, len(self.lookups))})"
@@ -131,7 +132,8 @@ class Writer:
         name = f"{stem}_{digest(text)[:12]}"
         kinds = "".join(program.WRITTEN if x in self.outputs else program.READ for x in arguments)
         kinds += program.START * len(placed) + (program.READ + program.INT) * bool(self.lookups)
-        code = Kernel(name, _indented(text.replace("KERNEL_NAME", name)), kinds, group_size, not self.target.gpu)
+        source = _indented(text.replace("KERNEL_NAME", name))
+        code = Kernel(name, source, kinds, group_size, lone_items=not self.target.has.work_groups)
         lookups, outputs = tuple(self.lookups), frozenset(self.outputs)
         return GroupKernel(code, work_items, tuple(arguments), placed, (), lookups, outputs, groups)
 

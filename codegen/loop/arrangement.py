@@ -42,7 +42,7 @@ def arrange(group: Group, target: Target) -> Arrangement:
     if inner and not lanes.masked:
         outer, stores = share_factors(outer, inner, stores, lanes.loop)
     arranged = Arrangement(outer, inner, unrolled, stores, lanes)
-    return arranged if target.gpu or inner or unrolled else _with_full_vectors(arranged, target)
+    return arranged if target.has.work_groups or inner or unrolled else _with_full_vectors(arranged, target)
 
 
 def _with_full_vectors(plain: Arrangement, target: Target) -> Arrangement:

@@ -50,7 +50,7 @@ def choose_lanes(
         forms = [whole_vectors(Guard(g.position.substitute(at), g.length), width).position for g in guards]
         return any(lane_of(width) in form.variables for form in forms) or any(loop in form.variables for form in picks)
 
-    if target.gpu:
+    if target.has.work_groups:
         # Neighbouring work-items take neighbouring steps, so this loop decides whether accesses coalesce.
         loop = min(loops, key=lambda loop: sum(each.weight * _spread(each.offset, loop) for each in traffic))
         streams = [each for each in traffic if each.weight >= 1 and each.offset.variables.issuperset(loops[-1:])]
@@ -73,7 +73,7 @@ def choose_lanes(
     if inner or width < 4 or unrolled > 1:
         return Lanes(loop, width, masked=is_masked(loop, width))
     strided = [each.offset for each in traffic if each.read and each.offset.stride(loop) not in (0, 1)]
-    square = min(width, 4 if target.gpu else 8)
+    square = min(width, 4 if target.has.work_groups else 8)
     crossing = [loop for loop in loops if any(offset.stride(loop) == 1 for offset in strided)]
     if crossing and not guards:
         transposes = crossing[0].size % square == 0

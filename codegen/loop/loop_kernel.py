@@ -57,7 +57,7 @@ class LoopKernel:
         self.totals: dict[Value, Term] = {}
         self._names = {total: writer.fresh("total") for sweep in self.sweeps for total in sweep.totals}
         self.items, self.steps = extent(self.outer), extent(self.inner)
-        if self.target.gpu:
+        if self.target.has.work_groups:
             self._share_among_work_groups()
         else:
             self._share_among_cores()
@@ -92,7 +92,7 @@ class LoopKernel:
             return [*others, *variables([far, across, near])]
         patch = counter("patch", across.size // width)
         self.positions[across] = patch * width + Var("across", width)
-        if lane_loop.size < 16 and not self.target.gpu:  # too short for a cache line, which the next loop continues
+        if lane_loop.size < 16 and self.target.has.caches:  # the next loop continues its cache line
             return [*variables([patch if x == across else x for x in loops if x != lane_loop]), *variables([far, near])]
         return [*others, *variables([far, patch, near])]
 
@@ -207,7 +207,7 @@ class LoopKernel:
         if self._wide:  # its terms do not fit the registers, unless all the results of a strip advance together
             for value, copy in itertools.product(running_results(self.stores), copies):
                 copy.value(value)
-        elif self.target.gpu:  # it waits once for loads that go together
+        elif self.target.has.predication:  # it waits once for loads that go together
             for copy, value in itertools.product(copies, _padded_reads(self.stores)):
                 copy.value(value)
         for copy in copies:

@@ -29,19 +29,19 @@ class ScatterKernel:
         loops = own_loops(self.node)
         batch, features = variables(loops[: op.batch]), variables(loops[op.batch + 1 :])
         self.rows, self.picks = sizes(self.node)[op.batch], extent(group.inner) if count(self.node.inputs[1]) else 0
-        widths = (4, 2) if target.gpu else (16, 8, 4, 2)
+        widths = (4, 2) if target.has.work_groups else (16, 8, 4, 2)
         self._width = next((width for width in widths if features and features[-1].size % width == 0), 1)
         vectors = extent(features) // self._width
-        self.run = 1 if target.gpu else vectors
+        self.run = 1 if target.has.work_groups else vectors
 
         # Every band scans all the picks, so there are only as many as it takes to fill the device.
-        self.group_size = min(target.max_group, 64) if target.gpu else 1
-        self.stretches, self.scans_together = vectors // self.run, target.gpu and vectors >= 4
+        self.group_size = min(target.max_group, 64) if target.has.work_groups else 1
+        self.stretches, self.scans_together = vectors // self.run, target.has.work_groups and vectors >= 4
         padded = ceil_div(vectors, self.group_size) * self.group_size if self.scans_together else self.stretches
-        wanted = (1024 if target.gpu else 4) * target.units
+        wanted = (1024 if target.has.work_groups else 4) * target.units
         bands = min(ceil_div(wanted, extent(batch) * padded), self.rows)
         # Where a GPU's rows are narrow the bands take turns, so that neighbouring work-items write neighbours.
-        take_turns = target.gpu and not self.scans_together
+        take_turns = target.has.work_groups and not self.scans_together
         self.band = 0 if take_turns else ceil_div(self.rows, bands)
         self.bands = 1 << (bands - 1).bit_length() if take_turns else ceil_div(self.rows, self.band)
         self._counts = {"batch": extent(batch), "band": self.bands, "stretch": padded}

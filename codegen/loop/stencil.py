@@ -40,7 +40,7 @@ def arrange_stencil(group: Group, target: Target) -> Arrangement:
     streams = [read for read in reads(values) if read.index[0].variables.issuperset(group.outer)]
     loops = in_memory_order(group.outer, offsets_of([*streams, *stores], largest_first=False))
     longest = min(8, _MOST_VALUES // len(walk(values)))
-    if target.gpu and not is_wide(group):
+    if target.has.work_groups and not is_wide(group):
         longest = min(longest, extent(loops) // (_FILLS_A_UNIT * target.units))
     unrolled: list[Var] = []
     if strip := _best_strip(loops[:-1], stores, longest, target):
@@ -71,7 +71,7 @@ def running_results(stores: Sequence[Store]) -> list[Value]:
 
 
 def _lanes(loop: Var, target: Target) -> Lanes:
-    if target.gpu:
+    if target.has.work_groups:
         return Lanes(loop, next(width for width in (4, 2, 1) if loop.size % width == 0))
     return Lanes(loop, max(width for width in (2, 4, 8, 16) if width <= min(loop.size, target.vector_width)))
 
@@ -88,7 +88,7 @@ def _best_strip(loops: Sequence[Var], stores: Sequence[Store], longest: int, tar
 
     strips = [(loop, n) for loop in reversed(loops) for n in range(2, longest + 1) if loop.size % n == 0]
     costs = {strip: cost for strip in strips if (cost := reads_each(strip)) <= 0.85 * len(elements)}
-    if not target.gpu:  # a long strip is more streams for the hardware to prefetch
+    if target.has.caches:  # a long strip is more streams for the hardware to prefetch
         costs = {strip: cost + 2 * (strip[1] > 4) for strip, cost in costs.items()}
     good = [strip for strip, cost in costs.items() if cost <= 1.15 * min(costs.values())]
     return min(good, key=lambda strip: strip[1], default=None)

@@ -15,7 +15,7 @@ _SMALL = 2**22  # elements that may wait for a later launch
 
 def bundle(groups: Sequence[Group], target: Target) -> list[list[Group]]:
     """The launches. Work on variables alone moves to the start, and small work that nothing reads to the end."""
-    if not target.gpu:
+    if not target.has.costly_launches:
         return [[group] for group in groups]
     inputs = {group: group.inputs for group in groups}
     read = {tensor for tensors in inputs.values() for tensor in tensors}

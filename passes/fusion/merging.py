@@ -84,9 +84,9 @@ def merge(host: Group, guest: Group, target: Target) -> Group:
             raise Refusal(f"would make a chain of over {_DEEPEST} steps in that kernel")
         if _totals(stores) > _MOST_TOTALS:
             raise Refusal(f"would give that kernel more than {_MOST_TOTALS} reductions")
-        if not target.gpu and _scatters(host, store):
+        if target.has.caches and _scatters(host, store):
             raise Refusal("has a layout that would spread each tile of that kernel over many cache lines")
-        if not target.gpu and host.inner and _transposes(placed, store):
+        if target.has.caches and host.inner and _transposes(placed, store):
             raise Refusal("has a layout that runs across the rows of that kernel's reduction")
         return replace(placed, stores=stores, nodes=list(dict.fromkeys([*host.nodes, *guest.nodes])))
     raise refusal

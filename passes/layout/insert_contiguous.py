@@ -110,7 +110,7 @@ class _Arranger:
         offset = flatten(read.index, sizes(read.base))
         against = loops[-1] in used and _first_step(offset, loops[-1]) > 1
         copied = math.prod(loop.size for loop in used)
-        short = loops[-1].size < 64 and loops[-1].size % 16 and not self.context.target.gpu
+        short = loops[-1].size < 64 and loops[-1].size % 16 and self.context.target.has.caches
         if short and tuple(used[-1:]) == loops[-2:-1] and 32 * copied * loops[-1].size <= count(x):
             used.append(loops[-1])
         elif not against or copied > count(read.base):

@@ -106,7 +106,7 @@ class Layouts:
 
     def _should_swap(self, nest: LoopNest) -> bool:
         """The weights give the columns, except that a CPU runs its vectors along data that lies that way already."""
-        if nest.op.sums_right or nest.op.filter_gradient or self.context.target.gpu:
+        if nest.op.sums_right or nest.op.filter_gradient or not self.context.target.has.caches:
             return nest.op.weight == 0
         data = nest.operand(1 - nest.op.weight)
         innermost = _innermost(data, self.orders[data.base])
@@ -141,12 +141,12 @@ class Layouts:
         across = _innermost(left, self.orders[left.base]) in variables(nest.at(rows))
         columns = nest.size(nest.rows) * nest.size(nest.columns) // nest.size(rows)
         large = columns >= 1000 and nest.size(nest.summed) >= 128 and nest.size(rows) >= 128
-        return plain and across and large and not self.context.target.gpu
+        return plain and across and large and self.context.target.has.caches
 
     def _is_worth_a_copy(self, nest: LoopNest, rows: Sequence[int]) -> bool:
         """A CPU finds each element of the left operand once for a whole tile, so few columns save it nothing."""
         left_reads = nest.size([*nest.batch, *rows, *nest.summed])
-        return max(math.prod(nest.lengths), 0 if self.context.target.gpu else 64 * left_reads) >= WORTH_A_COPY
+        return max(math.prod(nest.lengths), 64 * left_reads * self.context.target.has.caches) >= WORTH_A_COPY
 
     def _is_free(self, node: Tensor) -> bool:
         computed = isinstance(node.op, Map | Reduce | Contract | Concat)
@@ -155,7 +155,7 @@ class Layouts:
     def _wants_padding(self, nest: LoopNest, left: Access, rows: Sequence[int], innermost: int) -> bool:
         """A CPU tests masks outside its innermost loop, so that loop must be long and free of them."""
         bounds = [guard for guard in left.guards if guard.position in left.index]
-        if self.context.target.gpu or not bounds or not self._is_worth_a_copy(nest, rows):
+        if not self.context.target.has.caches or not bounds or not self._is_worth_a_copy(nest, rows):
             return False
         grown = math.prod(max(form.high + 1, n) - min(form.low, 0) for form, n in zip(left.index, sizes(left.base)))
         masked = any(nest.loops[innermost] in guard.position.variables for guard in bounds)

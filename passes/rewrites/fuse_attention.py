@@ -117,7 +117,7 @@ def _fused(between: Sequence[Tensor], last: LoopNest, context: Context) -> Tenso
 
     size = AttentionSize(_extent(batch), _extent(rows), keys, features, _extent(columns))
     dtypes, target = {x.base.dtype for x in (q, k, v)}, context.target
-    tile = attention_tile(size, dtypes, target) if target.gpu else cpu_attention_tile(size, target)
+    tile = attention_tile(size, dtypes, target) if target.has.work_groups else cpu_attention_tile(size, target)
     if tile is None or not _pays(tile, size, any(uses_tensor_cores(x, context) for x in (first, last)), target):
         raise _Mismatch
     inputs = [

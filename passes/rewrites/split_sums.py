@@ -84,7 +84,7 @@ def _summed_first(node: Tensor, op: Reduce, target: Target) -> tuple[int, ...]:
     last_kept = _last_kept(lengths, op.over)
     outer = tuple(axis for axis in op.over if axis < last_kept)
     short = 1 < math.prod(lengths[last_kept + 1 :]) <= 64 <= math.prod(lengths[axis] for axis in outer)
-    return outer if short and not target.gpu and 64 * count(node.inputs[0]) >= WORTH_A_COPY else op.over
+    return outer if short and target.has.caches and 64 * count(node.inputs[0]) >= WORTH_A_COPY else op.over
 
 
 def _last_kept(lengths: Sequence[int], over: Sequence[int]) -> int:
@@ -135,7 +135,7 @@ def _parts(lengths: Sequence[int], over: Sequence[int], target: Target) -> int:
     run = math.prod(lengths[last_kept + 1 :])
     if last_kept >= 0 and 1024 <= run < min(terms, 65536):
         return terms // run
-    if target.gpu:
+    if target.has.work_groups:
         team = max(min(target.max_group, 256) // min(ceil_div(adjacent, 4), 8), 1)
         threads, steps = (
             (ceil_div(results, 4) * team, terms // team) if adjacent > 1 else (results * team, terms // (4 * team))

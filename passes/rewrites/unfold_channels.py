@@ -23,7 +23,7 @@ _WORTH_A_LAUNCH = 2**28  # multiply-adds
 
 def unfold_channels(roots: list[Tensor], context: Context) -> tuple[list[Tensor], int]:
     def rule(node: Tensor, _: Tensor) -> Tensor | None:
-        if not context.target.gpu or not isinstance(node.op, Contract) or node.op.sums_right:
+        if not context.target.has.aligned_vectors or not isinstance(node.op, Contract) or node.op.sums_right:
             return None
         nest = LoopNest(node)
         return _unfolded(nest) if math.prod(nest.lengths) >= _WORTH_A_LAUNCH and nest.size(nest.batch) == 1 else None

@@ -70,7 +70,7 @@ def _pays(nest: LoopNest, window: _Window, target: Target) -> bool:
     """Times are counted in multiply-adds for one position. A narrow product also loads more for each of them."""
 
     def each_term(columns: int) -> float:
-        if target.gpu:
+        if target.has.work_groups:
             return (16 * ceil_div(columns, 16) if columns > 8 else 8) + 10
         return max(ceil_div(columns, target.vector_width), 1.8) * target.vector_width
 
@@ -79,7 +79,7 @@ def _pays(nest: LoopNest, window: _Window, target: Target) -> bool:
     direct = terms * each_term(filters)
     widened = (terms / window.tap.size * each_term(columns) + 60 * columns) * window.span / window.position.size
     saved = (direct - widened) * positions
-    return widened < 0.8 * direct and saved >= _WORTH_A_LAUNCH * (target.units if target.gpu else 1)
+    return widened < 0.8 * direct and saved >= _WORTH_A_LAUNCH * (target.units if target.has.costly_launches else 1)
 
 
 def _widened(nest: LoopNest, window: _Window) -> Tensor:

@@ -127,18 +127,18 @@ def _cost(found: _Convolution, size: int, prepared: bool, context: Context) -> f
     # A float's trip to or from memory. On a CPU it is quicker while the transforms fit the last cache, which the
     # weights do not. The figures are fitted to cores with 8- and 16-wide vectors.
     spills = tiles * points * (channels + filters) > 2**21
-    per_float = 24 if target.gpu else (3.2 if spills else 1.6) * min(target.vector_width, 10)
-    per_weight = per_float if target.gpu else max(per_float, 1.6 * target.vector_width)
+    per_float = (3.2 if spills else 1.6) * min(target.vector_width, 10) if target.has.caches else 24
+    per_weight = max(per_float, 1.6 * target.vector_width) if target.has.caches else per_float
     weights = channels * filters * points
-    products: float = weights * (ceil_div(tiles, 32) * 32 if target.gpu else tiles)
+    products: float = weights * (ceil_div(tiles, 32) * 32 if target.has.work_groups else tiles)
     if size == 1:
-        products *= 1 if target.gpu else share_of_terms(found.nest, found.data)
-        strided = 1.25 if found.nest.op.filter_gradient and not target.gpu else 1  # it reads across the channels
+        products *= 1 if target.has.work_groups else share_of_terms(found.nest, found.data)
+        strided = 1.25 if found.nest.op.filter_gradient and target.has.caches else 1  # it reads across channels
         return max(strided * products, weights * per_weight) + (0 if prepared else 2 * weights * per_weight)
     moved = 2 * tiles * points * (channels + filters) * per_float + (0 if prepared else 3 * weights * per_weight)
     own_sum = found.nest.op.sums_right  # the bias's gradient no longer comes for free
     moved += own_sum * tiles * size**2 * filters * per_float
-    launches = (2 + 2 * own_sum) * (1.5e6 * target.units if target.gpu else 1e6)
+    launches = (2 + 2 * own_sum) * (1.5e6 * target.units if target.has.costly_launches else 1e6)
     return max(1.15 * products, weights * per_weight) + moved + launches
 
 

@@ -25,7 +25,7 @@ def candidates(nest: LoopNest, context: Context) -> Sequence[Tile]:
     """The tiles that fit the device, the most promising first."""
     if uses_tensor_cores(nest, context):
         return tensor_tiles(nest.extents, nest.node.inputs[0].dtype.itemsize, context.target)
-    return (gpu_tiles if context.target.gpu else cpu_tiles)(nest.extents, context.target)
+    return (gpu_tiles if context.target.has.work_groups else cpu_tiles)(nest.extents, context.target)
 
 
 def uses_tensor_cores(nest: LoopNest, context: Context) -> bool:

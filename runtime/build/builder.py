@@ -125,8 +125,8 @@ def _work() -> None:
     identity, text = pickle.load(sys.stdin.buffer)
     device = next(each for each in devices() if each.identity == identity)
     binary = bytes(_from_source(text, device).binaries[0])
-    if device.target.cuda_capability:
-        from_binary(binary, device)  # the binary is PTX, and this leaves its machine code in the driver's own cache
+    if "binary_is_ptx" in device.target.quirks:
+        from_binary(binary, device)
     with reply:
         reply.write(binary)
     os._exit(0)

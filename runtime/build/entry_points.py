@@ -27,7 +27,7 @@ _AS_FUNCTIONS = {
 
 def shared_entry_point(kernel: Kernel, device: Device) -> str:
     """Its name, or nothing for a kernel that is its own."""
-    return f"enter_{_parameters(kernel)}" if device.is_pocl and kernel.lone_items else ""
+    return f"enter_{_parameters(kernel)}" if "slow_linking" in device.target.quirks and kernel.lone_items else ""
 
 
 def program_text(kernels: Sequence[Kernel], device: Device) -> str:

@@ -17,6 +17,7 @@ from axfuse.graph.errors import DeviceError
 from axfuse.passes.target import Target
 from axfuse.runtime.device import pocl
 from axfuse.runtime.device.drivers import all_drivers_visible
+from axfuse.runtime.device.quirks import INTEL_CPU, NVIDIA, driver_of, quirks_of
 
 _NO_DEVICE = (
     "no OpenCL device was found. Install your GPU vendor's OpenCL driver, or a CPU runtime: "
@@ -32,7 +33,6 @@ class Device:
         self.platform: str = device.platform.name.strip()
         self.name: str = device.name.strip()
         self.is_cpu = bool(device.type & cl.device_type.CPU)
-        self.is_pocl = self.is_cpu and "Portable" in self.platform
         self.target = _describe(device)
         self.largest_buffer: int = device.max_mem_alloc_size
         self.memory: int = device.global_mem_size
@@ -54,7 +54,7 @@ class Device:
     @cached_property
     def context(self) -> cl.Context:
         check_process()
-        if self.is_pocl:
+        if "builds_twice" in self.target.quirks:
             pocl.build_kernels_once()
         return cl.Context([self.cl_device])
 
@@ -158,7 +158,7 @@ def _rank(device: Device) -> tuple[bool, bool, bool, int]:
         integrated = bool(raw.host_unified_memory)
     except cl.Error:
         integrated = False
-    slow_builds = device.is_cpu and "Intel" not in device.platform
+    slow_builds = device.is_cpu and driver_of(raw) != INTEL_CPU
     return device.is_cpu, integrated, slow_builds, -raw.max_compute_units * raw.max_clock_frequency
 
 
@@ -166,7 +166,7 @@ def _describe(device: cl.Device) -> Target:
     is_cpu = bool(device.type & cl.device_type.CPU) and not device.type & cl.device_type.GPU
     width = max(device.native_vector_width_float, device.preferred_vector_width_float)
     width = 16 if width >= 16 else 8 if width >= 8 else 4
-    nvidia = "cl_nv_device_attribute_query" in device.extensions
+    nvidia = driver_of(device) == NVIDIA
     capability = 10 * device.compute_capability_major_nv + device.compute_capability_minor_nv if nvidia else 0
     return Target(
         gpu=not is_cpu,
@@ -179,6 +179,7 @@ def _describe(device: cl.Device) -> Target:
         fp64="cl_khr_fp64" in device.extensions,
         cuda_capability=capability,
         tensor_cores="wgmma" if capability == 90 else "mma" if capability >= 80 else "",
+        quirks=quirks_of(device),
     )
 
 

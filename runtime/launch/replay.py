@@ -103,7 +103,7 @@ class Replay:
 
     def enqueue(self) -> None:
         """Launch everything. The inputs and outputs are bound already."""
-        if self.device.is_pocl:
+        if "crowded_threads" in self.device.target.quirks:
             pocl.WORKERS.keep_apart(not self._brief)
         self._prepared.refresh(self._launch_setup)
         self._bind_variables()

@@ -44,7 +44,7 @@ class Transfer:
 
     def __init__(self, replay: Replay) -> None:
         self.replay, self.device = replay, replay.device
-        program, in_place = replay.program, replay.device.is_cpu and not replay.device.target.gpu
+        program, in_place = replay.program, replay.device.is_cpu and replay.device.target.has.host_arrays
 
         def port(number: int) -> _Port:
             return _Port(number, np.dtype(program.buffers[number].dtype))
