@@ -4,8 +4,6 @@ from __future__ import annotations
 
 import json
 import os
-import shutil
-import uuid
 import zlib
 from collections.abc import Mapping
 from pathlib import Path
@@ -15,6 +13,7 @@ import numpy as np
 import safetensors
 import safetensors.numpy
 
+from axfuse._files import replacing
 from axfuse.graph.axes import Axes, suggestion
 from axfuse.graph.dtypes import as_dtype
 from axfuse.graph.errors import AxisError, Error
@@ -26,6 +25,7 @@ __all__ = ["FORMAT_VERSION", "load", "save"]
 
 FORMAT_VERSION = 1
 
+_LONGEST_HEADER = 100_000_000  # bytes: the limit of the safetensors format
 _DTYPES = {"BOOL": "bool", "BF16": "bfloat16"} | {
     f"{kind[0].upper()}{bits}": f"{kind}{bits}" for kind in ("int", "uint", "float") for bits in (8, 16, 32, 64)
 }
@@ -49,7 +49,7 @@ def save(path: str | os.PathLike[str], state: Any, extra: Any = None) -> None:
     variables = _variables_of(state)
     try:
         extra_text = json.dumps(extra)
-    except (TypeError, ValueError) as error:
+    except (TypeError, ValueError, RecursionError) as error:
         raise Error(f"cannot save {path}: extra must be made of what JSON can hold. {error}.") from None
     arrays = {name: np.asarray(variable.numpy(), order="C") for name, variable in variables.items()}
     metadata = {
@@ -58,8 +58,10 @@ def save(path: str | os.PathLike[str], state: Any, extra: Any = None) -> None:
         "axfuse.extra": extra_text,
     }
     metadata["axfuse.crc32"] = _checksum(metadata, arrays)
+    data = _serialized(arrays, metadata, path)
     try:
-        _write_atomically(Path(os.path.realpath(path)), safetensors.numpy.save(arrays, metadata))
+        with replacing(path) as file:
+            file.write(data)
     except OSError as error:
         raise Error(f"cannot save {path}: {error.strerror or error}.") from error
 
@@ -125,18 +127,20 @@ def _checksum(metadata: Mapping[str, str], arrays: Mapping[str, np.ndarray]) -> 
     return f"{crc:08x}"
 
 
-def _write_atomically(path: Path, data: bytes) -> None:
-    draft = path.parent / f".{uuid.uuid4().hex}.partial"
+def _serialized(arrays: dict[str, np.ndarray], metadata: dict[str, str], path: str | os.PathLike[str]) -> bytes:
+    """Old versions of safetensors write a header that is too long for any version to read."""
+    advice = f"extra and the names may take {_LONGEST_HEADER:,} bytes together. Keep large data in variables."
     try:
-        with draft.open("xb") as file:
-            if path.is_file():
-                shutil.copymode(path, draft)
-            file.write(data)
-            file.flush()
-            os.fsync(file.fileno())
-        os.replace(draft, path)
-    finally:
-        draft.unlink(missing_ok=True)
+        data: bytes = safetensors.numpy.save(arrays, metadata)
+    except safetensors.SafetensorError as error:
+        raise Error(f"cannot save {path}: {error}. Its {advice}") from None
+    if _header_length(data) > _LONGEST_HEADER:
+        raise Error(f"cannot save {path}: its {advice}")
+    return data
+
+
+def _header_length(data: bytes) -> int:
+    return int.from_bytes(data[:8], "little")
 
 
 def _read(path: str | os.PathLike[str]) -> tuple[dict[str, _Stored], Any]:
@@ -148,7 +152,7 @@ def _read(path: str | os.PathLike[str]) -> tuple[dict[str, _Stored], Any]:
     except safetensors.SafetensorError as error:
         raise Error(f"cannot load {path}: it is cut off, or not a safetensors file ({error}).") from None
     # The library gives metadata only by opening the path again, and a save could replace the file in between.
-    metadata = json.loads(data[8 : 8 + int.from_bytes(data[:8], "little")]).get("__metadata__") or {}
+    metadata = json.loads(data[8 : 8 + _header_length(data)]).get("__metadata__") or {}
     version = metadata.get("axfuse.version")
     if version is None:
         raise _PlainFile(f"cannot load {path}: it is a safetensors file, but not an axfuse checkpoint.")
