@@ -8,7 +8,8 @@ import os
 import sys
 from collections.abc import Sequence
 
-import axfuse as af
+import axfuse
+from axfuse.graph.errors import Error
 
 # name: (summary, example)
 COMMANDS = {
@@ -24,24 +25,37 @@ COMMANDS = {
 
 
 def main(argv: Sequence[str] | None = None) -> int:
-    argv = list(sys.argv[1:] if argv is None else argv)
-    parser = argparse.ArgumentParser(prog="axfuse", description=af.__doc__, epilog="example: axfuse demo")
-    parser.add_argument("--version", action="version", version=f"axfuse {af.__version__}")
-    commands = parser.add_subparsers(dest="command", required=True, metavar="command")
     try:
-        for name, (summary, example) in COMMANDS.items():
-            command = commands.add_parser(name, help=summary, description=summary, epilog=f"example: {example}")
-            if argv[:1] == [name]:  # the others may need packages that are not installed
-                module = importlib.import_module(f"axfuse.tools.{name}")
-                module.add_arguments(command)
-                command.set_defaults(run=module.run)
-        args = parser.parse_args(argv)
+        args = _parse(list(sys.argv[1:] if argv is None else argv))
         return int(args.run(args))
     except BrokenPipeError:
         os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
         return 0
-    except (af.Error, OSError) as error:
+    except BaseException as error:
+        if _comes_from_ctrl_c(error):
+            return 130
+        if not isinstance(error, Error | OSError):
+            raise
         print(f"axfuse: {error}", file=sys.stderr)
         return 1
-    except KeyboardInterrupt:
-        return 130
+
+
+def _parse(argv: list[str]) -> argparse.Namespace:
+    parser = argparse.ArgumentParser(prog="axfuse", description=axfuse.__doc__, epilog="example: axfuse demo")
+    parser.add_argument("--version", action="version", version=f"axfuse {axfuse.__version__}")
+    commands = parser.add_subparsers(dest="command", required=True, metavar="command")
+    for name, (summary, example) in COMMANDS.items():
+        command = commands.add_parser(name, help=summary, description=summary, epilog=f"example: {example}")
+        if argv[:1] == [name]:  # the others may need packages that are not installed
+            module = importlib.import_module(f"axfuse.tools.{name}")
+            module.add_arguments(command)
+            command.set_defaults(command=name, run=module.run)
+            return command.parse_intermixed_args(argv[1:])  # so that files may follow an option
+    return parser.parse_args(argv)
+
+
+def _comes_from_ctrl_c(error: BaseException | None) -> bool:
+    """A compiled module that is interrupted while it is imported raises an error of its own."""
+    while error is not None and not isinstance(error, KeyboardInterrupt):
+        error = error.__cause__ or error.__context__
+    return error is not None

@@ -3,7 +3,8 @@
 from __future__ import annotations
 
 import argparse
-import zipfile
+import os
+import re
 from collections.abc import Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING
@@ -11,10 +12,15 @@ from typing import TYPE_CHECKING
 import numpy as np
 
 import axfuse as af
-from axfuse.graph.dtypes import is_float
+from axfuse.graph.dtypes import convert, is_float
 
 if TYPE_CHECKING:
     from axfuse.onnx import ValueInfo
+
+
+def user_path(text: str) -> Path:
+    """A shell leaves the ~ alone in `--output=~/o.npy`."""
+    return Path(os.path.expanduser(text))
 
 
 def add_input_arguments(parser: argparse.ArgumentParser) -> None:
@@ -24,7 +30,7 @@ def add_input_arguments(parser: argparse.ArgumentParser) -> None:
         action="append",
         default=[],
         metavar="[NAME=]FILE",
-        help="a .npy file for one input, or a .npz file with arrays by input name; inputs left out are random",
+        help="a .npy or .pb file for one input, or a .npz file with arrays by input name; inputs left out are random",
     )
     parser.add_argument(
         "--shape",
@@ -58,10 +64,17 @@ def onnx_graph(
 
 
 def make_feeds(
-    declared: Sequence[ValueInfo], inputs: Sequence[str], shapes: Sequence[str], seed: int = 0
+    declared: Sequence[ValueInfo],
+    inputs: Sequence[str],
+    shapes: Sequence[str],
+    seed: int = 0,
+    overridable: Sequence[ValueInfo] = (),
 ) -> dict[str, np.ndarray]:
-    """The arrays in the files, and random ones for the other inputs."""
+    """The arrays in the files, converted as an executor would, and random ones for the other `declared` inputs."""
     feeds = _read_inputs(declared, inputs)
+    for info in (*declared, *overridable):
+        if info.name in feeds and info.dtype is not None:
+            feeds[info.name] = convert(feeds[info.name], info.dtype, f'input "{info.name}"')
     given = dict(map(_parse_shape, shapes))
     names = {info.name for info in declared}
     open_lengths = {length for info in declared for length in info.shape if isinstance(length, str)}
@@ -107,34 +120,58 @@ def _parse_shape(text: str) -> tuple[str, tuple[int, ...]]:
 
 
 def _read_inputs(declared: Sequence[ValueInfo], inputs: Sequence[str]) -> dict[str, np.ndarray]:
-    """A .npy file without a name goes to the first input that has none."""
+    """An array without a name goes to the first input that has none."""
+    names = [info.name for info in declared]
     feeds: dict[str, np.ndarray] = {}
     unnamed = []
     for text in inputs:
-        name = max((info.name for info in declared if text.startswith(info.name + "=")), key=len, default=None)
-        if name is None and "=" in text and not Path(text).exists():
-            name = text.partition("=")[0]
-        found = _read_arrays(text if name is None else text[len(name) + 1 :])
-        if isinstance(found, dict):
-            if name is not None:
-                raise af.Error(f'a .npz file names its own arrays, so leave "{name}=" out.')
-            feeds |= found
-        elif name is None:
-            unnamed.append(found)
-        else:
-            feeds[name] = found
-    free = [info.name for info in declared if info.name not in feeds]
+        given = max((name for name in names if text.startswith(name + "=")), key=len, default=None)
+        if given is None and "=" in text and not os.path.exists(user_path(text)):
+            given = text.partition("=")[0]
+        found = _read_arrays(user_path(text if given is None else text[len(given) + 1 :]), names)
+        if given is not None and len(found) != 1:
+            raise af.Error(f'a .npz file of {len(found)} arrays names them itself, so leave "{given}=" out.')
+        for own, array in found:
+            name = own if given is None else given
+            if name is None:
+                unnamed.append(array)
+            else:
+                feeds[name] = array
+    free = [name for name in names if name not in feeds]
     if len(unnamed) > len(free):
         raise af.Error(f"there are more input files than the model's {len(declared)} inputs.")
     return feeds | dict(zip(free, unnamed))
 
 
-def _read_arrays(path: str) -> np.ndarray | dict[str, np.ndarray]:
+def _read_arrays(path: Path, names: Sequence[str]) -> list[tuple[str | None, np.ndarray]]:
+    """The arrays in a file, each with its name, or with None if it has only one that a program made up."""
     try:
+        if path.suffix.lower() == ".pb":
+            name, array = _read_onnx_tensor(path)
+            return [(name if name in names else None, array)]
         with open(path, "rb") as file:
             found = np.load(file)
-            return found if isinstance(found, np.ndarray) else dict(found)
+            if isinstance(found, np.ndarray):
+                return [(None, found)]
+            arrays = dict(found)
+    except af.Error:
+        raise
     except OSError as error:
         raise af.Error(f"cannot read {path}: {error.strerror or error}.") from None
-    except (ValueError, EOFError, MemoryError, zipfile.BadZipFile):
-        raise af.Error(f"{path} is not a whole .npy or .npz file of numbers.") from None
+    except Exception:  # damage shows as an error of zlib, zipfile, protobuf, or Python's parser of the header
+        arrays = {}
+    if not arrays or not all(isinstance(array, np.ndarray) for array in arrays.values()):
+        raise af.Error(f"{path} is not a whole .npy or .npz file of numbers, or a .pb file of one ONNX tensor.")
+    return [(None if key not in names and re.fullmatch(r"arr_\d+", key) else key, arrays[key]) for key in arrays]
+
+
+def _read_onnx_tensor(path: Path) -> tuple[str, np.ndarray]:
+    import onnx
+
+    from axfuse.onnx.reading import read_array
+
+    tensor = onnx.load_tensor_from_string(path.read_bytes())
+    try:
+        return tensor.name, read_array(tensor, path.absolute().parent)
+    except af.Error as error:
+        raise af.Error(f"cannot read {path} as one ONNX tensor: {error}") from None

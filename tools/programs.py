@@ -19,7 +19,7 @@ from axfuse.graph.axes import suggestion
 from axfuse.graph.primitives.leaves import Placeholder
 from axfuse.graph.walk import in_order
 from axfuse.runtime.options import PRECISIONS
-from axfuse.tools.onnx_input import add_input_arguments, make_feeds, onnx_graph
+from axfuse.tools.onnx_input import add_input_arguments, make_feeds, onnx_graph, user_path
 
 
 class Program(NamedTuple):
@@ -64,15 +64,15 @@ def load(
     Python file keeps the options that are not given here.
     """
     file, _, name = (spec or "").rpartition(":")
-    if spec is not None and spec.endswith(".py"):
+    if spec is not None and spec.lower().endswith(".py"):
         raise af.Error(f"say what to take from the file, as in {spec}:name.")
-    if spec is not None and not file.endswith(".py"):
+    if spec is not None and not file.lower().endswith(".py"):
         chosen = af.device(device)
-        outputs, placeholders, arrays, names = onnx_graph(spec, inputs, shapes, chosen)
+        outputs, placeholders, arrays, names = onnx_graph(user_path(spec), inputs, shapes, chosen)
         compiled = af.executor(outputs, *placeholders, device=chosen, precision=precision or "fp32", disable=disable)
         return Program(compiled, list(arrays), names)
 
-    found = example() if spec is None else _from_python(Path(file), name)
+    found = example() if spec is None else _from_python(user_path(file), name)
     if isinstance(found, af.Executor):
         compiled = _with_options(found, device, precision, disable)
     else:
