@@ -17,7 +17,7 @@ from axfuse.tools.onnx_input import add_input_arguments, make_feeds, user_path
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("model", type=user_path, help="an ONNX file")
-    parser.add_argument("files", nargs="*", metavar="FILE", help="the same as --input")
+    parser.add_argument("files", nargs="*", default=[], metavar="FILE", help="the same as --input")
     add_input_arguments(parser)
     parser.add_argument(
         "-o", "--output", type=user_path, help="save the outputs in a .npz file, or the only one in a .npy"
