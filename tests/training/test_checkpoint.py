@@ -2,6 +2,8 @@
 
 import json
 import os
+import subprocess
+import sys
 from pathlib import Path
 
 import numpy as np
@@ -11,6 +13,7 @@ import safetensors.numpy
 
 import axfuse as af
 from axfuse import checkpoint, nn, optim
+from axfuse._files import replacing
 
 VERSION_1 = Path(__file__).parent / "data" / "version1.safetensors"
 
@@ -167,6 +170,34 @@ def test_a_failed_save_keeps_the_old_file(path, monkeypatch):
     monkeypatch.setattr(os, "fsync", disk_full)
     with pytest.raises(af.Error, match="No space left"):
         checkpoint.save(path, make_state(1))
+    assert path.read_bytes() == old and list(path.parent.iterdir()) == [path]
+
+
+def test_the_next_save_removes_the_draft_of_a_killed_one(path):
+    script = f"""
+import os
+from axfuse._files import replacing
+with replacing({str(path)!r}):
+    os._exit(1)"""
+    subprocess.run([sys.executable, "-c", script], check=False)
+    (stale,) = set(path.parent.iterdir()) - {path}
+    assert path.name in stale.name
+    checkpoint.save(path, make_state(1))
+    assert list(path.parent.iterdir()) == [path]
+
+
+def test_a_save_leaves_a_running_one_its_draft(path):
+    with replacing(path) as slower:
+        slower.write(b"last")
+        checkpoint.save(path, make_state(1))
+    assert path.read_bytes() == b"last" and list(path.parent.iterdir()) == [path]
+
+
+def test_an_extra_that_could_not_be_read_keeps_the_old_file(path, monkeypatch):
+    old = path.read_bytes()
+    monkeypatch.setattr(checkpoint, "_LONGEST_HEADER", 100_000)
+    with pytest.raises(af.Error, match="may take 100,000 bytes"):
+        checkpoint.save(path, make_state(1), extra="x" * 100_000)
     assert path.read_bytes() == old and list(path.parent.iterdir()) == [path]
 
 
