@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import functools
-import inspect
 import threading
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
@@ -17,13 +16,10 @@ import axfuse as af
 from axfuse._positional import make_axes, usual_names
 from axfuse._torch.conversion import example
 from axfuse._torch.decompositions import decompositions
-from axfuse._torch.program import Options, Program
+from axfuse._torch.options import Options, checked_options
+from axfuse._torch.program import Program
 from axfuse._torch.tensors import DTYPES, memory_order
 from axfuse._torch.weights import Weight, stamp
-from axfuse.graph.axes import suggestion
-
-_OWN_OPTIONS = ("fallback", "pack_weights")
-_NOT_FOR_PYTORCH = ("outputs", "inputs", "updates", "shard", "local_slices")
 
 
 def backend(
@@ -33,16 +29,10 @@ def backend(
     if mode is not None:
         raise af.Error(f"the mode {mode!r} belongs to Inductor. Give axfuse options= instead.")
     given = dict(options or {})
-    known = [
-        *_OWN_OPTIONS,
-        *(name for name in inspect.signature(af.executor).parameters if name not in _NOT_FOR_PYTORCH),
-    ]
-    if unknown := [name for name in given if name not in known]:
-        raise af.Error(f'there is no option "{unknown[0]}".{suggestion(unknown, known)} There are {", ".join(known)}.')
-    fallback, pack_weights = (given.pop(name, True) for name in _OWN_OPTIONS)
-    if not isinstance(fallback, bool) or not isinstance(pack_weights, bool):
-        raise af.Error(f"{' and '.join(_OWN_OPTIONS)} are True or False, but got {fallback!r} and {pack_weights!r}.")
-    return aot_autograd(**compilers(Options(fallback, given), pack_weights))(module, examples)
+    pack_weights = given.pop("pack_weights", True)
+    if not isinstance(pack_weights, bool):
+        raise af.Error(f"pack_weights is True or False, but got {pack_weights!r}.")
+    return aot_autograd(**compilers(checked_options(given), pack_weights))(module, examples)
 
 
 def compilers(options: Options, pack_weights: bool = False) -> dict[str, Any]:

@@ -15,15 +15,13 @@ from torch.fx import Node
 
 import axfuse as af
 from axfuse._positional import expand, make_axes
-from axfuse._torch.ops import creation, elementwise, indexing, normalization, products, reductions, shapes, windows
-from axfuse._torch.registry import Call, converter_for
+from axfuse._torch import ops  # noqa: F401  (it fills the table of converters)
+from axfuse._torch.registry import Call, as_tensor, converter_for
 from axfuse._torch.symbols import SYMBOLIC, Lengths, expression
 from axfuse._torch.tensors import Unsupported, graph_dtype
 from axfuse.graph.dtypes import BOOL, FLOAT32, FLOAT64, INT64, DType
 from axfuse.graph.origin import Origin, inheriting
 from axfuse.graph.tensor import Tensor
-
-FAMILIES = (creation, elementwise, indexing, normalization, products, reductions, shapes, windows)
 
 # The example of the result already shows what these ask for.
 _SHOWN_BY_RESULT = {"dtype", "layout", "device", "pin_memory", "memory_format", "non_blocking", "requires_grad"}
@@ -33,6 +31,13 @@ _FRAME = re.compile(r'File "(.+)", line (\d+)')
 def example(node: Any) -> Any:
     """What PyTorch's tracing saw as the value of a node, or of each node in a list."""
     return torch.fx.node.map_arg(node, lambda each: each.meta.get("val"))
+
+
+def is_formula(node: Node) -> bool:
+    """Whether the node is a number that follows from the shapes and from other numbers."""
+    is_number = isinstance(example(node), (*SYMBOLIC, int, float))
+    reads_data = isinstance(node.target, torch._ops.OpOverload) and "sym_" not in node.target.__name__
+    return is_number and node.op == "call_function" and not reads_data and node.target is not operator.getitem
 
 
 def arguments(node: Node) -> tuple[list[Any], dict[str, Any]]:
@@ -121,6 +126,8 @@ class Conversion:
         )
         if not expr.free_symbols:
             return python_type(expr)
+        if python_type is int and expr.free_symbols <= self.lengths.unknowns.keys():  # made of lengths alone
+            return as_tensor(self.lengths.of(number), dtype)
         return self.scalars.setdefault((expr, dtype), af.placeholder({}, dtype, str(expr)))
 
     def _conform(self, x: Tensor | None, like: torch.Tensor | None) -> Tensor | None:

@@ -9,16 +9,17 @@ from typing import Any
 import torch
 from torch._decomp import core_aten_decompositions, get_decompositions
 
-from axfuse._torch import conversion  # noqa: F401  (it fills the table of converters)
+from axfuse._torch import ops  # noqa: F401  (it fills the table of converters)
 from axfuse._torch.registry import converter_for
+from axfuse._torch.rules import RULES
 
 # Beyond PyTorch's own list for core ATen. Each of these ends in ops that have converters.
 _FURTHER = (
-    "_addmm_activation addmv as_strided_copy bucketize dist lcm linalg_vector_norm narrow_copy "
+    "_addmm_activation addmv as_strided_copy dist lcm linalg_vector_norm narrow_copy "
     "new_empty_strided permute_copy tril_indices triu_indices unbind_copy upsample_bicubic2d upsample_bilinear2d "
     "upsample_nearest1d upsample_nearest2d upsample_nearest3d _upsample_nearest_exact1d _upsample_nearest_exact2d "
-    "_upsample_nearest_exact3d upsample_trilinear3d view_copy grid_sampler_2d rrelu_with_noise_backward "
-    "rrelu_with_noise_functional _fused_rms_norm"
+    "_upsample_nearest_exact3d upsample_trilinear3d view_copy rrelu_with_noise_backward "
+    "_fused_rms_norm batch_norm_backward"
 )
 
 
@@ -26,5 +27,5 @@ _FURTHER = (
 def decompositions() -> dict[Any, Callable[..., Any]]:
     """An op that has a converter stays whole."""
     further = get_decompositions([getattr(torch.ops.aten, name) for name in _FURTHER.split()])
-    table = {**core_aten_decompositions(), **further}
+    table = {**core_aten_decompositions(), **further, **RULES}
     return {op: rule for op, rule in table.items() if converter_for(op) is None}

@@ -4,20 +4,18 @@ from __future__ import annotations
 
 import operator
 import threading
-import warnings
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, field
 from typing import Any
 
 import torch
 from torch.fx import GraphModule, Node
 
 import axfuse as af
-from axfuse._torch import residence
 from axfuse._torch.aliasing import base_of, is_view
-from axfuse._torch.conversion import example
+from axfuse._torch.conversion import example, is_formula
+from axfuse._torch.options import Options
 from axfuse._torch.segment import Segment
-from axfuse._torch.symbols import SYMBOLIC, Bindings, evaluate, expression, numbers, places
+from axfuse._torch.symbols import Bindings, evaluate, expression, numbers, places
 from axfuse._torch.weights import Weight
 
 aten = torch.ops.aten
@@ -31,30 +29,6 @@ _BOOKKEEPING = (
     aten.sym_constrain_range.default,
     aten.sym_constrain_range_for_size.default,
 )
-_warned: set[str] = set()
-
-
-class FallbackWarning(UserWarning):
-    """An op runs in PyTorch, because axfuse lacks it."""
-
-
-@dataclass(frozen=True)
-class Options:
-    """What a program does about ops that it lacks, and what it tells its executors."""
-
-    fallback: bool = True
-    executor: Mapping[str, Any] = field(default_factory=dict)
-
-    def make_executor(self, outputs: Sequence[af.Tensor], inputs: Sequence[af.Tensor], resident: bool) -> Any:
-        options = {**self.executor, "device": residence.device()} if resident else self.executor
-        return af.executor(outputs, *inputs, **options)
-
-    def fall_back(self, op: Any, reason: object) -> None:
-        if not self.fallback:
-            raise af.Error(f"{op} cannot run on the device, and falling back to PyTorch is turned off: {reason}")
-        if str(op) not in _warned:
-            warnings.warn(f"{op} runs in PyTorch, and not on the device: {reason}", FallbackWarning, stacklevel=2)
-            _warned.add(str(op))
 
 
 class Program:
@@ -79,7 +53,7 @@ class Program:
     def _place(self, node: Node) -> None:
         if node.op == "output":
             self._fetch(node.all_input_nodes)
-        elif node in self._ready or is_view(node) or _is_formula(node):
+        elif node in self._ready or is_view(node) or is_formula(node):
             return  # views and formulas are taken where they are needed
         elif node.target is aten._assert_tensor_metadata.default:
             return  # tracing has checked it
@@ -132,7 +106,7 @@ class Program:
 
     def _is_read_later(self, node: Node) -> bool:
         return any(
-            self._is_read_later(user) if is_view(user) else user in self._ahead and not _is_formula(user)
+            self._is_read_later(user) if is_view(user) else user in self._ahead and not is_formula(user)
             for user in node.users
         )
 
@@ -173,10 +147,3 @@ class Program:
             seen = numbers(values[node])
             for symbol, place in self._symbols[node]:
                 bindings.setdefault(symbol, seen[place])
-
-
-def _is_formula(node: Node) -> bool:
-    """Whether the node is a number that follows from the shapes and from other numbers."""
-    is_number = isinstance(example(node), (*SYMBOLIC, int, float))
-    reads_data = isinstance(node.target, torch._ops.OpOverload) and "sym_" not in node.target.__name__
-    return is_number and node.op == "call_function" and not reads_data and node.target is not operator.getitem

@@ -9,7 +9,7 @@ from typing import Any, TypeVar
 import torch
 
 import axfuse as af
-from axfuse._positional import expand, make_axes, position, usual_names
+from axfuse._positional import expand, make_axes, named, position, usual_names
 from axfuse._torch.symbols import Lengths
 from axfuse._torch.tensors import graph_dtype
 from axfuse.graph.axes import Axes
@@ -101,6 +101,13 @@ def names_at(x: Tensor, dims: int | Sequence[int] | None) -> list[str]:
     """The axes that an op works along. None, or no dimension, means all. A tensor with no axes accepts 0 and -1."""
     dims = [dims] if isinstance(dims, int) else dims
     return [name_at(x, dim) for dim in dims] if dims and x.axes else list(x.axes.names)
+
+
+def pull_back(function: Callable[..., Tensor], inputs: Sequence[Tensor], upstream: Tensor) -> list[Tensor]:
+    """The gradients of one op. Its inputs are cut off from what they came from, and so from each other."""
+    apart = [af.stop_gradient(x) for x in inputs]
+    result = function(*apart)
+    return af.grad(result, apart, named(upstream, result.axes.names))
 
 
 def is_number(value: object, number: float) -> bool:

@@ -12,7 +12,14 @@ import pyopencl.array
 import torch
 
 import axfuse as af
-from axfuse._torch.tensors import DEVICE_TYPE, DTYPES, packed, shared_array
+from axfuse._torch.tensors import DEVICE_TYPE, DTYPES, memory_order, packed, shared_array
+from axfuse.graph.axes import numbered
+from axfuse.graph.dtypes import INT64, DType
+from axfuse.graph.index import Index, counters, weighted_sum
+from axfuse.graph.primitives.leaves import formula
+from axfuse.graph.primitives.views import view
+
+_MOST_LAYOUTS = 1024
 
 # PyTorch's CPU code for views and for `set_` touches no data, so it serves any device.
 METADATA_ONLY = torch._C.DispatchKeySet(torch._C.DispatchKey.CPU)
@@ -32,6 +39,14 @@ def new_storage(size: int, buffer: cl.Buffer | None = None) -> torch.UntypedStor
     buffer = buffer or cl.Buffer(device().context, cl.mem_flags.READ_WRITE, max(size, 1))
     storage = torch._C._construct_storage_from_data_pointer(buffer.int_ptr, torch.device(DEVICE_TYPE, 0), size)
     storage.buffer = buffer
+    storage.clone = functools.partial(copied_storage, buffer, size, size)  # for deepcopy: PyTorch cannot allocate here
+    return storage
+
+
+def copied_storage(buffer: cl.Buffer, used: int, size: int) -> torch.UntypedStorage:
+    storage = new_storage(size)
+    if used:
+        cl.enqueue_copy(device().queue, storage.buffer, buffer, byte_count=used)
     return storage
 
 
@@ -61,12 +76,40 @@ def empty(
 
 
 def device_array(tensor: torch.Tensor) -> cl.array.Array:
-    """The memory of a contiguous tensor on the device, or a copy of one on the CPU."""
-    queue = device().queue
+    """The elements in row-major order on the device: the tensor's own memory, if that is how they lie."""
     if not is_resident(tensor):
-        return uploaded(shared_array(tensor))
+        return uploaded(shared_array(packed(tensor)))
+    if tensor.is_contiguous():
+        return _memory(tensor, tuple(tensor.shape))
+    reader = _reader(tuple(tensor.shape), tensor.stride(), DTYPES[tensor.dtype])
+    return enqueue(reader, [_memory(tensor)])[0]
+
+
+def _memory(tensor: torch.Tensor, shape: tuple[int, ...] | None = None) -> cl.array.Array:
+    """By default, a vector of all that lies from the tensor's first element to its last."""
+    shape = (span(tensor.shape, tensor.stride()),) if shape is None else shape
     buffer, offset = tensor.untyped_storage().buffer, tensor.storage_offset() * tensor.itemsize
-    return cl.array.Array(queue, tuple(tensor.shape), DTYPES[tensor.dtype], data=buffer, offset=offset)
+    return cl.array.Array(device().queue, shape, DTYPES[tensor.dtype], data=buffer, offset=offset)
+
+
+def _strided(shape: tuple[int, ...], strides: tuple[int, ...], dtype: DType) -> tuple[af.Tensor, af.Axes, Index]:
+    """A placeholder for a tensor's memory, the tensor's axes, and where each of its elements lies."""
+    memory = af.placeholder({"memory": span(shape, strides)}, dtype)
+    return memory, numbered(shape), weighted_sum(zip(counters(shape), strides))
+
+
+@functools.lru_cache(_MOST_LAYOUTS)
+def _reader(shape: tuple[int, ...], strides: tuple[int, ...], dtype: DType) -> af.Executor:
+    memory, axes, place = _strided(shape, strides, dtype)
+    return af.executor([view(memory, axes, [place])], memory, device=device())
+
+
+@functools.lru_cache(_MOST_LAYOUTS)
+def _writer(shape: tuple[int, ...], strides: tuple[int, ...], dtype: DType) -> af.Executor:
+    memory, axes, place = _strided(shape, strides, dtype)
+    values = af.placeholder(axes, dtype)
+    written = af.scatter(memory, formula(place, axes, INT64), values, "memory")
+    return af.executor([written], memory, values, device=device())
 
 
 def uploaded(array: np.ndarray) -> cl.array.Array:
@@ -106,13 +149,20 @@ def download(tensor: torch.Tensor) -> torch.Tensor:
     return flat.as_strided(tensor.shape, tensor.stride())
 
 
-def copy_bytes(target: torch.Tensor, source: torch.Tensor) -> None:
-    """Both are contiguous and have one type and size. `target` is on the device, and they do not overlap."""
+def write(target: torch.Tensor, source: torch.Tensor) -> None:
+    """Copy into a tensor on the device from one of the same type and shape, with any strides."""
     if not target.numel():
         return
-    queue, buffer, offset = device().queue, target.untyped_storage().buffer, target.storage_offset() * target.itemsize
-    if is_resident(source):
-        origin, start = source.untyped_storage().buffer, source.storage_offset() * source.itemsize
-        cl.enqueue_copy(queue, buffer, origin, byte_count=target.nbytes, src_offset=start, dst_offset=offset)
-    else:
-        cl.enqueue_copy(queue, buffer, shared_array(packed(source)).reshape(-1).view(np.uint8), dst_offset=offset)
+    if any(stride == 0 and length > 1 for length, stride in zip(target.shape, target.stride())):
+        raise RuntimeError("cannot write to a tensor in which several elements share one place. Clone it first.")
+    if not target.is_contiguous():
+        order = memory_order(target)
+        target, source = target.permute(order), source.permute(order)
+    values = device_array(source)
+    if not target.is_contiguous():
+        (values,) = enqueue(_writer(tuple(target.shape), target.stride(), values.dtype), [_memory(target), values])
+    buffer, offset = target.untyped_storage().buffer, target.storage_offset() * target.itemsize
+    origin, start = values.base_data, values.offset
+    if origin == buffer:  # OpenCL refuses a copy that overlaps
+        origin = copied_storage(origin, start + values.nbytes, start + values.nbytes).buffer
+    cl.enqueue_copy(device().queue, buffer, origin, byte_count=values.nbytes, src_offset=start, dst_offset=offset)

@@ -96,7 +96,7 @@ class Segment:
         del self._conversion
 
     def run(self, values: dict[Node, Any], bindings: Bindings) -> None:
-        tensors = [packed(values[node].permute(order)) for node, order, _ in self.inputs]
+        tensors = [_permuted(values[node], order) for node, order, _ in self.inputs]
         with np.errstate(over="ignore"):
             numbers = [np.asarray(evaluate(expr, bindings), dtype) for expr, dtype in self._scalars]
         numbers += [np.empty((evaluate(expr, bindings), 0), np.float32) for expr in self._lengths]
@@ -104,11 +104,11 @@ class Segment:
             self._random.state.assign(torch.randint(2**32, (2,), device="cpu").numpy())
         results = self._on_device(tensors, numbers) if self._resident else self._on_host(tensors, numbers)
         for (node, order, _), result in zip(self.outputs, results):
-            result = result if order == sorted(order) else result.permute(inverse(order)).detach()
+            result = _permuted(result, inverse(order))
             values[node] = _with_gaps(result, example(node), bindings) if node in self._gapped else result
 
     def _on_host(self, tensors: list[torch.Tensor], numbers: list[np.ndarray]) -> list[torch.Tensor]:
-        return [shared_tensor(array) for array in self.executor(*map(shared_array, tensors), *numbers)]
+        return [shared_tensor(array) for array in self.executor(*(shared_array(packed(x)) for x in tensors), *numbers)]
 
     def _on_device(self, tensors: list[torch.Tensor], numbers: list[np.ndarray]) -> list[torch.Tensor]:
         given = [*map(residence.device_array, tensors), *map(residence.uploaded, numbers)]
@@ -117,6 +117,11 @@ class Segment:
             result = residence.resident_tensor(array, example(port.node).dtype)
             results.append(result if residence.is_resident(example(port.node)) else residence.download(result))
         return results
+
+
+def _permuted(x: torch.Tensor, order: list[int]) -> torch.Tensor:
+    """Detached, so that autograd does not take a result for a view."""
+    return x if order == sorted(order) else x.permute(order).detach()
 
 
 def _with_gaps(result: torch.Tensor, like: torch.Tensor, bindings: Bindings) -> torch.Tensor:

@@ -10,7 +10,7 @@ from torch import nn
 from torch.nn import functional
 
 import axfuse as af
-from axfuse._torch import program
+from axfuse._torch import options as choices
 
 pytestmark = pytest.mark.usefixtures("fresh_dynamo")
 
@@ -98,11 +98,11 @@ def test_a_missing_op_runs_in_pytorch_with_one_warning(monkeypatch):
         values, places = torch.linalg.eigh(y @ y.T)
         return torch.linalg.eigh(places.abs() @ places.abs().T).eigenvalues + values + y[0]
 
-    monkeypatch.setattr(program, "_warned", set())
+    monkeypatch.setattr(choices, "_warned", set())
     x = torch.randn(3, 3)
-    with pytest.warns(program.FallbackWarning, match="aten._linalg_eigh") as caught:
+    with pytest.warns(choices.FallbackWarning, match="aten._linalg_eigh") as caught:
         close(compiled(function, fallback=True)(x), function(x), 1e-3)
-    assert [each.category for each in caught].count(program.FallbackWarning) == 1
+    assert [each.category for each in caught].count(choices.FallbackWarning) == 1
     with pytest.raises(Exception, match=r"_linalg_eigh.* turned off"):
         compiled(function)(x)
 
@@ -115,7 +115,7 @@ def test_the_data_may_decide_a_length_or_a_branch():
     def branching(x):
         return x + 1 if x.sum() > 0 else x - 1
 
-    with warnings.catch_warnings(action="ignore", category=program.FallbackWarning):
+    with warnings.catch_warnings(action="ignore", category=choices.FallbackWarning):
         whole, broken = compiled(function, fallback=True), compiled(branching, fullgraph=False)
         for x in (torch.tensor([1.0, -2, 3]), torch.tensor([-1.0, -2, -3])):
             close((whole(x), broken(x)), (function(x), branching(x)))

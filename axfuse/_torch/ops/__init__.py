@@ -1,1 +1,15 @@
 """The converters from ATen ops to graph ops, by family."""
+
+from axfuse._torch.ops import (  # noqa: F401
+    bags,
+    creation,
+    elementwise,
+    indexing,
+    normalization,
+    products,
+    reductions,
+    sampling,
+    shapes,
+    special,
+    windows,
+)

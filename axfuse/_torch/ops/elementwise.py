@@ -56,7 +56,9 @@ _FORMULAS: dict[str, Callable[..., Tensor]] = {
     "sign": lambda x: af.where(af.isnan(x), 0, af.sign(x)),
     "reciprocal": lambda x: 1 / x,
     "exp2": lambda x: 2.0**x,
-    "log2": lambda x: af.log(x) / math.log(2),
+    "log2": af.log2,
+    "atan2": af.atan2,
+    "angle": lambda x: af.where(x < 0, math.pi, af.where(af.isnan(x), x, 0)),
     "log10": lambda x: af.log(x) / math.log(10),
     "mul": lambda a, b: a * b,
     "floor_divide": lambda a, b: a // b,
@@ -64,6 +66,7 @@ _FORMULAS: dict[str, Callable[..., Tensor]] = {
     "fmod": _truncated_remainder,
     "fmax": lambda a, b: af.where(af.isnan(b) | (a > b), a, b),
     "fmin": lambda a, b: af.where(af.isnan(b) | (a < b), a, b),
+    "lerp": lambda a, b, weight: af.where(abs(weight) < 0.5, a + weight * (b - a), b - (b - a) * (1 - weight)),
     "hypot": _hypot,
     "copysign": lambda a, b: af.where(_is_negative(b), -abs(a), abs(a)),
     "ldexp": lambda a, b: a * 2.0**b,
@@ -88,7 +91,7 @@ _TESTS: dict[str, Callable[..., Tensor]] = {
     "gt": lambda a, b: a > b,
     "ge": lambda a, b: a >= b,
     "isnan": af.isnan,
-    "isinf": lambda x: abs(x) == math.inf,
+    "isinf": af.isinf,
     "signbit": _is_negative,
     "logical_not": lambda x: x == 0,
     "logical_and": lambda a, b: (a != 0) & (b != 0),
@@ -129,6 +132,18 @@ def _add(call: Call, a: Operand, b: Operand, alpha: Operand = 1) -> Tensor:
 def _subtract(call: Call, a: Operand, b: Operand, alpha: Operand = 1) -> Tensor:
     a, b = operands(call.wide, a, b)
     return a - scaled(b, alpha)
+
+
+@converts("addcmul")
+def _add_product(call: Call, x: Tensor, a: Tensor, b: Tensor, *, value: Operand) -> Tensor:
+    x, a, b = operands(call.wide, x, a, b)
+    return x + scaled(a, value) * b
+
+
+@converts("addcdiv")
+def _add_quotient(call: Call, x: Tensor, a: Tensor, b: Tensor, *, value: Operand) -> Tensor:
+    x, a, b = operands(call.wide, x, a, b)
+    return x + scaled(a, value) / b
 
 
 @converts("div")

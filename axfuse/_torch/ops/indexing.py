@@ -11,7 +11,7 @@ from axfuse._torch.registry import Call, as_tensor, converts, name_at
 from axfuse._torch.tensors import Unsupported
 from axfuse.graph.axes import Axes, Axis
 from axfuse.graph.dtypes import BOOL, INT32, INT64, is_float
-from axfuse.graph.index import counters, product
+from axfuse.graph.index import IndexLike, counters, product
 from axfuse.graph.primitives import scalar
 from axfuse.graph.primitives.elementwise import apply
 from axfuse.graph.primitives.indexing import one_hot
@@ -100,15 +100,34 @@ def _index_put(
 ) -> Tensor:
     given = [(dim, each) for dim, each in enumerate(indices) if each is not None]
     values = values.astype(x.dtype)
-    if len(given) == 1 and given[0][1].dtype == BOOL and product(values.axes.extents) == 1:
-        dim, mask = given[0]
-        value = reshape(values, [])
-        return af.where(named(mask, x.axes.names[dim : dim + len(mask.axes)]), x + value if accumulate else value, x)
+    if len(given) == 1 and given[0][1].dtype == BOOL:
+        return _put_by_mask(x, *given[0], values, accumulate)
     table, flat, rows, merged = _lookup(x, indices)
     picked = af.take(table, flat, rows).axes
     values = reshape(values, values.axes.extents[max(len(values.axes) - len(picked), 0) :])
     written = af.scatter(table, flat, expand(values, picked), rows, add=accumulate)
     return af.split(written, rows, {axis.name: axis.extent for axis in merged}).order(x.axes.names)
+
+
+def _put_by_mask(x: Tensor, dim: int, mask: Tensor, values: Tensor, accumulate: bool) -> Tensor:
+    mask, after = named(mask, x.axes.names[dim : dim + len(mask.axes)]), x.axes[dim + len(mask.axes) :]
+    rank = dim + 1 + len(after)
+    values = reshape(values, ([1] * rank + list(values.axes.extents))[-rank:])
+    picks = Axis(x.axes.fresh_name("pick"), values.axes.extents[dim])
+    if picks.extent == 0:
+        return x
+    values = expand(values, Axes([*x.axes[:dim], picks, *after]))
+    values = values[{picks.name: 0}] if picks.extent == 1 else af.take(values, _turns(mask, picks.extent), picks.name)
+    return af.where(af.broadcast(mask, x.axes), x + values if accumulate else values, x)
+
+
+def _turns(mask: Tensor, count: IndexLike | None = None) -> Tensor:
+    """How many true elements come before each true one. Unless there are `count` in all, each is out of range."""
+    flat = reshape(mask, [product(mask.axes.extents)], "F")
+    turns = af.where(flat, af.cumsum(flat, "F", exclusive=True), 0)
+    if count is not None:
+        turns = af.where(af.sum(flat, "F") == as_tensor(count, INT32), turns, -1)
+    return reshape(turns, mask.axes.extents, mask.axes.names)
 
 
 @converts("scatter_add")
@@ -126,7 +145,7 @@ def _scatter(
     rows, indices, source = name_at(x, dim), named(_vector(indices), x.axes.names), as_tensor(source, x.dtype)
     updates = _corner(named(source, x.axes.names), indices.axes) if source.axes else expand(source, indices.axes)
     corner = _corner(x, indices.axes.without(rows))
-    result = _combined(corner, indices, updates, rows, reduce, include_self).astype(x.dtype)
+    result = combined(corner, indices, updates, rows, reduce, include_self).astype(x.dtype)
     if corner is not x:
         at = counters(x.axes.extents)
         result = af.where(view(af.full(corner.axes, True, BOOL), x.axes, at), view(result, x.axes, at), x)
@@ -142,7 +161,7 @@ def _index_reduce(
     return _scatter(call, x, dim, spread, source, reduce, include_self)
 
 
-def _combined(base: Tensor, indices: Tensor, updates: Tensor, rows: str, how: str, include_self: bool) -> Tensor:
+def combined(base: Tensor, indices: Tensor, updates: Tensor, rows: str, how: str, include_self: bool) -> Tensor:
     if not how and indices.axes[rows].extent == 1:  # one pick in each row is a mask, which fuses
         return af.where(one_hot(base.axes, indices[{rows: 0}], rows), updates[{rows: 0}], base)
     if not how:
@@ -175,9 +194,8 @@ def _masked_scatter(call: Call, x: Tensor, mask: Tensor, source: Tensor) -> Tens
     if 0 in source.shape:
         return call.spread(x)
     x, mask = together(x, mask)
-    flat, source = (reshape(each, [product(each.axes.extents)], "F") for each in (mask, source))
-    picked = af.take(source, af.where(flat, af.cumsum(flat, "F", exclusive=True), 0), "F")
-    return af.where(mask, reshape(picked, x.axes.extents, x.axes.names), x)
+    rows = x.axes.fresh_name("source")
+    return af.where(mask, af.take(reshape(source, [product(source.axes.extents)], [rows]), _turns(mask), rows), x)
 
 
 @converts("searchsorted")

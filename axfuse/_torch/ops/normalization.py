@@ -67,6 +67,15 @@ def _fixed_batch_norm(
     return _batch_norm(call, x, scale, bias, mean, variance, False, momentum, eps)[:3]
 
 
+@converts("_batch_norm_with_update_functional")
+def _updating_batch_norm(
+    call: Call, x: Tensor, scale: Any, bias: Any, mean: Tensor, variance: Tensor, momentum: Any, eps: float
+) -> list[Tensor | None]:
+    """Its fourth result is a workspace for cuDNN."""
+    results = _batch_norm(call, x, scale, bias, mean, variance, True, momentum, eps)
+    return [*results[:3], None, *results[3:]]
+
+
 @converts("_native_batch_norm_legit.no_stats")
 def _bare_batch_norm(
     call: Call, x: Tensor, scale: Any, bias: Any, training: bool, momentum: Any, eps: float

@@ -31,7 +31,7 @@ _TOTALS: dict[str, Reduction] = {
 _SEARCHES: dict[str, Reduction] = {
     "argmax": af.argmax,
     "argmin": af.argmin,
-    "any": lambda x, over: af.sum(x != 0, over) > 0,
+    "any": af.any,
 }
 
 

@@ -3,11 +3,12 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
+from functools import partial
 from typing import Any
 
 import axfuse as af
 from axfuse._positional import expand, fixed, make_axes, named, position, reshape, stretch, transpose
-from axfuse._torch.registry import Call, converts, name_at, names_at
+from axfuse._torch.registry import Call, converts, name_at, names_at, pull_back
 from axfuse._torch.symbols import is_dense
 from axfuse._torch.tensors import Unsupported, hint, inverse, memory_order
 from axfuse.graph.axes import Axes, Axis
@@ -21,6 +22,17 @@ from axfuse.graph.tensor import Operand, Tensor
 @converts("view.default", "_unsafe_view", "_reshape_alias", "squeeze", "unsqueeze", "prims::split_dim")
 def _reshape(call: Call, x: Tensor, *_: Any) -> Tensor:
     return reshape(x, call.extents())
+
+
+@converts("resize")
+def _resize(call: Call, x: Tensor, shape: Any) -> Tensor:
+    """The new elements, which PyTorch leaves uninitialised, are zeros."""
+    if not is_dense(call.examples[0]):
+        raise Unsupported("it may reach memory that is no part of its input")
+    flat = reshape(transpose(x, memory_order(call.examples[0])), [product(x.axes.extents)])
+    order = memory_order(call.results[0])
+    stored = [call.extents()[dim] for dim in order]
+    return transpose(reshape(stretch(flat, flat.axes[0], 0, product(stored)), stored), inverse(order))
 
 
 @converts("permute")
@@ -69,6 +81,23 @@ def _pad(call: Call, x: Tensor, amounts: Sequence[IndexLike], value: Operand) ->
     at = positions(axes)
     index = {name: at[name] - before for name, before in zip(reversed(axes.names), amounts[::2])}
     return view_by_name(x, axes, index, value if x.dtype != BOOL else bool(value))
+
+
+def _extended(mode: str, call: Call, x: Tensor, amounts: Sequence[IndexLike]) -> Tensor:
+    """A negative amount cuts, after the other end has been padded."""
+    for name, before, after in zip(reversed(x.axes.names), map(fixed, amounts[::2]), map(fixed, amounts[1::2])):
+        padded = af.pad(x, {name: (max(before, 0), max(after, 0))}, mode=mode)
+        x = stretch(padded, padded.axes[name], max(-before, 0), x.axes[name].extent + before + after)
+    return x
+
+
+def _extended_backward(mode: str, call: Call, upstream: Tensor, x: Tensor, amounts: Sequence[IndexLike]) -> Tensor:
+    return pull_back(lambda x: _extended(mode, call, x, amounts), [x], upstream)[0]
+
+
+for _name, _mode in (("reflection", "reflect"), ("replication", "edge")):
+    converts(*(f"{_name}_pad{rank}d" for rank in (1, 2, 3)))(partial(_extended, _mode))
+    converts(*(f"{_name}_pad{rank}d_backward" for rank in (1, 2, 3)))(partial(_extended_backward, _mode))
 
 
 def _from_start(place: IndexLike, example: Any, extent: IndexLike) -> IndexLike:

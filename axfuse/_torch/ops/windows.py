@@ -7,7 +7,7 @@ from typing import Any
 
 import axfuse as af
 from axfuse._positional import fixed, named, reshape
-from axfuse._torch.registry import Call, converts
+from axfuse._torch.registry import Call, converts, pull_back
 from axfuse.graph.axes import Axes, Axis
 from axfuse.graph.dtypes import Scalar, limits
 from axfuse.graph.index import Guard, IndexLike, ceil_div, product
@@ -19,13 +19,6 @@ from axfuse.graph.primitives.views import positions, view
 from axfuse.graph.tensor import Tensor
 
 _SPACE, _TAPS = "DHW", "TRS"
-
-
-def _pull_back(function: Callable[..., Tensor], inputs: Sequence[Tensor], upstream: Tensor) -> list[Tensor]:
-    """The gradients of one op. Its inputs are cut off from what they came from, and so from each other."""
-    apart = [af.stop_gradient(x) for x in inputs]
-    result = function(*apart)
-    return af.grad(result, apart, named(upstream, result.axes.names))
 
 
 def _per_axis(values: Sequence[IndexLike], space: Sequence[str]) -> dict[str, int]:
@@ -64,7 +57,7 @@ def _convolution_backward(call: Call, upstream: Tensor, x: Tensor, w: Tensor, _:
     *geometry, _wanted = rest
     bias = af.full([Axis("K", upstream.axes.extents[1])], 0, upstream.dtype)
     lengths = upstream.axes.extents[2:]
-    return _pull_back(lambda x, w, bias: _convolve(x, w, bias, lengths, *geometry), [x, w, bias], upstream)
+    return pull_back(lambda x, w, bias: _convolve(x, w, bias, lengths, *geometry), [x, w, bias], upstream)
 
 
 def _geometry(x: Tensor, rank: int, size: Any, stride: Any, pad: Any) -> list[dict[str, int]]:
@@ -92,7 +85,7 @@ def _max_pool_backward(rank: int) -> Callable[..., Tensor]:
         def winners(x: Tensor) -> Tensor:
             return af.sum(af.where(won, windowed(x, windows, 0, ceil)[0], 0), taps)
 
-        return _pull_back(winners, [widen(x)], upstream)[0]
+        return pull_back(winners, [widen(x)], upstream)[0]
 
     return converter
 
@@ -111,7 +104,7 @@ def _average_pool(rank: int) -> Callable[..., Tensor]:
 
 def _average_pool_backward(rank: int) -> Callable[..., Tensor]:
     def converter(call: Call, upstream: Tensor, x: Tensor, *geometry: Any) -> Tensor:
-        return _pull_back(lambda x: _average_pool(rank)(call, x, *geometry), [x], upstream)[0]
+        return pull_back(lambda x: _average_pool(rank)(call, x, *geometry), [x], upstream)[0]
 
     return converter
 
@@ -141,7 +134,7 @@ def _adaptive_average(call: Call, x: Tensor, counts: Sequence[IndexLike]) -> Ten
 
 def _adaptive_average_backward(rank: int) -> Callable[..., Tensor]:
     def converter(call: Call, upstream: Tensor, x: Tensor) -> Tensor:
-        return _pull_back(lambda x: _adaptive_average(call, x, upstream.axes.extents[-rank:]), [x], upstream)[0]
+        return pull_back(lambda x: _adaptive_average(call, x, upstream.axes.extents[-rank:]), [x], upstream)[0]
 
     return converter
 
