@@ -1,0 +1,133 @@
+import copy
+import io
+
+import pytest
+import torch
+from torch import nn
+from torch.nn import functional
+
+import axfuse as af
+import axfuse.torch
+from axfuse._torch import options
+from axfuse.torch import _eager
+
+
+@pytest.fixture(autouse=True)
+def no_fallback(fresh_dynamo):
+    axfuse.torch.configure(fallback=False)
+    yield
+    axfuse.torch.configure()
+
+
+def close(actual, expected, tolerance=1e-4):
+    torch.testing.assert_close(actual, expected, rtol=tolerance, atol=tolerance, check_device=False)
+
+
+def train(model, x, labels, make_optimizer, steps=3):
+    optimizer = make_optimizer(model.parameters())
+    schedule = torch.optim.lr_scheduler.ExponentialLR(optimizer, 0.9)
+    for _ in range(steps):
+        optimizer.zero_grad()
+        loss = functional.cross_entropy(model(x), labels)
+        loss.backward()
+        nn.utils.clip_grad_norm_(model.parameters(), 0.5)
+        optimizer.step()
+        schedule.step()
+    return loss.item(), optimizer
+
+
+def convolutional():
+    layers = [nn.Conv2d(3, 4, 3, bias=False), nn.BatchNorm2d(4), nn.ReLU(inplace=True), nn.MaxPool2d(2)]
+    return nn.Sequential(*layers, nn.Flatten(), nn.Linear(16, 5)), torch.randn(4, 3, 6, 6)
+
+
+def attending():
+    layer = nn.TransformerEncoderLayer(8, 2, 8, 0.0, "gelu", batch_first=True)
+    return nn.Sequential(nn.Embedding(9, 8), layer, nn.Flatten(), nn.Linear(24, 5)), torch.randint(9, (4, 3))
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    ("make", "make_optimizer", "compiles"),
+    [
+        (convolutional, lambda parameters: torch.optim.AdamW(parameters, 0.01), False),
+        (attending, lambda parameters: torch.optim.SGD(parameters, 0.1, 0.9, weight_decay=0.01), False),
+        (convolutional, lambda parameters: torch.optim.AdamW(parameters, 0.01), True),
+    ],
+)
+def test_a_training_script_needs_only_its_device_changed(make, make_optimizer, compiles):
+    (theirs, x), labels = make(), torch.tensor([0, 4, 1, 2])
+    ours = copy.deepcopy(theirs).to("axfuse")
+    if compiles:
+        ours.compile(backend="axfuse", options={"fallback": False})
+    loss, optimizer = train(ours, x.to("axfuse"), labels.to("axfuse"), make_optimizer)
+    close(loss, train(theirs, x, labels, make_optimizer)[0])
+    close(ours.state_dict(), theirs.state_dict())
+    moments = [value for state in optimizer.state.values() for value in state.values() if value.dim()]
+    assert {value.device.type for value in moments} == {"axfuse"}
+    with torch.no_grad():
+        close(ours.eval()(x.to("axfuse")), theirs.eval()(x))
+
+
+def test_an_optimisers_changing_numbers_compile_nothing():
+    weight, twin = (torch.ones(3, device=device, requires_grad=True) for device in ("axfuse", "cpu"))
+    optimizer, programs = torch.optim.Adam([weight, twin], 0.1), []
+    for _ in range(3):
+        optimizer.zero_grad()
+        for each in (weight, twin):
+            (each * each).sum().backward()
+        optimizer.step()
+        programs.append(_eager._program.cache_info().misses)
+    close(weight, twin)
+    assert programs[0] == programs[-1]
+
+
+def test_views_share_memory_and_take_writes():
+    def scribble(x):
+        x[1:, ::2] = x[:-1, 1::2].clone()
+        x.T[0].add_(x[0, :3])
+        x[0] = torch.arange(4)
+        torch.neg(x[1], out=x[2])
+        return x, x.T.contiguous(), x[:, 1].view(torch.int32)
+
+    x = torch.randn(3, 4)
+    close(scribble(x.to("axfuse")), scribble(x))
+
+
+def test_tensors_are_printed_saved_and_copied():
+    x = torch.arange(6.0).view(2, 3).to("axfuse").T
+    assert repr(x[1]) == "tensor([1., 4.], device='axfuse:0')"
+    file = io.BytesIO()
+    torch.save({"x": x, "row": x[1], "none": x[:0]}, file)
+    for location in (None, "cpu"):
+        file.seek(0)
+        loaded = torch.load(file, location)
+        assert loaded["x"].device.type == (location or "axfuse") and loaded["row"].tolist() == [1, 4]
+    twin = copy.deepcopy(x)
+    twin.copy_(torch.zeros(3, 2))
+    assert x.tolist() == [[0, 3], [1, 4], [2, 5]] and twin.tolist() == [[0, 0]] * 3
+
+
+def test_a_missing_op_is_an_error_or_runs_on_the_cpu(monkeypatch):
+    x = torch.tensor([[2.0, 1], [1, 3]], device="axfuse")
+    with pytest.raises(af.Error, match="linalg_eigh"):
+        torch.linalg.eigvalsh(x)
+    axfuse.torch.configure()
+    monkeypatch.setattr(options, "_warned", set())
+    with pytest.warns(axfuse.torch.FallbackWarning, match="linalg_eigh"):
+        values = torch.linalg.eigvalsh(x)
+    assert values.device == x.device
+    close(values, torch.linalg.eigvalsh(x.cpu()))
+
+
+def test_bad_calls_raise():
+    x = torch.ones(3, dtype=torch.int32).to("axfuse")
+    with pytest.raises(RuntimeError, match="cannot be stored"):
+        x.mul_(0.5)
+    with pytest.raises(RuntimeError, match="share one place"):
+        x.expand(2, 3).copy_(torch.ones(2, 3))
+    with pytest.raises(af.Error, match="index 5 is out of range"):
+        x[torch.tensor([5])].cpu()
+    with pytest.raises(af.Error, match="complex64"):
+        torch.zeros(1, dtype=torch.complex64).to("axfuse")
+    assert x.tolist() == [1, 1, 1]
