@@ -24,7 +24,8 @@ def _batch_norm(
     training_mode: int = 0,
     spatial: int = 1,
 ) -> tuple[Tensor, ...]:
-    kept = x.axes[1 : 2 if spatial else None]  # in opset 7, each position may have statistics of its own
+    # With spatial=0 each position has statistics of its own, though MXNet wrote that for ordinary ones too.
+    kept = x.axes[1 : 2 if spatial or len(parameters[0].axes) == 1 else None]
     over = x.axes.without(kept.names).names
     scale, bias, mean, variance = (reshape(each, kept.extents, kept.names) for each in parameters)
     if not training_mode:
