@@ -296,3 +296,33 @@ def test_a_number_that_becomes_a_half_value_is_rounded(expect, disable):
 def test_floats_saturate_as_they_become_integers(expect):
     x = vector([nan, inf, -inf, -1.9])
     expect((x.astype("int32"), [0, 2**31 - 1, -(2**31), -1]), (x.astype("uint32"), [0, 2**32 - 1, 0, 0]))
+
+
+def slope(function, x):
+    y = function(x)
+    return af.grad(af.sum(y, y.axes.names), x)
+
+
+def test_tails_keep_their_digits(expect):
+    far, wide = vector([-20, 40]), vector([1e30])
+    expect(
+        (slope(af.expm1, far), np.exp([-20, 40])),
+        (slope(af.sigmoid, far), np.exp([-20, -40])),
+        (slope(af.tanh, far), 4 * np.exp([-40, -80])),
+        (slope(af.elu, far), [np.exp(-20), 1]),
+        (slope(lambda x: slope(af.softplus, x), far), np.exp([-20, -40])),
+        (af.gelu(vector([-6, -10])), [-5.919525870e-9, -7.619853024e-23]),
+        (slope(lambda x: af.gelu(x, approximate=True), wide), [1]),
+    )
+
+
+def test_the_gradient_of_a_product_divides_by_nothing(expect):
+    def product(x):
+        return af.prod(x, "A")
+
+    expect(
+        (slope(lambda x: slope(product, x)[{"A": 1}], vector([0, 2, 3])), [3, 0, 0]),
+        (slope(lambda x: slope(product, x)[{"A": 1}], vector([0, 0, 3] + [1] * 20)), [3] + [0] * 22),
+        (slope(product, vector([1e-30, 1e-30])), [1e-30, 1e-30]),
+        (slope(product, vector([inf, 2])), [2, inf]),
+    )
