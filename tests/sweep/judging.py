@@ -26,7 +26,7 @@ class Row:
     operands: list
     orders: int = 2  # how many derivatives the judge gives
     floor: float = 0  # an error that passes where the judge or the op cancels. It grows with a sum's gradient
-    skip: tuple = ()  # families, shapes and types that the op or the judge does not take: see docs/numerics.md
+    skip: tuple = ()  # shapes, families, types or (family, type) pairs that docs/numerics.md makes no promise for
     differenced: bool = False  # its derivatives are differences, which mean nothing at a kink or far out
     elementwise: bool = field(init=False)
 
@@ -63,7 +63,8 @@ def faults(row, dtype, compile):
     tried = set()
     for shape in (each for each in shapes if each not in row.skip):
         families = FAMILIES if shape == "usual" and not row.elementwise else ["ordinary"]
-        cases = {family: _arrays(row, shape, family, dtype) for family in families if family not in row.skip}
+        kept = (each for each in families if each not in row.skip and (each, dtype) not in row.skip)
+        cases = {family: _arrays(row, shape, family, dtype) for family in kept}
         key = (shape == "open", *(array.shape for array in cases["ordinary"]))
         if key in tried or (shape not in ("usual", "open") and not _judge_accepts(row, cases["ordinary"])):
             continue

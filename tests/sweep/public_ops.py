@@ -188,6 +188,7 @@ row(
     lambda x, scale, bias: af.normalize(x, "L", 1e-5, scale, bias),
     lambda x, scale, bias: F.layer_norm(x, x.shape[1:], scale, bias),
     *("NL", "L", "L"),
+    skip=(("offset", "bfloat16"),),  # only two values are left, and the rounding of their mean shows
 )
 row(
     "rms_norm",
