@@ -50,7 +50,10 @@ class Target:
     max_group: int = 256
     local_bytes: int = 32768
     max_arguments: int = 128
+    largest_buffer: int = 2**62  # in bytes
     fp64: bool = False
+    emulated_fma: bool = False  # so a product and a sum are far faster
+    watchdog: bool = False  # the system resets the device if one launch takes seconds
     cuda_capability: int = 0  # 90 on Hopper; 0 without inline PTX
     tensor_cores: str = ""  # "mma" or "wgmma", where the device has them
     quirks: tuple[str, ...] = ()  # of its driver, by their names in runtime/device/quirks.py

@@ -15,6 +15,7 @@ import pyopencl as cl
 
 import axfuse as af
 from axfuse.runtime.device.drivers import embedded_runtime, system_drivers
+from axfuse.runtime.device.ranking import is_too_old
 from axfuse.runtime.diagnostics.report_text import byte_text, table
 
 # PCI vendor: its name, and where its OpenCL driver comes from
@@ -51,17 +52,16 @@ def run(args: argparse.Namespace) -> int:
 
 def describe(device: af.Device) -> dict[str, Any]:
     target, raw = device.target, device.cl_device
-    tensor_cores = getattr(target, "tensor_cores", "")
     fast_paths = [
         "GPU kernels, tiled in local memory"
         if target.has.work_groups
         else f"CPU kernels with {target.vector_width}-wide vectors",
-        *[f"tensor cores ({tensor_cores})"] * bool(tensor_cores),
+        *[f"tensor cores ({target.tensor_cores})"] * bool(target.tensor_cores),
         *["large arrays are used in place"] * target.has.host_arrays,
     ]
     return {
         "name": device.name,
-        "kind": "CPU" if device.is_cpu else "GPU",
+        "kind": device.kind,
         "platform": device.platform,
         "opencl": raw.version.strip(),
         "driver": raw.driver_version.strip(),
@@ -72,6 +72,9 @@ def describe(device: af.Device) -> dict[str, Any]:
         "max_group_size": target.max_group,
         "float64": target.fp64,
         "fast_paths": fast_paths,
+        "emulated_fma": target.emulated_fma,
+        "watchdog": target.watchdog,
+        "quirks": list(target.quirks),
     }
 
 
@@ -84,6 +87,7 @@ def fact_lines(facts: dict[str, Any]) -> list[str]:
         "memory": f"{memory}, at most {largest} in one buffer; {local} local",
         "float64": "yes" if facts["float64"] else "no",
         "fast paths": "; ".join(facts["fast_paths"]),
+        "fma": "emulated, so kernels multiply and add" if facts["emulated_fma"] else "one instruction",
     }
     return table([["", *row] for row in rows.items()])
 
@@ -123,6 +127,8 @@ def _silent_platforms() -> Iterator[str]:
             if not (device.available and device.compiler_available):
                 fault = "has no compiler" if device.available else "is not available"
                 yield f"{device.name} ({platform.name}) {fault}."
+            elif is_too_old(device):
+                yield f"{device.name} ({platform.name}) offers {device.version.strip()}, and axfuse needs OpenCL 1.2."
 
 
 def _gpus_without_drivers(found: Sequence[af.Device]) -> Iterator[str]:

@@ -14,6 +14,7 @@ import pyopencl as cl
 
 from axfuse.codegen import program
 from axfuse.codegen.program import Kernel
+from axfuse.runtime.device import group_limit
 from axfuse.runtime.device.devices import Device
 
 _TYPES = {program.READ: "global void *", program.LONG: "long ", program.INT: "int ", program.UNSIGNED: "uint "}
@@ -52,6 +53,9 @@ def kernel_in(binary: cl.Program, kernel: Kernel, device: Device) -> cl.Kernel:
     built = cl.Kernel(binary, entry_point or kernel.name)
     if entry_point:
         built.set_arg(len(kernel.parameters), np.int64(_number(kernel)))
+    elif device.loop_flag:
+        built.set_arg(len(kernel.parameters), device.loop_flag.buffer)
+    group_limit.check(built, kernel.group_size, device)
     return built
 
 

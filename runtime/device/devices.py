@@ -8,21 +8,19 @@ import threading
 import weakref
 from collections import deque
 from dataclasses import replace
-from functools import cached_property
+from functools import cache, cached_property
 from typing import Any
 
 import pyopencl as cl
 
 from axfuse.graph.errors import DeviceError
 from axfuse.passes.target import Target
-from axfuse.runtime.device import pocl
-from axfuse.runtime.device.drivers import all_drivers_visible
-from axfuse.runtime.device.quirks import INTEL_CPU, NVIDIA, driver_of, quirks_of
+from axfuse.runtime.device import drivers, fma, pocl, ranking
+from axfuse.runtime.device.loop_limit import LoopFlag
+from axfuse.runtime.device.quirks import INTEL_CPU, LLVMPIPE, NVIDIA, POCL_CPU, driver_of, quirks_of
 
-_NO_DEVICE = (
-    "no OpenCL device was found. Install your GPU vendor's OpenCL driver, or a CPU runtime: "
-    "`pip install intel-opencl-rt intel-cmplr-lib-rt` on x86-64 Linux, or PoCL (`apt install pocl-opencl-icd`)."
-)
+# These make a CPU runtime compile for another processor than the host's.
+_RETARGETING = ("CL_CONFIG_CPU_TARGET_ARCH", "POCL_LLVM_CPU_NAME", "POCL_KERNELLIB_NAME")
 
 
 class Device:
@@ -33,7 +31,7 @@ class Device:
         self.platform: str = device.platform.name.strip()
         self.name: str = device.name.strip()
         self.is_cpu = bool(device.type & cl.device_type.CPU)
-        self.target = _describe(device)
+        self.kind = ranking.kind_of(device)
         self.largest_buffer: int = device.max_mem_alloc_size
         self.memory: int = device.global_mem_size
         # Programs share scratch buffers and variables, so only one call at a time may enqueue work.
@@ -47,6 +45,13 @@ class Device:
         self.latest_binaries: deque[cl.Program] = deque(maxlen=8)
 
     @cached_property
+    def target(self) -> Target:
+        described = _describe(self.cl_device)
+        if ranking.is_too_old(self.cl_device) or _surely_has_fma(self.cl_device):
+            return described
+        return replace(described, emulated_fma=fma.is_emulated(self.context, self.identity))
+
+    @cached_property
     def queue(self) -> cl.CommandQueue:
         with self.lock:
             return self.__dict__.get("queue") or cl.CommandQueue(self.context)
@@ -54,15 +59,24 @@ class Device:
     @cached_property
     def context(self) -> cl.Context:
         check_process()
-        if "builds_twice" in self.target.quirks:
+        if ranking.is_too_old(self.cl_device):
+            raise DeviceError(
+                f"{self.name} ({self.platform}) offers {self.cl_device.version.strip()}, and axfuse needs OpenCL 1.2. "
+                "Choose another device, or install a newer driver: in Mesa, that is Rusticl in place of Clover."
+            )
+        if "builds_twice" in quirks_of(self.cl_device):
             pocl.build_kernels_once()
         return cl.Context([self.cl_device])
+
+    @cached_property
+    def loop_flag(self) -> LoopFlag | None:
+        return LoopFlag(self.queue) if "limited_loops" in self.target.quirks else None
 
     @cached_property
     def identity(self) -> str:
         """Everything that a built program or a tuned tile depends on."""
         device = self.cl_device
-        host = _host_processor() if self.is_cpu else ""
+        host = " ".join([_host_processor(), *_retargeting()]) if self.is_cpu else ""
         return " | ".join([device.platform.version, self.name, device.version, device.driver_version, host])
 
     @cached_property
@@ -103,7 +117,7 @@ def devices() -> list[Device]:
     with _finding:
         if not _started_in:
             with pocl.WORKERS.starting():
-                _found.extend(sorted(map(Device, _query()), key=_rank))
+                _found.extend(map(Device, ranking.best_first(_platforms())))
             _started_in.append(os.getpid())
     return list(_found)
 
@@ -117,7 +131,7 @@ def device(which: Device | str | int | None = None) -> Device:
         return which
     found = devices()
     if not found:
-        raise DeviceError(_NO_DEVICE)
+        raise DeviceError(f"no OpenCL device was found. {drivers.advice()}")
     wanted = str(os.environ.get("AXFUSE_DEVICE", "") if which is None else which).strip()
     if wanted.isdecimal() and (int(wanted) < len(found) or isinstance(which, int)):
         matches = found[int(wanted) :]
@@ -133,37 +147,21 @@ def device(which: Device | str | int | None = None) -> Device:
 
 
 def _other_names(device: Device) -> str:
-    return f"{device.platform} {'pocl' * ('Portable' in device.platform)} {'cpu' if device.is_cpu else 'gpu'}"
+    return f"{device.platform} {'pocl' * ('Portable' in device.platform)} {device.kind}"
 
 
-def _query() -> list[cl.Device]:
-    with all_drivers_visible():
+def _platforms() -> list[cl.Platform]:
+    with drivers.all_drivers_visible():
         try:
-            platforms = cl.get_platforms()
+            return list(cl.get_platforms())
         except cl.Error:
             return []
-    found: dict[tuple[str, str], list[cl.Device]] = {}  # one platform can be listed twice
-    for each in platforms:
-        try:
-            found.setdefault((each.name, each.version), each.get_devices())
-        except cl.Error:
-            continue
-    return [device for listed in found.values() for device in listed if device.available and device.compiler_available]
-
-
-def _rank(device: Device) -> tuple[bool, bool, bool, int]:
-    """GPUs with memory of their own, then other GPUs, then CPUs, where Intel's runtime builds fastest."""
-    raw = device.cl_device
-    try:
-        integrated = bool(raw.host_unified_memory)
-    except cl.Error:
-        integrated = False
-    slow_builds = device.is_cpu and driver_of(raw) != INTEL_CPU
-    return device.is_cpu, integrated, slow_builds, -raw.max_compute_units * raw.max_clock_frequency
 
 
 def _describe(device: cl.Device) -> Target:
-    is_cpu = bool(device.type & cl.device_type.CPU) and not device.type & cl.device_type.GPU
+    # llvmpipe runs a group's work-items in the lanes of a vector, as a GPU does.
+    is_cpu = device.type & (cl.device_type.CPU | cl.device_type.GPU) == cl.device_type.CPU
+    is_cpu &= driver_of(device) != LLVMPIPE
     width = max(device.native_vector_width_float, device.preferred_vector_width_float)
     width = 16 if width >= 16 else 8 if width >= 8 else 4
     nvidia = driver_of(device) == NVIDIA
@@ -176,13 +174,29 @@ def _describe(device: cl.Device) -> Target:
         max_group=min(device.max_work_group_size, device.max_work_item_sizes[0]),
         local_bytes=device.local_mem_size,
         max_arguments=device.max_parameter_size // 8,
+        largest_buffer=device.max_mem_alloc_size,
         fp64="cl_khr_fp64" in device.extensions,
         cuda_capability=capability,
         tensor_cores="wgmma" if capability == 90 else "mma" if capability >= 80 else "",
+        # Only NVIDIA's driver tells. The others reset a GPU that is busy for long, with or without a display.
+        watchdog=bool(device.kernel_exec_timeout_nv) if nvidia else ranking.kind_of(device) == ranking.GPU,
         quirks=quirks_of(device),
     )
 
 
+def _surely_has_fma(device: cl.Device) -> bool:
+    """The common cases, in which a first start need not wait for a probe."""
+    if driver_of(device) in (INTEL_CPU, POCL_CPU):
+        features = set(_host_processor().split())
+        return not _retargeting() and ({"fma", "avx2"} <= features or "asimd" in features)
+    return driver_of(device) == NVIDIA
+
+
+def _retargeting() -> list[str]:
+    return [os.environ[name] for name in _RETARGETING if os.environ.get(name)]
+
+
+@cache
 def _host_processor() -> str:
     """Virtual machines give different processors one name, so the features count too."""
     try:

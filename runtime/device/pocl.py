@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import os
+import weakref
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 
@@ -27,6 +28,7 @@ class _Workers:
         self._threads: list[int] = []
         self._cores: list[int] = []
         self._apart = False
+        self._programs: set[int] = set()
 
     @contextmanager
     def starting(self) -> Iterator[None]:
@@ -38,6 +40,16 @@ class _Workers:
         # PoCL 7 first starts one other. With any more, some are another driver's, or they have to share cores.
         if len(started) - len(cores) in (0, 1) and "POCL_AFFINITY" not in os.environ:
             self._threads, self._cores = started[-len(cores) :], cores
+
+    def used_by(self, program: object) -> None:
+        """The threads go back to the system once the last program is gone."""
+        self._programs.add(id(program))
+        weakref.finalize(program, self._forget, id(program))
+
+    def _forget(self, program: int) -> None:
+        self._programs.discard(program)
+        if not self._programs:
+            self.keep_apart(False)
 
     def keep_apart(self, apart: bool) -> None:
         """Give each a core of its own, or else leave them to the system, which wakes a lone one sooner."""

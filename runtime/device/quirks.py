@@ -7,6 +7,7 @@ from typing import NamedTuple
 import pyopencl as cl
 
 INTEL_CPU, POCL_CPU, NVIDIA = "Intel's CPU runtime", "PoCL on a CPU", "NVIDIA's driver"
+LLVMPIPE = "Mesa's llvmpipe"
 
 
 class Quirk(NamedTuple):
@@ -50,6 +51,21 @@ QUIRKS = {
         "Linux often wakes two of its threads on one core. So each is pinned to a core while a program has work to "
         "share, unless POCL_AFFINITY is set or they cannot be told from other threads.",
     ),
+    "builtin_prefetch": Quirk(
+        (INTEL_CPU, POCL_CPU),
+        "It may ignore OpenCL's own prefetch, but builds clang's __builtin_prefetch. So that is used here, and nowhere "
+        "else: Mesa's compiler is clang too, and ends the process when it meets it.",
+    ),
+    "limited_loops": Quirk(
+        (LLVMPIPE,),
+        "It silently ends a work-item's loops after 65,535 turns in all. So each kernel checks that its loops still "
+        "ran at its end, and a call in which they did not is refused.",
+    ),
+    "understates_group_limit": Quirk(
+        (NVIDIA, LLVMPIPE),
+        "It runs any work-group that the source requires, but may report one small limit whatever the kernel. "
+        "So a built kernel is not asked for its limit.",
+    ),
     "binary_is_ptx": Quirk(
         (NVIDIA,),
         "Its binaries are PTX, which it compiles when they are loaded. So a process that builds one also loads it, "
@@ -63,6 +79,8 @@ def driver_of(device: cl.Device) -> str:
     platform: str = device.platform.name.strip()
     if "cl_nv_device_attribute_query" in device.extensions:
         return NVIDIA
+    if device.name.startswith("llvmpipe"):
+        return LLVMPIPE
     if device.type & cl.device_type.CPU:
         return POCL_CPU if "Portable" in platform else INTEL_CPU if "Intel" in platform else platform
     return platform

@@ -98,3 +98,59 @@ def test_with_no_driver_the_error_says_what_to_install(tmp_path):
 def test_the_embedded_runtime_needs_no_set_up(tmp_path):
     script = "import axfuse as af; print([each.platform for each in af.devices()])"
     assert "Intel" in output_of(start_python(script, OCL_ICD_VENDORS=tmp_path))
+
+
+@pytest.fixture
+def vendors(tmp_path, monkeypatch):
+    """A system with one driver, and a Python environment with one that works and one that is gone."""
+    own = tmp_path / "conda/etc/OpenCL/vendors"
+    for file, library in {
+        tmp_path / "system/a.icd": "libsystem.so",
+        tmp_path / "elsewhere/b.icd": "libelsewhere.so",
+        own / "pocl.icd": __file__,
+        own / "dead.icd": "/gone/libintelocl.so",
+    }.items():
+        file.parent.mkdir(parents=True, exist_ok=True)
+        file.write_text(library + "\n")
+    monkeypatch.setattr(drivers, "_SYSTEM_VENDORS", str(tmp_path / "system"))
+    for name in ("prefix", "base_prefix"):
+        monkeypatch.setattr(sys, name, str(tmp_path / "conda"))
+    for name in ("OCL_ICD_VENDORS", "OPENCL_VENDOR_PATH"):
+        monkeypatch.delenv(name, raising=False)
+    monkeypatch.chdir(tmp_path)
+
+
+@linux
+@pytest.mark.parametrize(
+    ("environment", "expected"),
+    [
+        ({}, ["libsystem.so", __file__]),
+        ({"OCL_ICD_VENDORS": ""}, ["libsystem.so", __file__]),
+        ({"OCL_ICD_VENDORS": "a.icd"}, ["libsystem.so"]),
+        ({"OCL_ICD_VENDORS": "elsewhere"}, ["libelsewhere.so"]),
+        ({"OCL_ICD_VENDORS": "elsewhere/b.icd"}, ["libelsewhere.so"]),
+        ({"OCL_ICD_VENDORS": "libnamed.so"}, ["libnamed.so"]),
+        ({"OPENCL_VENDOR_PATH": "elsewhere"}, ["libelsewhere.so"]),
+        ({"OPENCL_VENDOR_PATH": "elsewhere", "OCL_ICD_VENDORS": "b.icd"}, ["libelsewhere.so"]),
+    ],
+)
+def test_drivers_are_found_where_a_loader_looks(vendors, monkeypatch, environment, expected):
+    for name, value in environment.items():
+        monkeypatch.setenv(name, value)
+    assert drivers.system_drivers() == expected
+
+
+def test_on_windows_the_embedded_runtime_is_added_to_the_loader_s_list(tmp_path, monkeypatch):
+    packages, library = tmp_path / "Lib/site-packages", tmp_path / "Library/bin/intelocl64.dll"
+    (packages / "intel_opencl_rt-2026.1.dist-info").mkdir(parents=True)
+    library.parent.mkdir(parents=True)
+    library.touch()
+    monkeypatch.setenv("OCL_ICD_FILENAMES", "mine.dll")
+    before = dict(os.environ)
+    with monkeypatch.context() as windows:
+        windows.setattr(sys, "platform", "win32")
+        windows.setattr(sys, "path", [str(packages)])
+        with drivers.all_drivers_visible():
+            listed = os.environ["OCL_ICD_FILENAMES"]
+        assert "apt" not in drivers.advice()
+    assert listed == f"mine.dll;{library.resolve()}" and dict(os.environ) == before
