@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -15,6 +15,7 @@ class Inputs:
 
     def __init__(self) -> None:
         self.feeds: dict[af.Tensor, np.ndarray] = {}
+        self.updates: dict[af.Variable, af.Tensor] = {}
         self._random = np.random.default_rng(0)
 
     def floats(self, dtype: str = "float32", **axes: int) -> af.Tensor:
@@ -23,7 +24,14 @@ class Inputs:
     def integers(self, below: int, **axes: int) -> af.Tensor:
         return self._fed(axes, "int32", self._random.integers(below, size=tuple(axes.values())))
 
-    def _fed(self, axes: dict[str, int], dtype: str, array: np.ndarray) -> af.Tensor:
+    def weights(self, dtype: str = "float32", **axes: int) -> af.Variable:
+        return af.variable(self._random.standard_normal(tuple(axes.values())), tuple(axes), dtype=dtype)
+
+    def open(self, name: str, **axes: int) -> af.Tensor:
+        """Floats whose length along `name` is bound only at the call."""
+        return self._fed({**axes, name: None}, "float32", self._random.standard_normal(tuple(axes.values())))
+
+    def _fed(self, axes: Mapping[str, int | None], dtype: str, array: np.ndarray) -> af.Tensor:
         tensor = af.placeholder(axes, dtype)
         self.feeds[tensor] = array
         return tensor
@@ -84,6 +92,73 @@ def _products(new: Inputs) -> list[af.Tensor]:
     return [af.relu(af.dot(a, b, "K")), af.dot(a, new.floats(K=45), "K"), deep]
 
 
+def _long_loops(new: Inputs) -> list[af.Tensor]:
+    """Equal indices are added in order, by one work-item. Some drivers cut a loop short after 65,535 turns."""
+    table = new.floats(V=2)
+    return new.with_gradients(af.take(table, new.integers(2, N=150_001), "V"), table)
+
+
+def _attention(dtype: str, queries: int, keys: int, features: int) -> Callable[[Inputs], list[af.Tensor]]:
+    def build(new: Inputs) -> list[af.Tensor]:
+        k, v = (new.floats(dtype, B=2, T=keys, D=features) for _ in "kv")
+        square = {"Q": queries, "T": keys}
+        causal = af.iota(square, "T") <= af.iota(square, "Q") + (keys - queries)
+        masks = (None, causal, new.floats(dtype, B=2, T=keys))
+        # Each has its own queries, since scores that are shared have to be stored.
+        return [af.attention(new.floats(dtype, B=2, Q=queries, D=features), k, v, "D", "T", mask) for mask in masks]
+
+    return build
+
+
+def _attention_gradients(new: Inputs) -> list[af.Tensor]:
+    q, k, v = new.floats(B=2, Q=37, D=24), new.floats(B=2, T=45, D=24), new.floats(B=2, T=45, D=24)
+    return new.with_gradients(af.attention(q, k, v, "D", "T"), q, k, v)
+
+
+def _packed_weights(new: Inputs) -> list[af.Tensor]:
+    x, w = new.floats(N=2, C=19, H=9, W=11), new.weights(K=37, C=19, R=3, S=3)
+    y = af.conv(x, w, "C", {"H": "R", "W": "S"}, pad=1)
+    normalised = (y - new.weights(K=37)) * new.weights(K=37) + new.weights(K=37)
+    return [af.relu(normalised), af.dot(new.floats(M=5, K=301), new.weights(K=301, N=203), "K")]
+
+
+def _updates(new: Inputs) -> list[af.Tensor]:
+    table, w = new.weights(V=1009, C=21), new.weights(C=21, K=13)
+    loss = af.sum(af.tanh(af.dot(af.take(table, new.integers(1009, N=17), "V"), w, "C")), ("N", "K"))
+    new.updates = {each: each - 0.1 * gradient for each, gradient in zip((table, w), af.grad(loss, [table, w]))}
+    return [loss]
+
+
+def _recurrence(new: Inputs) -> list[af.Tensor]:
+    state, w = new.floats(N=5, C=19), new.floats(C=19, K=19)
+    for _ in range(5):
+        state = af.tanh(0.2 * af.dot(state, w, "C")).rename(K="C")
+    return new.with_gradients(state, w)
+
+
+def _narrow_convolutions(new: Inputs) -> list[af.Tensor]:
+    """The first and the last layer of a network for images, large enough for the rewrites that those get."""
+    window = {"H": "R", "W": "S"}
+    first = af.conv(new.floats(N=4, C=3, H=87, W=85), new.floats(K=64, C=3, R=7, S=7), "C", window, pad=3)
+    last = af.conv(new.floats(N=1, C=32, H=61, W=59), new.floats(K=2, C=32, R=7, S=7), "C", window, pad=3)
+    return [first, last]
+
+
+def _open_lengths(new: Inputs) -> list[af.Tensor]:
+    x = new.open("T", T=43, C=29)
+    return [af.softmax(af.dot(x, new.weights(C=29, K=35), "C"), "T"), af.mean(x, "T")]
+
+
+def _wide_products(dtype: str) -> Callable[[Inputs], list[af.Tensor]]:
+    """Rows that are whole vectors, which the fastest ways of loading a tile need."""
+
+    def build(new: Inputs) -> list[af.Tensor]:
+        a, b, bias = new.floats(dtype, M=264, K=200), new.floats(dtype, K=200, N=136), new.floats(dtype, N=136)
+        return new.with_gradients(af.dot(a, b, "K") + bias, a, b)
+
+    return build
+
+
 def _convolution(
     channels: int, filters: int, side: int, dtype: str = "float32", groups: int = 1, **options: Any
 ) -> Callable[[Inputs], list[af.Tensor]]:
@@ -112,13 +187,24 @@ CASES = (
     Case("softmax and norms", _norms),
     Case("pooling", _pooling),
     Case("gather and scatter", _lookups),
+    Case("long loops", _long_loops),
     Case("matrix products", _products),
+    Case("packed weights", _packed_weights),
+    Case("updates", _updates),
+    Case("recurrence", _recurrence),
+    Case("open lengths", _open_lengths),
+    Case("attention", _attention("float32", 67, 131, 40)),
+    Case("attention of one query", _attention("float32", 1, 203, 32)),
+    Case("attention in float16", _attention("float16", 136, 200, 64)),
+    Case("attention's gradients", _attention_gradients),
     Case("strided convolution", _convolution(3, 21, 13, stride=2)),
     Case("wide convolution", _convolution(64, 64, 27), convolution="direct"),
     Case("Winograd convolution", _convolution(24, 40, 13), convolution="winograd"),
+    Case("narrow convolutions", _narrow_convolutions),
     Case("depthwise convolution", _convolution(12, 12, 9, groups=12)),
     Case("float16", _in_type("float16")),
     Case("bfloat16", _in_type("bfloat16")),
+    Case("products in float16", _wide_products("float16")),
     Case("float64", _in_type("float64"), needs_float64=True),
     *(Case(f'precision="{name}"', _convolution(32, 64, 9), name) for name in ("tf32", "fp16", "bf16")),
 )
