@@ -4,8 +4,8 @@ from __future__ import annotations
 
 import argparse
 import gc
+import mmap
 import multiprocessing
-import resource
 import sys
 import time
 from collections.abc import Callable
@@ -99,8 +99,12 @@ def _huge(device: af.Device) -> str:
 
 def _resident_bytes() -> int:
     status = Path("/proc/self/statm")
-    return int(status.read_text().split()[1]) * resource.getpagesize() if status.exists() else _peak_bytes()
+    return int(status.read_text().split()[1]) * mmap.PAGESIZE if status.exists() else _peak_bytes()
 
 
 def _peak_bytes() -> int:
+    if sys.platform == "win32":
+        raise af.Error("this benchmark reads the process's memory in a way that only Linux and macOS offer.")
+    import resource
+
     return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * (1 if sys.platform == "darwin" else 1024)
