@@ -68,7 +68,8 @@ def check(case: Case, device: af.Device, timed: bool = False) -> dict[str, Any]:
         return {"status": "skipped", "reason": "(the device has no float64)"}
     new, start = Inputs(), time.perf_counter()
     outputs = case.build(new)
-    options = {"updates": new.updates, "device": device, "precision": case.precision, "convolution": case.convolution}
+    options: dict[str, Any] = {"updates": new.updates, "device": device}
+    options |= {"precision": case.precision, "convolution": case.convolution}
     try:
         compare(outputs, new.feeds, **options)
         timings = {"check_seconds": time.perf_counter() - start}

@@ -26,8 +26,8 @@ def check(kernel: cl.Kernel, size: int, device: Device) -> None:
 
 
 def check_refusal(error: cl.Error, size: int, device: Device) -> None:
-    """Some drivers tell only by refusing the launch."""
-    if error.code in _TOO_FEW_RESOURCES and _in_doubt(size, device):
+    """Some drivers tell only by refusing a launch. `size` is that of the program's largest work-groups."""
+    if error.routine == "clEnqueueNDRangeKernel" and error.code in _TOO_FEW_RESOURCES and _in_doubt(size, device):
         raise GroupTooLarge(size, size // 2, device) from None
 
 
