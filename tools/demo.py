@@ -97,7 +97,8 @@ def network(x: af.Tensor, weights: dict[str, af.Variable]) -> af.Tensor:
 def describe(step: af.Executor) -> None:
     plan = step.plan
     print("\nOne plan runs three convolutions and a linear layer, their gradients and Adam. The passes made:")
-    width = max(map(len, plan.rewrites))
-    for name, count in plan.rewrites.items():
+    fired = {name: count for name, count in plan.rewrites.items() if count}
+    width = max(map(len, fired))
+    for name, count in fired.items():
         print(f"  {name:<{width}} {count:>5} rewrite{'s' * (count != 1)}")
     print(f"{plan.op_count} ops became {len(plan.kernels)} kernels.\n", flush=True)

@@ -23,6 +23,7 @@ def test_the_demo_learns_the_digits_and_reports_the_passes(capsys):
     ops, kernels = map(int, re.search(r"(\d+) ops became (\d+) kernels", out).groups())
     assert 0 < kernels < ops / 2
     assert re.search(r"fuse_conv_bias +[1-9]", out) and re.search(r"detect_dbias +[1-9]", out)
+    assert " 0 rewrites" not in out and "fuse_attention" not in out
     assert "Training" not in err  # the bar is only for terminals
 
 
