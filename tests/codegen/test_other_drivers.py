@@ -4,6 +4,7 @@ import shutil
 
 import pytest
 from compiling import check, output_of, start_python
+from marks import slow
 from template_cases import EVERY_TEMPLATE
 
 import axfuse as af
@@ -17,7 +18,7 @@ OCLGRIND = ("oclgrind", "--data-races", "--uniform-writes", "--check-api", "--bu
 needs_oclgrind = pytest.mark.skipif(not shutil.which("oclgrind"), reason="Oclgrind is not installed")
 
 
-@pytest.mark.parametrize("skeleton", SKELETONS)
+@pytest.mark.parametrize("skeleton", ["cpu", slow("gpu")])
 def test_pocl(skeleton, device):
     found = [each for each in af.devices() if "Portable" in each.platform and each.is_cpu]
     if not found or found[0] is device:
@@ -34,7 +35,7 @@ def under_oclgrind(script, tmp_path):
 
 
 @needs_oclgrind
-@pytest.mark.parametrize("skeleton", SKELETONS)
+@pytest.mark.parametrize("skeleton", ["cpu", slow("gpu")])
 def test_oclgrind_finds_nothing(skeleton, tmp_path):
     script = f"""
         import axfuse as af

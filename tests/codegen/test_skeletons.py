@@ -8,6 +8,7 @@ import numpy as np
 import pyopencl as cl
 import pytest
 from compiling import WINDOW, Leaves, check, planned
+from marks import one_in, slow
 from template_cases import EVERY_TEMPLATE, contractions, with_gradients
 
 import axfuse as af
@@ -56,7 +57,7 @@ def one_past(rows, columns, depth):
     return product + make.weight(N=columns + 1)
 
 
-@pytest.mark.parametrize("tile", gpu_tiles._GPU_TILES, ids=str)
+@pytest.mark.parametrize("tile", one_in(3, gpu_tiles._GPU_TILES), ids=str)
 def test_every_gpu_tile(tile, gpu_skeleton):
     if tile.threads > gpu_skeleton.target.max_group or tile.local_bytes > gpu_skeleton.target.local_bytes:
         pytest.skip("the tile does not fit this device")
@@ -64,10 +65,12 @@ def test_every_gpu_tile(tile, gpu_skeleton):
         check(one_past(tile.rows, tile.columns, tile.depth), gpu_skeleton)
 
 
-@pytest.mark.parametrize(
-    ("rows", "vectors"), [(rows, n) for n in (1, 2, 3, 4) for rows in range(1, 7 if n == 4 else 9)]
-)
-def test_every_register_tile(rows, vectors, cpu):
+REGISTER_TILES = [(rows, vectors) for vectors in (1, 2, 3, 4) for rows in range(1, 7 if vectors == 4 else 9)]
+
+
+@pytest.mark.parametrize("shape", one_in(3, REGISTER_TILES), ids=str)
+def test_every_register_tile(shape, cpu):
+    rows, vectors = shape
     width = (4, 8, 16)[(rows + vectors) % 3]
     tile = CpuTile(rows, vectors * width, 2 * rows, 2 * vectors * width, depth=8, parts=1 + rows % 2)
     with forcing(tile):
@@ -78,7 +81,7 @@ def uses(word, outputs, cpu, **setting):
     return any(word in kernel.source for kernel in planned(outputs, target=cpu.target, **setting).kernels)
 
 
-@pytest.mark.parametrize(("rows", "width"), [(6, 16), (8, 8), (7, 4), (1, 8)])
+@pytest.mark.parametrize(("rows", "width"), [(6, 16), slow(8, 8), (7, 4), slow(1, 8)])
 def test_rows_that_lie_side_by_side_are_packed_in_bands(rows, width, cpu):
     make, setting = Leaves(), {"limits": {"vector_width": width}, "disable": ("winograd",)}
     x, w = make.data(N=2, H=7, W=5, C=144), make.weight(R=3, S=3, C=144, K=19)
@@ -111,14 +114,14 @@ def test_a_large_filter_is_updated_in_its_own_order(cpu):
     check(y, cpu, updates, disable=("winograd",))
 
 
-@pytest.mark.parametrize("width", [4, 8, 16])
+@pytest.mark.parametrize("width", [4, slow(8), slow(16)])
 def test_vector_widths(width, cpu):
     if width != cpu.target.vector_width:
         limits = {"vector_width": width, "vector_registers": 32 if width == 16 else 16}
         check([output for case in EVERY_TEMPLATE for output in case()], cpu, limits=limits, copies=True)
 
 
-@pytest.mark.parametrize("group", [1, 64])
+@pytest.mark.parametrize("group", [slow(1), 64])
 def test_small_work_groups_and_little_local_memory(group, device):
     limits = {"gpu": True, "units": 4, "max_group": group, "local_bytes": 16384, "fp64": False, "tensor_cores": ""}
     outputs = [output for case in EVERY_TEMPLATE for output in case()]
@@ -144,6 +147,7 @@ def test_without_float64_the_error_names_the_op(device):
         af.executor(af.exp(x.astype("float64")), x, device=device.imitating(fp64=False))(np.zeros(4))
 
 
+@pytest.mark.slow
 def test_winograd_at_awkward_sizes(each_skeleton):
     outputs = contractions()[4:5]
     assert planned(outputs, target=each_skeleton.target, convolution="winograd").rewrites["winograd"]

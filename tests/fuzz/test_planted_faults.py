@@ -9,6 +9,7 @@ from compiling import CPU, GPU
 from fuzz.checks import Setting, check_on_device, check_stages, context_for
 from fuzz.graphs import random_graph
 from fuzz.oracle import WrongAnswer
+from marks import slow
 
 from axfuse.codegen.memory_plan import Slot
 from axfuse.graph import index
@@ -34,11 +35,13 @@ NEEDS = {
 FIRST_SEED = {
     "join_gradients": 30,
     "widen_filters": 132,
-    "fuse_attention": 64,
-    "fold_batch_norm": 74,
+    "fuse_attention": 166,
+    "fold_batch_norm": 166,
     "detect_dbias": 138,
     "winograd": 206,
-    "sparse_updates": 272,
+    "sparse_updates": 691,
+    "unfold_channels": 78,
+    "split_sums": 3,
 }
 
 
@@ -72,7 +75,10 @@ def fires(name, graph, target, setting):
         return optimise(graph.bound()[0], context_for(graph, target, setting)).rewrites[name]
 
 
-@pytest.mark.parametrize("step", dict.fromkeys(pipeline.PIPELINE), ids=lambda step: step.__name__)
+STEPS = [slow(step) if step.__name__ == "split_sums" else step for step in dict.fromkeys(pipeline.PIPELINE)]
+
+
+@pytest.mark.parametrize("step", STEPS, ids=lambda step: step.__name__)
 def test_in_a_pass(step, monkeypatch):
     name, faulty = step.__name__, [off_by_one(step) if each is step else each for each in pipeline.PIPELINE]
     target, setting = NEEDS.get(name, (CPU, Setting(copies=True)))
@@ -102,7 +108,7 @@ INDEX_FAULTS = {
 }
 
 
-@pytest.mark.parametrize("fault", INDEX_FAULTS)
+@pytest.mark.parametrize("fault", [slow("a bound one too tight"), "halves of a division joined at any weight"])
 def test_in_index_simplification(fault):
     with pytest.raises(WrongAnswer):
         for graph in graphs(100):  # each is built before the fault is planted, so that the reference is right

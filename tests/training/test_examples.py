@@ -4,19 +4,22 @@ import re
 from pathlib import Path
 
 import pytest
+from marks import slow
 
 from axfuse import checkpoint
 
 
-@pytest.mark.parametrize("dtype", ["float32", "float16"])
+@pytest.mark.parametrize("dtype", [slow("float32"), "float16"])
 def test_mnist_learns(example, dtype):
     assert example("mnist").main(["--dtype", dtype, "--epochs", "1"]) >= 0.9
 
 
+@pytest.mark.slow
 def test_unet_learns(example):
     assert example("unet").main(["--steps", "120"]) >= 0.6
 
 
+@pytest.mark.slow
 def test_transformer_learns_and_resumes_exactly(example, tmp_path, monkeypatch, capsys):
     transformer, save = example("transformer"), checkpoint.save
     monkeypatch.setattr(transformer, "SAVE_EVERY", 50)

@@ -90,6 +90,7 @@ def peer_losses(arrays, images, labels, dtype, settings):
     return np.array(losses)
 
 
+@pytest.mark.slow
 def test_twenty_sgd_steps_follow_pytorch(resnet):
     """The task is learnable and the rate small: on noise, rounding grows as large as the loss and any run passes."""
     rng = np.random.default_rng(0)

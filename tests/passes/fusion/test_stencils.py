@@ -3,6 +3,7 @@
 import numpy as np
 import pytest
 from compiling import CPU, GPU, WINDOW, Leaves, check, planned
+from marks import one_in, slow
 from template_cases import with_gradients
 
 import axfuse as af
@@ -75,10 +76,15 @@ CASES = {
 
 
 @pytest.mark.parametrize("case", CASES)
-def test_on_the_device(case, each_skeleton):
+def test_on_the_device(case, device):
     outputs = CASES[case]()
     assert stencils(planned(outputs))
-    check(outputs, each_skeleton, limits=ONE_UNIT)
+    check(outputs, device, limits=ONE_UNIT)
+
+
+@pytest.mark.parametrize("case", one_in(3, CASES))
+def test_on_the_gpu_skeleton(case, gpu_skeleton):
+    check(CASES[case](), gpu_skeleton, limits=ONE_UNIT)
 
 
 def test_padding_is_blended_in_whatever_the_window_would_compute_there(each_skeleton):
@@ -92,12 +98,12 @@ def test_a_lookup_in_the_padding_reports_no_fault(each_skeleton):
     check(af.avg_pool(make.data(H=10, W=8), {"H": 3}, 1) + looked_up, each_skeleton)
 
 
-@pytest.mark.parametrize(("side", "taps", "stride"), [(14, 7, 1), (7, 5, 1), (16, 5, 2), (5, 7, 1)])
+@pytest.mark.parametrize(("side", "taps", "stride"), [slow(14, 7, 1), slow(7, 5, 1), (16, 5, 2), slow(5, 7, 1)])
 def test_wide_depthwise_windows_in_long_strips(each_skeleton, side, taps, stride):
     check(both_ways(lambda x: depthwise(x, taps, stride=stride), H=side, W=side, C=20), each_skeleton)
 
 
-@pytest.mark.parametrize(("taps", "stride"), [(3, 1), (5, 2), (9, 1)])
+@pytest.mark.parametrize(("taps", "stride"), [(3, 1), slow(5, 2), slow(9, 1)])
 def test_sums_that_share_a_factor_run_side_by_side(each_skeleton, taps, stride):
     x, w = make.data(N=2, H=12, W=18, C=32), make.weight(K=32, C=1, R=taps, S=taps)
     outputs = with_gradients(make, af.conv(x, w, "C", WINDOW, stride, taps // 2, groups=32), x, w)

@@ -5,6 +5,7 @@ from dataclasses import replace
 import numpy as np
 import pytest
 from compiling import CPU, GPU, WINDOW, Leaves, check, nodes_of, planned
+from marks import slow
 from template_cases import with_gradients
 
 import axfuse as af
@@ -22,18 +23,31 @@ def layer(shape, taps=(3, 3), filters=5, dtype="float32", **options):
 IMAGE = {"N": 2, "C": 4, "H": 7, "W": 10}
 
 
-@pytest.mark.parametrize(("side", "pad"), [(4, 0), (5, 1), (6, (2, 0)), (11, 1)])
+@pytest.mark.parametrize(("side", "pad"), [(4, 0), slow(5, 1), (6, (2, 0)), slow(11, 1)])
 @pytest.mark.parametrize("taps", [3, 5])
 def test_winograd_keeps_the_values_at_any_length_and_pad(side, pad, taps):
     outputs = layer({"H": side + taps - 2, "C": 3, "N": 2, "W": side + taps - 3}, (taps, taps), pad=pad)
     assert planned(outputs, convolution="winograd").rewrites["winograd"]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("taps", [3, 5])
 def test_winograd_and_its_gradients_on_the_device(each_skeleton, taps):
     check(layer(IMAGE, (taps, taps), pad=1), each_skeleton, convolution="winograd", disable=("detect_dbias",))
 
 
+def test_winograd_on_dilated_and_upsampled_images(device):
+    """Only the forward pass, which is a third of the kernels of the next two tests."""
+    x, w = make.data(N=2, C=4, H=11, W=14), make.weight(K=5, C=4, R=3, S=3)
+    outputs = [
+        af.conv(x, w, "C", WINDOW, dilation=3, pad=(4, 1)),
+        af.conv(af.upsample(make.data(N=2, C=4, H=5, W=4), {"H": 2, "W": 2}), w, "C", WINDOW, pad=1),
+    ]
+    assert planned(outputs, convolution="winograd").rewrites["winograd"] == 2
+    check(outputs, device, convolution="winograd")
+
+
+@pytest.mark.slow
 @pytest.mark.parametrize(("dilation", "pad"), [(2, 2), (2, 0), (3, (4, 1)), ({"H": 1, "W": 4}, 3), (5, 5)], ids=str)
 def test_winograd_takes_each_phase_of_a_dilated_window(each_skeleton, dilation, pad):
     outputs = layer({"N": 2, "C": 4, "H": 11, "W": 14}, dilation=dilation, pad=pad)
@@ -42,6 +56,7 @@ def test_winograd_takes_each_phase_of_a_dilated_window(each_skeleton, dilation, 
     check(outputs, each_skeleton, **setting)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("scale", [2, 3])
 def test_winograd_reads_through_upsampling(each_skeleton, scale):
     x, w = make.data(N=2, C=4, H=5, W=4), make.weight(K=5, C=4, R=3, S=3)
@@ -146,7 +161,10 @@ def test_winograd_takes_a_filter_gradient_that_also_sums_the_bias_s(each_skeleto
 
 @pytest.mark.parametrize(
     "options",
-    [{}, {"pad": 1}, {"pad": (3, 0)}, {"dilation": 2, "pad": 2}, {"taps": (2, 5)}, {"stride": {"H": 1, "W": 2}}],
+    [
+        {"pad": (3, 0)},
+        *map(slow, [{}, {"pad": 1}, {"dilation": 2, "pad": 2}, {"taps": (2, 5)}, {"stride": {"H": 1, "W": 2}}]),
+    ],
     ids=str,
 )
 def test_few_filters_are_widened_by_their_taps(each_skeleton, options):
@@ -156,6 +174,7 @@ def test_few_filters_are_widened_by_their_taps(each_skeleton, options):
     check(outputs, each_skeleton, **setting)
 
 
+@pytest.mark.slow
 def test_the_gradient_to_an_image_is_widened_too(each_skeleton):
     outputs = layer({"H": 9, "W": 14, "C": 3}, filters=40, pad=1)
     assert planned(outputs, copies=True).rewrites["widen_filters"] == 1
@@ -167,7 +186,7 @@ def test_many_filters_and_small_images_are_not_widened():
     assert not planned(layer({"C": 40, "H": 12, "W": 15}, filters=3)[0]).rewrites["widen_filters"]
 
 
-@pytest.mark.parametrize(("channels", "side"), [(32, 8), (80, 9), (16, 37), (192, 12)])
+@pytest.mark.parametrize(("channels", "side"), [slow(32, 8), (80, 9), slow(16, 37), slow(192, 12)])
 def test_a_cpu_sums_a_group_s_channels_last(device, channels, side):
     x, scale = make.data(N=2, H=side, W=side, C=channels), make.weight(C=channels)
     y = af.group_norm(x + 3, "C", 8, ("H", "W"), scale, make.weight(C=channels))
@@ -177,7 +196,7 @@ def test_a_cpu_sums_a_group_s_channels_last(device, channels, side):
     check([*with_gradients(make, y, x, scale), peaks], device, copies=True)
 
 
-@pytest.mark.parametrize(("groups", "columns"), [(24, 4), (12, 4), (8, 8), (6, 8), (4, 16)])
+@pytest.mark.parametrize(("groups", "columns"), [(24, 4), slow(12, 4), slow(8, 8), (6, 8), slow(4, 16)])
 def test_small_groups_get_short_vectors(device, groups, columns):
     outputs = layer({"N": 2, "H": 9, "W": 10, "C": 48}, filters=48, groups=groups, pad=1)
     wide = {"gpu": False, "vector_width": 16, "vector_registers": 32, "tensor_cores": ""}

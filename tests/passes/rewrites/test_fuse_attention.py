@@ -7,6 +7,7 @@ import numpy as np
 import pytest
 from compiling import CPU, GPU, Leaves, as_graph, output_of, planned, start_python, values
 from fuzz.checks import poisoned_memory
+from marks import slow
 
 import axfuse as af
 from axfuse.passes.context import Context
@@ -85,13 +86,22 @@ def compare_with_unfused(outputs, device):
         np.testing.assert_allclose(result.astype(np.float64), wanted, rtol=0, atol=tolerance)
 
 
-@pytest.mark.parametrize("dtype", ["float32", "float16"])
-@pytest.mark.parametrize("cases", [shapes_and_layouts, special_values])
+def masked_rows(dtype):
+    return special_values(dtype)[:1]
+
+
+@pytest.mark.parametrize(
+    ("cases", "dtype"),
+    [
+        (masked_rows, "float32"),
+        *(slow(cases, dtype) for cases in (shapes_and_layouts, special_values) for dtype in ("float32", "float16")),
+    ],
+)
 def test_results(cases, dtype, device, eager):
     compare_with_unfused(cases(dtype), device if device.target.gpu else device.imitating(**SMALL_GPU))
 
 
-@pytest.mark.parametrize(("width", "dtype"), [(4, "float32"), (8, "float16"), (16, "float32")])
+@pytest.mark.parametrize(("width", "dtype"), [(4, "float32"), slow(8, "float16"), slow(16, "float32")])
 def test_results_on_a_cpu(width, dtype, device, eager):
     if not device.is_cpu:
         pytest.skip("these kernels are for a CPU")
@@ -174,6 +184,7 @@ def test_it_fires_where_it_pays_on_a_cpu(heads, rows, keys, features, fires):
     assert optimise([af.attention(q, k, k, "D", "S")], Context(CPU)).rewrites["fuse_attention"] == fires
 
 
+@pytest.mark.slow
 @pytest.mark.skipif(not shutil.which("oclgrind"), reason="Oclgrind is not installed")
 def test_oclgrind_finds_nothing(tmp_path):
     script = f"""
