@@ -49,11 +49,15 @@ def test_winograd_on_an_image_of_a_single_tile(side, each_skeleton):
 
 
 def test_a_transposition_whose_rows_are_an_odd_number_of_vectors(device):
-    """The loop over a row's vectors was lost."""
+    """A lookup makes the vectors 4 wide, so a row of 9 takes three. The loop over them was lost."""
     if not device.is_cpu:
         pytest.skip("this kernel is for a CPU")
-    outputs = [make.data(B=length, G=128).order("G", "B") + 1 for length in (12, 13)]
-    check(outputs, device, limits={"vector_width": 4, "vector_registers": 16})
+    picks = make.given(np.random.default_rng(0).integers(13, size=(9, 128), dtype="int32"), "C", "G")
+    check(
+        af.take(make.data(G=128, B=13), picks, "B").order("G", "C"),
+        device,
+        limits={"vector_width": 4, "vector_registers": 16},
+    )
 
 
 def test_a_product_that_skips_masked_slices(device):
