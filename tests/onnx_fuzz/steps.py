@@ -109,7 +109,7 @@ def cast(g, x):
 def reduce(g, x):
     op = g.pick("Sum", "Mean", "Max", "Min", "L1", "L2", "SumSquare", "Prod", "LogSumExp")
     require(all(each.size for each in x.arrays) or op in ("Sum", "L1"))
-    require(x.is_float or op != "LogSumExp")  # ONNX Runtime truncates the logarithm before it adds the maximum
+    require(x.is_float or op != "LogSumExp")  # ONNX Runtime truncates each exponential
     axes = sorted({axis_of(g, x) % len(x.shape) for _ in range(g.pick(1, 1, 2, 3))})
     g.add(f"Reduce{op}", x, integers(g, axes), keepdims=g.pick(0, 1), rounds=op not in ("Max", "Min"))
 

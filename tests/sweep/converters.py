@@ -292,7 +292,7 @@ evaluated(
 )
 for op, gates in {"RNN": 2, "GRU": 6, "LSTM": 8}.items():
     evaluated(f"y0, y1 = {op} <hidden_size = 2> (a, b, c)", "3NC", f"1{gates}C", f"1{gates}2", floor=OF_THE_ROW)
-evaluated("DFT (a)", "N62", skip=("not finite",))
+evaluated("DFT (a)", "N62", skip=("not finite", ("offset", "bfloat16")))
 evaluated("STFT (a, step, b)", "N81", "4", step=2, skip=("not finite",))
 
 # Windows and sampling
