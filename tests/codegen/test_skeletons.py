@@ -110,7 +110,7 @@ def test_a_large_filter_is_updated_in_its_own_order(cpu):
     y, gradient = with_gradients(make, af.conv(x, w, "C", WINDOW, pad=1), w)
     updates = {w: w - 0.5 * gradient}
     plan = planned(y, updates, cpu.target, disable=("winograd",))
-    assert "many cache lines" in af.dump(plan, stage="kernels")
+    assert any("many cache lines" in each.reason for group in plan.optimised.groups for each in group.boundaries)
     check(y, cpu, updates, disable=("winograd",))
 
 

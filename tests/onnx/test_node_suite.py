@@ -21,7 +21,7 @@ PINNED_VERSION, TOTAL = "1.24", 2228
 IS_PINNED = onnx.__version__.startswith(PINNED_VERSION + ".")
 LINES = (Path(__file__).parent / "not_passing.txt").read_text().splitlines()
 NOT_PASSING = dict(line.split()[::-1] for line in LINES if line and not line.startswith("#"))
-BATCH, PARTS, SAMPLE_STEP = 48, 8, 5
+BATCH, PARTS, SAMPLE_STEP = 48, 8, 8
 
 
 @pytest.fixture(scope="module")

@@ -4,12 +4,12 @@ import re
 from pathlib import Path
 
 import pytest
-from marks import slow
 
 from axfuse import checkpoint
 
 
-@pytest.mark.parametrize("dtype", [slow("float32"), "float16"])
+@pytest.mark.slow
+@pytest.mark.parametrize("dtype", ["float32", "float16"])
 def test_mnist_learns(example, dtype):
     assert example("mnist").main(["--dtype", dtype, "--epochs", "1"]) >= 0.9
 

@@ -45,7 +45,7 @@ def test_costly_work_is_not_repeated_along_a_vector():
 
 def test_a_strip_loads_each_element_once():
     (kernel,) = planned(af.avg_pool(make.data(H=10, C=8), {"H": 3}, stride=1)).kernels
-    assert kernel.source.count("= load_x8(") == 6 and kernel.source.count("store_x8(v") == 4
+    assert kernel.source.count("= vload8(") == 6 and kernel.source.count("vstore8(v") == 4
 
 
 def test_other_reductions_keep_their_loops():

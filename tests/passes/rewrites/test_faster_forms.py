@@ -212,5 +212,5 @@ def test_a_short_last_loop_shares_its_vectors(device, scale, length, dtype):
     x = af.upsample(make.data(dtype, C=3, W=length), {"W": scale})
     shuffled = af.merge(make.data(dtype, C=3, P=scale, W=length), ("W", "P"), "W")
     outputs = [x, af.exp(shuffled + af.iota(x.axes, "W").astype(dtype) / 64) * x]
-    assert "store_x8(" in planned(x.astype("float32")).kernels[0].source
+    assert "vstore8(" in planned(x.astype("float32")).kernels[0].source
     check(outputs, device)
