@@ -1,0 +1,46 @@
+"""Buffers over the caller's own arrays. OpenCL does not define what two of them do if they overlap."""
+
+from __future__ import annotations
+
+import ctypes
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass
+
+import numpy as np
+import pyopencl as cl
+
+from axfuse.runtime.device import memory
+from axfuse.runtime.device.devices import Device
+from axfuse.runtime.device.memory import ALIGNMENT
+
+
+@dataclass(slots=True)
+class _Stretch:
+    """Addresses that arrays cover without a gap. It starts a little before the first, where the address is aligned."""
+
+    start: int
+    stop: int
+    addresses: dict[int, int]  # of the arrays, by their keys
+
+
+def buffers_over(arrays: Mapping[int, np.ndarray], access: int, device: Device) -> Iterator[tuple[int, cl.Buffer, int]]:
+    """For each key, a buffer and the array's offset in it. Arrays that overlap get the same buffer."""
+    for stretch in _stretches(arrays):
+        if stretch.stop - stretch.start > device.largest_buffer:
+            yield from ((key, memory.upload(device, arrays[key]), 0) for key in stretch.addresses)
+            continue
+        block = (ctypes.c_char * (stretch.stop - stretch.start)).from_address(stretch.start)
+        buffer = cl.Buffer(device.context, access | cl.mem_flags.USE_HOST_PTR, hostbuf=block)
+        for key, address in stretch.addresses.items():
+            yield key, buffer, address - stretch.start
+
+
+def _stretches(arrays: Mapping[int, np.ndarray]) -> list[_Stretch]:
+    found: list[_Stretch] = []
+    for address, key in sorted((array.ctypes.data, key) for key, array in arrays.items()):
+        start = address - address % ALIGNMENT
+        if not found or found[-1].stop <= start:
+            found.append(_Stretch(start, start, {}))
+        found[-1].stop = max(found[-1].stop, address + arrays[key].nbytes)
+        found[-1].addresses[key] = address
+    return found
