@@ -50,7 +50,6 @@ class Target:
     max_group: int = 256
     local_bytes: int = 32768
     max_arguments: int = 128
-    largest_buffer: int = 2**62  # in bytes
     fp64: bool = False
     emulated_fma: bool = False  # so a product and a sum are far faster
     watchdog: bool = False  # the system resets the device if one launch takes seconds

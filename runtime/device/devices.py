@@ -174,7 +174,6 @@ def _describe(device: cl.Device) -> Target:
         max_group=min(device.max_work_group_size, device.max_work_item_sizes[0]),
         local_bytes=device.local_mem_size,
         max_arguments=device.max_parameter_size // 8,
-        largest_buffer=device.max_mem_alloc_size,
         fp64="cl_khr_fp64" in device.extensions,
         cuda_capability=capability,
         tensor_cores="wgmma" if capability == 90 else "mma" if capability >= 80 else "",

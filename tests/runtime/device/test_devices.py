@@ -6,7 +6,7 @@ import pytest
 from compiling import output_of, start_python
 
 import axfuse as af
-from axfuse.runtime.device import drivers
+from axfuse.runtime.device import drivers, ranking
 
 linux = pytest.mark.skipif(sys.platform != "linux", reason="only Linux lists drivers in files")
 
@@ -19,7 +19,7 @@ def test_a_device_is_found_by_index_or_by_part_of_its_name():
 
 def test_gpus_come_first_and_nothing_is_listed_twice():
     found = af.devices()
-    assert [each.is_cpu for each in found] == sorted(each.is_cpu for each in found)
+    assert [each.kind for each in found] == sorted((each.kind for each in found), key=ranking.KINDS.index)
     assert len({each.cl_device for each in found}) == len(found)
 
 
