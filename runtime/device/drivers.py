@@ -13,11 +13,8 @@ from pathlib import Path
 _NVIDIA = "libnvidia-opencl.so.1"
 _SYSTEM_VENDORS = "/etc/OpenCL/vendors"
 
-# Where the wheel of Intel's runtime leaves it, seen from site-packages, and from the folder of `pip install --target`.
-_EMBEDDED = {
-    "linux": ("../../libintelocl.so", "lib/libintelocl.so"),
-    "win32": ("../../Library/bin/intelocl64.dll", "Library/bin/intelocl64.dll"),
-}
+# The folder and the name of Intel's runtime, under the prefix that its wheel was installed to.
+_EMBEDDED = {"linux": ("lib", "libintelocl.so"), "win32": ("Library/bin", "intelocl64.dll")}
 _ADVICE = {
     "linux": "Install your GPU vendor's OpenCL driver, or a CPU runtime: PoCL (`apt install pocl-opencl-icd`), or on "
     "x86-64 Intel's (`pip install intel-opencl-rt intel-cmplr-lib-rt`).",
@@ -35,11 +32,13 @@ def advice() -> str:
 
 def embedded_runtime() -> Path | None:
     """Intel's CPU runtime, if it was installed beside axfuse. Its own .icd file holds a dead path."""
-    for folder in sys.path:
-        for place in _EMBEDDED.get(sys.platform, ()):
-            library = os.path.join(folder, place)
-            if os.path.isfile(library) and any(Path(folder).glob("intel_opencl_rt-*.dist-info")):
-                return Path(library).resolve()
+    if sys.platform not in _EMBEDDED:
+        return None
+    to_prefix = "../.." if sys.platform == "win32" else "../../.."
+    for folder in filter(os.path.isabs, sys.path):
+        prefix = os.path.join(folder, to_prefix) if folder.endswith("-packages") else folder  # or `pip --target`
+        if os.path.isfile(library := os.path.join(prefix, *_EMBEDDED[sys.platform])):
+            return Path(os.path.realpath(library))
     return None
 
 

@@ -142,7 +142,7 @@ def test_drivers_are_found_where_a_loader_looks(vendors, monkeypatch, environmen
 
 def test_on_windows_the_embedded_runtime_is_added_to_the_loader_s_list(tmp_path, monkeypatch):
     packages, library = tmp_path / "Lib/site-packages", tmp_path / "Library/bin/intelocl64.dll"
-    (packages / "intel_opencl_rt-2026.1.dist-info").mkdir(parents=True)
+    packages.mkdir(parents=True)
     library.parent.mkdir(parents=True)
     library.touch()
     monkeypatch.setenv("OCL_ICD_FILENAMES", "mine.dll")
