@@ -1,6 +1,6 @@
 """llvmpipe ends every loop early once a work-item has made 65,535 turns in all, and reports nothing.
 
-So there each kernel ends in a loop of two turns, and raises a flag if that was cut short: see emit/kernel.cl.j2.
+So there each kernel ends in a short loop, and raises a flag if that was cut short: see emit/kernel.cl.j2.
 """
 
 from __future__ import annotations
@@ -10,7 +10,9 @@ import pyopencl as cl
 
 from axfuse.graph.errors import DeviceError
 
-_CLEAR = np.array([0, 2], np.int32)  # the flag, and the turns of the last loop, which the compiler must not know
+# The flag, and where a kernel writes if all is well. Then a number and its digits in base 3, which the last loop
+# counts: a compiler can work out a plainer loop without running it.
+_CLEAR = np.array([0, 0, 3**3, 4], np.int32)
 
 
 class LoopsCutShort(DeviceError):
