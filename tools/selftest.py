@@ -14,6 +14,7 @@ from typing import Any
 
 import axfuse as af
 from axfuse.runtime.device.loop_limit import LoopsCutShort
+from axfuse.runtime.device.ranking import GPU
 from axfuse.testing import Mismatch, compare
 from axfuse.tools.devices import describe, fact_lines
 from axfuse.tools.programs import add_device_argument
@@ -50,7 +51,7 @@ def run(args: argparse.Namespace) -> int:
         # First, so that the screen and the file both name a case that crashes the driver.
         results.append(result := {"name": case.name, "status": "did not end", "reason": ""})
         save()
-        say(f"{case.name:<24}", end="")
+        say(f"{case.name:<26}", end="")
         result |= check(case, device, timed=bool(args.report))
         say(" ".join(filter(None, [result["status"], result["reason"]])))
     statuses, seconds = [result["status"] for result in results], time.perf_counter() - start
@@ -66,6 +67,8 @@ def run(args: argparse.Namespace) -> int:
 def check(case: Case, device: af.Device, timed: bool = False) -> dict[str, Any]:
     if case.needs_float64 and not device.target.fp64:
         return {"status": "skipped", "reason": "(the device has no float64)"}
+    if case.large and device.kind != GPU:
+        return {"status": "skipped", "reason": "(it is for GPUs)"}
     new, start = Inputs(), time.perf_counter()
     outputs = case.build(new)
     options: dict[str, Any] = {"updates": new.updates, "device": device}

@@ -47,6 +47,7 @@ class Case(NamedTuple):
     precision: str = "fp32"
     convolution: str = "auto"
     needs_float64: bool = False
+    large: bool = False  # for paths that only a GPU takes, and only with much work; others would need long for it
 
 
 def _elementwise(new: Inputs) -> list[af.Tensor]:
@@ -98,14 +99,16 @@ def _long_loops(new: Inputs) -> list[af.Tensor]:
     return new.with_gradients(af.take(table, new.integers(2, N=150_001), "V"), table)
 
 
-def _attention(dtype: str, queries: int, keys: int, features: int) -> Callable[[Inputs], list[af.Tensor]]:
+def _attention(
+    dtype: str, queries: int, keys: int, features: int, batch: int = 2
+) -> Callable[[Inputs], list[af.Tensor]]:
     def build(new: Inputs) -> list[af.Tensor]:
-        k, v = (new.floats(dtype, B=2, T=keys, D=features) for _ in "kv")
+        k, v = (new.floats(dtype, B=batch, T=keys, D=features) for _ in "kv")
         square = {"Q": queries, "T": keys}
         causal = af.iota(square, "T") <= af.iota(square, "Q") + (keys - queries)
-        masks = (None, causal, new.floats(dtype, B=2, T=keys))
+        masks = (None, causal, new.floats(dtype, B=batch, T=keys))
         # Each has its own queries, since scores that are shared have to be stored.
-        return [af.attention(new.floats(dtype, B=2, Q=queries, D=features), k, v, "D", "T", mask) for mask in masks]
+        return [af.attention(new.floats(dtype, B=batch, Q=queries, D=features), k, v, "D", "T", mask) for mask in masks]
 
     return build
 
@@ -113,6 +116,12 @@ def _attention(dtype: str, queries: int, keys: int, features: int) -> Callable[[
 def _attention_gradients(new: Inputs) -> list[af.Tensor]:
     q, k, v = new.floats(B=2, Q=37, D=24), new.floats(B=2, T=45, D=24), new.floats(B=2, T=45, D=24)
     return new.with_gradients(af.attention(q, k, v, "D", "T"), q, k, v)
+
+
+def _projected_attention(new: Inputs) -> list[af.Tensor]:
+    x = 0.2 * new.floats(B=2, T=37, C=24)
+    q, k, v = (af.dot(x, new.weights(C=24, D=16), "C") for _ in "qkv")
+    return [af.attention(q.rename(T="Q"), k, v, "D", "T")]
 
 
 def _packed_weights(new: Inputs) -> list[af.Tensor]:
@@ -149,12 +158,12 @@ def _open_lengths(new: Inputs) -> list[af.Tensor]:
     return [af.softmax(af.dot(x, new.weights(C=29, K=35), "C"), "T"), af.mean(x, "T")]
 
 
-def _wide_products(dtype: str) -> Callable[[Inputs], list[af.Tensor]]:
+def _wide_products(dtype: str, rows: int, terms: int, columns: int) -> Callable[[Inputs], list[af.Tensor]]:
     """Rows that are whole vectors, which the fastest ways of loading a tile need."""
 
     def build(new: Inputs) -> list[af.Tensor]:
-        a, b, bias = new.floats(dtype, M=264, K=200), new.floats(dtype, K=200, N=136), new.floats(dtype, N=136)
-        return new.with_gradients(af.dot(a, b, "K") + bias, a, b)
+        a, b = new.floats(dtype, M=rows, K=terms), new.floats(dtype, K=terms, N=columns)
+        return new.with_gradients(af.dot(a, b, "K") + new.floats(dtype, N=columns), a, b)
 
     return build
 
@@ -196,6 +205,7 @@ CASES = (
     Case("attention", _attention("float32", 67, 131, 40)),
     Case("attention of one query", _attention("float32", 1, 203, 32)),
     Case("attention in float16", _attention("float16", 136, 200, 64)),
+    Case("projected attention", _projected_attention),
     Case("attention's gradients", _attention_gradients),
     Case("strided convolution", _convolution(3, 21, 13, stride=2)),
     Case("wide convolution", _convolution(64, 64, 27), convolution="direct"),
@@ -204,7 +214,10 @@ CASES = (
     Case("depthwise convolution", _convolution(12, 12, 9, groups=12)),
     Case("float16", _in_type("float16")),
     Case("bfloat16", _in_type("bfloat16")),
-    Case("products in float16", _wide_products("float16")),
+    Case("products in float16", _wide_products("float16", 264, 200, 136)),
+    Case("large products", _wide_products("float16", 2056, 1032, 1544), large=True),
+    Case("large attention", _attention("float16", 1032, 1096, 64, batch=15), large=True),
+    Case("attention to a long past", _attention("float16", 1, 4104, 64), large=True),
     Case("float64", _in_type("float64"), needs_float64=True),
     *(Case(f'precision="{name}"', _convolution(32, 64, 9), name) for name in ("tf32", "fp16", "bf16")),
 )

@@ -29,7 +29,8 @@ def test_the_cases_reach_every_template_and_every_pass():
             context = Context(target, case.precision, computation.updates.keys(), case.convolution)
             rewrites.update(Compilation(roots, inputs, context).rewrites)
     reached = {name for _, name in templates.cache}
-    assert {name for name in templates.list_templates() if name.endswith(".j2")} - reached == set()
+    of_graphs = {name for name in templates.list_templates() if name.endswith(".j2") and "peak" not in name}
+    assert of_graphs - reached == set()
     assert [name for name, count in rewrites.items() if not count] == []
 
 
