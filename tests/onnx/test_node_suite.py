@@ -21,6 +21,13 @@ PINNED_VERSION, TOTAL = "1.24", 2228
 IS_PINNED = onnx.__version__.startswith(PINNED_VERSION + ".")
 LINES = (Path(__file__).parent / "not_passing.txt").read_text().splitlines()
 NOT_PASSING = dict(line.split()[::-1] for line in LINES if line and not line.startswith("#"))
+# In onnx 1.19, for one, these expect other values than in the pinned version.
+EXPECTED_OTHERWISE = {
+    "test_l2normalization_axis_0",
+    "test_maxunpool_export_with_output_shape",
+    *(f"test_qlinearmatmul_{rank}D_int8_float{bits}" for rank in (2, 3) for bits in (16, 32)),
+    *(f"test_resize_downsample_scales_{mode}_align_corners" for mode in ("linear", "cubic")),
+}
 BATCH, PARTS, SAMPLE_STEP = 48, 8, 8
 
 
@@ -86,6 +93,8 @@ def allowed(case):
     listed = NOT_PASSING.get(case.name, "passes")
     if listed == "differs":
         return {"differs", "passes"}  # rounding depends on the device
+    if not IS_PINNED and case.name in EXPECTED_OTHERWISE:
+        return {"differs", "passes"}
     if not IS_PINNED and (listed == "refused" or not backend.is_compatible(case.model)):
         return {"refused", "passes"}
     return {listed}
