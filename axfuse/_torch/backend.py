@@ -9,7 +9,6 @@ from typing import Any
 
 import torch
 from torch._dynamo.backends.common import aot_autograd
-from torch._functorch.partitioners import min_cut_rematerialization_partition
 from torch.fx import GraphModule, Node
 
 import axfuse as af
@@ -17,6 +16,7 @@ from axfuse._positional import make_axes, usual_names
 from axfuse._torch.conversion import example
 from axfuse._torch.decompositions import decompositions
 from axfuse._torch.options import Options, checked_options
+from axfuse._torch.partition import partition
 from axfuse._torch.program import Program
 from axfuse._torch.tensors import DTYPES, memory_order
 from axfuse._torch.weights import Weight, stamp
@@ -50,7 +50,7 @@ def compilers(options: Options, pack_weights: bool = False) -> dict[str, Any]:
         "bw_compiler": for_training,
         "inference_compiler": for_inference,
         "decompositions": decompositions(),
-        "partition_fn": min_cut_rematerialization_partition,
+        "partition_fn": partition,
     }
 
 

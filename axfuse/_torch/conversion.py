@@ -14,7 +14,7 @@ import torch
 from torch.fx import Node
 
 import axfuse as af
-from axfuse._positional import expand, make_axes
+from axfuse._positional import NeedsShapes, expand, make_axes
 from axfuse._torch import ops  # noqa: F401  (it fills the table of converters)
 from axfuse._torch.registry import Call, as_tensor, converter_for
 from axfuse._torch.symbols import SYMBOLIC, Lengths, expression
@@ -84,7 +84,10 @@ class Conversion:
                 inspect.signature(converter).bind(call, *positional, **named)
             except TypeError:
                 raise Unsupported("axfuse does not take these arguments") from None
-            made = converter(call, *positional, **named)
+            try:
+                made = converter(call, *positional, **named)
+            except NeedsShapes:
+                raise Unsupported("it needs a fixed length here, and PyTorch has made that length dynamic") from None
             conformed = [self._conform(x, like) for x, like in zip(made if several else [made], results, strict=True)]
         return conformed if several else conformed[0]
 

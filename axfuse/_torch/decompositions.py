@@ -21,6 +21,14 @@ _FURTHER = (
     "_upsample_nearest_exact3d upsample_trilinear3d view_copy rrelu_with_noise_backward "
     "_fused_rms_norm batch_norm_backward"
 )
+_RAMPS = ("aten::linspace", "aten::logspace")  # in an integer type, their decompositions round as their kernels do not
+
+
+def _floats_only(rule: Callable[..., Any]) -> Callable[..., Any]:
+    def limited(*positional: Any, dtype: torch.dtype | None = None, **named: Any) -> Any:
+        return rule(*positional, dtype=dtype, **named) if dtype is None or dtype.is_floating_point else NotImplemented
+
+    return limited
 
 
 @functools.cache
@@ -28,4 +36,5 @@ def decompositions() -> dict[Any, Callable[..., Any]]:
     """An op that has a converter stays whole."""
     further = get_decompositions([getattr(torch.ops.aten, name) for name in _FURTHER.split()])
     table = {**core_aten_decompositions(), **further, **RULES}
+    table |= {op: _floats_only(rule) for op, rule in table.items() if op.name().startswith(_RAMPS)}
     return {op: rule for op, rule in table.items() if converter_for(op) is None}

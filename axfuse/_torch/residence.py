@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import functools
 import math
+import weakref
 from collections.abc import Sequence
 
 import numpy as np
@@ -24,6 +25,9 @@ _MOST_LAYOUTS = 1024
 # PyTorch's CPU code for views and for `set_` touches no data, so it serves any device.
 METADATA_ONLY = torch._C.DispatchKeySet(torch._C.DispatchKey.CPU)
 
+_storages: weakref.WeakValueDictionary[int, torch.UntypedStorage] = weakref.WeakValueDictionary()
+_unchecked: set[af.Executor] = set()  # whose calls may have met a bad index
+
 
 @functools.cache
 def device() -> af.Device:
@@ -38,9 +42,17 @@ def new_storage(size: int, buffer: cl.Buffer | None = None) -> torch.UntypedStor
     """The address is a handle, by which PyTorch tells storages apart. Nothing may read through it."""
     buffer = buffer or cl.Buffer(device().context, cl.mem_flags.READ_WRITE, max(size, 1))
     storage = torch._C._construct_storage_from_data_pointer(buffer.int_ptr, torch.device(DEVICE_TYPE, 0), size)
-    storage.buffer = buffer
+    storage.buffer, _storages[buffer.int_ptr] = buffer, storage
     storage.clone = functools.partial(copied_storage, buffer, size, size)  # for deepcopy: PyTorch cannot allocate here
     return storage
+
+
+def buffer_of(tensor: torch.Tensor) -> cl.Buffer:
+    """By its handle, since PyTorch sometimes wraps that in a storage of its own."""
+    storage = _storages.get(tensor.untyped_storage().data_ptr())
+    if storage is None:
+        raise af.Error(f'this tensor has no memory on the device "{DEVICE_TYPE}". Make it with .to() or torch.empty.')
+    return storage.buffer
 
 
 def copied_storage(buffer: cl.Buffer, used: int, size: int) -> torch.UntypedStorage:
@@ -88,7 +100,7 @@ def device_array(tensor: torch.Tensor) -> cl.array.Array:
 def _memory(tensor: torch.Tensor, shape: tuple[int, ...] | None = None) -> cl.array.Array:
     """By default, a vector of all that lies from the tensor's first element to its last."""
     shape = (span(tensor.shape, tensor.stride()),) if shape is None else shape
-    buffer, offset = tensor.untyped_storage().buffer, tensor.storage_offset() * tensor.itemsize
+    buffer, offset = buffer_of(tensor), tensor.storage_offset() * tensor.itemsize
     return cl.array.Array(device().queue, shape, DTYPES[tensor.dtype], data=buffer, offset=offset)
 
 
@@ -123,9 +135,6 @@ def resident_tensor(array: cl.array.Array, dtype: torch.dtype) -> torch.Tensor:
     return empty(array.shape, row_major(array.shape), dtype, array.base_data)
 
 
-_unchecked: set[af.Executor] = set()
-
-
 def enqueue(executor: af.Executor, arrays: Sequence[cl.array.Array]) -> list[cl.array.Array]:
     _unchecked.add(executor)
     results: list[cl.array.Array] = executor.enqueue(*arrays)
@@ -145,7 +154,7 @@ def download(tensor: torch.Tensor) -> torch.Tensor:
     flat = torch.empty(span(tensor.shape, tensor.stride()), dtype=tensor.dtype, device="cpu")
     if flat.numel():
         target, offset = shared_array(flat).view(np.uint8), tensor.storage_offset() * tensor.itemsize
-        cl.enqueue_copy(device().queue, target, tensor.untyped_storage().buffer, src_offset=offset)
+        cl.enqueue_copy(device().queue, target, buffer_of(tensor), src_offset=offset)
     return flat.as_strided(tensor.shape, tensor.stride())
 
 
@@ -161,7 +170,7 @@ def write(target: torch.Tensor, source: torch.Tensor) -> None:
     values = device_array(source)
     if not target.is_contiguous():
         (values,) = enqueue(_writer(tuple(target.shape), target.stride(), values.dtype), [_memory(target), values])
-    buffer, offset = target.untyped_storage().buffer, target.storage_offset() * target.itemsize
+    buffer, offset = buffer_of(target), target.storage_offset() * target.itemsize
     origin, start = values.base_data, values.offset
     if origin == buffer:  # OpenCL refuses a copy that overlaps
         origin = copied_storage(origin, start + values.nbytes, start + values.nbytes).buffer

@@ -83,7 +83,7 @@ def _trilinear(a: Tensor, b: Tensor, c: Tensor, *dims: Any) -> Tensor:
 def _distances_backward(upstream: Tensor, a: Tensor, b: Tensor, order: float, distances: Tensor) -> Tensor:
     differences, distances = a.unsqueeze(-2) - b.unsqueeze(-3), distances.unsqueeze(-1)
     if order == math.inf:
-        slopes = (differences.abs() == distances).to(a.dtype)
+        slopes = (differences.abs() == differences.abs().amax(-1, keepdim=True)).to(a.dtype)
     else:
         slopes = (differences.abs() / distances) ** (order - 1) * (order != 0)
     return (torch.where(differences == 0, 0, slopes * differences.sign()) * upstream.unsqueeze(-1)).sum(-2)

@@ -2,20 +2,21 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping
+import functools
+import math
+from types import CodeType
 from typing import Any
 
 import sympy
 import torch
 from torch.utils._sympy import functions
-from torch.utils._sympy.interp import sympy_interp
-from torch.utils._sympy.reference import PythonReferenceAnalysis
+from torch.utils._sympy.printers import PythonPrinter
 
 from axfuse._torch.tensors import memory_order
 from axfuse.graph.index import IndexLike, Unknown, as_index, greatest, least, product, settle
 
 SYMBOLIC = (torch.SymInt, torch.SymFloat, torch.SymBool)
-Bindings = dict[sympy.Symbol, Any]
+Bindings = dict[str, Any]  # the value of each symbol, by its name
 
 _EXTREMES = {sympy.Max: greatest, functions.Max: greatest, sympy.Min: least, functions.Min: least}
 
@@ -24,16 +25,20 @@ def expression(number: Any) -> sympy.Expr:
     return number.node.expr if isinstance(number, SYMBOLIC) else sympy.sympify(number)
 
 
-def evaluate(expr: sympy.Expr, bindings: Mapping[sympy.Symbol, Any]) -> Any:
-    if expr in bindings:
-        return bindings[expr]
-    return sympy_interp(PythonReferenceAnalysis, bindings, expr)
+def evaluate(expr: sympy.Expr, bindings: Bindings) -> Any:
+    return eval(_code(expr), {"math": math, "torch": torch}, bindings)
 
 
-def places(example: Any) -> list[tuple[sympy.Symbol, int]]:
+@functools.lru_cache(4096)
+def _code(expr: sympy.Expr) -> CodeType:
+    """The same Python that PyTorch writes for its guards."""
+    return compile(PythonPrinter().doprint(expr), "<length>", "eval")
+
+
+def places(example: Any) -> list[tuple[str, int]]:
     """The symbols that `example` shows plainly, each with its place in `numbers(example)`."""
     found = [(number.node.expr, place) for place, number in enumerate(numbers(example)) if isinstance(number, SYMBOLIC)]
-    return [(expr, place) for expr, place in found if expr.is_Symbol]
+    return [(expr.name, place) for expr, place in found if expr.is_Symbol]
 
 
 def numbers(value: Any) -> list[Any]:

@@ -67,6 +67,7 @@ _FORMULAS: dict[str, Callable[..., Tensor]] = {
     "fmax": lambda a, b: af.where(af.isnan(b) | (a > b), a, b),
     "fmin": lambda a, b: af.where(af.isnan(b) | (a < b), a, b),
     "lerp": lambda a, b, weight: af.where(abs(weight) < 0.5, a + weight * (b - a), b - (b - a) * (1 - weight)),
+    "prims::fma": lambda a, b, c: a * b + c,
     "hypot": _hypot,
     "copysign": lambda a, b: af.where(_is_negative(b), -abs(a), abs(a)),
     "ldexp": lambda a, b: a * 2.0**b,
@@ -146,7 +147,7 @@ def _add_quotient(call: Call, x: Tensor, a: Tensor, b: Tensor, *, value: Operand
     return x + scaled(a, value) / b
 
 
-@converts("div")
+@converts("div", "true_divide")
 def _divide(call: Call, a: Operand, b: Operand, rounding_mode: str | None = None) -> Tensor:
     a, b = operands(call.wide, a, b)
     if rounding_mode is None:

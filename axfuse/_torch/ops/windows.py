@@ -10,7 +10,7 @@ from axfuse._positional import fixed, named, reshape
 from axfuse._torch.registry import Call, converts, pull_back
 from axfuse.graph.axes import Axes, Axis
 from axfuse.graph.dtypes import Scalar, limits
-from axfuse.graph.index import Guard, IndexLike, ceil_div, product
+from axfuse.graph.index import Guard, IndexLike, product, settle
 from axfuse.graph.ops.pooling import pool_windows
 from axfuse.graph.ops.windows import windowed
 from axfuse.graph.primitives.elementwise import widen
@@ -112,9 +112,9 @@ def _average_pool_backward(rank: int) -> Callable[..., Tensor]:
 def _adaptive_windows(x: Tensor, counts: Sequence[IndexLike], fill: Scalar) -> tuple[Tensor, list[str]]:
     """`x` cut into `counts` windows on its last axes. They overlap and differ in length where that is needed."""
     taps = []
-    for name, count in zip(x.axes.names[-len(counts) :], map(fixed, counts)):
-        length = fixed(x.axes[name].extent)
-        longest = length // count if length % count == 0 else ceil_div(length, count) + 1
+    for name, count in zip(x.axes.names[-len(counts) :], counts):
+        length = x.axes[name].extent
+        longest = settle(length // count + (0 if length % count == 0 else 2))
         taps.append(x.axes.fresh_name("tap"))
         axes = Axes([*x.axes.resized({name: count}), Axis(taps[-1], longest)])
         at = positions(axes)
