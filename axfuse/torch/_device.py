@@ -15,7 +15,7 @@ from axfuse._torch import residence
 from axfuse._torch.registry import converter_for
 from axfuse._torch.residence import METADATA_ONLY, is_resident
 from axfuse._torch.tensors import DEVICE_TYPE
-from axfuse.torch import _eager
+from axfuse.torch import _above_autograd, _eager
 
 aten = torch.ops.aten
 
@@ -37,16 +37,19 @@ class _Module(_DummyBackendModule):
         torch.set_rng_state(state)
 
     def get_amp_supported_dtype(self) -> list[torch.dtype]:
-        return []
+        return [torch.bfloat16, torch.float16]
 
 
-def _empty_strided(shape: Sequence[int], strides: Sequence[int], *, dtype: Any = None, **_: Any) -> torch.Tensor:
+def _empty_strided(
+    shape: Sequence[int], strides: Sequence[int], *, dtype: Any = None, device: Any = None, **_: Any
+) -> torch.Tensor:
+    if device is not None and device.index:
+        raise af.Error(f'there is no device "{device}": a process has one. Choose it with AXFUSE_DEVICE.')
     return residence.empty(shape, strides, dtype or torch.get_default_dtype())
 
 
-def _empty(shape: Sequence[int], *, dtype: Any = None, memory_format: Any = None, **_: Any) -> torch.Tensor:
-    strides = torch.empty(shape, device="meta", memory_format=memory_format).stride()
-    return _empty_strided(shape, strides, dtype=dtype)
+def _empty(shape: Sequence[int], *, memory_format: Any = None, **settings: Any) -> torch.Tensor:
+    return _empty_strided(shape, torch.empty(shape, device="meta", memory_format=memory_format).stride(), **settings)
 
 
 def _set(
@@ -62,7 +65,7 @@ def _resize(x: torch.Tensor, shape: Sequence[int], *, memory_format: Any = None)
         return x
     storage, size = x.untyped_storage(), (x.storage_offset() + math.prod(shape)) * x.itemsize
     if size > storage.nbytes():
-        storage = residence.copied_storage(storage.buffer, storage.nbytes(), size)
+        storage = residence.copied_storage(residence.buffer_of(x), storage.nbytes(), size)
     strides = torch.empty(shape, device="meta", memory_format=memory_format).stride()
     return residence.point_at(x, storage, x.storage_offset(), shape, strides)
 
@@ -90,25 +93,6 @@ def _batch_norm(x: torch.Tensor, scale: Any, bias: Any, mean: Any, variance: Any
     return tuple(results)
 
 
-def _lstm_cell(from_input: Any, from_state: Any, cell: Any, input_bias: Any = None, state_bias: Any = None) -> Any:
-    enter, forget, fresh, leave = (_biased(from_input, input_bias) + _biased(from_state, state_bias)).chunk(4, 1)
-    cell = forget.sigmoid() * cell + enter.sigmoid() * fresh.tanh()
-    return leave.sigmoid() * cell.tanh(), cell, cell.new_empty(0)
-
-
-def _gru_cell(from_input: Any, from_state: Any, state: Any, input_bias: Any = None, state_bias: Any = None) -> Any:
-    given, held = _biased(from_input, input_bias).chunk(3, 1), _biased(from_state, state_bias).chunk(3, 1)
-    fresh = (given[2] + (given[0] + held[0]).sigmoid() * held[2]).tanh()
-    return fresh + (given[1] + held[1]).sigmoid() * (state - fresh), state.new_empty(0)
-
-
-def _biased(x: torch.Tensor, bias: torch.Tensor | None) -> torch.Tensor:
-    return x if bias is None else x + bias
-
-
-# PyTorch expects every accelerator to have these. They stand above autograd, which then sees their steps.
-_CELLS = {aten._thnn_fused_lstm_cell.default: _lstm_cell, aten._thnn_fused_gru_cell.default: _gru_cell}
-
 _MEMORY_OPS: dict[Any, Callable[..., Any]] = {
     aten.empty.memory_format: _empty,
     aten.empty_strided.default: _empty_strided,
@@ -120,6 +104,8 @@ _MEMORY_OPS: dict[Any, Callable[..., Any]] = {
     aten._local_scalar_dense.default: lambda x: residence.download(x).item(),
     aten.equal.default: lambda a, b: a.shape == b.shape and bool((a == b).all()),
     aten.native_batch_norm.default: _batch_norm,
+    aten.is_set_to.default: functools.partial(aten.is_set_to.default.redispatch, METADATA_ONLY),
+    aten._nested_tensor_from_mask_left_aligned.default: lambda *_: False,  # keeps nn.Transformer from nested tensors
     **{
         op: functools.partial(op.redispatch, METADATA_ONLY)
         for op in (aten.as_strided.default, aten.view.default, aten._reshape_alias.default, aten.unfold.default)
@@ -163,8 +149,8 @@ def register() -> None:
     kernels = {op: functools.partial(_eager.run, op) for op in _computing_ops()} | _MEMORY_OPS
     for op, kernel in kernels.items():
         ops.impl(op, torch.compiler.disable(kernel), _KEY)
-    for op, kernel in _CELLS.items():
-        ops.impl(op, kernel, f"Autograd{_KEY}")
+    _above_autograd.register(ops, others)
+    ops.impl(aten._pin_memory.default, lambda x, device=None: x.clone(), "CPU")  # so that a DataLoader may ask for it
     others.fallback(torch.compiler.disable(_eager.run), _KEY)
     torch.serialization.register_package(_LOADER_PRIORITY, lambda storage: None, _restored)
     _print_from_the_cpu()

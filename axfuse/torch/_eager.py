@@ -69,6 +69,8 @@ def run(op: Any, *positional: Any, **named: Any) -> Any:
     pure = functional_form(op)
     written = _written_arguments(op, positional, named)
     kept = {name: value for name, value in named.items() if name not in _out_names(op)}
+    if written and pure and _is_factory(pure):
+        kept |= {"dtype": written[0].dtype, "device": written[0].device}
     result = _compute(pure, positional, kept) if pure else Unsupported("axfuse has no such op")
     if isinstance(result, Unsupported):
         _options.fall_back(pure or op, result)
@@ -112,8 +114,13 @@ def functional_form(op: Any) -> Any:
 
 
 def _parameters(op: Any) -> list[tuple[str, bool]]:
-    """A factory's form with `out=` lacks the parameters that the tensor settles, so it has no match."""
-    return [(str(each.type), each.kwarg_only) for each in op._schema.arguments if not each.is_out]
+    settled = ("dtype", "layout", "device", "pin_memory") if _is_factory(op) else ()
+    return [(str(p.type), p.kwarg_only) for p in op._schema.arguments if not p.is_out and p.name not in settled]
+
+
+def _is_factory(op: Any) -> bool:
+    """Its form with `out=` takes the type and the device from that tensor."""
+    return any(each.name == "layout" for each in op._schema.arguments)
 
 
 def _written_arguments(op: Any, positional: tuple[Any, ...], named: dict[str, Any]) -> list[torch.Tensor]:

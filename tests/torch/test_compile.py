@@ -1,7 +1,9 @@
 import copy
+import re
 import subprocess
 import sys
 import warnings
+from pathlib import Path
 
 import numpy as np
 import pytest
@@ -223,3 +225,26 @@ assert torch.compile(torch.neg, backend="axfuse")(torch.ones(2)).tolist() == [-1
 assert "axfuse.torch" not in sys.modules
 """
     subprocess.run([sys.executable, "-c", script], check=True)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("norm_first", [False, True])
+@torch.no_grad()
+def test_the_fused_layers_that_pytorch_calls_in_inference(norm_first):
+    layer = nn.TransformerEncoderLayer(8, 2, 12, activation="gelu", batch_first=True, norm_first=norm_first).eval()
+    x, padding = torch.randn(2, 4, 8), torch.tensor([[False] * 4, [False, False, True, True]])
+
+    def function(x):
+        causal = torch.ones(4, 4, dtype=torch.bool).triu(1)
+        return layer(x), layer(x, causal), layer(x, src_key_padding_mask=padding), layer.self_attn(x, x, x, padding)
+
+    close(compiled(function)(x), function(x))
+
+
+@pytest.mark.slow
+def test_the_manuals_examples(tmp_path):
+    page = (Path(__file__).parents[2] / "docs" / "pytorch.md").read_text("utf-8")
+    blocks = re.findall(r"^```python\n(.*?)^```", page, re.DOTALL | re.MULTILINE)
+    assert blocks
+    for block in blocks:
+        subprocess.run([sys.executable, "-c", block], check=True, cwd=tmp_path)

@@ -1,5 +1,6 @@
 import copy
 import io
+import pickle
 
 import pytest
 import torch
@@ -8,7 +9,7 @@ from torch.nn import functional
 
 import axfuse as af
 import axfuse.torch
-from axfuse._torch import options
+from axfuse._torch import options, residence
 from axfuse.torch import _eager
 
 
@@ -131,3 +132,45 @@ def test_bad_calls_raise():
     with pytest.raises(af.Error, match="complex64"):
         torch.zeros(1, dtype=torch.complex64).to("axfuse")
     assert x.tolist() == [1, 1, 1]
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    "make",
+    [
+        lambda: nn.LSTM(4, 4),
+        lambda: nn.GRU(4, 4),
+        lambda: nn.Sequential(nn.Conv1d(2, 2, 1), nn.Upsample(scale_factor=2), nn.Upsample(5, mode="linear")),
+    ],
+)
+def test_layers_that_pytorch_expects_an_accelerator_to_bring(make):
+    theirs, x = make(), torch.randn(2, 2, 4)
+    ours = copy.deepcopy(theirs).to("axfuse")
+    actual, expected = ours(x.to("axfuse"))[0], theirs(x)[0]
+    close(actual, expected)
+    close(*(torch.autograd.grad(y.sum(), [*m.parameters()]) for y, m in ((actual, ours), (expected, theirs))))
+
+
+@pytest.mark.slow
+def test_autocast_narrows_products_and_widens_losses():
+    theirs, x = nn.Linear(4, 3), torch.randn(2, 4)
+    ours = copy.deepcopy(theirs).to("axfuse")
+    with torch.autocast("axfuse", torch.bfloat16):
+        y = ours(x.to("axfuse"))
+        loss = functional.mse_loss(y, torch.zeros(2, 3, device="axfuse"))
+    assert (y.dtype, loss.dtype) == (torch.bfloat16, torch.float32)
+    close(torch.autograd.grad(loss, ours.weight), torch.autograd.grad(theirs(x).square().mean(), theirs.weight), 2e-2)
+
+
+def test_factories_loaders_and_pickles():
+    close(torch.arange(1, 7, 2, device="axfuse"), torch.tensor([1, 3, 5]))
+    (batch,) = torch.utils.data.DataLoader(torch.eye(2), 2, pin_memory=True)
+    close(pickle.loads(pickle.dumps(batch.to("axfuse", non_blocking=True))), torch.eye(2))
+
+
+def test_a_buffer_is_freed_with_its_last_tensor():
+    x, alive = torch.ones(5, device="axfuse", requires_grad=True), []
+    for _ in range(3):
+        (x * 2).sum().backward()
+        alive.append(len(residence._storages))
+    assert alive[1] == alive[2]
