@@ -67,6 +67,7 @@ def test_one_graph_serves_every_length_forwards_and_backwards():
         close(*(torch.autograd.grad(y.sin().sum(), [*model.parameters()]) for y in (actual, expected)), 1e-3)
 
 
+@pytest.mark.slow
 def test_numbers_that_vary_are_lengths_positions_and_operands():
     def step(cache, x, place, factor):
         cache[:, place] = x * factor
@@ -109,6 +110,7 @@ def test_a_missing_op_runs_in_pytorch_with_one_warning(monkeypatch):
         compiled(function)(x)
 
 
+@pytest.mark.slow
 def test_the_data_may_decide_a_length_or_a_branch():
     def function(x):
         picked = x[x > 0] * 2
@@ -175,6 +177,7 @@ def test_dropout_repeats_with_the_seed_and_its_gradient_has_the_same_mask():
     close(torch.autograd.grad(first.sum(), x)[0], first)
 
 
+@pytest.mark.slow
 def test_random_ops_have_pytorchs_distributions():
     def draw(x):
         uniform = [torch.rand_like(x), torch.rand(x.shape), x.clone().uniform_(-2, 1), torch.randint(-3, 5, x.shape)]
@@ -188,6 +191,7 @@ def test_random_ops_have_pytorchs_distributions():
     close(torch.corrcoef(actual), torch.eye(len(actual)), 0.03)
 
 
+@pytest.mark.slow
 def test_autocast_gives_pytorchs_types():
     model, x = nn.Sequential(nn.Linear(8, 8), nn.LayerNorm(8), nn.GELU()), torch.randn(4, 8)
     with torch.autocast("cpu", torch.bfloat16):

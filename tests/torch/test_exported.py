@@ -27,6 +27,7 @@ def exported():
     return model, export(model, (torch.randn(2, 5, 4), 2), dynamic_shapes=({0: Dim.DYNAMIC, 1: Dim.DYNAMIC}, None))
 
 
+@pytest.mark.slow
 def test_open_lengths_and_buffers():
     model, program = exported()
     graph = axfuse.torch.load(program)
@@ -49,6 +50,7 @@ def test_trainable_parameters_have_pytorchs_gradients():
     assert_close(np.float32(af.reference(gradient, *graph.inputs.values())(x.numpy())), model[0].weight.grad.numpy())
 
 
+@pytest.mark.slow
 def test_errors_name_their_causes():
     class Lacking(nn.Module):
         def forward(self, x):

@@ -9,7 +9,7 @@ import os
 import statistics
 import tempfile
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from concurrent.futures import ProcessPoolExecutor
 from typing import Any, NamedTuple
 
@@ -34,7 +34,7 @@ _TOLERANCE = 2e-3
 class _Model(NamedTuple):
     architecture: str
     settings: dict[str, Any]  # beyond the defaults, which give the base model, or the smallest
-    inputs: dict[str, tuple[int, ...]]
+    inputs: Mapping[str, tuple[int, ...]]
     labels: tuple[int, ...]
 
 
