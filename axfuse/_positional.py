@@ -2,17 +2,18 @@
 
 from __future__ import annotations
 
+import functools
 import itertools
-from collections import Counter
 from collections.abc import Iterable, Sequence
-from typing import NamedTuple
 
 import numpy as np
 
+from axfuse._assumptions import is_equal, is_known
 from axfuse.graph.axes import Axes, Axis, Requirement, require
 from axfuse.graph.dtypes import as_scalar
-from axfuse.graph.errors import AxisError, Error
-from axfuse.graph.index import Deferred, Index, IndexLike, as_index, counters, flatten, product, settle, unflatten
+from axfuse.graph.errors import AxisError
+from axfuse.graph.index import counters, flatten, unflatten
+from axfuse.graph.lengths import Size, Unknown, differ, last_round, product
 from axfuse.graph.primitives.leaves import Constant, Fill, full
 from axfuse.graph.primitives.views import View, order, view
 from axfuse.graph.tensor import Tensor
@@ -21,28 +22,14 @@ _USUAL_NAMES = ("", "C", "NC", "NTC", "NCHW", "NCDHW")
 _MOST_JOINED = 3
 
 
-class NeedsShapes(Error):
-    """A length that is left for each call to bind is needed while importing."""
-
-    def __init__(self, message: str = "it needs a length that the model leaves open. Fix it with shapes=.") -> None:
-        super().__init__(message)
-
-
-def fixed(extent: IndexLike) -> int:
-    extent = settle(extent)
-    if not isinstance(extent, int):
-        raise NeedsShapes
-    return extent
-
-
 def usual_names(rank: int) -> Sequence[str]:
     return _USUAL_NAMES[rank] if rank < len(_USUAL_NAMES) else ["N", "C", *"D" * (rank - 2)]
 
 
-def make_axes(names: Iterable[str], extents: Iterable[IndexLike]) -> Axes:
+def make_axes(names: Iterable[str], extents: Iterable[Size]) -> Axes:
     """Axes with these lengths. A name that repeats gets a number."""
     names = list(names)
-    axes: dict[str, IndexLike] = {}
+    axes: dict[str, Size] = {}
     for name, extent in zip(names, extents, strict=True):
         if name in axes:
             numbered = (f"{name.rstrip('0123456789')}{number}" for number in itertools.count(2))
@@ -91,15 +78,40 @@ def expand(x: Tensor, axes: Axes) -> Tensor:
     if lead < 0:
         raise AxisError(message)
     pairs = list(zip(x.axes.extents, axes.extents[lead:], counters(axes.extents)[lead:]))
-    equal = [Requirement(own, wanted, message) for own, wanted, _ in pairs if own != 1]
-    if isinstance(x.op, Fill) and not equal:
+    steps = [_step(own, wanted) for own, wanted, _ in pairs]
+    equal = [Requirement(own, 1 + (wanted - 1) * step, message) for (own, wanted, _), step in zip(pairs, steps)]
+    if isinstance(x.op, Fill) and not require(equal):
         return Tensor(x.op, (), axes, x.dtype)
-    return view(x, axes, [0 if own == 1 else at for own, _, at in pairs], requirements=equal)
+    return view(x, axes, [at * step for (_, _, at), step in zip(pairs, steps)], requirements=equal)
 
 
-def broadcast_extents(shapes: Iterable[Sequence[IndexLike]]) -> list[IndexLike]:
+def _step(own: Size, wanted: Size) -> Size:
+    """0 if an axis of length `own` is repeated to the length `wanted`, or else 1. It may have to wait for the call."""
+    if isinstance(own, int) or own == wanted:
+        return int(own != 1)
+    if is_known(own) and is_known(wanted):
+        return int(is_equal(own, wanted) or not is_equal(own, 1))
+    return differ(own, 1) if _may_be_a_unit(own) else 1
+
+
+def _may_be_a_unit(length: Size) -> bool:
+    """Only an input's own length is allowed for. Doing so for all would make the formulas grow with every layer."""
+    return isinstance(length, Unknown) and not last_round(length) and not is_known(length)
+
+
+def broadcast_extents(shapes: Iterable[Sequence[Size]]) -> list[Size]:
     columns = itertools.zip_longest(*map(reversed, shapes), fillvalue=1)
-    return [min(column, key=lambda extent: (extent == 1, isinstance(extent, Index))) for column in columns][::-1]
+    return [functools.reduce(_joint_length, column) for column in columns][::-1]
+
+
+def _joint_length(first: Size, second: Size) -> Size:
+    if first == 1 or second in (1, first):
+        return second if first == 1 else first
+    if isinstance(first, int) or isinstance(second, int):
+        return first if isinstance(first, int) else second
+    if is_known(first) and is_known(second):
+        return first if _step(first, second) else second
+    return second + (first - second) * differ(first, 1) if _may_be_a_unit(first) and _may_be_a_unit(second) else first
 
 
 def together(*operands: Tensor) -> list[Tensor]:
@@ -118,7 +130,7 @@ def scalar(x: Tensor) -> Tensor:
     return reshape(x, [])
 
 
-def stretch(x: Tensor, axis: Axis, start: IndexLike, count: IndexLike, step: int = 1) -> Tensor:
+def stretch(x: Tensor, axis: Axis, start: Size, count: Size, step: int = 1) -> Tensor:
     """`count` positions on `axis` from `start`. What lies outside `x` is zero."""
     axes = x.axes.resized({axis.name: count})
     at = counters(axes.extents)
@@ -132,36 +144,14 @@ def with_units(x: Tensor, axes: Axes) -> Tensor:
     return x if axes == x.axes else view(x, axes, [at[name] for name in x.axes.names])
 
 
-class _Product(NamedTuple):
-    """A product of lengths in a form that compares equal whatever the order of the factors."""
-
-    number: int
-    unknowns: Counter[Index]
-
-    @staticmethod
-    def of(extents: Iterable[IndexLike]) -> _Product:
-        number, unknowns, pending = 1, Counter[Index](), [as_index(extent) for extent in extents]
-        while pending:
-            factor = pending.pop()
-            if not factor.terms:
-                number *= factor.constant
-            elif isinstance(factor, Deferred) and factor.function.__name__ == "mul":
-                pending += [factor.left, factor.right]
-            elif len(factor.terms) == 1 and not factor.constant and factor.terms[0][1] != 1:
-                pending += [factor.terms[0][0], as_index(factor.terms[0][1])]
-            else:
-                unknowns[factor] += 1
-        return _Product(number, unknowns)
-
-
-def remaining_length(whole: Sequence[IndexLike], parts: Sequence[IndexLike]) -> IndexLike:
+def remaining_length(whole: Sequence[Size], parts: Sequence[Size]) -> Size:
     """The length that makes `parts` as large as `whole`."""
-    above, below = _Product.of(whole), _Product.of(parts)
-    dividend = product([above.number, *(above.unknowns - below.unknowns).elements()])
-    return settle(as_index(dividend) // product([below.number, *(below.unknowns - above.unknowns).elements()]))
+    if product(parts) == 0:
+        raise AxisError("a length cannot be worked out beside one of 0.")
+    return product(whole) // product(parts)
 
 
-def reshape(x: Tensor, extents: Sequence[IndexLike], names: Iterable[str] | None = None) -> Tensor:
+def reshape(x: Tensor, extents: Sequence[Size], names: Iterable[str] | None = None) -> Tensor:
     """`x` in another shape. Each run of axes is merged and then split, and the rest are left alone."""
     old, new = x.axes.extents, tuple(extents)
     if old == new:
@@ -175,7 +165,7 @@ def reshape(x: Tensor, extents: Sequence[IndexLike], names: Iterable[str] | None
     merged = make_axes("M" * len(runs), [product(old[before]) for before, _ in runs])
     index = [unflatten(at, old[before]) for at, (before, _) in zip(counters(merged.extents), runs)]
     x = view(x, merged, itertools.chain(*index))
-    at = counters(new)
+    at = counters(axes.extents)
     return view(x, axes, [flatten(at[after], new[after]) for _, after in runs], requirements=[same_size])
 
 
@@ -184,10 +174,10 @@ def unreshaped(x: Tensor) -> Tensor:
     if not (isinstance(x.op, View) and isinstance(x.inputs[0].op, View)) or 0 in x.shape:
         return x
     before = x.inputs[0].inputs[0].axes
-    return reshape(x, before.extents, before.names) if _Product.of(before.extents) == _Product.of(x.axes.extents) else x
+    return reshape(x, before.extents, before.names) if product(before.extents) == product(x.axes.extents) else x
 
 
-def _runs(old: Sequence[IndexLike], new: Sequence[IndexLike]) -> list[tuple[slice, slice]]:
+def _runs(old: Sequence[Size], new: Sequence[Size]) -> list[tuple[slice, slice]]:
     """The shortest runs of old and new axes that hold the same elements. One side of a run of units may be empty."""
     runs, i, j = [], 0, 0
     while i < len(old) or j < len(new):
@@ -196,7 +186,7 @@ def _runs(old: Sequence[IndexLike], new: Sequence[IndexLike]) -> list[tuple[slic
             ends = (i + old_unit, j + new_unit)
         else:
             pairs = itertools.product(range(i + 1, len(old) + 1), range(j + 1, len(new) + 1))
-            equal = ((m, n) for m, n in pairs if _Product.of(old[i:m]) == _Product.of(new[j:n]))
+            equal = ((m, n) for m, n in pairs if product(old[i:m]) == product(new[j:n]))
             ends = next(equal, (len(old), len(new)))
         runs.append((slice(i, ends[0]), slice(j, ends[1])))
         i, j = ends

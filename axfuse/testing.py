@@ -16,7 +16,7 @@ from axfuse.graph.dtypes import HALVES, convert, is_float
 from axfuse.graph.errors import Error
 from axfuse.graph.primitives.gradient import grad
 from axfuse.graph.primitives.leaves import Variable, placeholder
-from axfuse.graph.tensor import Tensor, sizes
+from axfuse.graph.tensor import Tensor, fixed_shape
 from axfuse.graph.walk import in_order
 from axfuse.runtime.factory import executor
 from axfuse.runtime.reference import evaluate, reference
@@ -113,7 +113,7 @@ def check_gradient(
             raise Error(f"a gradient is checked for a variable or a placeholder in feeds, but got {target!r}.")
 
     upstream = placeholder(y.axes, y.dtype)
-    weights = random.standard_normal(sizes(bound)).astype(y.dtype)
+    weights = random.standard_normal(fixed_shape(bound)).astype(y.dtype)
     computation = Computation(grad(y, targets, upstream), [*arrays, upstream], None)
     with _restoring(computation), executor(computation.outputs, *computation.inputs, **options) as run:
         gradients = run(*arrays.values(), weights)

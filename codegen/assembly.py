@@ -10,9 +10,25 @@ from axfuse.codegen import program
 from axfuse.codegen.compilation import Compilation
 from axfuse.codegen.emit.kernel import GroupKernel, Zeros
 from axfuse.codegen.memory_plan import byte_size
-from axfuse.codegen.program import Buffer, Kernel, Launch, Lookup, Message, Program, Receive, Send, Step, Update
+from axfuse.codegen.program import (
+    INT_REACH,
+    Buffer,
+    Check,
+    Kernel,
+    Launch,
+    Lookup,
+    Measure,
+    Message,
+    Program,
+    Quantity,
+    Receive,
+    Send,
+    Step,
+    Update,
+)
 from axfuse.codegen.scalars import ScalarTable
 from axfuse.graph.collector import collector_paused
+from axfuse.graph.lengths import Size, envelope, last_round, typical
 from axfuse.graph.origin import Origin
 from axfuse.graph.primitives.indexing import Gather, Scatter
 from axfuse.graph.primitives.leaves import Constant, Placeholder, State
@@ -20,6 +36,7 @@ from axfuse.graph.tensor import Op, Tensor, sizes
 from axfuse.passes.sharding.collectives import AllGather, Collective
 
 _BUCKET_BYTES = 2**21  # a message is closed once it has this many, and a tensor that has travels alone
+_TOO_LARGE = "a length that the data decides makes an index of up to {right}, and the limit is {left}."
 
 
 class Assembly:
@@ -35,6 +52,7 @@ class Assembly:
         self._buffers: list[Buffer] = []
         self._kernels: dict[str, tuple[int, Kernel]] = {}
         self._lookups: list[Lookup] = []
+        self._checks: dict[int, list[Check]] = defaultdict(list)  # by the round after which they can be made
         self._places = {
             x: (n, offset) for n, slot in enumerate(compilation.slots) for x, offset in slot.offsets.items()
         }
@@ -53,16 +71,24 @@ class Assembly:
         setup = list(map(self._launch, compilation.setup_kernels))
         steps = self._steps([kernel for kernel in compilation.kernels if not compilation.commits(kernel)], messages)
         commit = [self._launch(kernel) for kernel in compilation.kernels if compilation.commits(kernel)]
+        graph, table = compilation.graph, self._scalars
+        slots = [table.combined("greatest", list(map(table.quantity, slot.sizes))) for slot in compilation.slots]
+        assumptions, reaches = list(map(table.check, graph.assumptions)), self._reaches()
+        for turn, reach in reaches.items():
+            self._checks[turn] += [Check(INT_REACH, reach, _TOO_LARGE, at_least=True)] * bool(turn)
+        for check in map(table.check, graph.checks):
+            self._checks[max(table.round_of(check.left), table.round_of(check.right))].append(check)
         return Program(
             buffers=self._buffers,
-            slots=[slot.size for slot in compilation.slots],
+            slots=slots,
             inputs=inputs,
             outputs=outputs,
             updates=updates,
-            lengths={},
-            scalars=self._scalars.rows,
-            assumptions=[],
-            checks=[],
+            lengths=graph.lengths,
+            scalars=table.rows[0],
+            assumptions=assumptions,
+            checks=self._checks[0],
+            reach=reaches.get(0, 0),
             kernels=[kernel for _, kernel in self._kernels.values()],
             setup=setup,
             steps=steps,
@@ -73,6 +99,21 @@ class Assembly:
             rewrites=compilation.rewrites,
             op_count=compilation.op_count,
         )
+
+    def _reaches(self) -> dict[int, Quantity]:
+        reaches: dict[int, Size] = {}
+        for reach in dict.fromkeys(kernel.reach for kernel in self.compilation.kernels):
+            reaches[last_round(reach)] = envelope(reaches.get(last_round(reach), 0), reach)
+        return {turn: self._scalars.quantity(reach) for turn, reach in reaches.items()}
+
+    def _measure(self, turn: int) -> Measure:
+        """Its lists of scalars and checks are still being filled."""
+        sources = {length: x for length, x in self.compilation.measures.items() if length.round == turn}
+        for length, x in sources.items():
+            message = f"a length cannot be {{left}}. It was computed at {x.origin}."
+            self._checks[turn].append(Check(length.name, 0, message, at_least=True))
+        lengths = {length.name: self._buffer(x) for length, x in sources.items()}
+        return Measure(lengths, self._scalars.rows[turn], self._checks[turn])
 
     def _add_faults_buffer(self) -> None:
         """It is the first, if there is one."""
@@ -122,12 +163,12 @@ class Assembly:
         filled: dict[Hashable, int] = defaultdict(int)
         for tensor, op in exchanges:
             kind = op if isinstance(op, AllGather) else (op.round, tensor.dtype)
-            if kind not in filling or max(filled[kind], byte_size(tensor)) >= _BUCKET_BYTES:
+            if kind not in filling or max(filled[kind], typical(byte_size(tensor))) >= _BUCKET_BYTES:
                 filling[kind], filled[kind] = [], 0
                 cuts = op.cuts if isinstance(op, AllGather) else None
                 messages.append(Message(filling[kind], cuts, lane=int(op.round == exchanges[-1][1].round)))
             filling[kind].append(self._buffer(tensor))
-            filled[kind] += byte_size(tensor)
+            filled[kind] += typical(byte_size(tensor))
         return messages
 
     def _steps(self, kernels: Sequence[GroupKernel], messages: Sequence[Message]) -> list[Step]:
@@ -136,7 +177,10 @@ class Assembly:
         unsent = [len(message.buffers) for message in messages]
         unread = dict.fromkeys(range(len(messages)))
         steps: list[Step] = []
+        rounds = sorted({length.round for length in self.compilation.measures})
         for kernel in kernels:
+            while rounds and rounds[0] <= kernel.groups[0].round:
+                steps.append(self._measure(rounds.pop(0)))
             launch, sends = self._launch(kernel), []
             for tensor in kernel.arguments if messages else ():
                 if (number := message_of.get(self.numbers[tensor])) is None:
@@ -148,4 +192,4 @@ class Assembly:
                     steps.append(Receive(number))
                     del unread[number]
             steps += [launch, *sorted(sends, key=lambda send: send.urgent)]
-        return [*steps, *map(Receive, unread)]
+        return [*steps, *map(Receive, unread), *map(self._measure, rounds)]

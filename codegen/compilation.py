@@ -2,13 +2,16 @@
 
 from __future__ import annotations
 
+import itertools
 from collections.abc import Collection, Sequence
+from operator import attrgetter
 
 from axfuse.codegen.emit.kernel import GroupKernel
 from axfuse.codegen.generate import Generator
-from axfuse.codegen.memory_plan import lifetimes, share_slots
+from axfuse.codegen.memory_plan import Slot, byte_size, lifetimes, share_slots
+from axfuse.graph.binding import BoundGraph
 from axfuse.graph.collector import collector_paused
-from axfuse.graph.tensor import Tensor
+from axfuse.graph.lengths import last_round
 from axfuse.graph.walk import in_order
 from axfuse.passes.context import Context
 from axfuse.passes.fusion.bundles import bundle
@@ -21,22 +24,21 @@ from axfuse.passes.sharding.collectives import between_rounds, collectives
 class Compilation:
     """The stages, groups and kernels, all tied to the graph. Making one needs no device and allocates nothing.
 
-    `roots` are the outputs, then any exchanges between ranks, then the next values of `context.updated`.
+    `roots` are the outputs, the measured lengths, any exchanges between ranks, and the next values of `context.updated`.
     """
 
     @collector_paused()
-    def __init__(
-        self, roots: Sequence[Tensor], inputs: Sequence[Tensor], context: Context, disabled: Collection[str] = ()
-    ) -> None:
-        self.context, self.inputs = context, list(inputs)
+    def __init__(self, graph: BoundGraph, context: Context, disabled: Collection[str] = ()) -> None:
+        self.graph, self.context, self.inputs, roots = graph, context, list(graph.inputs), graph.roots
         self.op_count = len(operations(in_order(roots)))
         outputs = len(roots) - len(context.updated)
         # A rank whose slice is empty reads few of the exchanges, but has to take part in all.
         taken = set(roots)
-        exchanged = [node for node, _ in collectives(roots) if node not in taken]
-        self.optimised = optimise([*roots[:outputs], *exchanged, *roots[outputs:]], context, disabled)
+        extra = [*graph.measures.values(), *(node for node, _ in collectives(roots) if node not in taken)]
+        self.optimised = optimise([*roots[:outputs], *extra, *roots[outputs:]], context, disabled)
         self.roots, self.rewrites = self.optimised.roots, self.optimised.rewrites
-        self.outputs, self.next_values = self.roots[:outputs], self.roots[outputs + len(exchanged) :]
+        self.outputs, self.next_values = self.roots[:outputs], self.roots[outputs + len(extra) :]
+        self.measures = dict(zip(graph.measures, self.roots[outputs:]))
         self.in_place = {root for root in self.roots if isinstance(root.op, ScatterInPlace)}
         self.exchanges = collectives(self.roots)
 
@@ -51,7 +53,9 @@ class Compilation:
         self.prepared = [x for k in self.setup_kernels for x in k.arguments if x in k.outputs and x in read_each_call]
         written = {tensor for kernel in self.launches for tensor in kernel.outputs}
         self.lifetimes = lifetimes(self.launches, written - {*self.roots, *self.prepared})
-        self.slots = share_slots(self.lifetimes)
+        # A caller cannot supply the memory of a result whose size is not known yet.
+        late = [*self.measures.values(), *(x for x in self.outputs if last_round(byte_size(x)))]
+        self.slots = [*share_slots(self.lifetimes), *(Slot([byte_size(x)], {x: 0}) for x in late)]
 
     def commits(self, kernel: GroupKernel) -> bool:
         """Whether it writes into a variable, and so has to wait until the call has succeeded."""
@@ -59,7 +63,11 @@ class Compilation:
 
     def _launches(self, groups: Sequence[Group], share: bool) -> list[list[Group]]:
         """The groups of each launch."""
-        runs = between_rounds(groups, self.roots) if self.exchanges else [groups]
+        by_round = attrgetter("round")
+        if self.exchanges:
+            runs = between_rounds(groups, self.roots)
+        else:
+            runs = [list(run) for _, run in itertools.groupby(sorted(groups, key=by_round), by_round)]
         if not share:
             return [[group] for run in runs for group in run]
         return [launch for run in runs for launch in bundle(run, self.context.target)]

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import replace
+from functools import reduce
 from typing import Protocol
 
 from axfuse.codegen.attention.cpu import CpuAttention
@@ -14,7 +15,10 @@ from axfuse.codegen.contraction.tensor import TensorContraction
 from axfuse.codegen.emit.kernel import GroupKernel, Writer, Zeros, render
 from axfuse.codegen.loop.loop_kernel import LoopKernel
 from axfuse.codegen.loop.scatter import ScatterKernel
+from axfuse.codegen.program import INT_REACH
 from axfuse.codegen.signature import signature
+from axfuse.graph.errors import Error
+from axfuse.graph.lengths import Size, greatest, least, typical
 from axfuse.graph.primitives.contraction import Contract
 from axfuse.graph.primitives.indexing import Scatter
 from axfuse.graph.primitives.leaves import Leaf, Placeholder
@@ -24,12 +28,11 @@ from axfuse.passes.lowered.attention import Attention, CpuAttentionTile
 from axfuse.passes.target import Target
 from axfuse.passes.tiling.choice import CpuTile, GpuTile, TensorTile
 
-_INT_REACH = 2**31 - 2**20  # loops and work-groups overshoot their ranges a little
 _CONTRACTIONS = {CpuTile: CpuContraction, GpuTile: GpuContraction, TensorTile: TensorContraction}
 
 
 class Skeleton(Protocol):
-    work_items: int
+    work_items: Size
     group_size: int
 
     def body(self) -> str: ...
@@ -40,14 +43,15 @@ class Bundle:
 
     def __init__(self, groups: Sequence[Group], writer: Writer) -> None:
         self.members: list[LoopKernel] = []
-        self.work_items, self.group_size = 0, 1
+        self.writer, self.group_size = writer, 1
+        self.work_items: Size = 0
         for group in groups:
             self.members.append(LoopKernel(group, writer, first_group=self.work_items // self.group_size))
             self.work_items += self.members[-1].work_items
             self.group_size = self.members[-1].group_size
 
     def body(self) -> str:
-        return render("loop/bundle", members=self.members)
+        return render("loop/bundle", kernel=self, members=self.members)
 
 
 class Generator:
@@ -93,14 +97,26 @@ def generate(groups: Sequence[Group], target: Target, has_offset: Callable[[Tens
         skeleton = _skeleton(groups[0], writer) if len(groups) == 1 else Bundle(groups, writer)
         if (
             isinstance(skeleton, Bundle)
-            and sum(each.local_bytes for each in skeleton.members) > target.local_bytes // 2
+            and sum(each.share.local_bytes for each in skeleton.members) > target.local_bytes // 2
         ):
             half = len(groups) // 2
             return generate(groups[:half], target, has_offset) + generate(groups[half:], target, has_offset)
-        body = skeleton.body()
-        if max(writer.largest_index, skeleton.work_items) < _INT_REACH:
-            break
-    return [writer.kernel(groups, body, skeleton.work_items, skeleton.group_size)]
+        body, work_items = skeleton.body(), skeleton.work_items
+        if writer.assumed:
+            body, work_items = _with_cautious_body(groups[0], writer, body, work_items)
+        writer.reaches(work_items)
+        if typical(writer.reach) < (INT_REACH if index_type == "int" else 2**62):
+            return [writer.kernel(groups, body, work_items, skeleton.group_size)]
+    raise Error(f"an index of the op made at {groups[0].nodes[-1].origin} does not fit 64 bits.")
+
+
+def _with_cautious_body(group: Group, writer: Writer, body: str, work_items: Size) -> tuple[str, Size]:
+    """For the calls in which what `body` assumes does not hold."""
+    writer.may_assume = False
+    cautious = _skeleton(group, writer)
+    holds = greatest(least(reduce(least, writer.assumed) + 1, 1), 0)
+    either = f"if ({writer.size(holds)}) {{\n{body}\n}} else {{\n{cautious.body()}\n}}"
+    return either, holds * work_items + (1 - holds) * cautious.work_items
 
 
 def _skeleton(group: Group, writer: Writer) -> Skeleton:

@@ -2,18 +2,19 @@
 
 from __future__ import annotations
 
+from collections import defaultdict
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 
 from axfuse.codegen.emit.kernel import GroupKernel
-from axfuse.graph.lengths import ceil_div
+from axfuse.graph.lengths import Size, ceil_div, last_round, typical
 from axfuse.graph.tensor import Tensor, count
 
 _ALIGNMENT = 256
 _MOST_TRIED = 128  # buffers for one tensor, which bounds the time to plan a huge graph
 
 
-def byte_size(tensor: Tensor) -> int:
+def byte_size(tensor: Tensor) -> Size:
     return count(tensor) * tensor.dtype.itemsize
 
 
@@ -24,13 +25,17 @@ class Slot:
     Kernels are told the offsets. With sub-buffers, NVIDIA's driver took 70 µs for each launch.
     """
 
-    size: int
+    sizes: list[Size]  # it is as large as the greatest
     offsets: dict[Tensor, int] = field(default_factory=dict)
     busy: dict[tuple[int, int], int] = field(default_factory=dict)  # for each byte range, a bit for each launch
 
     @property
     def tensors(self) -> list[Tensor]:
         return list(self.offsets)
+
+    @property
+    def size(self) -> int:
+        return max(map(typical, self.sizes))
 
     def room_for(self, size: int, turns: range) -> int | None:
         """The lowest offset at which `size` bytes are free during all of `turns`."""
@@ -39,10 +44,10 @@ class Slot:
             if start - offset >= size:
                 break
             offset = max(offset, ceil_div(stop, _ALIGNMENT) * _ALIGNMENT)
-        return offset if offset + size <= self.size else None
+        return offset if offset + size <= typical(self.sizes[0]) else None
 
     def take(self, tensor: Tensor, offset: int, turns: range) -> None:
-        self.offsets[tensor], taken = offset, (offset, offset + byte_size(tensor))
+        self.offsets[tensor], taken = offset, (offset, offset + typical(byte_size(tensor)))
         self.busy[taken] = self.busy.get(taken, 0) | _bits(turns)
 
 
@@ -65,10 +70,24 @@ def share_slots(spans: Mapping[Tensor, tuple[int, int]]) -> list[Slot]:
     There are several buffers because one allocation is often capped at a quarter of the device.
     """
     slots: list[Slot] = []
-    for tensor in sorted(spans, key=byte_size, reverse=True):
+    stretching: dict[int, list[Slot]] = defaultdict(list)  # one cannot grow while it holds a tensor of an earlier round
+    for tensor in sorted(spans, key=lambda x: typical(byte_size(x)), reverse=True):
         size, turns = byte_size(tensor), range(spans[tensor][0], spans[tensor][1] + 1)
+        if not isinstance(size, int):
+            _place_open(tensor, turns, stretching[last_round(size)])
+            continue
         rooms = ((slot, slot.room_for(size, turns)) for slot in slots[-_MOST_TRIED:])
-        slot, offset = next(((slot, offset) for slot, offset in rooms if offset is not None), (Slot(size), 0))
+        slot, offset = next(((slot, offset) for slot, offset in rooms if offset is not None), (Slot([size]), 0))
         slots += [slot] * (not slot.offsets)
         slot.take(tensor, offset, turns)
-    return slots
+    return [*slots, *(slot for own in stretching.values() for slot in own)]
+
+
+def _place_open(tensor: Tensor, turns: range, slots: list[Slot]) -> None:
+    """A tensor of open size has a whole slot for its life, so that no offset changes with the lengths."""
+    wanted, size = _bits(turns), byte_size(tensor)
+    free = [slot for slot in slots[-_MOST_TRIED:] if not any(taken & wanted for taken in slot.busy.values())]
+    slot = next((each for each in free if size in each.sizes), free[-1] if free else Slot([]))
+    slots += [slot] * (not slot.offsets)
+    slot.sizes += [size] * (size not in slot.sizes)
+    slot.take(tensor, 0, turns)

@@ -11,6 +11,8 @@ from typing import Any, NamedTuple, TypeAlias
 
 Quantity: TypeAlias = int | str  # a number, or the name of a scalar
 
+INT_REACH = 2**31 - 2**20  # loops and work-groups overshoot their ranges a little
+
 # The roles of buffers
 INPUT, RESULT = "input", "result"  # bound for each call. A result is an output, or a variable's next value
 VARIABLE, CONSTANT = "variable", "constant"  # the program's leaves, whose values the caller supplies
@@ -93,7 +95,15 @@ class Receive(NamedTuple):
     message: int
 
 
-Step: TypeAlias = Launch | Send | Receive
+class Measure(NamedTuple):
+    """Reads lengths back from the device. The steps after it may use them, and the scalars that follow from them."""
+
+    lengths: Mapping[str, int]  # the buffer that holds each
+    scalars: Sequence[Scalar]
+    checks: Sequence[Check]
+
+
+Step: TypeAlias = Launch | Send | Receive | Measure
 
 
 class Lookup(NamedTuple):
@@ -120,6 +130,7 @@ class Program(NamedTuple):
     scalars: Sequence[Scalar]  # those that follow from them, in order
     assumptions: Sequence[Check]  # where one fails, the call needs another program
     checks: Sequence[Check]  # where one fails, the call is wrong
+    reach: Quantity  # of the kernels' 32-bit indices, which has to stay below INT_REACH
     kernels: Sequence[Kernel]
     setup: Sequence[Launch]  # at the first call, and after a variable that they read has changed
     steps: Sequence[Step]
@@ -141,7 +152,7 @@ class Program(NamedTuple):
 
 _RECORDS: dict[str, Any] = {
     record.__name__: record
-    for record in (Scalar, Check, Buffer, Kernel, Launch, Message, Send, Receive, Lookup, Update, Program)
+    for record in (Scalar, Check, Buffer, Kernel, Launch, Message, Send, Receive, Measure, Lookup, Update, Program)
 }
 
 

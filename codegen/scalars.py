@@ -2,13 +2,17 @@
 
 from __future__ import annotations
 
-from axfuse.codegen.program import Quantity, Scalar
+from collections import defaultdict
+
+from axfuse.codegen.program import Check, Quantity, Scalar
+from axfuse.graph.axes import Requirement
 from axfuse.graph.lengths import Atom, Extent, Formula, Size, Unknown
 
 
 class ScalarTable:
     def __init__(self) -> None:
-        self.rows: list[Scalar] = []
+        self.rows: dict[int, list[Scalar]] = defaultdict(list)  # by the round after which they are known
+        self._rounds: dict[Quantity, int] = {}
         self._names: dict[tuple[str, Quantity, Quantity], str] = {}
         self._known: dict[Size, Quantity] = {}
 
@@ -29,12 +33,21 @@ class ScalarTable:
             row = operation, result, operand
             if row not in self._names:
                 self._names[row] = f"s{len(self._names)}"
-                self.rows.append(Scalar(self._names[row], *row))
+                turn = self._rounds[self._names[row]] = max(self.round_of(result), self.round_of(operand))
+                self.rows[turn].append(Scalar(self._names[row], *row))
             result = self._names[row]
         return result
 
+    def round_of(self, quantity: Quantity) -> int:
+        return self._rounds.get(quantity, 0)
+
+    def check(self, requirement: Requirement) -> Check:
+        left, right, message, at_least = requirement
+        return Check(self.quantity(left), self.quantity(right), message, at_least)
+
     def _atom(self, atom: Atom) -> Quantity:
         if isinstance(atom, Unknown):
+            self._rounds[atom.name] = atom.round
             return atom.name
         if isinstance(atom, Extent):
             return self.quantity(atom.sum)

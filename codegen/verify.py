@@ -7,7 +7,7 @@ from __future__ import annotations
 
 import math
 from collections import defaultdict
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterable, Sequence
 
 from axfuse.codegen import program as roles
 from axfuse.codegen.assembly import Assembly
@@ -55,7 +55,7 @@ def verify_schedule(launches: Sequence[Sequence[Group]]) -> None:
 
 
 def verify_program(program: Program) -> None:
-    steps = list(_without_variants(program, [*program.setup, *program.steps, *program.commit]))
+    steps = [*program.setup, *program.steps, *program.commit]
     _verify_writers(program, steps)
     _verify_messages(program, steps)
     _verify_memory(program, steps)
@@ -65,19 +65,6 @@ def verify_program(program: Program) -> None:
 def _named(program: Program, number: int) -> str:
     buffer = program.buffers[number]
     return f"buffer {number} ({buffer.role} {buffer.label})"
-
-
-def _without_variants(program: Program, steps: Iterable[Step]) -> Iterator[Step]:
-    """Neighbouring launches that use the same buffers, and whose work-items each call decides, count as one.
-
-    They are variants of one kernel, and a call gives work-items to only one of them.
-    """
-    previous = None
-    for step in steps:
-        uses = _uses(program, step) if isinstance(step, Launch) and isinstance(step.work_items, str) else None
-        if uses is None or uses != previous:
-            yield step
-        previous = uses
 
 
 def _uses(program: Program, launch: Launch) -> tuple[set[int], set[int]]:
@@ -116,7 +103,7 @@ def _verify_messages(program: Program, steps: Sequence[Step]) -> None:
             for number in program.messages[step.message].buffers:
                 assert number in sent, f"{_named(program, number)} is received before it is sent"
                 unreceived.discard(number)
-        else:
+        elif isinstance(step, Launch):
             read, written = _uses(program, step)
             assert not read & unreceived, f"{_named(program, min(read & unreceived))} is read before it is received"
             done |= written

@@ -10,10 +10,11 @@ from functools import cached_property
 from typing import Any, NamedTuple, TypeAlias
 
 from axfuse.graph.errors import AxisError
-from axfuse.graph.index import Index, IndexLike, Substitution, Unknown, as_index, settle, substitute
+from axfuse.graph.index import Resolve
+from axfuse.graph.lengths import Length, Size, Unknown, as_extent, opened, surely_at_least, surely_equal
 
 AxisNames: TypeAlias = "str | Iterable[str]"
-AxesLike: TypeAlias = "Mapping[str, IndexLike | None] | Iterable[Axis]"
+AxesLike: TypeAlias = "Mapping[str, Size | None] | Iterable[Axis]"
 
 
 @dataclass(frozen=True, slots=True)
@@ -21,7 +22,13 @@ class Axis:
     """A name and a length. `extent` is the length as an int, or as a formula over unknown lengths."""
 
     name: str
-    extent: IndexLike
+    extent: Size
+
+    def __post_init__(self) -> None:
+        if type(self.extent) is not int:
+            object.__setattr__(
+                self, "extent", as_extent(self.extent) if isinstance(self.extent, Length) else int(self.extent)
+            )
 
     @property
     def length(self) -> int | None:
@@ -58,7 +65,7 @@ class Axes(tuple[Axis, ...]):
         return tuple(axis.length for axis in self)
 
     @cached_property
-    def extents(self) -> tuple[IndexLike, ...]:
+    def extents(self) -> tuple[Size, ...]:
         return tuple([axis.extent for axis in self])
 
     def __getitem__(self, key: Any) -> Any:
@@ -83,8 +90,8 @@ class Axes(tuple[Axis, ...]):
         dropped = as_names(names)
         return Axes(axis for axis in self if axis.name not in dropped)
 
-    def resized(self, extents: Mapping[str, IndexLike]) -> Axes:
-        return Axes(Axis(axis.name, settle(extents.get(axis.name, axis.extent))) for axis in self)
+    def resized(self, extents: Mapping[str, Size]) -> Axes:
+        return Axes(Axis(axis.name, extents.get(axis.name, axis.extent)) for axis in self)
 
     def fresh_name(self, wanted: str, taken: Iterable[str] = ()) -> str:
         """`wanted`, primed until it is neither here nor in `taken`."""
@@ -97,7 +104,7 @@ class Axes(tuple[Axis, ...]):
         return f"({', '.join(map(repr, self))})"
 
 
-def numbered(extents: Iterable[IndexLike]) -> Axes:
+def numbered(extents: Iterable[Size]) -> Axes:
     """Axes for a value that only the compiler sees."""
     return Axes(Axis(f"d{position}", extent) for position, extent in enumerate(extents))
 
@@ -123,13 +130,13 @@ def suggestion(missing: Iterable[str], present: Sequence[str]) -> str:
     return ""
 
 
-def _extent(name: str, length: IndexLike | None) -> IndexLike:
+def _extent(name: str, length: Size | None) -> Size:
     if not isinstance(name, str) or not name:
         raise AxisError(f"an axis name is a non-empty string, but got {name!r}.")
     if length is None:
         return Unknown()
-    if isinstance(length, Index):
-        return settle(length)
+    if isinstance(length, Length):
+        return length
     if isinstance(length, bool) or not hasattr(length, "__index__") or length < 0:
         raise AxisError(f'the length of "{name}" must be an integer from 0 up, or None, but got {length!r}.')
     return operator.index(length)
@@ -138,13 +145,13 @@ def _extent(name: str, length: IndexLike | None) -> IndexLike:
 class Requirement(NamedTuple):
     """`left == right`, or `left >= right` if `at_least`. The message may show them as {left} and {right}."""
 
-    left: IndexLike
-    right: IndexLike
+    left: Size
+    right: Size
     message: str
     at_least: bool = False
 
-    def substitute(self, values: Substitution) -> Requirement:
-        return self._replace(left=substitute(self.left, values), right=substitute(self.right, values))
+    def bind(self, resolve: Resolve) -> Requirement:
+        return self._replace(left=resolve(self.left), right=resolve(self.right))
 
 
 def require(requirements: Iterable[Requirement], where: str = "") -> tuple[Requirement, ...]:
@@ -152,12 +159,9 @@ def require(requirements: Iterable[Requirement], where: str = "") -> tuple[Requi
     waiting = []
     for requirement in requirements:
         left, right, message, at_least = requirement
-        if left == right:
+        if surely_at_least(left, right) if at_least else surely_equal(left, right):
             continue
-        difference = as_index(left) - right
-        if at_least and difference.low >= 0:
-            continue
-        if not difference.terms:
+        if isinstance(opened(left - right), int):
             raise AxisError(message.replace("{left}", str(left)).replace("{right}", str(right)) + where)
-        waiting.append(requirement)
+        waiting.append(requirement._replace(message=message + where))
     return tuple(waiting)

@@ -6,18 +6,20 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
-from axfuse.graph.axes import Axes, Axis, suggestion
+from axfuse.graph.axes import suggestion
+from axfuse.graph.binding import bind_graph
 from axfuse.graph.dtypes import is_float
 from axfuse.graph.errors import AxisError, Error
-from axfuse.graph.index import Index, IndexLike, Unknown, assign, counters, substitute
+from axfuse.graph.lengths import Atom, Size, Unknown, bind
 from axfuse.graph.limits import check_limits
+from axfuse.graph.measured import with_measures
 from axfuse.graph.primitives.elementwise import cast
-from axfuse.graph.primitives.leaves import Iota, Placeholder, Variable
-from axfuse.graph.primitives.views import Fold, align
+from axfuse.graph.primitives.leaves import Placeholder, Variable
+from axfuse.graph.primitives.views import align
 from axfuse.graph.printing import Print, show
+from axfuse.graph.size_classes import Given
 from axfuse.graph.tensor import Op, Tensor, check_tensors
 from axfuse.graph.trees import Tree, flatten_request
-from axfuse.graph.walk import in_order
 
 Shape = tuple[int, ...]
 
@@ -50,7 +52,7 @@ class Computation:
         if callable(updates) or isinstance(updates, Tensor):
             raise Error("updates maps variables to their next values, as optimizer.minimize(loss) does.")
         self.updates = {variable: _as_update(variable, new) for variable, new in dict(updates or {}).items()}
-        nodes = in_order(self.roots)
+        nodes = with_measures(self.roots)
         implied = [node.inputs[1:] for node in nodes if isinstance(node.op, Updating)]
         explicit = set(self.updates)
         for variable, new in implied:  # of several, the last in the graph wins; an explicit update beats all
@@ -112,60 +114,35 @@ class Computation:
         return [given[number] for number in range(len(self.inputs))]
 
     def bind(self, shapes: Sequence[Shape]) -> tuple[list[Tensor], list[Tensor]]:
-        """The roots and the inputs for these input shapes, with every length known and checked."""
-        lengths = self._lengths(shapes)
-        if not lengths and not any(map(_has_unknown_length, in_order(self.roots))):
-            return self.roots, self.inputs
-        bound: dict[Tensor, Tensor] = {}
-        for node in in_order([*self.inputs, *self.roots]):
-            bound[node] = _bind_node(node, [bound[source] for source in node.inputs], lengths)
-        check_limits(list(bound.values()))
-        return [bound[root] for root in self.roots], [bound[node] for node in self.inputs]
+        """The roots and the inputs for exactly these input shapes, with every length checked."""
+        graph = bind_graph(self.roots, self.inputs, self.lengths(shapes))
+        if graph.measures:
+            made = next(iter(graph.measures.values())).origin
+            raise Error(f"this needs lengths that follow from the shapes, but the data decides the one made at {made}.")
+        return list(graph.roots), list(graph.inputs)
 
-    def _lengths(self, shapes: Sequence[Shape]) -> dict[Index, IndexLike]:
+    def lengths(self, shapes: Sequence[Shape]) -> dict[Unknown, Given]:
+        """The inputs' open lengths in a call. Raises if a shape does not suit its input."""
         if len(shapes) != len(self.inputs):
             raise Error(f"expected {len(self.inputs)} shapes ({', '.join(self.labels)}), but got {len(shapes)}.")
-        lengths: dict[Index, IndexLike] = {}
-        for node, label, shape in zip(self.inputs, self.labels, shapes):
+        given: dict[Unknown, Given] = {}
+        for number, (node, label, shape) in enumerate(zip(self.inputs, self.labels, shapes)):
             if len(shape) != len(node.axes):
                 raise AxisError(f"{label} has the axes {node.axes}, but got an array of shape {tuple(shape)}.")
-            for axis, length in zip(node.axes, shape):
-                if isinstance(axis.extent, Unknown):
-                    lengths.setdefault(axis.extent, int(length))
+            for axis, (extent, length) in enumerate(zip(node.axes.extents, shape)):
+                if isinstance(extent, Unknown):
+                    given.setdefault(extent, Given(int(length), number, axis))
+        values: dict[Atom, Size] = {unknown: each.value for unknown, each in given.items()}
         for node, label, shape in zip(self.inputs, self.labels, shapes):
-            expected = [substitute(extent, lengths) for extent in node.axes.extents]
-            for axis, wanted, length in zip(node.axes, expected, shape):
+            expected = [bind(extent, values) for extent in node.axes.extents]
+            for own, wanted, length in zip(node.axes, expected, shape):
                 if wanted != length:
                     transposed = sorted(map(str, expected)) == sorted(map(str, shape))
                     raise AxisError(
-                        f'{label} {node.axes} needs length {wanted} on "{axis.name}", but got an array of shape '
+                        f'{label} {node.axes} needs length {wanted} on "{own.name}", but got an array of shape '
                         f"{tuple(shape)}.{' Are its axes in another order?' * transposed}"
                     )
-        return lengths
-
-
-def _bind_node(node: Tensor, inputs: list[Tensor], lengths: dict[Index, IndexLike]) -> Tensor:
-    if isinstance(node, Variable):
-        return node
-    axes = Axes(Axis(axis.name, substitute(axis.extent, lengths)) for axis in node.axes)
-    before, after = (node.inputs[0].axes, inputs[0].axes) if isinstance(node.op, Fold) else (node.axes, axes)
-    op = node.op.bind(lengths | assign(counters(before.extents), counters(after.extents)), node.origin)
-    if None in axes.lengths:
-        name = axes[axes.lengths.index(None)].name
-        raise AxisError(
-            f'no input gives the length of "{name}" in {axes}, made at {node.origin}. Each None is a new length. To '
-            f'use that of a tensor x, give its axis, as in [x.axes["{name}"]], or all of x.axes.'
-        )
-    unchanged = op == node.op and axes == node.axes and all(new is old for new, old in zip(inputs, node.inputs))
-    bound = node if unchanged else Tensor(op, inputs, axes, node.dtype, node.origin)
-    if _has_unknown_length(bound):
-        raise AxisError(f"no input gives the length that is counted at {node.origin}. List its placeholder too.")
-    return bound
-
-
-def _has_unknown_length(node: Tensor) -> bool:
-    counted = node.op.formula.variables if isinstance(node.op, Iota) else ()
-    return None in node.shape or any(isinstance(variable, Unknown) for variable in counted)
+        return given
 
 
 def _label(node: Tensor, number: int) -> str:

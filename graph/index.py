@@ -1,44 +1,51 @@
-"""Integer linear forms with known bounds: the language of indices, masks and unknown lengths.
+"""Integer linear forms with known bounds: the language of indices and masks.
 
-Division and modulo round down, as in Python. Every form is kept simplified, so a division or a mask
-that the bounds make needless never appears.
+A coefficient, a divisor or a bound may be an open length. Division and modulo round down, as in Python. Every form is
+kept simplified, so a division or a mask that the bounds make needless never appears.
 """
 
 from __future__ import annotations
 
-import itertools
 import math
-import operator
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from functools import lru_cache
-from typing import NamedTuple, TypeAlias
+from typing import Any, NamedTuple, TypeAlias
 
-Bound: TypeAlias = int | float  # a float only when infinite
-IndexLike: TypeAlias = "Index | int"
+from axfuse.graph.lengths import Length, Size, as_extent, common_factor, separate, surely_at_least, typical
+
+Bound: TypeAlias = "Size | float"  # a float only when infinite
+IndexLike: TypeAlias = "Index | Size"
 Substitution: TypeAlias = Mapping["Index", IndexLike]
+Resolve: TypeAlias = Callable[[Size], Size]  # what each open length becomes when a graph is bound
 
 
 class Index:
     """`constant + sum(coefficient * atom)`. An atom is itself an index, whose one term is itself."""
 
-    __slots__ = ("constant", "high", "key", "low", "terms", "variables")
+    __slots__ = ("constant", "high", "key", "low", "mentions", "terms", "variables")
 
-    terms: tuple[tuple[Index, int], ...]
-    constant: int
+    terms: tuple[tuple[Index, Size], ...]
+    constant: Size
     low: Bound
     high: Bound  # inclusive
     variables: frozenset[Var]
+    mentions: int  # how often it names a variable when it is written out
     key: str  # equal keys mean equal forms
 
-    def __init__(self, terms: tuple[tuple[Index, int], ...], constant: int) -> None:
+    def __init__(self, terms: tuple[tuple[Index, Size], ...], constant: Size) -> None:
         self.terms, self.constant = terms, constant
-        self.low = constant + sum(c * (atom.low if c > 0 else atom.high) for atom, c in terms)
-        self.high = constant + sum(c * (atom.high if c > 0 else atom.low) for atom, c in terms)
+        low: Any = constant
+        high: Any = constant
+        for atom, coefficient in terms:
+            least, most = _range_of_term(atom, coefficient)
+            low, high = low + least, high + most
+        self.low, self.high = low, high
         self.variables = frozenset().union(*(atom.variables for atom, _ in terms))
-        self.key = "".join(f"{c}*{atom.key}+" for atom, c in terms) + str(constant)
+        self.mentions = sum([atom.mentions for atom, _ in terms])
+        self.key = "".join([f"{c}*{atom.key}+" for atom, c in terms]) + str(constant)
 
-    def _become_atom(self, key: str, low: Bound, high: Bound, variables: frozenset[Var]) -> None:
-        self.key, self.low, self.high, self.variables = key, low, high, variables
+    def _become_atom(self, key: str, low: Bound, high: Bound, variables: frozenset[Var], mentions: int) -> None:
+        self.key, self.low, self.high, self.variables, self.mentions = key, low, high, variables, mentions
         self.terms, self.constant = ((self, 1),), 0
 
     def __hash__(self) -> int:
@@ -55,27 +62,20 @@ class Index:
     def __sub__(self, other: IndexLike) -> Index:
         return _plus(self, other, -1)
 
-    def __rsub__(self, other: int) -> Index:
-        return weighted_sum([(self, -1)], other)
+    def __rsub__(self, other: Size) -> Index:
+        return _plus(other, self, -1)
 
     def __neg__(self) -> Index:
         return self * -1
 
-    def __mul__(self, other: IndexLike) -> Index:
-        other = as_index(other)
-        if not other.terms:
-            return _plus(0, self, other.constant)
-        return Deferred(operator.mul, self, other) if self.terms else other * self.constant
+    def __mul__(self, factor: Size) -> Index:
+        return _plus(0, self, factor)
 
-    def __floordiv__(self, other: IndexLike) -> Index:
-        other = as_index(other)
-        if other.terms:
-            return Deferred(operator.floordiv, self, other)
-        return _divide(self, max(other.constant, 1))  # 0 only ever divides the index of an empty axis
+    def __floordiv__(self, divisor: Size) -> Index:
+        return _divide(self, _as_divisor(divisor))
 
-    def __mod__(self, other: IndexLike) -> Index:
-        other = as_index(other)
-        return Deferred(operator.mod, self, other) if other.terms else _modulo(self, max(other.constant, 1))
+    def __mod__(self, divisor: Size) -> Index:
+        return _modulo(self, _as_divisor(divisor))
 
     __radd__ = __add__
     __rmul__ = __mul__
@@ -89,18 +89,43 @@ class Index:
     def _replace(self, values: Substitution) -> IndexLike:
         return values.get(self, self)
 
-    def stride(self, variable: Index) -> int | None:
-        """The change for one step of `variable`, or None if it sits under a division."""
-        stride = 0
+    def bind(self, resolve: Resolve) -> Index:
+        """With other open lengths, in the ranges of its variables too."""
+        return weighted_sum([(atom._bind(resolve), resolve(c)) for atom, c in self.terms], resolve(self.constant))
+
+    def _bind(self, resolve: Resolve) -> Index:
+        raise NotImplementedError
+
+    def open_lengths(self) -> Iterator[Length]:
+        """Its open coefficients, constants and divisors."""
+        sizes = [self.constant]
         for atom, coefficient in self.terms:
-            if atom == variable:
+            sizes.append(coefficient)
+            if isinstance(atom, Division):
+                sizes += [atom.divisor, *atom.operand.open_lengths()]
+        return (size for size in sizes if isinstance(size, Length))
+
+    def stride(self, variable: Index) -> Size | None:
+        """The change for one step of `variable`, or None if it sits under a division."""
+        stride: Size = 0
+        for atom, coefficient in self.terms:
+            if variable in atom.variables:
+                if not isinstance(atom, Var):
+                    return None
                 stride = coefficient
-            elif variable in atom.variables:
-                return None
         return stride
+
+    @property
+    def typical_range(self) -> tuple[float, float]:
+        """Its start and its stop."""
+        return typical(self.low), typical(self.high) + 1
 
     def is_multiple_of(self, factor: int) -> bool:
         return self.constant % factor == 0 and all(c % factor == 0 for _, c in self.terms)
+
+    def is_below(self, limit: Size) -> bool:
+        """Whether it surely lies in `range(limit)`."""
+        return surely_at_least(self.low, 0) and surely_at_least(limit - 1, self.high)
 
     def __repr__(self) -> str:
         parts = [repr(atom) if c == 1 else f"{c}*{atom!r}" for atom, c in self.terms]
@@ -110,126 +135,113 @@ class Index:
 
 
 class Var(Index):
-    """A loop variable in `range(size)`. The size is None while it depends on an unknown length."""
+    """A loop variable in `range(size)`."""
 
-    __slots__ = ("name", "size")
+    __slots__ = ("name", "size", "typical")
 
-    def __init__(self, name: str, size: int | None) -> None:
-        self.name, self.size = name, size or 0
-        self._become_atom(f"{name}<{size}", 0, math.inf if size is None else max(size - 1, 0), frozenset())
+    def __init__(self, name: str, size: Size) -> None:
+        self.name, self.size = name, as_extent(size)
+        self.typical = typical(self.size)
+        self._become_atom(f"{name}<{self.size}", 0, self.size - 1 if self.size else 0, frozenset(), 1)
         self.variables = frozenset([self])
+
+    def _bind(self, resolve: Resolve) -> Index:
+        return counter(self.name, resolve(self.size))
 
     def __repr__(self) -> str:
         return self.name
 
 
-class Unknown(Var):
-    """A length that each call binds."""
-
-    __slots__ = ()
-    _serial = itertools.count()
-
-    def __init__(self) -> None:
-        super().__init__(f"?{next(self._serial)}", None)
-
-
-class Quotient(Index):
+class Division(Index):
     __slots__ = ("divisor", "operand")
 
-    def __init__(self, operand: Index, divisor: int) -> None:
+    operand: Index
+    divisor: Size
+
+
+class Quotient(Division):
+    __slots__ = ()
+
+    def __init__(self, operand: Index, divisor: Size) -> None:
         self.operand, self.divisor = operand, divisor
         low, high = _floor(operand.low, divisor), _floor(operand.high, divisor)
-        self._become_atom(f"({operand.key})/{divisor}", low, high, operand.variables)
+        self._become_atom(f"({operand.key})/{divisor}", low, high, operand.variables, operand.mentions)
 
     def _replace(self, values: Substitution) -> IndexLike:
         return self.operand.substitute(values) // self.divisor
+
+    def _bind(self, resolve: Resolve) -> Index:
+        return self.operand.bind(resolve) // resolve(self.divisor)
 
     def __repr__(self) -> str:
         return f"(({self.operand!r}) // {self.divisor})"
 
 
-class Remainder(Index):
-    __slots__ = ("divisor", "operand")
+class Remainder(Division):
+    __slots__ = ()
 
-    def __init__(self, operand: Index, divisor: int) -> None:
+    def __init__(self, operand: Index, divisor: Size) -> None:
         self.operand, self.divisor = operand, divisor
-        self._become_atom(f"({operand.key})%{divisor}", 0, divisor - 1, operand.variables)
+        self._become_atom(f"({operand.key})%{divisor}", 0, divisor - 1, operand.variables, operand.mentions)
 
     def _replace(self, values: Substitution) -> IndexLike:
         return self.operand.substitute(values) % self.divisor
 
+    def _bind(self, resolve: Resolve) -> Index:
+        return self.operand.bind(resolve) % resolve(self.divisor)
+
     def __repr__(self) -> str:
         return f"(({self.operand!r}) % {self.divisor})"
-
-
-class Deferred(Index):
-    """Arithmetic that is not linear until the unknown lengths in it are bound."""
-
-    __slots__ = ("function", "left", "right")
-
-    def __init__(self, function: Callable[[Index, Index], IndexLike], left: Index, right: Index) -> None:
-        self.function, self.left, self.right = function, left, right
-        key = f"{function.__name__}({left.key},{right.key})"
-        self._become_atom(key, 0 if min(left.low, right.low) >= 0 else -math.inf, math.inf, frozenset())
-        self.variables = left.variables | right.variables
-
-    def _replace(self, values: Substitution) -> IndexLike:
-        return self.function(self.left.substitute(values), self.right.substitute(values))
-
-    def __repr__(self) -> str:
-        return f"{self.function.__name__}({self.left!r}, {self.right!r})"
 
 
 class Guard(NamedTuple):
     """The condition `0 <= position < length`."""
 
     position: Index
-    length: IndexLike
+    length: Size
 
     def substitute(self, values: Substitution) -> Guard:
-        return Guard(self.position.substitute(values), substitute(self.length, values))
+        return Guard(self.position.substitute(values), self.length)
+
+    def bind(self, resolve: Resolve) -> Guard:
+        return Guard(self.position.bind(resolve), resolve(self.length))
 
     @property
     def always(self) -> bool:
-        if isinstance(self.length, int):
-            return self.position.low >= 0 and self.position.high < self.length
-        return False
+        return self.position.is_below(self.length)
 
     @property
     def never(self) -> bool:
-        return self.position.high < 0 or self.position.low >= as_index(self.length).high or self.length == 0
+        position, length = self
+        return surely_at_least(-1, position.high) or surely_at_least(position.low, length) or length == 0
 
 
 def needed(guards: Iterable[Guard]) -> tuple[Guard, ...]:
     """The guards that may fail, each once."""
-    return tuple(dict.fromkeys(guard for guard in guards if not guard.always))
+    return tuple({guard: None for guard in guards if not guard.position.is_below(guard.length)})
 
 
 @lru_cache(maxsize=4096)
-def _constant(value: int) -> Index:
+def _constant(value: Size) -> Index:
     return Index((), value)
 
 
 def as_index(value: IndexLike) -> Index:
-    return value if isinstance(value, Index) else _constant(int(value))
-
-
-def settle(value: IndexLike) -> IndexLike:
-    """A plain int if `value` is constant."""
-    return value if isinstance(value, Index) and value.terms else as_index(value).constant
-
-
-def substitute(value: IndexLike, values: Substitution) -> IndexLike:
-    return settle(value.substitute(values)) if isinstance(value, Index) else value
+    return value if isinstance(value, Index) else _constant(value if isinstance(value, Length) else int(value))
 
 
 @lru_cache(maxsize=65536)
-def counter(name: str, size: IndexLike) -> Index:
+def counter(name: str, size: Size) -> Index:
     """An index that runs over `range(size)`: a variable, or plain 0 if that is its only value."""
-    return as_index(0) if size == 1 else Var(name, size if isinstance(size, int) else None)
+    return as_index(0) if size == 1 else Var(name, size)
 
 
-def counters(lengths: Iterable[IndexLike], prefix: str = "i") -> tuple[Index, ...]:
+def counters(lengths: Iterable[Size], prefix: str = "i") -> tuple[Index, ...]:
+    return _counters(tuple(lengths), prefix)
+
+
+@lru_cache(maxsize=16384)
+def _counters(lengths: tuple[Size, ...], prefix: str) -> tuple[Index, ...]:
     return tuple(counter(f"{prefix}{position}", length) for position, length in enumerate(lengths))
 
 
@@ -238,40 +250,15 @@ def assign(variables: Iterable[Index], values: Iterable[IndexLike]) -> dict[Inde
     return {variable: value for variable, value in zip(variables, values, strict=True) if variable.terms}
 
 
-def least(left: IndexLike, right: IndexLike) -> IndexLike:
-    difference = as_index(left) - right
-    if difference.high <= 0 or difference.low >= 0:
-        return settle(left if difference.high <= 0 else right)
-    return Deferred(least, as_index(left), as_index(right))
-
-
-def greatest(left: IndexLike, right: IndexLike) -> IndexLike:
-    difference = as_index(left) - right
-    if difference.high <= 0 or difference.low >= 0:
-        return settle(right if difference.high <= 0 else left)
-    return Deferred(greatest, as_index(left), as_index(right))
-
-
-def product(lengths: Iterable[IndexLike]) -> IndexLike:
-    total: IndexLike = 1
-    for length in lengths:
-        total = total * length
-    return settle(total)
-
-
-def ceil_div(numerator: int, denominator: int) -> int:
-    return -(-numerator // denominator)
-
-
-def flatten(index: Sequence[IndexLike], lengths: Sequence[IndexLike]) -> Index:
+def flatten(index: Sequence[IndexLike], lengths: Sequence[Size]) -> Index:
     """The row-major position of `index`."""
     flat = as_index(0)
     for position, length in zip(index, lengths, strict=True):
-        flat = flat * length + position
+        flat = flat * as_extent(length) + position
     return flat
 
 
-def unflatten(flat: Index, lengths: Sequence[IndexLike]) -> tuple[Index, ...]:
+def unflatten(flat: Index, lengths: Sequence[Size]) -> tuple[Index, ...]:
     """The inverse of `flatten`. A position past the end overflows into the first entry."""
     index = []
     for length in reversed(lengths[1:]):
@@ -280,12 +267,10 @@ def unflatten(flat: Index, lengths: Sequence[IndexLike]) -> tuple[Index, ...]:
     return (flat, *reversed(index)) if lengths else ()
 
 
-def weighted_sum(parts: Iterable[tuple[IndexLike, int]], constant: int = 0) -> Index:
-    terms: dict[Index, int] = {}
+def weighted_sum(parts: Iterable[tuple[IndexLike, Size]], constant: Size = 0) -> Index:
+    terms: dict[Index, Size] = {}
     for part, weight in parts:
-        if not isinstance(part, Index):
-            constant += int(part) * weight
-            continue
+        part = as_index(part)
         constant += part.constant * weight
         for atom, coefficient in part.terms:
             terms[atom] = terms.get(atom, 0) + coefficient * weight
@@ -303,11 +288,27 @@ def weighted_sum(parts: Iterable[tuple[IndexLike, int]], constant: int = 0) -> I
 _sum_of = lru_cache(maxsize=65536)(weighted_sum)  # layers repeat, and so does the arithmetic on their indices
 
 
-def _plus(x: IndexLike, y: IndexLike, weight: int) -> Index:
+def _plus(x: IndexLike, y: IndexLike, weight: Size) -> Index:
     return _sum_of(((x, 1), (y, weight)))
 
 
-def _rejoin(low: Remainder, weight: int, terms: Mapping[Index, int]) -> list[tuple[Index, int]]:
+def _range_of_term(atom: Index, coefficient: Size) -> tuple[Bound, Bound]:
+    rises = surely_at_least(coefficient, 0)
+    if not rises and not surely_at_least(0, coefficient):
+        return -math.inf, math.inf
+    low, high = (atom.low, atom.high) if rises else (atom.high, atom.low)
+    return (
+        -math.inf if isinstance(low, float) else low * coefficient,
+        math.inf if isinstance(high, float) else high * coefficient,
+    )
+
+
+def _as_divisor(divisor: Size) -> Size:
+    """0 only ever divides the index of an empty axis, so an open divisor counts as 1 or more too."""
+    return as_extent(divisor) if isinstance(divisor, Length) else max(int(divisor), 1)
+
+
+def _rejoin(low: Remainder, weight: Size, terms: Mapping[Index, Size]) -> list[tuple[Index, Size]]:
     """The terms to add that turn `d * (x // d) + x % d` back into `x`, if the sum holds both halves."""
     operand, divisor = low.operand, low.divisor
     quotient = operand // divisor
@@ -315,41 +316,55 @@ def _rejoin(low: Remainder, weight: int, terms: Mapping[Index, int]) -> list[tup
     if divisions and all(terms.get(atom) == c * weight * divisor for atom, c in divisions):
         return [(low, -weight), (quotient, -weight * divisor), (operand, weight)]
     for atom, coefficient in terms.items():
-        if coefficient == weight * divisor and isinstance(atom, Remainder) and atom.operand == quotient:
+        if isinstance(atom, Remainder) and coefficient == weight * divisor and atom.operand == quotient:
             return [(low, -weight), (atom, -coefficient), (operand % (divisor * atom.divisor), weight)]
     return []
 
 
-def _floor(bound: Bound, divisor: int) -> Bound:
-    return bound if isinstance(bound, float) else bound // divisor
+def _floor(bound: Bound, divisor: Size) -> Bound:
+    if isinstance(bound, float):
+        return bound
+    if isinstance(divisor, int):
+        return bound // divisor
+    whole, rest = separate(bound, divisor)
+    if isinstance(rest, int) or len(rest.terms) > 1 or rest.constant != -1:
+        return whole - 1 if rest == -1 else whole + rest // divisor
+    return whole + (rest + divisor) // divisor - 1  # of a positive number, so that its own bounds are known
 
 
-def _separate(x: Index, divisor: int) -> tuple[Index, Index]:
+def _separate(x: Index, divisor: Size) -> tuple[Index, Index]:
     """`whole` and `rest` with `x == divisor * whole + rest`, where no term of `rest` is a multiple."""
-    whole = weighted_sum([(atom, c // divisor) for atom, c in x.terms if c % divisor == 0], x.constant // divisor)
-    return whole, weighted_sum([(atom, c) for atom, c in x.terms if c % divisor], x.constant % divisor)
+    times, over = separate(x.constant, divisor)
+    whole = weighted_sum([(atom, c // divisor) for atom, c in x.terms if c % divisor == 0], times)
+    return whole, weighted_sum([(atom, c) for atom, c in x.terms if c % divisor], over)
 
 
-def _common_factor(x: Index, divisor: int) -> tuple[int, Index, Index] | None:
+def _common_factor(x: Index, divisor: Size) -> tuple[Size, Index, Index] | None:
     """A factor of `divisor`, `coarse` and `fine` with `x == factor * coarse + fine` and `0 <= fine < factor`."""
-    factors, running = [], divisor
-    for _, coefficient in sorted(x.terms, key=lambda term: -abs(term[1])):
-        running = math.gcd(running, coefficient)
-        factors += [running, math.gcd(divisor, coefficient)]
-    for factor in sorted(set(factors) - {1}, reverse=True):
-        coarse, fine = _separate(x, factor)
-        if fine.low >= 0 and fine.high < factor:
-            return factor, coarse, fine
+    factors: list[Size] = []
+    running = divisor
+    for _, coefficient in sorted(x.terms, key=lambda term: -abs(typical(term[1]))):
+        running = common_factor(running, coefficient)
+        factors += [running, common_factor(divisor, coefficient)]
+    for factor in sorted(dict.fromkeys(factors), key=typical, reverse=True):
+        if factor != 1:
+            coarse, fine = _separate(x, factor)
+            if fine.is_below(factor):
+                return factor, coarse, fine
     return None
 
 
-def _only_quotient(x: Index, divisor: int) -> int | None:
-    low, high = _floor(x.low, divisor), _floor(x.high, divisor)
-    return int(low) if low == high else None
+def _only_quotient(x: Index, divisor: Size) -> Size | None:
+    if x.is_below(divisor):
+        return 0
+    if not x.terms:
+        return x.constant // divisor
+    low = _floor(x.low, divisor)
+    return None if isinstance(low, float) or low != _floor(x.high, divisor) else low
 
 
 @lru_cache(maxsize=65536)
-def _divide(x: Index, divisor: int) -> Index:
+def _divide(x: Index, divisor: Size) -> Index:
     whole, rest = _separate(x, divisor)
     if (quotient := _only_quotient(rest, divisor)) is not None:
         return whole + quotient
@@ -364,7 +379,7 @@ def _divide(x: Index, divisor: int) -> Index:
 
 
 @lru_cache(maxsize=65536)
-def _modulo(x: Index, divisor: int) -> Index:
+def _modulo(x: Index, divisor: Size) -> Index:
     _, rest = _separate(x, divisor)
     if (quotient := _only_quotient(rest, divisor)) is not None:
         return rest - quotient * divisor
@@ -373,5 +388,14 @@ def _modulo(x: Index, divisor: int) -> Index:
         return coarse % (divisor // factor) * factor + fine
     for atom, coefficient in rest.terms:
         if isinstance(atom, Remainder) and atom.divisor % divisor == 0:
-            return weighted_sum([(rest, 1), (atom, -coefficient), (atom.operand, coefficient)]) % divisor
+            unfolded = weighted_sum([(rest, 1), (atom, -coefficient), (atom.operand, coefficient)])
+            return _with_small_coefficients(unfolded, divisor) % divisor
     return Remainder(rest, divisor)
+
+
+def _with_small_coefficients(x: Index, divisor: Size) -> Index:
+    """Equal to `x` modulo the divisor. Unfolding multiplies coefficients, which would otherwise grow without end."""
+    if not isinstance(divisor, int):
+        return x
+    terms = [(atom, c % divisor if isinstance(c, int) and abs(c) > divisor else c) for atom, c in x.terms]
+    return weighted_sum(terms, x.constant)

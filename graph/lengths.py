@@ -110,17 +110,18 @@ class Atom(Length):
 
     def _become(self, key: str, low: float, high: float, typical: int, unknowns: frozenset[Unknown]) -> None:
         self.key, self.low, self.high, self.unknowns = key, low, high, unknowns
-        self.typical = int(min(max(typical, 2), high))  # choices for an axis of one step would not carry over
+        self.typical = max(typical, 2)  # choices for an axis of one step would not carry over
         self.terms, self.constant = (((self,), 1),), 0
 
 
 class Unknown(Atom):
     """A length that each call binds. Before compiling it gets a name, and the typical value of the call's class."""
 
-    __slots__ = ("name",)
+    __slots__ = ("name", "round")
     _serial = itertools.count()
 
-    def __init__(self, name: str | None = None, typical: int = 2) -> None:
+    def __init__(self, name: str | None = None, typical: int = 2, round: int = 0) -> None:
+        self.round = round  # 0 if the inputs' shapes give it, or else that in which it is read back
         self.name = name or f"?{next(self._serial):09}"
         self._become(f"{self.name}~{typical}", 0, math.inf, typical, frozenset())
         self.unknowns = frozenset([self])
@@ -147,13 +148,24 @@ class Extent(Atom):
         self._become(f"({total.key})", max(total.low, 0), total.high, total.typical, total.unknowns)
 
 
-def typical(size: Size) -> int:
+@overload
+def typical(size: Size) -> int: ...  # type: ignore[overload-overlap]
+@overload
+def typical(size: Size | float) -> float: ...
+
+
+def typical(size: Size | float) -> float:
     """The value for which tiles, layouts and other choices of speed are made."""
     return size.typical if isinstance(size, Length) else size
 
 
 def unknowns_in(size: Size) -> frozenset[Unknown]:
     return size.unknowns if isinstance(size, Length) else frozenset()
+
+
+def last_round(size: Size) -> int:
+    """After which round of reading lengths back `size` is known."""
+    return max((unknown.round for unknown in unknowns_in(size)), default=0)
 
 
 def bounds(size: Size) -> tuple[float, float]:
@@ -223,6 +235,11 @@ def differ(left: Size, right: Size) -> Size:
     return 0 if surely_equal(left, right) else Formula("differ", *_in_order(left, right), 0, 1)
 
 
+def fixed_factor(size: Size, number: int) -> int:
+    """The greatest divisor of `number` that surely divides `size`."""
+    return math.gcd(number, *(coefficient for _, coefficient in _all_terms(size)))
+
+
 def common_factor(*sizes: Size) -> Size:
     """The greatest single term that divides every term of `sizes`."""
     if all(isinstance(size, int) for size in sizes):
@@ -235,15 +252,42 @@ def common_factor(*sizes: Size) -> Size:
     return _term(shared) * math.gcd(*(coefficient for _, coefficient in terms))
 
 
+def separate(size: Size, divisor: Size) -> tuple[Size, Size]:
+    """`whole` and `rest` with `size == whole * divisor + rest`, where `whole` has all that surely divides."""
+    if isinstance(size, int) and isinstance(divisor, int):
+        return divmod(size, divisor)
+    whole, rest = _split(size, divisor)
+    times = (rest.constant if isinstance(rest, Length) else rest) // divisor if isinstance(divisor, int) else 0
+    return whole + times, rest - times * divisor
+
+
+def magnitude(size: Size) -> Size:
+    """At least the absolute value of `size`, and of each part that it is summed from."""
+    if not isinstance(size, Length):
+        return abs(size)
+    terms = (math.prod([x if x.low >= 0 else greatest(x, -x) for x in atoms], start=abs(c)) for atoms, c in size.terms)  # type: ignore[arg-type]
+    return sum(terms, abs(size.constant))
+
+
+def envelope(left: Size, right: Size) -> Size:
+    """At least as great as both, which are magnitudes. Unlike `greatest`, it stays short however many it covers."""
+    if isinstance(left, int) and isinstance(right, int):
+        return max(left, right)
+    coefficients = dict(_all_terms(left))
+    for atoms, coefficient in _all_terms(right):
+        coefficients[atoms] = max(coefficients.get(atoms, 0), coefficient)
+    return _polynomial(coefficients)
+
+
 def exact_quotient(size: Size, divisor: Size) -> Size | None:
     """`size / divisor`, if the divisor is a single term that divides every term."""
-    whole, rest = _separate(size, divisor)
+    whole, rest = _split(size, divisor)
     return whole if rest == 0 else None
 
 
 def surely_at_least(left: Size | float, right: Size | float) -> bool:
     """Whether `left >= right` for every call. False means only that this could not be shown."""
-    if not isinstance(left, Length) and not isinstance(right, Length):
+    if not (isinstance(left, Length) or isinstance(right, Length)):
         return left >= right
     difference: Any = left - right  # type: ignore[operator]
     return _never_negative(difference, _DEEPEST_PROOF)
@@ -266,9 +310,9 @@ def bind(size: Size, values: Binding, choose: Callable[[Formula], Size] | None =
     return total
 
 
-def value_of(size: Size, values: Binding) -> int:
-    """`size`, given each of its unknowns."""
-    found = bind(size, values)
+def value_of(size: Size, values: Mapping[Any, int]) -> int:
+    """`size`, given the values of its unknowns by name. One that is left out counts as its typical value."""
+    found = bind(size, {unknown: values.get(unknown.name, unknown.typical) for unknown in unknowns_in(size)})
     assert isinstance(found, int), found
     return found
 
@@ -294,7 +338,7 @@ def _apply(operation: str, left: Size, right: Size) -> Size:
 
 
 def _is_size(value: object) -> bool:
-    return isinstance(value, Length) or hasattr(value, "__index__")
+    return isinstance(value, Length | int) or hasattr(value, "__index__")
 
 
 def _is_term(size: Length) -> bool:
@@ -362,7 +406,7 @@ def _taken_from(atoms: list[Atom], atom: Atom) -> bool:
 
 
 @lru_cache(maxsize=16384)
-def _separate(size: Size, divisor: Size) -> tuple[Size, Size]:
+def _split(size: Size, divisor: Size) -> tuple[Size, Size]:
     """`whole` and `rest` with `size == whole * divisor + rest`, where the divisor divides no term of `rest`."""
     if len(terms := _all_terms(divisor)) != 1:
         return (1, 0) if size == divisor != 0 else (0, size)
@@ -385,7 +429,7 @@ def _divide(size: Size, divisor: Size) -> Size:
     if surely_at_least(divisor, 0):
         divisor = as_extent(divisor)
         size = as_extent(size) if surely_at_least(size, 0) and exact_quotient(size, divisor) is None else size
-    whole, rest = _separate(size, divisor)
+    whole, rest = _split(size, divisor)
     if rest == 0:
         return whole
     shared = common_factor(rest, divisor)
@@ -397,8 +441,8 @@ def _divide(size: Size, divisor: Size) -> Size:
 
 
 def _divide_by_number(size: Size, divisor: int) -> Size:
-    whole, rest = _separate(size, divisor)
-    more, rest = _separate(opened(rest), divisor)
+    whole, rest = _split(size, divisor)
+    more, rest = _split(opened(rest), divisor)
     if not isinstance(rest, Length):
         return whole + more + rest // divisor
     whole = whole + more + rest.constant // divisor
@@ -426,7 +470,7 @@ def _never_negative(size: Size, depth: int) -> bool:
     if not compound:
         return False
     atom = max(compound, key=lambda each: (isinstance(each, Extent), len(each.key), each.key))
-    factor, rest = _separate(size, atom)
+    factor, rest = _split(size, atom)
     rises, falls = bounds(factor)[0] >= 0, bounds(factor)[1] <= 0
 
     def holds(replacement: Size, scale: int = 1) -> bool:

@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Sequence
 
 from axfuse.graph.errors import Error
-from axfuse.graph.tensor import Tensor, count
+from axfuse.graph.tensor import Tensor, typical_count
 
 MOST_AXES = 32
 MOST_ELEMENTS = 2**44  # of any value, stored or not
@@ -19,7 +19,7 @@ def check_limits(nodes: Sequence[Tensor]) -> None:
     for node in nodes:
         if len(node.axes) > MOST_AXES:
             raise Error(f"the op made at {node.origin} has {len(node.axes)} axes, and the limit is {MOST_AXES}.")
-        if None not in node.shape and count(node) > MOST_ELEMENTS:
+        if None not in node.shape and typical_count(node) > MOST_ELEMENTS:
             raise Error(
-                f"{node!r}, made at {node.origin}, has {count(node):,} elements, and the limit is {MOST_ELEMENTS:,}."
+                f"{node!r}, made at {node.origin}, has {typical_count(node):,} elements, and the limit is {MOST_ELEMENTS:,}."
             )

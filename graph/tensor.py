@@ -13,7 +13,8 @@ from axfuse.graph.axes import Axes, AxesLike
 from axfuse.graph.dtypes import DType, Scalar
 from axfuse.graph.errors import Error
 from axfuse.graph.habits import ForeignHabits
-from axfuse.graph.index import Substitution
+from axfuse.graph.index import Resolve
+from axfuse.graph.lengths import Length, Size, typical
 from axfuse.graph.origin import Origin, current_origin
 
 Operand: TypeAlias = "Tensor | Scalar"
@@ -37,9 +38,13 @@ class Op:
         """`gradient` for each of `positions`. An op whose gradients come from one computation defines this instead."""
         return [self.gradient(node, upstream, position) for position in positions]
 
-    def bind(self, values: Substitution, origin: Origin) -> Self:
-        """This op once the unknown lengths, and the counters over them, have `values`."""
+    def bind(self, resolve: Resolve) -> Self:
+        """This op with other open lengths, and without requirements."""
         return self
+
+    def open_lengths(self) -> Iterable[Size]:
+        """Those that it holds itself, beside its node's and its inputs'."""
+        return ()
 
 
 # What a tensor's methods do. All of it is built on Tensor, so it enters itself here: see primitives/methods.py.
@@ -152,14 +157,33 @@ def check_tensors(action: str, *values: object) -> None:
             raise Error(f"cannot {action} a {type(value).__name__}: it needs a tensor. Wrap an array in af.constant.")
 
 
-def sizes(node: Tensor) -> tuple[int, ...]:
-    """The shape of a node whose lengths are all bound."""
+def sizes(node: Tensor) -> tuple[Size, ...]:
+    """The shape, with a formula for each open length."""
+    return node.axes.extents
+
+
+def count(node: Tensor) -> Size:
+    """The number of elements."""
+    return math.prod(node.axes.extents)  # type: ignore[arg-type]
+
+
+def open_lengths(node: Tensor) -> list[Length]:
+    """Those of its axes and of its op."""
+    return [size for size in (*node.axes.extents, *node.op.open_lengths()) if isinstance(size, Length)]
+
+
+def is_open(node: Tensor) -> bool:
+    return bool(open_lengths(node))
+
+
+def typical_count(node: Tensor) -> int:
+    """The number of elements for which choices of speed are made."""
+    return typical(count(node))
+
+
+def fixed_shape(node: Tensor) -> tuple[int, ...]:
+    """The shape of a node that has no open length."""
     return cast(tuple[int, ...], node.axes.extents)
-
-
-def count(node: Tensor) -> int:
-    """The number of elements of a node whose lengths are all bound."""
-    return math.prod(sizes(node))
 
 
 def with_op(node: Tensor, **attributes: Any) -> Tensor:

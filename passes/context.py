@@ -7,7 +7,7 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from axfuse.graph.primitives.leaves import Placeholder
-from axfuse.graph.tensor import Tensor
+from axfuse.graph.tensor import Tensor, is_open
 from axfuse.passes.lowered.exchange import Exchange
 from axfuse.passes.target import Target
 
@@ -28,6 +28,6 @@ class Context:
         updated = set(self.updated)
         for node in nodes:
             changes = isinstance(node.op, Placeholder | Exchange) or node in updated
-            if not changes and all(source in fixed for source in node.inputs):
+            if not changes and all(source in fixed for source in node.inputs) and not is_open(node):
                 fixed.add(node)
         return fixed

@@ -43,24 +43,24 @@ class Compiler:
         return Runnable(self.assembly.program, _values_of(list(self.assembly.leaves)), device, replay)
 
     def cached_runnable(self, device: Device) -> Runnable:
-        program, leaves = self._stored()
+        program, leaves = self.cached_program()
         return Runnable(program, _values_of(leaves), device)
 
     def _assemble(self) -> Assembly:
-        return Assembly(Compilation(self.graph.roots, self.graph.inputs, self.context, self.disabled))
+        return Assembly(Compilation(self.graph, self.context, self.disabled))
 
     @collector_paused()
-    def _stored(self) -> tuple[Program, list[Op]]:
+    def cached_program(self) -> tuple[Program, list[Op]]:
         """An entry names its leaves and origins by their places in the graph, so moving a line outdates nothing."""
         graph, context = self.graph, self.context
-        ends = [*graph.inputs, *graph.roots, *context.updated]
+        ends = [*graph.inputs, *graph.roots, *context.updated, *graph.measures.values()]
         nodes = in_order(ends)
         numbers = {node: number for number, node in enumerate(nodes)}
         lines: dict[Origin, int] = {}
         pattern = [lines.setdefault(node.origin, len(lines)) for node in nodes]
         frame = [len(graph.inputs), len(graph.roots), [numbers[node] for node in ends], pattern]
         options = [context.target, context.precision, context.convolution, sorted(self.disabled), dict(context.tiles)]
-        described = repr([frame, options, graph.lengths, graph.assumptions, graph.checks])
+        described = repr([frame, options, graph.lengths, graph.assumptions, graph.checks, [*graph.measures]])
         name = digest(cache.source_digest(), described, "\n".join(describe_nodes(nodes))) + ".json"
 
         if (stored := cache.load(name)) is not None:

@@ -2,17 +2,19 @@
 
 from __future__ import annotations
 
-from collections.abc import Hashable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from functools import partial
 from typing import Any, NamedTuple, Self
 
 import numpy as np
 
-from axfuse.graph.binding import BoundGraph
+from axfuse.graph.binding import bind_graph
 from axfuse.graph.computation import Computation
 from axfuse.graph.dtypes import convert
 from axfuse.graph.errors import Error
+from axfuse.graph.lengths import Unknown
+from axfuse.graph.size_classes import Given, class_key, classed
 from axfuse.passes.context import Context
 from axfuse.runtime import tuning
 from axfuse.runtime.compiler import Compiler
@@ -27,12 +29,15 @@ from axfuse.runtime.recent import Recent
 
 _MOST_PROGRAMS = 32
 
+Lengths = Mapping[Unknown, Given]
+
 
 class Settings(NamedTuple):
     context: Context
     disabled: frozenset[str]
     debug: str | None = None
     tune: float = 0
+    specialize: bool = False
 
 
 class Compiled:
@@ -150,41 +155,50 @@ class Executor:
     def _plan_for(self, shapes: Shapes) -> Plan:
         latest = self._latest
         if latest is None or latest[0] != shapes:
-            key = self._class_of(shapes)
-            plan = self._compiled.find(key, lambda each: each.plan_for(shapes), partial(self._count_compile, shapes))
+            plan = self._found(self._class_of(shapes), shapes)
+            if not plan.values.fit_indices(plan.program):
+                plan = self._found(self._computation.lengths(shapes), shapes)
             latest = self._latest = shapes, plan
         return latest[1]
 
-    def _class_of(self, shapes: Shapes) -> Hashable:
-        """Calls of one class share a program."""
-        return shapes
+    def _found(self, lengths: Lengths, shapes: Shapes) -> Plan:
+        key, make = class_key(lengths.values()), partial(self._counted, lengths, shapes)
+        return self._compiled.find(key, lambda each: each.plan_for(shapes), make)
 
-    def _count_compile(self, shapes: Shapes) -> Compiled:
-        compiled = self._compile(shapes)
+    def _class_of(self, shapes: Shapes) -> Lengths:
+        """The call's lengths, with typical values for those that stay open."""
+        lengths = self._computation.lengths(shapes)
+        return lengths if self._settings.specialize else dict(zip(lengths, classed(list(lengths.values()))))
+
+    def _counted(self, lengths: Lengths, shapes: Shapes) -> Compiled:
+        compiled = self._compile(lengths, shapes)
         self.compilations += 1
         return compiled
 
-    def _compile(self, shapes: Shapes) -> Compiled:
+    def _compile(self, lengths: Lengths, shapes: Shapes) -> Compiled:
         if self._settings.tune:
             self._search(shapes, self._settings.tune)
-        compiler = self._compiler(shapes, {})
+        compiler = self._compiler(lengths, {})
         if self._stepping is None:
             return Compiled(compiler, compiler.cached_runnable(self.device))
+        self._computation.bind(shapes)  # refuses lengths that the data decides
         return Compiled(compiler, compiler.runnable(self.device, partial(self._stepping, compiler.assembly)))
 
-    def _compiler(self, shapes: Shapes, tiles: Mapping[str, Any]) -> Compiler:
-        context = replace(self._settings.context, tiles={**self._settings.context.tiles, **tiles})
-        return Compiler(BoundGraph(*self._computation.bind(shapes)), context, self._settings.disabled)
+    def _compiler(self, lengths: Lengths, tiles: Mapping[str, Any]) -> Compiler:
+        computation, settings = self._computation, self._settings
+        context = replace(settings.context, tiles={**settings.context.tiles, **tiles})
+        return Compiler(bind_graph(computation.roots, computation.inputs, lengths), context, settings.disabled)
 
     def _search(self, shapes: Shapes, seconds: float) -> dict[str, list[tuning.Trial]]:
         with self.device.lock:
-            trials = tuning.search(partial(self._compiler, shapes), shapes, self.device, seconds)
+            lengths = self._class_of(shapes)
+            trials = tuning.search(partial(self._compiler, lengths), shapes, self.device, seconds)
             tiles = {name: best.tile for name, best in tuning.winners(trials).items()}
             context = self._settings.context
             tuning.store_tiles(tiles, self.device, context)
             self._settings = self._settings._replace(context=replace(context, tiles={**context.tiles, **tiles}))
             self._latest = None
-            self._compiled.drop(self._class_of(shapes))
+            self._compiled.drop(class_key(lengths.values()))
         return trials
 
     def _check_enqueued(self) -> None:

@@ -31,6 +31,7 @@ def executor(
     convolution: str = "auto",
     tune: float = 0,
     debug: str | None = None,
+    specialize: bool = False,
 ) -> Executor:
     """Compile `outputs`, a tensor or a tree of them, as a function of the placeholders `inputs`.
 
@@ -40,7 +41,8 @@ def executor(
     many seconds for faster tiles, for each new set of shapes; later executors on this device use the winners too.
     `debug="nan"` raises at the first op that makes a NaN, and `debug="compare"` at the first kernel or pass that
     differs from the reference. `shard` splits that axis among the ranks that mpiexec started. Each passes and gets
-    whole arrays, or with `local_slices` only its own slice.
+    whole arrays, or with `local_slices` only its own slice. `specialize` compiles for each exact set of shapes, as
+    `tune`, `debug` and `shard` do; otherwise one program serves many lengths.
     """
     make: Callable[..., Executor] = Executor
     if shard is not None:  # first, so that an error on one rank ends them all
@@ -60,4 +62,5 @@ def executor(
     disabled |= {"sparse_updates"} if debug else set()
     target = proven_target(chosen, computation.roots, precision)
     context = Context(target, precision, computation.updates.keys(), convolution)
-    return make(computation, chosen, Settings(context, disabled, debug, tune))
+    exact = specialize or bool(debug or tune)
+    return make(computation, chosen, Settings(context, disabled, debug, tune, exact))

@@ -9,10 +9,12 @@ from typing import Any, Self
 
 import numpy as np
 
+from axfuse.graph.binding import bind_graph
 from axfuse.graph.computation import Computation
 from axfuse.graph.dtypes import BOOL, FLOAT64, DType, convert, is_float, limits
 from axfuse.graph.errors import Error
 from axfuse.graph.index import Index, Quotient, Remainder, counters
+from axfuse.graph.lengths import typical
 from axfuse.graph.primitives import scalar
 from axfuse.graph.primitives.contraction import BiasGradient, Contract
 from axfuse.graph.primitives.indexing import Gather, Scatter
@@ -21,7 +23,7 @@ from axfuse.graph.primitives.leaves import Constant, Fill, Iota, State, Variable
 from axfuse.graph.primitives.reductions import Reduce
 from axfuse.graph.primitives.scalar import Map
 from axfuse.graph.primitives.views import Fold, IndexMap, View
-from axfuse.graph.tensor import Tensor, sizes
+from axfuse.graph.tensor import Tensor, fixed_shape
 from axfuse.graph.trees import Tree
 from axfuse.graph.walk import in_order
 from axfuse.passes.lowered.attention import Attention, unfused
@@ -42,8 +44,16 @@ class Reference:
             convert(data, _wide(node.dtype), label)
             for data, node, label in zip(computation.arrange(arrays, named), computation.inputs, computation.labels)
         ]
-        roots, inputs = computation.bind([array.shape for array in given])
-        results = [np.array(result) for result in evaluate(roots, {**self._own, **dict(zip(inputs, given))})]
+
+        def values_of(roots: Sequence[Tensor], inputs: Sequence[Tensor]) -> list[np.ndarray]:
+            return evaluate(roots, {**self._own, **dict(zip(inputs, given))})
+
+        def measure(node: Tensor, inputs: Sequence[Tensor]) -> int:
+            return int(values_of([node], inputs)[0])
+
+        lengths = computation.lengths([array.shape for array in given])
+        graph = bind_graph(computation.roots, computation.inputs, lengths, measure=measure)
+        results = [np.array(result) for result in values_of(graph.roots, graph.inputs)]
         count = len(computation.outputs)
         self._own.update(zip(computation.updates, results[count:]))
         return computation.packed(results[:count])
@@ -72,7 +82,7 @@ def evaluate(roots: Sequence[Tensor], given: Mapping[Tensor, np.ndarray]) -> lis
                 value = given[node]
             else:
                 value = inputs[0] if node.op.transparent else RULES[type(node.op)](node.op, node, *inputs)
-            values[node] = np.broadcast_to(np.asarray(value, _wide(node.dtype)), sizes(node))
+            values[node] = np.broadcast_to(np.asarray(value, _wide(node.dtype)), fixed_shape(node))
             for source in node.inputs:
                 uses[source] -= 1
                 if not uses[source]:
@@ -94,7 +104,7 @@ def index_values(index: Index, shape: Sequence[int]) -> np.ndarray:
             return operand // form.divisor if isinstance(form, Quotient) else operand % form.divisor
         if form.terms and form in grid:
             return grid[form]
-        return sum((value(atom) * coefficient for atom, coefficient in form.terms), np.int64(form.constant))
+        return sum((value(atom) * coefficient for atom, coefficient in form.terms), np.int64(typical(form.constant)))
 
     return np.asarray(value(index))
 
@@ -105,24 +115,24 @@ def _reach(op: IndexMap, source: Tensor, shape: Sequence[int]) -> tuple[tuple[np
     for guard in op.conditions(source.axes):
         position = index_values(guard.position, shape)
         inside = inside & (position >= 0) & (position < guard.length)
-    return tuple(np.clip(index_values(form, shape), 0, n - 1) for form, n in zip(op.index, sizes(source))), inside
+    return tuple(np.clip(index_values(form, shape), 0, n - 1) for form, n in zip(op.index, fixed_shape(source))), inside
 
 
 def _view(op: View, node: Tensor, x: np.ndarray) -> np.ndarray:
     fill = np.asarray(op.fill.value if op.fill else 0, x.dtype)
     if not x.size:
         return fill
-    index, inside = _reach(op, node.inputs[0], sizes(node))
+    index, inside = _reach(op, node.inputs[0], fixed_shape(node))
     return x[index] if inside.all() else np.where(inside, x[index], fill)
 
 
 def _fold(op: Fold, node: Tensor, x: np.ndarray) -> np.ndarray:
-    result = np.zeros(math.prod(sizes(node)), x.dtype)
+    result = np.zeros(math.prod(fixed_shape(node)), x.dtype)
     if result.size and x.size:
         index, inside = _reach(op, node, x.shape)
-        flat = np.ravel_multi_index(index, sizes(node)) if index else 0
+        flat = np.ravel_multi_index(index, fixed_shape(node)) if index else 0
         np.add.at(result, np.broadcast_to(flat, x.shape).ravel(), np.where(inside, x, 0).ravel())
-    return result.reshape(sizes(node))
+    return result.reshape(fixed_shape(node))
 
 
 def _map(op: Map, node: Tensor, *operands: np.ndarray) -> Any:
@@ -202,7 +212,7 @@ RULES: dict[type, Callable[..., Any]] = {
     State: lambda op, node: node.numpy(),
     Constant: lambda op, node: op.array,
     Fill: lambda op, node: op.value,
-    Iota: lambda op, node: index_values(op.formula, sizes(node)).astype(_wide(node.dtype)),
+    Iota: lambda op, node: index_values(op.formula, fixed_shape(node)).astype(_wide(node.dtype)),
     Map: _map,
     View: _view,
     Fold: _fold,

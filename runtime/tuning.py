@@ -45,7 +45,7 @@ class Trial(NamedTuple):
 
 
 def _file(device: Device, context: Context) -> Path:
-    return cache.cache_folder() / "tuned" / f"{digest(device.identity, repr(context.target), context.precision)}.json"
+    return cache.tuned_path(device.identity, repr(context.target), context.precision)
 
 
 def stored_tiles(device: Device, context: Context) -> dict[str, Tile]:

@@ -256,6 +256,7 @@ def test_indices_past_32_bits(device):
     assert (last.tolist(), position) == ([2, 4], 50_000**2 - 1)
 
 
+@pytest.mark.slow
 def test_deep_and_widely_shared_graphs(device):
     x = af.placeholder({"A": 2})
     chain, doubled = reduce(lambda y, _: y + x, range(10_000), x), reduce(lambda y, _: y + y, range(100), x)

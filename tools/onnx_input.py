@@ -49,18 +49,23 @@ def onnx_graph(
 
     `inputs` and `shapes` are the values of --input and --shape.
     """
-    from axfuse.onnx.feeds import check_feeds, required_inputs
+    from axfuse.onnx.interface import check_feeds, flatten
     from axfuse.onnx.model import parse_model
+    from axfuse.onnx.route import Draws, Request
+    from axfuse.onnx.source import ModelFiles
+    from axfuse.onnx.stored import Store
     from axfuse.onnx.support import check_support
-    from axfuse.onnx.trace import Trace, flatten
+    from axfuse.onnx.trace import Options, Trace
 
-    model = parse_model(path)
+    model = parse_model(files := ModelFiles(path))
     check_support(model)
-    feeds = check_feeds(model.graph, make_feeds(required_inputs(model.graph), inputs, shapes))
-    trace = Trace(model, feeds, {"device": device})
+    feeds = check_feeds(model.interface, make_feeds(model.interface.required_inputs, inputs, shapes))
+    arrays = flatten(feeds.values())
+    request = Request(arrays, tuple(array.shape for array in arrays), Draws(), seed=0, number=0)
+    trace = Trace(model, feeds, request, (), Options(device, "fp32", (), Store(files).weight), measures=False)
     outputs = flatten(trace.values[info.name] for info in model.graph.outputs)
     names = {name: value for name, value in trace.values.items() if isinstance(value, af.Tensor)}
-    return outputs, trace.placeholders, trace.arrays, names
+    return outputs, trace.placeholders, arrays, names
 
 
 def make_feeds(
@@ -169,9 +174,10 @@ def _read_onnx_tensor(path: Path) -> tuple[str, np.ndarray]:
     import onnx
 
     from axfuse.onnx.reading import read_array
+    from axfuse.onnx.source import ModelFiles
 
     tensor = onnx.load_tensor_from_string(path.read_bytes())
     try:
-        return tensor.name, read_array(tensor, path.absolute().parent)
+        return tensor.name, read_array(tensor, ModelFiles(path))
     except af.Error as error:
         raise af.Error(f"cannot read {path} as one ONNX tensor: {error}") from None

@@ -11,7 +11,8 @@ from typing import Any
 
 from axfuse.codegen.emit.kernel import GroupKernel
 from axfuse.codegen.memory_plan import byte_size
-from axfuse.graph.lengths import typical
+from axfuse.graph.axes import Axis
+from axfuse.graph.lengths import last_round, value_of
 from axfuse.graph.primitives.contraction import BiasGradient, Contract
 from axfuse.graph.primitives.joining import Concat
 from axfuse.graph.primitives.leaves import Fill, Iota, Leaf
@@ -22,6 +23,7 @@ from axfuse.graph.walk import in_order
 from axfuse.runtime.diagnostics.kernel_summary import KernelSummary
 from axfuse.runtime.diagnostics.report_text import printable
 from axfuse.runtime.launch.footprint import held_buffers
+from axfuse.runtime.launch.quantities import Values
 from axfuse.runtime.plan import Plan
 
 KERNELS = "kernels"  # the name of the last stage
@@ -118,7 +120,7 @@ def record_graph(roots: Sequence[Tensor]) -> Records:
 
 
 def record_plan(plan: Plan) -> Records:
-    compilation, numbering, stages = plan.compilation, _Numbering(), []
+    compilation, numbering, stages = plan.compilation, _Numbering(plan.values), []
     runs: Counter[str] = Counter()
     for stage in compilation.optimised.stages:
         runs[stage.name] += 1
@@ -127,28 +129,35 @@ def record_plan(plan: Plan) -> Records:
     stages.append(numbering.stage(KERNELS, compilation.roots, plan.rewrites["fuse_kernels"]))
     ids, setup, kernels = numbering.ids, set(compilation.setup_kernels), compilation.launches
     made_by = {x: number for number, kernel in enumerate(kernels) for x in kernel.outputs}
-    return Records(stages, [_launch(kernel, kernel in setup, ids, made_by) for kernel in kernels], _memory(plan, ids))
+    return Records(
+        stages, [_launch(kernel, kernel in setup, ids, made_by, plan.values) for kernel in kernels], _memory(plan, ids)
+    )
 
 
 def _memory(plan: Plan, ids: Mapping[Tensor, int]) -> Memory:
     assembly, lifetimes = plan.compiler.assembly, plan.compilation.lifetimes
     temporaries = [
-        Temporary(ids[x], byte_size(x), *lifetimes[x], slot=number, offset=slot.offsets[x])
+        Temporary(ids[x], value_of(byte_size(x), plan.values), *lifetimes[x], slot=number, offset=slot.offsets[x])
         for number, slot in enumerate(plan.compilation.slots)
-        for x in sorted(slot.tensors, key=lifetimes.__getitem__)
-        if x in ids
+        for x in sorted(slot.tensors, key=lambda x: lifetimes.get(x, ()))
+        if x in ids and x in lifetimes
     ]
-    slots, kept = [slot.size for slot in plan.compilation.slots], held_buffers(assembly.program)
+    slots, kept = (
+        [max(value_of(size, plan.values) for size in slot.sizes) for slot in plan.compilation.slots],
+        held_buffers(assembly.program),
+    )
     held = [
-        Held(ids[x], byte_size(x), assembly.program.buffers[number].role)
+        Held(ids[x], value_of(byte_size(x), plan.values), assembly.program.buffers[number].role)
         for x, number in assembly.numbers.items()
         if x in ids and number in kept
     ]
     return Memory(plan.peak_bytes, plan.peak_bytes - sum(slots), slots, temporaries, held)
 
 
-def _launch(kernel: GroupKernel, setup: bool, ids: Mapping[Tensor, int], made_by: Mapping[Tensor, int]) -> Launch:
-    parts = KernelSummary(kernel)
+def _launch(
+    kernel: GroupKernel, setup: bool, ids: Mapping[Tensor, int], made_by: Mapping[Tensor, int], values: Values
+) -> Launch:
+    parts = KernelSummary(kernel, values)
     unfused: dict[int, Unfused] = {}
     for reader, operand, reason in parts.boundaries:  # the first op that stayed apart is the one that decided it
         other = made_by[operand]
@@ -157,7 +166,7 @@ def _launch(kernel: GroupKernel, setup: bool, ids: Mapping[Tensor, int], made_by
     return Launch(
         name=kernel.name,
         setup=setup,
-        work_items=typical(kernel.work_items),
+        work_items=value_of(kernel.work_items, values),
         group_size=kernel.group_size,
         inputs=[ids[x] for x in parts.inputs],
         outputs=[ids[x] for x in parts.outputs],
@@ -178,10 +187,16 @@ class _Numbering:
     the stage before that looks the same, and that has the same inputs if there is one.
     """
 
-    def __init__(self) -> None:
+    def __init__(self, values: Values | None = None) -> None:
+        self._values = values
         self.ids: dict[Tensor, int] = {}
         self._nodes: list[Node] = []
         self._fresh = itertools.count()
+
+    def _length(self, axis: Axis) -> int | None:
+        """As in the plan's call."""
+        known = self._values is not None and not last_round(axis.extent)
+        return value_of(axis.extent, self._values or {}) if known else axis.length
 
     def stage(self, name: str, roots: Sequence[Tensor], rewrites: int) -> Stage:
         tensors = in_order(roots)
@@ -201,7 +216,7 @@ class _Numbering:
         nodes = []
         for tensor in tensors:
             op, detail, dtype = tensor.op.label, _detail(tensor), tensor.dtype.name
-            axes = tuple(zip(tensor.axes.names, tensor.shape))
+            axes = tuple(zip(tensor.axes.names, map(self._length, tensor.axes)))
             inputs = tuple(ids[source] for source in tensor.inputs)
             if tensor not in ids:
                 looks = op, detail, axes, dtype, *tensor.origin

@@ -14,7 +14,7 @@ from axfuse._torch.symbols import Lengths
 from axfuse._torch.tensors import graph_dtype
 from axfuse.graph.axes import Axes
 from axfuse.graph.dtypes import DType, carried, is_float
-from axfuse.graph.index import Index, IndexLike
+from axfuse.graph.lengths import Length, Size
 from axfuse.graph.primitives.leaves import formula
 from axfuse.graph.tensor import Operand, Tensor
 
@@ -62,7 +62,7 @@ class Call:
         """The type in which the first result is computed."""
         return carried(self.dtype)
 
-    def extents(self, result: int = 0) -> list[IndexLike]:
+    def extents(self, result: int = 0) -> list[Size]:
         return [self.lengths.of(length) for length in self.results[result].shape]
 
     def axes(self, like: Tensor | None = None) -> Axes:
@@ -80,11 +80,11 @@ class Call:
         return expand(as_tensor(value, like.dtype), like.axes)
 
 
-def as_tensor(value: Operand | Index, dtype: DType) -> Tensor:
+def as_tensor(value: Operand | Length, dtype: DType) -> Tensor:
     """A tensor, a number or a length as a tensor of `dtype`. A number is converted as PyTorch converts it."""
     if isinstance(value, Tensor):
         return value.astype(dtype)
-    if isinstance(value, Index):
+    if isinstance(value, Length):
         return formula(value, (), dtype)
     if dtype.kind == "b":
         return af.full((), bool(value), dtype)

@@ -13,7 +13,7 @@ from torch.utils._sympy import functions
 from torch.utils._sympy.printers import PythonPrinter
 
 from axfuse._torch.tensors import memory_order
-from axfuse.graph.index import IndexLike, Unknown, as_index, greatest, least, product, settle
+from axfuse.graph.lengths import Size, Unknown, greatest, least, product
 
 SYMBOLIC = (torch.SymInt, torch.SymFloat, torch.SymBool)
 Bindings = dict[str, Any]  # the value of each symbol, by its name
@@ -66,12 +66,12 @@ class Lengths:
     def __init__(self) -> None:
         self.unknowns: dict[sympy.Expr, Unknown] = {}
 
-    def of(self, number: int | torch.SymInt) -> IndexLike:
+    def of(self, number: int | torch.SymInt) -> Size:
         if isinstance(number, int):
             return number
-        return settle(self._convert(number.node.expr, number.node.shape_env))
+        return self._convert(number.node.expr, number.node.shape_env)
 
-    def _convert(self, expr: sympy.Expr, shape_env: Any) -> IndexLike:
+    def _convert(self, expr: sympy.Expr, shape_env: Any) -> Size:
         if expr.is_Integer:
             return int(expr)
         if (whole := self._from_parts(expr, shape_env)) is not None:
@@ -80,7 +80,7 @@ class Lengths:
             return self._unknown(expr)
         return self._unknown(functions.Max(expr, 0)) - self._unknown(functions.Max(-expr, 0))
 
-    def _from_parts(self, expr: sympy.Expr, shape_env: Any) -> IndexLike | None:
+    def _from_parts(self, expr: sympy.Expr, shape_env: Any) -> Size | None:
         if not expr.args or not all(part.is_integer for part in expr.args):
             return None
         if expr.is_Pow and expr.exp.is_Integer and expr.exp > 0:
@@ -90,7 +90,7 @@ class Lengths:
             return None
         first, *others = (self._convert(part, shape_env) for part in expr.args)
         if divides:
-            return as_index(first) // others[0]
+            return first // others[0]
         if expr.is_Mul:
             return product([first, *others])
         for other in others:

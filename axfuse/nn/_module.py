@@ -11,7 +11,7 @@ from axfuse.graph.errors import Error
 from axfuse.graph.ops.randomness import RandomState
 from axfuse.graph.origin import current_layer, inside_layer, warn
 from axfuse.graph.primitives.leaves import Placeholder, Variable, warn_of_replacement
-from axfuse.graph.tensor import Tensor, count
+from axfuse.graph.tensor import Tensor, typical_count
 from axfuse.graph.walk import in_order
 from axfuse.nn._state import Arrays, Source, Unmatched, assign_all, read_arrays
 
@@ -198,7 +198,7 @@ def _outline(module: Module, holders: tuple[Module, ...]) -> str:
         elif callable(part):
             layers.append(f"{path}: {getattr(part, '__name__', type(part).__name__)}")
     variables = {path: part for path, part in _parts(module) if isinstance(part, Variable)}
-    total = sum(map(count, _trained(module, variables).values()))
+    total = sum(map(typical_count, _trained(module, variables).values()))
     title = f"{type(module).__name__}({', '.join(own)})" + (
         f", {total:,} parameter{'s' * (total > 1)}" if total else ""
     )

@@ -12,6 +12,7 @@ from onnx.backend import base
 from axfuse.graph.errors import Error
 from axfuse.onnx.model import parse_model
 from axfuse.onnx.session import Session
+from axfuse.onnx.source import ModelFiles
 from axfuse.onnx.support import check_support
 
 __all__ = ["Backend", "Prepared", "is_compatible", "prepare", "run_model", "run_node", "supports_device"]
@@ -45,7 +46,7 @@ class Backend(base.Backend):
     @classmethod
     def is_compatible(cls, model: onnx.ModelProto, device: str = "CPU", **kwargs: Any) -> bool:
         try:
-            check_support(parse_model(model))
+            check_support(parse_model(ModelFiles(model)))
         except Error:
             return False
         return True

@@ -10,18 +10,21 @@ from typing import Any, TypeAlias
 
 import numpy as np
 
-from axfuse._positional import NeedsShapes, leaf
+from axfuse._assumptions import NeedsShapes, assuming, fixed, greater, is_at_least, is_equal, smaller
+from axfuse._positional import leaf
 from axfuse.graph.dtypes import FLOAT64, is_float
 from axfuse.graph.errors import Error
-from axfuse.graph.index import Index, Unknown, as_index, greatest, least, settle
+from axfuse.graph.index import assign, counters
+from axfuse.graph.lengths import Length, Size
+from axfuse.graph.measured import Measured
 from axfuse.graph.primitives import scalar
 from axfuse.graph.primitives.indexing import Gather
 from axfuse.graph.primitives.joining import Concat
 from axfuse.graph.primitives.leaves import Fill, Iota, Placeholder, State
 from axfuse.graph.primitives.reductions import Reduce
 from axfuse.graph.primitives.scalar import Map
-from axfuse.graph.primitives.views import View
-from axfuse.graph.tensor import Tensor, sizes
+from axfuse.graph.primitives.views import View, view
+from axfuse.graph.tensor import Tensor, fixed_shape, is_open, sizes, typical_count
 from axfuse.runtime.reference import RULES
 
 Probe: TypeAlias = Callable[[Tensor], np.ndarray]
@@ -31,24 +34,29 @@ _LONGEST_SHAPE = 64
 
 
 class Folder:
-    """Evaluates shape arithmetic on the host. What it cannot, because that depends on the inputs, it asks `probe`."""
+    """Evaluates shape arithmetic on the host.
 
-    def __init__(self, probe: Probe) -> None:
-        self._probe = probe
+    What the data decides is measured while the program runs, if it is a length. For all else it asks `probe`.
+    """
+
+    def __init__(self, probe: Probe, measures: bool = True) -> None:
+        self._probe, self._measures = probe, measures
         self._values: dict[Tensor, np.ndarray] = {}
         self._on_device: dict[Tensor, bool] = {}
         self._twins: dict[Tensor, Tensor] = {}
         self._by_recipe: dict[Hashable, Tensor] = {}
+        self._measured: dict[Hashable, Size] = {}
 
-    def value(self, x: Tensor) -> np.ndarray:
-        """The values of `x`. Floats are float64, and an array that holds open lengths has the type object."""
+    def value(self, x: Tensor, pins: bool = True) -> np.ndarray:
+        """The values of `x`. Floats are float64, and an array that holds open lengths has the type object.
+
+        With `pins`, lengths that cannot stay formulas are fixed at those of the call at hand.
+        """
         for node in _unseen(x, self._values, self._on_host):
             if self._on_host(node):
                 with np.errstate(all="ignore"):
-                    found = _evaluate(node, [self._values[source] for source in node.inputs])
-            elif None in node.shape:
-                raise NeedsShapes
-            elif math.prod(sizes(node)) > _MOST_ON_HOST:
+                    found = _evaluate(node, [self._values[source] for source in node.inputs], pins)
+            elif math.prod(map(fixed, sizes(node))) > _MOST_ON_HOST:
                 raise Error(f"a tensor of shape {node.shape} is too large to decide a shape.")
             elif (twin := self._first_twin(node)) in self._values:
                 found = self._values[twin]
@@ -57,13 +65,39 @@ class Folder:
             self._values[node] = _widened(found, node)
         return self._values[x]
 
-    def literal(self, x: Tensor) -> np.ndarray | None:
-        """The values of `x` if they are the same at every call."""
+    def lengths(self, x: Tensor) -> list[Size]:
+        """The values of `x`, flat, as lengths. An input is not measured, since it may say -1 as well."""
+        if not self._measures or not _is_shape_like(x):
+            return list(map(_as_length, self.value(x).flat))
+        found = []
+        for source, at in (_entry(x, at) for at in np.ndindex(fixed_shape(x))):
+            fed = isinstance(source.op, Placeholder)
+            found.append(int(self.value(source)[at]) if fed else self._length(source, at))
+        return found
+
+    def length(self, x: Tensor) -> Size:
+        """The value of an integer without axes, which is not negative."""
+        return self._length(x, ()) if self._measures else _as_length(self.value(x).item())
+
+    def _length(self, x: Tensor, at: tuple[int, ...]) -> Size:
+        if (found := self.formulas(x)) is not None:
+            return _as_length(found[at])
+        if (key := (self._first_twin(x), at)) not in self._measured:
+            self._measured[key] = Measured(view(x, (), at))
+        return self._measured[key]
+
+    def formulas(self, x: Tensor) -> np.ndarray | None:
+        """The values of `x` if they follow from the shapes alone, and lengths stay open in them."""
         if not self._needs_device(x):
             with suppress(NeedsShapes):
-                if (found := self.value(x)).dtype != object:
-                    return found
+                return self.value(x, pins=False)
         return None
+
+    def literal(self, x: Tensor) -> np.ndarray | None:
+        """The values of `x` if they are the same at every call."""
+        with assuming(None):
+            found = self.formulas(x)
+        return None if found is None or found.dtype == object else found
 
     def simplify(self, x: Tensor) -> Tensor:
         """A single number that is the same at every call, such as attention's scale, as a literal for the kernels."""
@@ -105,66 +139,89 @@ def _unseen(root: Tensor, seen: Container[Tensor], descend: Callable[[Tensor], b
             yield stack.pop()
 
 
+def _entry(x: Tensor, at: tuple[int, ...]) -> tuple[Tensor, tuple[int, ...]]:
+    """Where an element of `x` comes from, beneath views and concatenations."""
+    while x.inputs and all(map(_is_shape_like, x.inputs)):
+        op = x.op
+        if isinstance(op, View) and not op.conditions(x.inputs[0].axes) and not is_open(x):
+            place = assign(counters(sizes(x)), at)
+            x, at = x.inputs[0], tuple(fixed(form.substitute(place).constant) for form in op.index)
+        elif isinstance(op, Concat):
+            parts, position = iter(x.inputs), at[op.axis]
+            while position >= (length := fixed_shape(x := next(parts))[op.axis]):
+                position -= length
+            at = (*at[: op.axis], position, *at[op.axis + 1 :])
+        else:
+            break
+    return x, at
+
+
+def _as_length(number: Any) -> Size:
+    return number if isinstance(number, Length) else int(number)
+
+
 def _widened(values: np.ndarray, x: Tensor) -> np.ndarray:
-    return values.astype(FLOAT64, copy=False) if is_float(x.dtype) else values
+    return values.astype(FLOAT64, copy=False) if is_float(x.dtype) and values.dtype != object else values
 
 
 def _may_fold(x: Tensor) -> bool:
-    return not isinstance(x.op, Placeholder | State) and None not in x.shape and math.prod(sizes(x)) <= _MOST_ON_HOST
+    return not isinstance(x.op, Placeholder | State) and None not in x.shape and typical_count(x) <= _MOST_ON_HOST
 
 
 def _is_shape_like(x: Tensor) -> bool:
-    return not is_float(x.dtype) and None not in x.shape and math.prod(sizes(x)) <= _LONGEST_SHAPE
+    return not is_float(x.dtype) and None not in x.shape and typical_count(x) <= _LONGEST_SHAPE
 
 
-def _evaluate(node: Tensor, inputs: list[np.ndarray]) -> np.ndarray:
-    op = node.op
+def _evaluate(node: Tensor, inputs: list[np.ndarray], pins: bool) -> np.ndarray:
+    op, shape = node.op, fixed_shape(node)
     if op.transparent:
         return inputs[0]
-    if isinstance(op, Iota) and any(isinstance(variable, Unknown) for variable in op.formula.variables):
-        if is_float(node.dtype) or not all(isinstance(variable, Unknown) for variable in op.formula.variables):
-            raise NeedsShapes
-        return np.full(sizes(node), op.formula, object)
-    if any(array.dtype == object for array in inputs):
-        found = np.broadcast_to(np.asarray(_with_open_lengths(node, inputs), object), sizes(node))
-        if any(isinstance(settle(entry), Index) for entry in found.flat):
-            return found
-        return np.array([settle(entry) for entry in found.flat], node.dtype).reshape(sizes(node))
-    return np.broadcast_to(np.asarray(RULES[type(op)](op, node, *inputs)).astype(node.dtype), sizes(node))
+    if isinstance(op, Iota) and not op.formula.terms and is_open(node):
+        return np.full(shape, op.formula.constant, object)
+    if is_open(node) or any(array.dtype == object for array in inputs):
+        try:
+            found = np.broadcast_to(np.asarray(_with_open_lengths(node, inputs), object), shape)
+        except NeedsShapes:
+            if not pins:
+                raise
+            op, inputs = op.bind(fixed), [_pinned(array, source) for array, source in zip(inputs, node.inputs)]
+        else:
+            return found if any(isinstance(entry, Length) for entry in found.flat) else found.astype(node.dtype)
+    return np.broadcast_to(np.asarray(RULES[type(op)](op, node, *inputs)).astype(node.dtype), shape)
+
+
+def _pinned(array: np.ndarray, x: Tensor) -> np.ndarray:
+    if array.dtype != object:
+        return array
+    numbers = [fixed(entry) if isinstance(entry, Length) else entry for entry in array.flat]
+    return _widened(np.array(numbers, x.dtype).reshape(array.shape), x)
 
 
 def _with_open_lengths(node: Tensor, inputs: list[np.ndarray]) -> Any:
     op = node.op
+    if is_open(node):
+        raise NeedsShapes
     if isinstance(op, View | Concat) or (isinstance(op, Gather) and inputs[1].dtype != object):
         return RULES[type(op)](op, node, *inputs)
-    operands = [array.astype(object) for array in inputs]
-    if isinstance(op, Map) and op.scalar in _ON_LENGTHS and not is_float(node.dtype):
+    operands = [np.frompyfunc(_whole, 1, 1)(array.astype(object)) for array in inputs]
+    holds_lengths = node.dtype.itemsize >= 4  # a narrower type would wrap or round them
+    if isinstance(op, Map) and op.scalar in _ON_LENGTHS and (holds_lengths or op.scalar.compares):
         return np.frompyfunc(_ON_LENGTHS[op.scalar], len(operands), 1)(*operands)
-    if isinstance(op, Reduce) and len(op.over) == 1:
+    if isinstance(op, Reduce) and len(op.over) == 1 and holds_lengths:
         return np.frompyfunc(_ON_LENGTHS[op.combine], 2, 1).reduce(operands[0], op.over[0])
     raise NeedsShapes
 
 
-def _decided(holds: bool, fails: bool) -> bool:
-    if not holds and not fails:
+def _whole(number: Any) -> Size:
+    if isinstance(number, float) and not number.is_integer():
         raise NeedsShapes
-    return holds
+    return _as_length(number)
 
 
-def _less(a: Any, b: Any) -> bool:
-    difference = as_index(a) - b
-    return _decided(difference.high < 0, difference.low >= 0)
-
-
-def _equal(a: Any, b: Any) -> bool:
-    difference = as_index(a) - b
-    return _decided(difference == 0, difference.low > 0 or difference.high < 0)
-
-
-def _quotient(a: Any, b: Any) -> Any:
-    if _less(a, 0) or _less(b, 0):
+def _quotient(a: Size, b: Size) -> Size:
+    if not is_at_least(a, 0) or not is_at_least(b, 0):
         raise NeedsShapes
-    return as_index(a) // b
+    return a // b
 
 
 _ON_LENGTHS: dict[scalar.ScalarOp, Callable[..., Any]] = {
@@ -173,13 +230,13 @@ _ON_LENGTHS: dict[scalar.ScalarOp, Callable[..., Any]] = {
     scalar.MULTIPLY: operator.mul,
     scalar.NEGATIVE: operator.neg,
     scalar.QUOTIENT: _quotient,
-    scalar.MAXIMUM: greatest,
-    scalar.MINIMUM: least,
-    scalar.ABSOLUTE: lambda a: -a if _less(a, 0) else a,
-    scalar.CAST: lambda a: a,
+    scalar.MAXIMUM: greater,
+    scalar.MINIMUM: smaller,
+    scalar.ABSOLUTE: lambda a: a if is_at_least(a, 0) else -a,
+    **dict.fromkeys((scalar.CAST, scalar.FLOOR, scalar.CEIL), lambda a: a),
     scalar.WHERE: lambda condition, a, b: a if condition else b,
-    scalar.LESS: _less,
-    scalar.LESS_EQUAL: lambda a, b: not _less(b, a),
-    scalar.EQUAL: _equal,
-    scalar.NOT_EQUAL: lambda a, b: not _equal(a, b),
+    scalar.LESS: lambda a, b: not is_at_least(a, b),
+    scalar.LESS_EQUAL: lambda a, b: is_at_least(b, a),
+    scalar.EQUAL: is_equal,
+    scalar.NOT_EQUAL: lambda a, b: not is_equal(a, b),
 }

@@ -16,7 +16,7 @@ from axfuse.graph.ops.randomness import RandomState
 from axfuse.graph.origin import Origin, inheriting
 from axfuse.graph.tensor import Tensor
 from axfuse.onnx.converters import CONVERTERS
-from axfuse.onnx.folding import Folder, Probe
+from axfuse.onnx.folding import Folder
 from axfuse.onnx.model import Graph, Inherited, Model, Node, default_attributes, find_schema, parse_function
 from axfuse.onnx.reading import DTYPES
 from axfuse.onnx.registry import NEWEST_OPSET, Call, Value
@@ -38,10 +38,10 @@ class _NodeError(Exception):
     """Carries an error that already names its node out through the enclosing nodes."""
 
 
-def import_graph(model: Model, given: Mapping[str, Value], probe: Probe, random: RandomState) -> Mapping[str, Value]:
+def import_graph(model: Model, given: Mapping[str, Value], folder: Folder, random: RandomState) -> Mapping[str, Value]:
     """Every value of the main graph by name. `given` has the inputs, and may stand in for weights."""
     try:
-        return _Importer(model, Folder(probe), random).run(model.graph, given, _Scope(ChainMap(), {}, False))
+        return _Importer(model, folder, random).run(model.graph, given, _Scope(ChainMap(), {}, False))
     except _NodeError as carrier:
         raise carrier.args[0] from carrier.__cause__
 

@@ -13,15 +13,17 @@ import numpy as np
 from axfuse.graph.axes import suggestion
 from axfuse.graph.dtypes import is_float
 from axfuse.graph.errors import Error
-from axfuse.graph.index import IndexLike, Unknown
+from axfuse.graph.lengths import Size, Unknown
 from axfuse.graph.ops.randomness import RandomState
 from axfuse.graph.primitives.leaves import Constant, Contents, Fill, Placeholder, State, Variable, placeholder
-from axfuse.graph.tensor import Tensor, check_tensors, sizes
+from axfuse.graph.tensor import Tensor, check_tensors, fixed_shape
 from axfuse.graph.walk import in_order
-from axfuse.onnx.feeds import check_names, check_shape, input_axes, name_output, required_inputs
+from axfuse.onnx.folding import Folder
 from axfuse.onnx.importer import import_graph
-from axfuse.onnx.model import Graph, ValueInfo, parse_model
-from axfuse.onnx.reading import Source, read_model
+from axfuse.onnx.interface import ValueInfo, check_names, check_shape
+from axfuse.onnx.model import Graph, parse_model
+from axfuse.onnx.naming import input_axes, name_output
+from axfuse.onnx.source import ModelFiles, Source
 from axfuse.onnx.support import check_support
 from axfuse.onnx.writing import write_model
 
@@ -45,7 +47,7 @@ class Imported:
 
     def save(self, path: str | os.PathLike[str]) -> None:
         """Write the model that was loaded, with the current values of `weights`, as an ONNX file."""
-        write_model(read_model(self._source), {name: w.numpy() for name, w in self.weights.items()}, Path(path))
+        write_model(ModelFiles(self._source), {name: w.numpy() for name, w in self.weights.items()}, Path(path))
 
 
 def load(
@@ -62,7 +64,7 @@ def load(
     your own in the place of placeholders; an input that decides a shape needs a constant there. `trainable` makes
     variables of the float weights, or of those that it names. `seed` decides the draws of random ops.
     """
-    parsed = parse_model(model)
+    parsed = parse_model(ModelFiles(model))
     check_support(parsed)
     graph, shapes, inputs = parsed.graph, shapes or {}, inputs or {}
     check_names([*shapes, *inputs], graph.inputs, "input")
@@ -72,11 +74,11 @@ def load(
     lengths = _named_lengths(graph, {**shapes, **{name: x.axes.extents for name, x in inputs.items()}})
     made = {
         info.name: _placeholder(info, shapes.get(info.name), lengths)
-        for info in required_inputs(graph)
+        for info in parsed.interface.required_inputs
         if info.name not in inputs
     }
     weights = {name: _variable(name, graph) for name in _trainable_names(graph, trainable) if name not in inputs}
-    found = import_graph(parsed, {**made, **inputs, **weights}, _refuse_probe, RandomState(seed))
+    found = import_graph(parsed, {**made, **inputs, **weights}, Folder(_refuse_probe), RandomState(seed))
     values = {name: value for name, value in found.items() if isinstance(value, Tensor)}
     if others := [info.name for info in graph.outputs if info.name not in values]:
         raise Error(f'the output "{others[0]}" is not a tensor. Run the model with a Session.')
@@ -94,20 +96,20 @@ def _check_input(info: ValueInfo, x: Tensor) -> None:
         raise Error(f'input "{info.name}" takes {info.dtype}, but got {x.dtype}. Use .astype("{info.dtype}").')
 
 
-def _named_lengths(graph: Graph, shapes: Mapping[str, Sequence[IndexLike | None]]) -> dict[str, IndexLike]:
+def _named_lengths(graph: Graph, shapes: Mapping[str, Sequence[Size | None]]) -> dict[str, Size]:
     """The lengths that `shapes` gives to the model's names for them, so that other inputs follow."""
     pairs = (pair for info in graph.inputs for pair in zip(info.shape, shapes.get(info.name, ())))
     return {name: length for name, length in pairs if isinstance(name, str) and length is not None}
 
 
-def _placeholder(info: ValueInfo, shape: Sequence[int | None] | None, lengths: dict[str, IndexLike]) -> Tensor:
+def _placeholder(info: ValueInfo, shape: Sequence[int | None] | None, lengths: dict[str, Size]) -> Tensor:
     if info.dtype is None or not info.type.startswith("tensor"):
         raise Error(f'the input "{info.name}" is not a tensor. Run the model with a Session.')
     if shape is None and not info.ranked:
         raise Error(f'the model declares no shape for the input "{info.name}". Give one with shapes=.')
     shape = [None] * len(info.shape) if shape is None else shape
     check_shape(info, shape)
-    extents: list[IndexLike] = []
+    extents: list[Size] = []
     for given, declared in zip(shape, info.shape if info.ranked else shape):
         if given is None and isinstance(declared, str):
             extents.append(lengths.setdefault(declared, Unknown()))
@@ -133,7 +135,7 @@ def _trainable_names(graph: Graph, trainable: bool | Collection[str]) -> list[st
 def _variable(name: str, graph: Graph) -> Variable:
     x = graph.weights[name]
     assert isinstance(x, Tensor) and isinstance(x.op, Constant | Fill)
-    array = x.op.array if isinstance(x.op, Constant) else np.full(sizes(x), x.op.value, x.dtype)
+    array = x.op.array if isinstance(x.op, Constant) else np.full(fixed_shape(x), x.op.value, x.dtype)
     return Variable(State(name, Contents(array)), (), x.axes, x.dtype)
 
 

@@ -6,7 +6,6 @@ import graphlib
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
 from functools import cache
-from pathlib import Path
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -14,22 +13,12 @@ import onnx
 from onnx import AttributeProto
 
 from axfuse._positional import leaf
-from axfuse.graph.dtypes import DType
 from axfuse.graph.errors import Error
 from axfuse.graph.origin import Origin, inheriting
 from axfuse.graph.tensor import Tensor
-from axfuse.onnx.reading import DTYPES, Source, read_array, read_model, read_sparse_array, type_name
-
-
-@dataclass(frozen=True)
-class ValueInfo:
-    """An input or output as the model declares it. `name`, `shape` and `type` are as in ONNX Runtime."""
-
-    name: str
-    shape: list[int | str | None]
-    type: str
-    dtype: DType | None = field(default=None, repr=False)  # None if it is not declared, or not supported
-    ranked: bool = field(default=False, repr=False)  # whether `shape` is declared
+from axfuse.onnx.interface import Interface, ValueInfo
+from axfuse.onnx.reading import DTYPES, read_array, read_model, read_sparse_array, type_name
+from axfuse.onnx.source import ModelFiles
 
 
 class Unreadable(NamedTuple):
@@ -99,26 +88,33 @@ class Model:
     graph: Graph
     functions: dict[tuple[str, str, str], Graph]
 
+    @property
+    def interface(self) -> Interface:
+        graph = self.graph
+        return Interface(
+            graph.inputs, graph.outputs, [info.name for info in graph.inputs if info.name in graph.weights]
+        )
+
     def function(self, node: Node) -> Graph | None:
         """The body of the model's own function that `node` calls."""
         return self.functions.get((node.domain, node.op, node.overload))
 
 
-def parse_model(source: Source) -> Model:
-    proto, raw, folder = read_model(source)
+def parse_model(files: ModelFiles) -> Model:
+    proto, raw = read_model(files)
     opsets = _opsets(proto.opset_import)
-    graph = _Parser(opsets, folder).graph(proto.graph, raw)
+    graph = _Parser(opsets, files).graph(proto.graph, raw)
     if graph.captures:
         raise Error(f'the model is not valid: it reads "{min(map(str, graph.captures))}", which nothing defines.')
     functions = {
-        (_domain(each.domain), each.name, each.overload): parse_function(each, opsets, folder)
+        (_domain(each.domain), each.name, each.overload): parse_function(each, opsets, files)
         for each in proto.functions
     }
     return Model(graph, functions)
 
 
-def parse_function(proto: onnx.FunctionProto, opsets: Mapping[str, int], folder: Path | None = None) -> Graph:
-    parser = _Parser({**opsets, **_opsets(proto.opset_import)}, folder)
+def parse_function(proto: onnx.FunctionProto, opsets: Mapping[str, int], files: ModelFiles | None = None) -> Graph:
+    parser = _Parser({**opsets, **_opsets(proto.opset_import)}, files)
     inputs, outputs = ([ValueInfo(name, [], "") for name in names] for names in (proto.input, proto.output))
     defaults = {each.name: parser.attribute(each) for each in proto.attribute_proto}
     return Graph(inputs, outputs, [parser.node(node) for node in proto.node], {}, defaults)
@@ -144,7 +140,7 @@ class _Parser:
     """Protobuf refuses deep nesting, which bounds the recursion through subgraphs."""
 
     opsets: Mapping[str, int]
-    folder: Path | None
+    files: ModelFiles | None
 
     def graph(self, proto: onnx.GraphProto, raw: Mapping[str, memoryview]) -> Graph:
         nodes = [self.node(node) for node in proto.node]
@@ -153,7 +149,7 @@ class _Parser:
             each.name: self.tensor(each, readers.get(each.name), raw.get(each.name)) for each in proto.initializer
         }
         for sparse in proto.sparse_initializer:
-            weights[sparse.values.name] = leaf(read_sparse_array(sparse, self.folder))
+            weights[sparse.values.name] = leaf(read_sparse_array(sparse, self.files))
         return Graph([_info(each) for each in proto.input], [_info(each) for each in proto.output], nodes, weights)
 
     def node(self, proto: onnx.NodeProto) -> Node:
@@ -173,7 +169,7 @@ class _Parser:
         if proto.type == AttributeProto.TENSOR:
             return self.tensor(proto.t)
         if proto.type == AttributeProto.SPARSE_TENSOR:
-            return leaf(read_sparse_array(proto.sparse_tensor, self.folder))
+            return leaf(read_sparse_array(proto.sparse_tensor, self.files))
         if proto.type == AttributeProto.STRING:
             return proto.s.decode(errors="replace")
         if proto.type == AttributeProto.STRINGS:
@@ -185,7 +181,7 @@ class _Parser:
     ) -> Tensor | Unreadable:
         if proto.data_type not in DTYPES:
             return Unreadable(type_name(proto.data_type))
-        array = read_array(proto, self.folder, raw)
+        array = read_array(proto, self.files, raw)
         with inheriting(Origin(f'the model\'s tensor "{proto.name}"' if proto.name else "a constant of the model")):
             return leaf(array, _weight_names(array, reader), proto.name)
 

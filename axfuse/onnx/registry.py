@@ -14,10 +14,11 @@ from typing import Any, NamedTuple, TypeAlias, TypeVar
 
 import numpy as np
 
-from axfuse._positional import axis_at, fixed
+from axfuse._assumptions import fixed
+from axfuse._positional import axis_at
 from axfuse.graph.axes import Axis
 from axfuse.graph.errors import Error
-from axfuse.graph.index import IndexLike, settle
+from axfuse.graph.lengths import Length, Size
 from axfuse.graph.ops.randomness import RandomState
 from axfuse.graph.tensor import Tensor
 from axfuse.onnx.folding import Folder
@@ -72,11 +73,12 @@ class Call:
         found: list[Any] = np.ravel(self.folder.value(source) if isinstance(source, Tensor) else source).tolist()
         return found
 
-    def extents(self, source: Numbers) -> list[IndexLike]:
-        return [settle(number) for number in self.numbers(source)]
+    def extents(self, source: Numbers) -> list[Size]:
+        """The values as lengths. Those that the data decides are measured at each call."""
+        return self.folder.lengths(source) if isinstance(source, Tensor) else self.numbers(source)
 
     def ints(self, source: Numbers) -> list[int]:
-        return [fixed(number) for number in self.numbers(source)]
+        return [fixed(each) if isinstance(each, Length) else int(each) for each in self.numbers(source)]
 
     def integer(self, source: Numbers) -> int:
         found = self.ints(source)

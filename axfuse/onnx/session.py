@@ -2,41 +2,37 @@
 
 from __future__ import annotations
 
+import itertools
 import threading
-from collections import OrderedDict
-from collections.abc import Hashable, Iterator, Mapping, Sequence
+from collections.abc import Hashable, Mapping, Sequence
+from contextlib import suppress
 from numbers import Integral
-from types import NoneType
-from typing import Any, NamedTuple, Self, TypeAlias
+from typing import TYPE_CHECKING, Any, Self
 
-import numpy as np
-
-from axfuse.graph.errors import Error
-from axfuse.onnx.feeds import Feed, check_feeds, check_names, required_inputs
-from axfuse.onnx.model import ValueInfo, parse_model
-from axfuse.onnx.reading import Source
-from axfuse.onnx.registry import choose
-from axfuse.onnx.support import check_support
-from axfuse.onnx.trace import Program, Reader, Trace, flatten
+from axfuse.graph.errors import AxisError, DeviceError, Error
+from axfuse.graph.size_classes import Given, class_key, classed
+from axfuse.onnx.interface import Feed, ValueInfo, check_feeds, check_names, flatten
+from axfuse.onnx.route import Request, Route
+from axfuse.onnx.source import ModelFiles, Source
+from axfuse.onnx.stored import Store
+from axfuse.runtime.build import cache
 from axfuse.runtime.device.devices import device as find_device
 from axfuse.runtime.options import PRECISIONS
+from axfuse.runtime.recent import Recent
 
-_Key: TypeAlias = tuple[Hashable, ...]  # the signature of a call, then what each probe so far gave
+if TYPE_CHECKING:
+    from axfuse.onnx.model import Model
 
-_MEMORY_SHARE = 0.25  # of the device's, for the cached programs; each may hold its own packed copy of the weights
-
-
-class _Step(NamedTuple):
-    program: Program | Reader
-    layout: list[int | type] | None = None  # each output's type, or a sequence's length; None for a probe
+_MEMORY_SHARE = 0.25  # of the device's, for the kept programs; each may hold its own packed copy of the weights
 
 
 class Session:
-    """An ONNX model, compiled for each set of input shapes that it meets.
+    """An ONNX model. A few programs serve all the lengths that it leaves open.
 
-    `model` is a path, bytes or a ModelProto. `device`, `precision` and `disable` are those of `af.executor`. The
-    programs of the last `cache_size` sets of shapes are kept, as far as they fit a quarter of the device's memory.
-    `seed` decides the draws of random ops. `sess_options` and `providers` are ONNX Runtime's, and have no effect.
+    `model` is a path, bytes or a ModelProto. `device`, `precision`, `disable` and `specialize` are those of
+    `af.executor`. The programs of the last `cache_size` kinds of call are kept, as far as they fit a quarter of the
+    device's memory, and `compilations` counts those that were compiled or loaded. `seed` decides the draws of random
+    ops. `sess_options` and `providers` are ONNX Runtime's, and have no effect.
     """
 
     def __init__(
@@ -50,63 +46,60 @@ class Session:
         disable: Sequence[str] = (),
         cache_size: int = 32,
         seed: int = 0,
+        specialize: bool = False,
     ) -> None:
         for name, number, least in (("cache_size", cache_size, 1), ("seed", seed, 0)):
             if not isinstance(number, Integral) or number < least:
                 raise Error(f"{name} is an integer from {least} up, but got {number!r}.")
-        choose(dict.fromkeys(PRECISIONS), precision, "the precision")
-        self._model = parse_model(model)
-        check_support(self._model)
-        self._device = find_device(device)
-        self._options = {"device": self._device, "precision": precision, "disable": disable}
-        self._draws = np.random.default_rng(seed)
-        self._cache_size = cache_size
-        self._steps: dict[_Key, _Step] = {}
-        self._recent: OrderedDict[_Key, None] = OrderedDict()  # the keys of the steps that give outputs
-        self._lock = threading.Lock()
+        if precision not in PRECISIONS:
+            raise Error(f'the precision "{precision}" is not supported. These are: {", ".join(PRECISIONS)}.')
+        self._files, self._parsing = ModelFiles(model), threading.Lock()
+        self._store = Store(self._files)
+        self._parsed: Model | None = None
+        self._interface = self._store.interface() or self._model().interface
+        self._device = chosen = find_device(device)
+        self._precision, self._disable, self._seed, self._specialize = precision, disable, int(seed), specialize
+        self._calls, self.compilations = itertools.count(), 0
+        room = chosen.memory * _MEMORY_SHARE
+        self._routes: Recent[Route] = Recent(
+            lambda kept: len(kept) > cache_size or sum(x.own_bytes for x in kept) > room
+        )
+        self._latest: tuple[Hashable, Route] | None = None
 
     def get_inputs(self) -> list[ValueInfo]:
         """The inputs that `run` needs, each with `.name`, `.shape` and `.type`."""
-        return required_inputs(self._model.graph)
+        return self._interface.required_inputs
 
     def get_outputs(self) -> list[ValueInfo]:
         """The outputs, each with `.name`, `.shape` and `.type`."""
-        return list(self._model.graph.outputs)
+        return list(self._interface.outputs)
 
     def get_overridable_initializers(self) -> list[ValueInfo]:
         """The inputs that have a default in the model."""
-        return [info for info in self._model.graph.inputs if info.name in self._model.graph.weights]
+        return [info for info in self._interface.inputs if info.name in self._interface.defaults]
 
     def run(
         self, output_names: Sequence[str] | None, input_feed: Mapping[str, Any], run_options: object = None
     ) -> list[Any]:
         """The named outputs, or all for None, for a dict of arrays by input name."""
-        graph = self._model.graph
         if isinstance(output_names, str | Mapping):
             raise Error('run takes a list of output names or None, then the feeds: run(None, {"x": array}).')
-        names = tuple(output_names or (info.name for info in graph.outputs))
-        check_names(names, graph.outputs, "output")
-        feeds = check_feeds(graph, input_feed)
+        names = tuple(output_names or [info.name for info in self._interface.outputs])
+        if output_names:
+            check_names(names, self._interface.outputs, "output")
+        feeds = check_feeds(self._interface, input_feed)
         arrays = flatten(feeds.values())
-        with self._lock:
-            state = self._draws.integers(2**32, size=2, dtype=np.uint32)
-            key: _Key = ((names, *((name, _signature(feed)) for name, feed in feeds.items())),)
-            probed: list[np.ndarray] = []
-            while (step := self._steps.get(key)) and step.layout is None:
-                probed += step.program(arrays, state)
-                key += (probed[-1].tobytes(),)
-            if step is None:
-                key = self._add(key[0], names, Trace(self._model, feeds, self._options, state, probed))
-                step = self._steps[key]
-            self._recent.move_to_end(key)
-            results = iter(step.program(arrays, state))
-        return [_take(results, kind) for kind in step.layout or ()]
+        call = arrays, tuple([array.shape for array in arrays]), self._store.draws, self._seed, next(self._calls)
+        # A general program counts on some things, such as that a computed length is not 1 where it meets another.
+        with suppress(AxisError):
+            if (route := self._route(names, feeds, request := Request(*call), general=True)).last is not None:
+                return route.outputs(request)
+        return self._route(names, feeds, request := Request(*call), general=False).outputs(request)
 
     def close(self) -> None:
         """Free the compiled programs and their device memory. A later `run` compiles again."""
-        with self._lock:
-            self._steps.clear()
-            self._recent.clear()
+        self._latest = None
+        self._routes.clear()
 
     def __enter__(self) -> Self:
         return self
@@ -114,33 +107,71 @@ class Session:
     def __exit__(self, *exception: object) -> None:
         self.close()
 
-    def _add(self, signature: Hashable, names: Sequence[str], trace: Trace) -> _Key:
-        outputs = [trace.values[name] for name in names]
-        last = _Step(trace.compile(flatten(outputs)), [len(x) if isinstance(x, list) else type(x) for x in outputs])
-        key: _Key = (signature,)
-        for value, probe in zip(trace.probed, trace.probes):
-            if probe is not None:
-                self._steps[key] = _Step(probe)
-            key += (value.tobytes(),)
-        self._steps[key], self._recent[key] = last, None
-        while len(self._recent) > 1 and self._is_full():
-            self._recent.popitem(last=False)
-            needed = {kept[: depth + 1] for kept in self._recent for depth in range(len(kept))}
-            self._steps = {path: step for path, step in self._steps.items() if path in needed}
-        return key
+    def _model(self) -> Model:
+        from axfuse.onnx.model import parse_model  # a warm start does without onnx
+        from axfuse.onnx.support import check_support
 
-    def _is_full(self) -> bool:
-        held = sum(step.program.own_bytes for step in self._steps.values())
-        return len(self._recent) > self._cache_size or held > self._device.memory * _MEMORY_SHARE
+        with self._parsing:
+            if self._parsed is None:
+                check_support(parsed := parse_model(self._files))
+                self._store.save_interface(parsed.interface)
+                self._parsed, self._files.proto = parsed, None
+            return self._parsed
+
+    def _route(self, names: Sequence[str], feeds: Mapping[str, Feed], request: Request, general: bool) -> Route:
+        signature = (names, general, *[(name, _signature(feed)) for name, feed in feeds.items()])
+        if (latest := self._latest) and latest[0] == (signature, request.shapes) and latest[1].serving(request):
+            return latest[1]
+        lengths = self._open_lengths(feeds)
+        lengths = classed(lengths) if general and not self._specialize else lengths
+        shapes = [list(shape) for shape in request.shapes]
+        for given in lengths:
+            shapes[given.input][given.axis] = -1
+        key = signature, tuple(map(tuple, shapes)), class_key(lengths)
+
+        def make() -> Route:
+            entry = key, self._setting()
+            route = next((x for x in self._store.routes(entry, self._device) if x.serving(request)), None)
+            if route is None:
+                self._store.save_route(entry, route := self._traced(names, feeds, request, lengths, general))
+            self.compilations += len(route.runnables)
+            return route
+
+        found = self._routes.find(key, lambda route: route.serving(request), make)
+        self._latest = (signature, request.shapes), found
+        return found
+
+    def _open_lengths(self, feeds: Mapping[str, Feed]) -> list[Given]:
+        declared, lengths, number = {info.name: info for info in self._interface.inputs}, [], 0
+        for name, feed in feeds.items():
+            if feed is not None and not isinstance(feed, list):
+                spelt = declared[name].shape if declared[name].ranked else [None] * feed.ndim
+                lengths += [Given(n, number, axis) for axis, n in enumerate(feed.shape) if type(spelt[axis]) is not int]
+            number += len(flatten([feed]))
+        return lengths
+
+    def _setting(self) -> list[object]:
+        """All that decides a program, beside the model and the call."""
+        identity, tuned = (self._device.identity, repr(self._device.target), self._precision), b""
+        with suppress(OSError):
+            tuned = cache.tuned_path(*identity).read_bytes()
+        return [identity, tuned, self._disable if isinstance(self._disable, str) else sorted(self._disable)]
+
+    def _traced(
+        self, names: Sequence[str], feeds: Mapping[str, Feed], request: Request, lengths: Sequence[Given], general: bool
+    ) -> Route:
+        from axfuse.onnx.trace import Options, Trace
+
+        options = Options(self._device, self._precision, self._disable, self._store.weight)
+        try:
+            return Trace(self._model(), feeds, request, lengths, options, measures=general).route(names)
+        except Error as error:
+            if not general or isinstance(error, AxisError | DeviceError):
+                raise
+            return Route()  # some op cannot take an open length
 
 
 def _signature(feed: Feed) -> Hashable:
     if isinstance(feed, list):
         return tuple(map(_signature, feed))
-    return None if feed is None else (feed.shape, feed.dtype)
-
-
-def _take(results: Iterator[np.ndarray], kind: int | type) -> Any:
-    if isinstance(kind, int):
-        return [next(results) for _ in range(kind)]
-    return None if kind is NoneType else next(results)
+    return None if feed is None else feed.dtype

@@ -1,108 +1,105 @@
-"""One import of a model for particular feeds, with the values in them that the graph turned out to depend on."""
+"""One import of a model for a call, which ends in the route for all calls like it."""
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Mapping, Sequence
-from typing import Any, NamedTuple
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import replace
+from typing import NamedTuple
 
 import numpy as np
 
+from axfuse._assumptions import Assumptions, assuming
+from axfuse.graph.binding import bind_graph
+from axfuse.graph.collector import collector_paused
+from axfuse.graph.computation import Computation
 from axfuse.graph.errors import Error
+from axfuse.graph.lengths import Size, Unknown
 from axfuse.graph.ops.randomness import RandomState
 from axfuse.graph.origin import Origin, inheriting
-from axfuse.graph.primitives.leaves import Placeholder, Variable, placeholder
+from axfuse.graph.primitives.leaves import Constant, Placeholder, placeholder
+from axfuse.graph.size_classes import Given
 from axfuse.graph.tensor import Tensor
-from axfuse.graph.walk import in_order
-from axfuse.onnx.feeds import Feed, input_axes
+from axfuse.onnx.folding import Folder
 from axfuse.onnx.importer import import_graph
-from axfuse.onnx.model import Model, ValueInfo
+from axfuse.onnx.interface import Feed, ValueInfo, flatten
+from axfuse.onnx.model import Model
+from axfuse.onnx.naming import input_axes
 from axfuse.onnx.registry import Value
-from axfuse.runtime.factory import executor
+from axfuse.onnx.route import Probe, Request, Route
+from axfuse.passes.context import Context
+from axfuse.passes.pipeline import check_disabled
+from axfuse.runtime.compiler import Compiler
+from axfuse.runtime.device.devices import Device
+from axfuse.runtime.device.devices import device as find_device
+from axfuse.runtime.launch.runnable import Runnable
+from axfuse.runtime.tensor_cores import proven_target
+from axfuse.runtime.tuning import stored_tiles
 
 _MOST_COMPUTED_PROBES = 64  # each is a program that starts again from the inputs
 
 
-class Program:
-    """Computes some tensors from the fed arrays and the random state."""
-
-    def __init__(
-        self, outputs: Sequence[Tensor], placeholders: Sequence[Tensor], random: Variable, options: Mapping[str, Any]
-    ) -> None:
-        nodes = set(in_order(outputs))
-        self._used = [number for number, node in enumerate(placeholders) if node in nodes]
-        self._random = random if random in nodes else None
-        self._function = executor(list(outputs), *(placeholders[number] for number in self._used), **options)
-        plan = self._function.plan
-        self.own_bytes = sum(int(x.size) for x in plan.program.buffers if x.role in ("prepared", "result"))
-
-    def __call__(self, arrays: Sequence[np.ndarray], state: np.ndarray) -> list[np.ndarray]:
-        if self._random is not None:
-            self._random.assign(state)  # so that every program of one call sees the same draws
-        results: list[np.ndarray] = self._function(*(arrays[number] for number in self._used))
-        return results
-
-
-class Reader(NamedTuple):
-    """Stands for a `Program` that would only give back one of the fed arrays."""
-
-    number: int
-    own_bytes: int = 0
-
-    def __call__(self, arrays: Sequence[np.ndarray], state: np.ndarray) -> list[np.ndarray]:
-        return [arrays[self.number].copy()]
+class Options(NamedTuple):
+    device: Device | None
+    precision: str
+    disable: Sequence[str]
+    weight: Callable[[np.ndarray], object]  # what a program holds for a constant
 
 
 class Trace:
-    """A probe is a value that decides a shape, a branch or a trip count, and that the inputs decide in turn. It is an
-    input itself, or is computed on the device by a program of its own. Every import of one model asks for the same
-    probes in the same order for as long as their values agree, so those in `probed` are not computed again.
-    """
+    """Those of `lengths` that have a typical value stay open. Without `measures`, those that the data decides do not."""
 
+    @collector_paused()
     def __init__(
         self,
         model: Model,
         feeds: Mapping[str, Feed],
-        options: Mapping[str, Any],
-        state: np.ndarray | None = None,
-        probed: Sequence[np.ndarray] = (),
+        request: Request,
+        lengths: Sequence[Given],
+        options: Options,
+        measures: bool,
     ) -> None:
-        self._options, self._random = options, RandomState(0)
-        self._state = self._random.state.numpy() if state is None else state
-        self.probed = list(probed)
-        self.probes: list[Program | Reader | None] = []  # None for those that were given
-        self._computed = 0
+        self._request, self._options = request, options
+        self._lengths = {Unknown(): given for given in lengths if given.typical}
+        self._assumptions = Assumptions({unknown: given.value for unknown, given in self._lengths.items()})
+        self._probes: list[Probe] = []
+        self.placeholders: list[Tensor] = []
         declared = {info.name: info for info in model.graph.inputs}
-        given = {name: _placeholders(declared[name], feed) for name, feed in feeds.items()}
-        self.placeholders: list[Tensor] = flatten(given.values())
-        self.arrays: list[np.ndarray] = flatten(feeds.values())
-        self.values = import_graph(model, given, self._probe, self._random)
+        given = {name: self._stand_in(declared[name], feed) for name, feed in feeds.items()}
+        with assuming(self._assumptions):
+            self.values = import_graph(model, given, Folder(self._probe, measures), RandomState(0))
 
-    def compile(self, outputs: Sequence[Tensor]) -> Program:
-        return Program(outputs, self.placeholders, self._random.state, self._options)
+    def route(self, names: Sequence[str]) -> Route:
+        outputs = [self.values[name] for name in names]
+        layout = [len(x) if isinstance(x, list) else x is not None for x in outputs]
+        return Route(self._probes, self._compiled(flatten(outputs)), layout)
+
+    def _compiled(self, outputs: Sequence[Tensor]) -> Runnable:
+        wanted, precision, disable, weight = self._options
+        device = find_device(wanted)
+        roots = Computation(list(outputs), self.placeholders, None).outputs  # the random state's next value is unused
+        graph = bind_graph(roots, self.placeholders, self._lengths, list(self._assumptions.made))
+        context = Context(proven_target(device, roots, precision), precision)
+        compiler = Compiler(graph, replace(context, tiles=stored_tiles(device, context)), check_disabled(disable))
+        program, leaves = compiler.cached_program()
+        held = [weight(leaf.array) if isinstance(leaf, Constant) else self._request.draws for leaf in leaves]
+        return Runnable(program, held, device)
+
+    def _stand_in(self, info: ValueInfo, feed: Feed) -> Value:
+        first, unknowns = len(self.placeholders), {given[1:3]: unknown for unknown, given in self._lengths.items()}
+        for number, array in enumerate(flatten([feed]), first):
+            extents: list[Size] = [unknowns.get((number, axis), length) for axis, length in enumerate(array.shape)]
+            with inheriting(Origin(f'the model\'s input "{info.name}"')):
+                self.placeholders.append(placeholder(input_axes(info, extents, array.dtype), array.dtype, info.name))
+        return self.placeholders[first:] if isinstance(feed, list) else next(iter(self.placeholders[first:]), None)
 
     def _probe(self, x: Tensor) -> np.ndarray:
-        self._computed += not isinstance(x.op, Placeholder)
-        if self._computed > _MOST_COMPUTED_PROBES:
-            raise Error(
-                f"the model's shapes and branches depend on computed values over {_MOST_COMPUTED_PROBES} times."
-            )
-        if len(self.probes) < len(self.probed):
-            self.probes.append(None)
+        source: Runnable | int
+        if isinstance(x.op, Placeholder):
+            source = next(number for number, node in enumerate(self.placeholders) if node is x)
+        elif sum(isinstance(probe.source, Runnable) for probe in self._probes) < _MOST_COMPUTED_PROBES:
+            source = self._compiled([x])
         else:
-            fed = [Reader(number) for number, node in enumerate(self.placeholders) if node is x]
-            self.probes.append(probe := fed[0] if fed else self.compile([x]))
-            self.probed += probe(self.arrays, self._state)
-        return self.probed[len(self.probes) - 1]
-
-
-def flatten(values: Iterable[Any]) -> list[Any]:
-    """The tensors or arrays in some values, of which each may be a sequence or None."""
-    return [item for value in values if value is not None for item in (value if isinstance(value, list) else [value])]
-
-
-def _placeholders(info: ValueInfo, feed: Feed) -> Value:
-    with inheriting(Origin(f'the model\'s input "{info.name}"')):
-        made = [
-            placeholder(input_axes(info, each.shape, each.dtype), each.dtype, info.name) for each in flatten([feed])
-        ]
-    return made if isinstance(feed, list) else next(iter(made), None)
+            raise Error(f"the model's branches and loops depend on computed values over {_MOST_COMPUTED_PROBES} times.")
+        found = self._request.probe(source, tuple(probe.value for probe in self._probes))
+        self._probes.append(Probe(source, found.tobytes()))
+        return found.copy()

@@ -8,9 +8,9 @@ from google.protobuf.message import DecodeError
 _VARINT, _LENGTH_DELIMITED, _FIXED_SIZES = 0, 2, {1: 8, 5: 4}
 
 
-def parse_without_weights(data: bytes) -> tuple[onnx.ModelProto, dict[str, memoryview]]:
+def parse_without_weights(data: memoryview) -> tuple[onnx.ModelProto, dict[str, memoryview]]:
     """The model without the raw data of its initializers, and that data by name."""
-    rest, graphs = _extract(memoryview(data), onnx.ModelProto.GRAPH_FIELD_NUMBER)
+    rest, graphs = _extract(data, onnx.ModelProto.GRAPH_FIELD_NUMBER)
     model, raw = onnx.ModelProto.FromString(rest), {}
     for graph in graphs:
         rest, initializers = _extract(graph, onnx.GraphProto.INITIALIZER_FIELD_NUMBER)

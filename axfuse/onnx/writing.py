@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import os
 from collections.abc import Iterator, Mapping
 from pathlib import Path
 
@@ -10,13 +9,15 @@ import numpy as np
 import onnx
 from google.protobuf.message import EncodeError
 
+from axfuse._files import replacing
 from axfuse.graph.errors import Error
-from axfuse.onnx.reading import ModelFile, read_array
+from axfuse.onnx.reading import read_array, read_model
+from axfuse.onnx.source import ModelFiles
 
 
-def write_model(source: ModelFile, weights: Mapping[str, np.ndarray], path: Path) -> None:
+def write_model(files: ModelFiles, weights: Mapping[str, np.ndarray], path: Path) -> None:
     """One file that holds all of the data. An earlier file at `path` stays whole until the new one is."""
-    model = onnx.ModelProto()
+    source, model = read_model(files), onnx.ModelProto()
     model.CopyFrom(source.proto)
     for tensor in model.graph.initializer:
         if tensor.name in weights:
@@ -25,13 +26,11 @@ def write_model(source: ModelFile, weights: Mapping[str, np.ndarray], path: Path
             tensor.raw_data = bytes(source.raw[tensor.name])
     for tensor in _tensors(model):
         if tensor.data_location == tensor.EXTERNAL:
-            _fill(tensor, read_array(tensor, source.folder))
-    partial = path.with_name(f"{path.name}.{os.getpid()}.part")
+            _fill(tensor, read_array(tensor, files))
     try:
-        partial.write_bytes(model.SerializeToString())
-        partial.replace(path)
+        with replacing(path) as file:
+            file.write(model.SerializeToString())
     except OSError as error:
-        partial.unlink(missing_ok=True)
         raise Error(f"cannot write {path}: {error.strerror}.") from None
     except (EncodeError, ValueError):
         raise Error("a model over 2 GB does not fit one ONNX file. Save its weights with axfuse.checkpoint.") from None

@@ -5,13 +5,12 @@ Vectors run along the queries. So a softmax never combines lanes, and the keys a
 
 from __future__ import annotations
 
-import math
-
 from axfuse.codegen.attention.description import AttentionKernel
 from axfuse.codegen.emit.block import Block, lane_of
 from axfuse.codegen.emit.kernel import Writer, render
 from axfuse.codegen.emit.loops import declare
-from axfuse.graph.index import Index, ceil_div, counter
+from axfuse.graph.index import Index, counter
+from axfuse.graph.lengths import ceil_div, fixed_factor, greatest, product, surely_at_least
 from axfuse.passes.fusion.groups import Group
 from axfuse.passes.lowered.attention import CpuAttentionTile
 
@@ -23,9 +22,12 @@ class CpuAttention(AttentionKernel):
         super().__init__(group, writer)
         self.tile, self.width = tile, writer.target.vector_width
         self._items = {"batch": self.lengths["batch"], "row_block": ceil_div(self.lengths["m"], tile.rows)}
-        self.work_items = math.prod(self._items.values())
-        self.load_width = math.gcd(self.lengths["feature"], self.width)
+        self.work_items = product(self._items.values())
+        self.load_width = fixed_factor(self.lengths["feature"], self.width)
         self.store_width = self._widest_store(self.width)
+        # Where there are fewer rows than lanes, the spare lanes repeat some.
+        self.may_be_short = not surely_at_least(self.lengths["m"], self.width)
+        self.last_start = greatest(self.lengths["m"] - self.width, 0)
         self.exp = writer.helper("exp_x", self.width)
 
     def body(self) -> str:
@@ -56,7 +58,8 @@ class CpuAttention(AttentionKernel):
         return self._read(2, destination, 1, key=self._counter("key"), n=self._counter("n", number))
 
     def score(self, destination: str) -> str:
-        rows = counter("start", self.lengths["m"] - self.width + 1) + lane_of(self.width)
+        rows = counter("start", self.last_start + 1) + lane_of(self.width)
+        rows = rows % self.lengths["m"] if self.may_be_short else rows
         block = self._with_product(self.position(m=rows, key=self._counter("key")), self.width, [self._score])
         score = block.widened(self._score, self.width)
         return f"{block}\n{destination} = {score};"

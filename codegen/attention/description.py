@@ -11,10 +11,10 @@ from collections.abc import Iterable
 from axfuse.codegen.contraction.description import Operand, Position
 from axfuse.codegen.emit.block import Block, Term, lane_of
 from axfuse.codegen.emit.kernel import Writer
-from axfuse.codegen.emit.loops import extent, flat_stores, spread, with_offsets
+from axfuse.codegen.emit.loops import flat_stores, spread, with_offsets
 from axfuse.graph.index import Index, counter, flatten
 from axfuse.graph.tensor import sizes
-from axfuse.passes.analysis.inverse import variables
+from axfuse.passes.analysis.inverse import extent, variables
 from axfuse.passes.fusion.groups import Group
 from axfuse.passes.lowered.attention import AttentionLoopNest
 from axfuse.passes.lowered.values import Product, Value, walk

@@ -11,7 +11,8 @@ from axfuse.codegen.emit.block import Block, lane_of
 from axfuse.codegen.emit.kernel import Writer, render
 from axfuse.codegen.emit.loops import declare
 from axfuse.graph.dtypes import FLOAT16
-from axfuse.graph.index import Guard, Index, Var, ceil_div, counter
+from axfuse.graph.index import Guard, Index, Var, counter
+from axfuse.graph.lengths import ceil_div
 from axfuse.passes.fusion.groups import Group
 from axfuse.passes.layout.layouts import spacing
 from axfuse.passes.lowered.attention import AttentionTile
@@ -49,7 +50,7 @@ class GpuAttention(AttentionKernel):
 
     def inside(self, name: str) -> str:
         """The test that a C variable has not run past its end."""
-        return f"{name} < {self.lengths[name]}" if name in self.ragged else "1"
+        return f"{name} < {self.writer.size(self.lengths[name])}" if name in self.ragged else "1"
 
     def score(self) -> str:
         """Sets `score`."""

@@ -9,10 +9,12 @@ from axfuse.codegen.contraction.prefetch import Prefetching
 from axfuse.codegen.emit.block import Block, lane_of
 from axfuse.codegen.emit.c_types import memory_type
 from axfuse.codegen.emit.kernel import Writer, render
-from axfuse.codegen.emit.loops import declare, extent, spread
+from axfuse.codegen.emit.loops import declare, spread
 from axfuse.graph.dtypes import FLOAT32
-from axfuse.graph.index import Guard, Index, Var, ceil_div, counter
-from axfuse.graph.tensor import count
+from axfuse.graph.index import Guard, Index, Var, counter
+from axfuse.graph.lengths import Size, ceil_div, fixed_factor, surely_at_least, typical
+from axfuse.graph.tensor import count, typical_count
+from axfuse.passes.analysis.inverse import extent
 from axfuse.passes.analysis.loop_nest import share_of_terms
 from axfuse.passes.fusion.groups import Group
 from axfuse.passes.layout.layouts import spacing
@@ -28,11 +30,6 @@ class CpuContraction(Contraction):
         super().__init__(group, writer)
         self.tile, self.width = tile, min(writer.target.vector_width, tile.columns)
         self._cut_into_segments()
-        self.blocks = {
-            "row_block": ceil_div(self.m, tile.block_rows),
-            "column_block": ceil_div(self.n, tile.block_columns),
-        }
-        self.work_items = extent(self.batch_loops) * self.parts * math.prod(self.blocks.values())
         self.live = self.skippable(self._term(), {"batch", "tap"})
 
         self._column_tile = counter("column_tile", ceil_div(self.n, tile.columns))
@@ -41,8 +38,8 @@ class CpuContraction(Contraction):
 
         # Long steps cross many pages and fall into few cache sets, and halves are slow to widen: better done once.
         half, side_by_side = self.left.tensor.dtype != FLOAT32, self._across_rows().offset.stride(lane_of(self.width))
-        crowded = self.stride >= (128 if tile.block_columns >= 4 * tile.columns else 512)
-        self.packs_left = (half or crowded) and side_by_side == 1 and self.m >= self.width
+        crowded = typical(self.stride) >= (128 if tile.block_columns >= 4 * tile.columns else 512)
+        self.packs_left = (half or crowded) and side_by_side == 1 and typical(self.m) >= self.width
         self.band_tiles = max(min(_BAND_ROWS, _BAND_FLOATS // tile.depth) // tile.rows, 1)
         self.copies_left = half and self.stride == 1 and tile.block_columns > tile.columns and not self.packs_left
         self.strip_width = self.batch_of * self.run + 16
@@ -52,20 +49,35 @@ class CpuContraction(Contraction):
         self._skips_padding = not self.copies_left and share_of_terms(self.nest, self.nest.operand(0)) < 1
 
         # Vectors that run down a block must start where blocks do.
-        down = math.gcd(8, self.width, tile.block_rows if self.m > tile.block_rows else 0)
+        down = math.gcd(8, self.width, 0 if surely_at_least(tile.block_rows, self.m) else tile.block_rows)
         along_n, along_m = self.contiguous_stores("n", self.width), self.contiguous_stores("m", down)
         offset = self.stores[-1].index[0]
         nearer_down = spacing(offset, self.rows[-1]) < spacing(offset, self.columns[-1])
         self.stores_down = along_m > max(along_n, 0) or (along_m >= 0 and along_n == 0 and nearer_down)
         self.store_width = down if self.stores_down else self.width if along_n >= 0 else 1
         along, length = ("m", self.m) if self.stores_down else ("n", self.n)
-        rest = math.gcd(length, self.store_width)
+        rest = fixed_factor(length, self.store_width)
         self.rest_width = rest if rest in (1, self.store_width) or self.contiguous_stores(along, rest) >= 0 else 1
-        self.revisits = ceil_div(self.segments, self.parts) > self.batch_of
+        self.revisits = not surely_at_least(self.batch_of, ceil_div(self.segments, self.parts))
         self.keeps_block = self.revisits or self.stores_down
         # The extra vector keeps a column of the block from falling into a few cache sets.
         self.sums_width = tile.block_columns + 16 if self.keeps_block else tile.columns
         self.ahead = Prefetching(self)
+        self.short_sum = surely_at_least(160, self.k)
+
+        column_blocks = ceil_div(self.n, tile.block_columns)
+        others = extent(self.batch_loops) * self.parts * column_blocks
+        self.block_rows = tile.block_rows if isinstance(self.m, int) else self._even_rows(typical(others))
+        self.blocks = {"row_block": ceil_div(self.m, self.block_rows), "column_block": column_blocks}
+        self.work_items = others * self.blocks["row_block"]
+
+    def _even_rows(self, others: int) -> Size:
+        """Of each block, such that the fewest blocks keep every core equally busy. `others` work-items share each."""
+        units, tile = self.writer.target.units, self.tile
+        together = 1 if others >= 8 * units else min(units // math.gcd(units, others), ceil_div(4 * units, others))
+        blocks = ceil_div(self.m, tile.block_rows * together) * together
+        step = math.lcm(tile.rows, self.store_width) if self.stores_down else tile.rows
+        return ceil_div(self.m, blocks * step) * step
 
     def body(self) -> str:
         return render("contraction/cpu", kernel=self, index=self.writer.index_type)
@@ -74,15 +86,23 @@ class CpuContraction(Contraction):
         """The innermost loop steps pointers, so the left operand must be linear in it, and unmasked along it."""
         inner = self.summed[-1]
         stride = self.left.offset.stride(inner)
-        steady = stride is not None and stride >= 0 and not any(inner in g.position.variables for g in self.left.guards)
+        guards, depth = self.left.guards, self.tile.depth
+        # A masked row reads a buffer of zeros, whose size is fixed.
+        linear = stride is not None and surely_at_least(stride, 0) and (isinstance(stride, int) or not guards)
+        steady = linear and not any(inner in guard.position.variables for guard in guards)
         self._inner: Var | None = inner if steady else None
         self.taps = self.summed[:-1] if steady else self.summed
         self._length, self.stride = (inner.size, stride or 0) if steady else (1, 0)
-        self.run = min(ceil_div(self._length, 16 * ceil_div(self._length, self.tile.depth)) * 16, self._length)
+        if isinstance(self._length, int):
+            self.run = min(ceil_div(self._length, 16 * ceil_div(self._length, depth)) * 16, self._length)
+        else:
+            self.run = min(ceil_div(self._length.typical, 16) * 16, depth) if self.taps else depth
         self.leaves_a_rest = bool(self.run % 16 or self._length % 16)
         self._chunks = ceil_div(self._length, self.run)
         self.segments = extent(self.taps) * self._chunks
-        self.batch_of = ceil_div(self.segments, ceil_div(self.segments, max((self.tile.depth + 64) // self.run, 1)))
+        self.batch_of = max((depth + 64) // self.run, 1)
+        if isinstance(self.segments, int):
+            self.batch_of = ceil_div(self.segments, ceil_div(self.segments, self.batch_of))
         # Asked to unroll by a factor that leaves a rest, Intel's compiler unrolls the whole loop.
         self.unroll = self.run if self.run <= 7 else next(n for n in (4, 3, 2, 5, 1) if self.run % n == 0)
 
@@ -128,8 +148,8 @@ class CpuContraction(Contraction):
     def decode_item(self) -> str:
         """Neighbouring work-items share a block of the larger operand."""
         blocks = list(self.blocks.items())
-        blocks = blocks if count(self.left.tensor) >= count(self.right.tensor) else blocks[::-1]
-        counts = [("part", self.parts), *blocks]
+        blocks = blocks if typical_count(self.left.tensor) >= typical_count(self.right.tensor) else blocks[::-1]
+        counts: list[tuple[str, Size]] = [("part", self.parts), *blocks]
         counts.insert(len(counts) if self._batches_interleave() else 0, ("batch", extent(self.batch_loops)))
         return declare(self.writer, "item", dict(counts))
 
@@ -138,7 +158,7 @@ class CpuContraction(Contraction):
         block.lines.append(declare(self.writer, "segment", {"tap": extent(self.taps), "chunk": self._chunks}))
         if self.live:
             block.lines.append(f"if (!({block.condition(self.live)})) continue;")
-        ragged = f"min({self.run}, (int)({self._length} - chunk * {self.run}))"
+        ragged = f"min({self.run}, (int)({self.writer.size(self._length)} - chunk * {self.run}))"
         block.lines.append(f"const int length = {ragged if self._length % self.run else self.run};")
         return str(block)
 
@@ -149,7 +169,7 @@ class CpuContraction(Contraction):
             operand = self.row(f"m{row}")
             pointer = self.start_of(operand, block)
             if guards := operand.given(self.live).guards:
-                zeros = self.writer.zeros(self.run * self.stride + 2, tensor.dtype)
+                zeros = self.writer.zeros(self.run * typical(self.stride) + 2, tensor.dtype)
                 inside.append(block.condition(guards))
                 pointer = f"{inside[-1]} ? {pointer} : {zeros}"
             block.lines.append(f"global const {memory_type(tensor.dtype)} *a{row} = {pointer};")
@@ -164,7 +184,7 @@ class CpuContraction(Contraction):
 
     def start_of(self, operand: Operand, block: Block) -> str:
         """A pointer to the segment's first element."""
-        self.writer.largest_index = max(self.writer.largest_index, count(operand.tensor))
+        self.writer.reaches(count(operand.tensor))
         start = block.index(operand.offset.substitute({counter("k", self.run): 0}))
         return f"{self.writer.buffer(operand.tensor)} + ({start})"
 
@@ -174,7 +194,7 @@ class CpuContraction(Contraction):
         return self.left_in_memory(row)
 
     def left_in_memory(self, row: int) -> str:
-        return Block(self.writer).from_memory(f"a{row}[k * {self.stride}]", self.left.tensor.dtype, 1)
+        return Block(self.writer).from_memory(f"a{row}[k * {self.writer.size(self.stride)}]", self.left.tensor.dtype, 1)
 
     def left_vector(self, row: int) -> str:
         return Block(self.writer).from_memory(f"vload{self.width}(0, a{row} + k)", self.left.tensor.dtype, self.width)

@@ -8,11 +8,12 @@ from typing import NamedTuple
 
 from axfuse.codegen.emit.block import Block, Term, lane_of
 from axfuse.codegen.emit.kernel import Writer
-from axfuse.codegen.emit.loops import Reshaper, all_forms, extent, flat_stores, spread, with_offsets
+from axfuse.codegen.emit.loops import Reshaper, all_forms, flat_stores, spread, with_offsets
 from axfuse.graph.dtypes import FLOAT32
 from axfuse.graph.index import Guard, Index, IndexLike, counter, flatten, needed
+from axfuse.graph.lengths import Size, typical
 from axfuse.graph.tensor import Tensor, sizes
-from axfuse.passes.analysis.inverse import variables
+from axfuse.passes.analysis.inverse import extent, variables
 from axfuse.passes.analysis.loop_nest import LoopNest
 from axfuse.passes.fusion.groups import Group
 from axfuse.passes.lowered.values import Choose, Literal, Product, Read, Store, Value, choose, walk
@@ -64,15 +65,15 @@ class Contraction:
         self.in_batch = spread(counter("batch", extent(self.batch_loops)), self.batch_loops)
 
     @property
-    def m(self) -> int:
+    def m(self) -> Size:
         return extent(self.rows)
 
     @property
-    def n(self) -> int:
+    def n(self) -> Size:
         return extent(self.columns)
 
     @property
-    def k(self) -> int:
+    def k(self) -> Size:
         return extent(self.summed)
 
     def position(self, m: Index | None = None, n: Index | None = None, k: Index | None = None) -> Position:
@@ -98,7 +99,7 @@ class Contraction:
 
     def contiguous_stores(self, along: str, width: int) -> int:
         """How many stores can go as vectors along "m" or "n"; -1 if vectors would straddle a guard."""
-        if (self.m if along == "m" else self.n) < width:
+        if typical(self.m if along == "m" else self.n) < width:
             return -1
         block = Block(self.writer, self.store_position(along, width), width)
         if any(block.varies(guard.position) for store in self.stores for guard in block.guards(store.guards)):

@@ -8,7 +8,8 @@ from axfuse.codegen.contraction.tiled import Side, TiledContraction
 from axfuse.codegen.emit.block import Block
 from axfuse.codegen.emit.c_types import component, vector
 from axfuse.codegen.emit.kernel import Writer, render
-from axfuse.graph.index import Guard, Index, ceil_div, counter
+from axfuse.graph.index import Guard, Index, counter
+from axfuse.graph.lengths import ceil_div
 from axfuse.passes.fusion.groups import Group
 from axfuse.passes.tiling.gpu_tiles import GpuTile
 

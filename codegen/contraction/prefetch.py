@@ -7,8 +7,9 @@ from typing import TYPE_CHECKING
 from axfuse.codegen.emit.block import Block
 from axfuse.codegen.emit.lookahead import large_accesses, prefetch
 from axfuse.graph.dtypes import FLOAT32
-from axfuse.graph.index import ceil_div, counter
-from axfuse.graph.tensor import count
+from axfuse.graph.index import counter
+from axfuse.graph.lengths import ceil_div, typical
+from axfuse.graph.tensor import typical_count
 from axfuse.passes.context import BEYOND_CACHE
 from axfuse.passes.lowered.values import Read, Store
 
@@ -21,10 +22,12 @@ _LARGE = BEYOND_CACHE // 4  # elements that the other operands push out of the c
 class Prefetching:
     def __init__(self, kernel: CpuContraction) -> None:
         self._kernel, tile, left, right = kernel, kernel.tile, kernel.left, kernel.right
-        large = count(right.tensor) >= _LARGE and right.tensor.dtype == FLOAT32
-        self.next_panel = large and not kernel.packs and kernel.m <= 1024 and kernel.run >= 16 and kernel.unroll == 4
+        large = typical_count(right.tensor) >= _LARGE and right.tensor.dtype == FLOAT32
+        self.next_panel = (
+            large and not kernel.packs and typical(kernel.m) <= 1024 and kernel.run >= 16 and kernel.unroll == 4
+        )
         streams = kernel.packs and not kernel.gathers and not right.guards and kernel.run >= 16
-        self._while_packing = streams and count(right.tensor) >= BEYOND_CACHE
+        self._while_packing = streams and typical_count(right.tensor) >= BEYOND_CACHE
         self.sums = kernel.revisits and tile.block_rows * tile.block_columns >= _LARGE
         self.streams = self._epilogue_streams()
         self.tile = self.sums or bool(self.streams)
@@ -32,14 +35,14 @@ class Prefetching:
         # The hardware does not see a jump to the next row coming, so each panel asks for some of the next tile's.
         long_run = kernel.run >= 64 and not kernel.flat
         in_place = left.tensor.dtype == FLOAT32 and kernel.stride == 1 and not kernel.taps and not left.guards
-        jumps = long_run and in_place and count(left.tensor) >= _LARGE
+        jumps = long_run and in_place and typical_count(left.tensor) >= _LARGE
         self.next_rows = ceil_div(tile.rows, tile.block_columns // tile.columns) if jumps else 0
         self.in_laps = long_run and bool(self.next_rows or self.tile)
 
     def _epilogue_streams(self) -> list[Read | Store]:
         """The large tensors whose tile is fetched while the sum runs. A short sum leaves no time for that."""
         kernel = self._kernel
-        if kernel.stores_down or kernel.store_width < kernel.width or kernel.k < 64:
+        if kernel.stores_down or kernel.store_width < kernel.width or typical(kernel.k) < 64:
             return []
         block = self._at_result()
         return [each for each in large_accesses(kernel.stores) if block.is_run(block.place(each.index[0]))]
@@ -71,7 +74,9 @@ class Prefetching:
         """Rows that lie side by side would all miss the same new line at each step."""
         kernel = self._kernel
         stride = kernel.width if kernel.packs_left else kernel.stride
-        return f"{kernel.writer.helper('prefetch_near_x', 16)}(a0 + (k + 6) * {stride});" if stride >= 16 else ""
+        if typical(stride) < 16:
+            return ""
+        return f"{kernel.writer.helper('prefetch_near_x', 16)}(a0 + (k + 6) * {kernel.writer.size(stride)});"
 
     def later_columns(self, block: Block) -> None:
         """Those that are packed a few terms from now."""

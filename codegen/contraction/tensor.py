@@ -11,7 +11,8 @@ from axfuse.codegen.contraction.tiled import Side, TiledContraction
 from axfuse.codegen.emit.block import Block
 from axfuse.codegen.emit.kernel import Writer, render
 from axfuse.graph.dtypes import BFLOAT16, FLOAT16, FLOAT32
-from axfuse.graph.index import Index, ceil_div, counter
+from axfuse.graph.index import Index, counter
+from axfuse.graph.lengths import ceil_div
 from axfuse.passes.fusion.groups import Group
 from axfuse.passes.tiling.gpu_tiles import TensorTile
 
@@ -36,8 +37,8 @@ class TensorContraction(TiledContraction):
         self.owned = max(self.store_width, 2)
 
         longest = ceil_div(self.slices, self.parts)
-        self.stages = min(tile.stages, longest)
-        self.refills = longest > self.stages
+        self.stages = min(tile.stages, longest) if isinstance(longest, int) else tile.stages
+        self.refills = longest != self.stages
         # With enough stages, one product stays in flight while the next slice is awaited.
         self.in_flight = int(tile.instruction == "wgmma" and self.stages >= 4 and self.refills)
         self.ahead = self.stages - (1 + self.in_flight) * self.refills

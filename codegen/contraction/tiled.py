@@ -2,13 +2,13 @@
 
 from __future__ import annotations
 
-import math
-
 from axfuse.codegen.contraction.description import Contraction, Operand
 from axfuse.codegen.emit.block import Block, lane_of
-from axfuse.codegen.emit.loops import declare, extent
-from axfuse.graph.index import Guard, Index, ceil_div, counter
+from axfuse.codegen.emit.loops import declare
+from axfuse.graph.index import Guard, Index, counter
+from axfuse.graph.lengths import ceil_div, product
 from axfuse.graph.tensor import sizes
+from axfuse.passes.analysis.inverse import extent
 from axfuse.passes.layout.layouts import spacing
 from axfuse.passes.tiling.gpu_tiles import GpuTile, TensorTile
 
@@ -20,7 +20,7 @@ class TiledContraction(Contraction):
         self.tile, self.slices = tile, ceil_div(self.k, tile.depth)
         self.blocks = {"row_block": ceil_div(self.m, tile.rows), "column_block": ceil_div(self.n, tile.columns)}
         self.group_size = tile.threads
-        self.work_items = extent(self.batch_loops) * self.parts * math.prod(self.blocks.values()) * tile.threads
+        self.work_items = extent(self.batch_loops) * self.parts * product(self.blocks.values()) * tile.threads
         self.first_term = counter("slice", self.slices) * tile.depth
         in_slice = self.position(k=self.first_term + counter("term", tile.depth))
         self.live = self.skippable(in_slice, {"batch", "slice"})
@@ -49,7 +49,7 @@ class Side:
         self.letter, self.extent, self.length = ("m", kernel.m, tile.rows) if is_left else ("n", kernel.n, tile.columns)
         self.block, self.other_block = ("row_block", "column_block")[:: 1 if is_left else -1]
         offset, innermost = self.operand.offset, kernel.summed[-1]
-        self.nearer_in_k = spacing(offset, innermost) < spacing(offset, loops[-1]) and innermost.size >= 8
+        self.nearer_in_k = spacing(offset, innermost) < spacing(offset, loops[-1]) and innermost.typical >= 8
         # A pack for tensor cores holds zeros up to a whole vector, so that its end needs no mask of its own.
         padded = kernel.packed and not is_left and isinstance(tile, TensorTile)
         self.terms = sizes(self.operand.tensor)[-1] if padded else kernel.k
@@ -77,7 +77,7 @@ class Side:
         """Declare `m<turn>` or `n<turn>`, in units of `step`. Past the end it repeats the last, and is never stored."""
         kind = block.writer.index_type
         own = f"{self.block} * {self.length // step} + {block.index(within_tile)}"
-        own = f"min({own}, ({kind}){self.extent // step - 1})" if self.extent % self.length else own
+        own = f"min({own}, ({kind}){block.index(self.extent // step - 1)})" if self.extent % self.length else own
         block.lines.append(f"const {kind} {self.letter}{turn} = {own};")
 
     def vector(self, turn: int, term: Index, width: int, along_k: bool) -> Operand:

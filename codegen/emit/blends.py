@@ -55,12 +55,20 @@ def padded_read(block: Block, read: Read, fill: Value, guards: Sequence[Guard]) 
     size = _piece_size(block, read, offsets, edges)
     lanes = []
     for lane, element in enumerate(offsets):
-        place = element.constant % size
-        at_edges = [Guard(g.position - g.position.constant % size, g.length) for g in _in_lane(block, edges, lane)]
+        place = _place(element, size)
+        at_edges = [Guard(g.position - _place(g.position, size), g.length) for g in _in_lane(block, edges, lane)]
         own = needed([*(guard for guard in guards if guard not in edges), *at_edges])
         lanes.append(component(block.let(register_type(dtype, size), piece(element - place, size, own)), size, place))
     sign = "-" * (dtype == BOOL and size == 1)
     return f"({register_type(dtype, block.width)})({', '.join(sign + lane for lane in lanes)})", block.width
+
+
+def _fixed_part(form: Index) -> int:
+    return form.constant if isinstance(form.constant, int) else form.constant.constant
+
+
+def _place(form: Index, size: int) -> int:
+    return _fixed_part(form) % size
 
 
 def _can_point_at_zeros(block: Block, read: Read, fill: Value) -> bool:
@@ -75,10 +83,10 @@ def _in_lane(block: Block, guards: Sequence[Guard], lane: int) -> list[Guard]:
 def _piece_size(block: Block, read: Read, offsets: Sequence[Index], edges: Sequence[Guard]) -> int:
     """The most elements that are aligned, lie inside the buffer together, and pass or fail each guard together."""
     apart = [offset - offsets[0] for offset in offsets]
-    if any(distance.terms or abs(distance.constant) > 4 * block.width for distance in apart):
+    if any(x.terms or not isinstance(x.constant, int) or abs(x.constant) > 4 * block.width for x in apart):
         return 1
     guards = [guard for lane in range(block.width) for guard in _in_lane(block, edges, lane)]
     forms = [offsets[0], *(guard.position for guard in guards)]
     lengths = [count(read.tensor), *(guard.length for guard in edges)]
-    whole = [*map(as_index, lengths), *(form - form.constant for form in forms)]
+    whole = [*map(as_index, lengths), *(form - _fixed_part(form) for form in forms)]
     return next(n for n in (16, 8, 4, 2, 1) if n <= block.width and all(form.is_multiple_of(n) for form in whole))

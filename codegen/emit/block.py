@@ -11,7 +11,8 @@ from axfuse.codegen.emit.blends import blended, padded_read
 from axfuse.codegen.emit.c_types import component, literal, memory_type, register_type, vector
 from axfuse.codegen.emit.kernel import Writer
 from axfuse.graph.dtypes import BOOL, FLOAT64, HALVES, INT32, INT64, DType, is_float
-from axfuse.graph.index import Guard, Index, IndexLike, Quotient, Remainder, Var, as_index, counter, needed
+from axfuse.graph.index import Division, Guard, Index, IndexLike, Remainder, Var, as_index, counter, needed
+from axfuse.graph.lengths import Size, ceil_div, envelope, greatest, magnitude, surely_at_least, typical
 from axfuse.graph.primitives import scalar
 from axfuse.graph.tensor import Tensor
 from axfuse.passes.lowered.values import (
@@ -103,35 +104,39 @@ class Block:
     def index(self, form: IndexLike) -> str:
         """A form over C variables, as an expression."""
         form = as_index(form)
-        reach = abs(form.constant) + sum(abs(c) * max(-atom.low, atom.high) for atom, c in form.terms)
-        self.writer.largest_index = max(self.writer.largest_index, int(reach))
-        parts = [(self._atom(atom) + f" * {abs(c)}" * (abs(c) != 1), c) for atom, c in form.terms]
-        parts.sort(key=lambda part: -abs(part[1]))
-        parts += [(str(abs(form.constant)), form.constant)] * bool(form.constant or not parts)
-        text = "".join(f" {'-' if sign < 0 else '+'} {part}" for part, sign in parts)
+        self.writer.reaches(_reach(form))
+        terms: list[tuple[Index | None, Size]] = [*sorted(form.terms, key=lambda term: -abs(typical(term[1])))]
+        terms += [(None, form.constant)] * bool(form.constant or not terms)
+        text = "".join(self._term(atom, coefficient) for atom, coefficient in terms)
         return text[3:] if text[1] == "+" else "-" + text[3:]
+
+    def _term(self, atom: Index | None, coefficient: Size) -> str:
+        negative = isinstance(coefficient, int) and coefficient < 0
+        factor = self.writer.size(-coefficient if negative else coefficient)
+        text = factor if atom is None else self._atom(atom) + f" * {factor}" * (factor != "1")
+        return f" {'-' if negative else '+'} {text}"
 
     def _atom(self, atom: Index) -> str:
         if isinstance(atom, Var):
             return atom.name
-        assert isinstance(atom, Quotient | Remainder)
+        assert isinstance(atom, Division)
+        writer, kind, divisor, low = self.writer, self.writer.index_type, atom.divisor, atom.operand.low
         # C rounds towards zero, so a numerator that may be negative is lifted by whole multiples first.
-        lift = max(-(int(atom.operand.low) // atom.divisor), 0)
-        kind = self.writer.index_type
-        numerator = f"(u{kind})({self.index(atom.operand + lift * atom.divisor)})"
-        if isinstance(atom, Remainder):
-            return self.let(kind, f"{numerator} % {atom.divisor}", "j")
-        return self.let(
-            kind, f"({kind})({numerator} / {atom.divisor}) - {lift}" if lift else f"{numerator} / {atom.divisor}", "j"
-        )
+        lift = ceil_div(_reach(atom.operand) if isinstance(low, float) else greatest(-low, 0), divisor)
+        numerator = f"(u{kind})({self.index(atom.operand + lift * divisor)})"
+        quotient = writer.quotient(numerator, divisor)
+        if not isinstance(atom, Remainder):
+            return self.let(kind, f"({kind})({quotient}) - {writer.size(lift)}" if lift else quotient, "j")
+        if isinstance(divisor, int):
+            return self.let(kind, f"{numerator} % {divisor}", "j")
+        return self.let(kind, f"{numerator} - {self.let(kind, quotient, 'j')} * {writer.size(divisor)}", "j")
 
     def condition(self, guards: Iterable[Guard]) -> str:
         tests = []
         for position, length in needed(guards):
-            if position.low >= 0:
-                tests.append(f"{self.index(position)} < {length}")
-            else:
-                tests.append(f"(u{self.writer.index_type})({self.index(position)}) < {length}")
+            text = self.index(position)
+            text = text if surely_at_least(position.low, 0) else f"(u{self.writer.index_type})({text})"
+            tests.append(f"{text} < {self.writer.size(length)}")
         return " && ".join(tests) or "1"
 
     def guards(self, guards: Iterable[Guard]) -> tuple[Guard, ...]:
@@ -175,13 +180,13 @@ class Block:
         if isinstance(value, Lookup):
             return self._lookup(value)
         if isinstance(value, Cases):
-            return self.value(value.operands[self.place(value.which).constant])
+            return self.value(value.operands[typical(self.place(value.which).constant)])
         assert isinstance(value, Position), value
         form, kind = self.place(value.form), self.writer.index_type
         width = self.width if self.varies(form) else 1
         if width > 1 and (stride := form.stride(self.lane)):
             self.index(form)  # for its range
-            steps = ", ".join(str(lane * stride) for lane in range(width))
+            steps = ", ".join(self.writer.size(lane * stride) for lane in range(width))
             text = f"({kind}{width})({steps}) + ({kind})({self.index(self.at_lane(form, 0))})"
         else:
             text = f"({vector(kind, width)})({', '.join(self.index(self.at_lane(form, n)) for n in range(width))})"
@@ -268,7 +273,7 @@ class Block:
 
     def _element(self, read: Read, offset: Index, lane: int) -> str:
         if self.across and read.index[0].substitute(self.at).stride(self.across.variable) == 1:
-            size, step = self.across.variable.size, self.across.step
+            size, step = self.across.variable.typical, self.across.step
             row = self.load(read.tensor, self.at_lane(offset, lane) - step, size)
             return component(self.let(memory_type(read.dtype, size), row), size, step)
         return self.load(read.tensor, self.at_lane(offset, lane))
@@ -371,10 +376,24 @@ class Block:
         missed.lines.append(self.fault(value.node, position))
         nothing = Term(literal(0, value.dtype))
         term = found.value(entry) if rows else nothing
-        return self._either(value.dtype, f"(ulong){position} < {rows}", (found, term), (missed, nothing))
+        return self._either(
+            value.dtype, f"(ulong){position} < {self.writer.size(rows)}", (found, term), (missed, nothing)
+        )
 
     def fault(self, node: Tensor, position: str) -> str:
         return f"vstore2((long2)(1, {position}), 0, {self.writer.fault_slot(node)});"
+
+
+def _reach(form: Index) -> Size:
+    """At least the absolute value of `form`, and of each sum on the way to it."""
+    total = magnitude(form.constant)
+    for atom, coefficient in form.terms:
+        if isinstance(atom.low, float) or isinstance(atom.high, float):
+            assert isinstance(atom, Division)
+            total += magnitude(coefficient) * _reach(atom.operand)
+        else:
+            total += magnitude(coefficient) * envelope(magnitude(atom.low), magnitude(atom.high))
+    return total
 
 
 def scalar_expression(op: scalar.ScalarOp, operands: list[str], dtype: DType, width: int) -> str:

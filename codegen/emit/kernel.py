@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import re
 from collections.abc import Callable, Iterable
+from contextvars import ContextVar
 from dataclasses import dataclass
 from functools import cache
 from typing import TYPE_CHECKING, Any
@@ -14,8 +15,8 @@ from axfuse.codegen.program import Kernel
 from axfuse.graph.digest import digest
 from axfuse.graph.dtypes import FLOAT32, FLOAT64, DType
 from axfuse.graph.errors import DeviceError
-from axfuse.graph.lengths import Size
-from axfuse.graph.tensor import Op, Tensor, sizes
+from axfuse.graph.lengths import Formula, Length, Size, envelope, magnitude, surely_at_least, typical
+from axfuse.graph.tensor import Op, Tensor
 from axfuse.passes.fusion.groups import Group
 from axfuse.passes.pipeline import operations
 from axfuse.passes.target import Target
@@ -36,6 +37,7 @@ class GroupKernel:
     lookups: tuple[Tensor, ...]  # the nodes whose indices it checks; the last arguments say where faults go
     outputs: frozenset[Tensor]
     groups: tuple[Group, ...]
+    reach: Size  # of its indices, if they are 32 bits wide
 
     @property
     def name(self) -> str:
@@ -63,7 +65,10 @@ class Writer:
 
     def __init__(self, target: Target, index_type: str, has_offset: Callable[[Tensor], bool]) -> None:
         self.target, self.index_type, self._has_offset = target, index_type, has_offset
-        self.largest_index = 0
+        self.reach: Size = 0  # no index is greater
+        self.may_assume = not target.has.work_groups
+        self.assumed: dict[Size, None] = {}  # none of these is negative
+        self._scalars: dict[tuple[Length, bool], str] = {}
         self.buffers: dict[Tensor, str] = {}
         self.outputs: set[Tensor] = set()
         self.lookups: dict[Tensor, int] = {}
@@ -75,6 +80,34 @@ class Writer:
     def fresh(self, stem: str) -> str:
         self._names += 1
         return f"{stem}{self._names}"
+
+    def reaches(self, size: Size) -> None:
+        self.reach = envelope(self.reach, magnitude(size))
+
+    def size(self, size: Size) -> str:
+        """A number, or the parameter that has it."""
+        if isinstance(size, int):
+            return str(size)
+        self.reaches(size)
+        return self._scalars.setdefault((size, False), f"size{len(self._scalars)}")
+
+    def quotient(self, numerator: str, divisor: Size) -> str:
+        """Of an unsigned index. The host works out a multiplier for an open divisor, as compilers do for a number."""
+        if isinstance(divisor, int):
+            return f"{numerator} / {divisor}"
+        if self.index_type == "long":
+            return f"{numerator} / max({self.size(divisor)}, 1L)"
+        factor, shift = (Formula(name, divisor, 31) for name in ("reciprocal", "shift"))
+        names = [self._scalars.setdefault((x, True), f"by{len(self._scalars)}") for x in (factor, shift)]
+        return f"(uint)((ulong){numerator} * {names[0]} >> {names[1]})"
+
+    def assume(self, size: Size, least: int) -> bool:
+        """Whether the code may count on `size >= least`. For other calls the kernel then gets a second body."""
+        if surely_at_least(size, least):
+            return True
+        if granted := self.may_assume and typical(size) >= least:
+            self.assumed[size - least] = None
+        return granted
 
     def buffer(self, tensor: Tensor, written: bool = False) -> str:
         if tensor not in self.buffers:
@@ -103,7 +136,7 @@ class Writer:
     def fault_slot(self, node: Tensor) -> str:
         return f"faults + 2 * (first_fault + {self.lookups.setdefault(node, len(self.lookups))})"
 
-    def kernel(self, groups: Iterable[Group], body: str, work_items: int, group_size: int) -> GroupKernel:
+    def kernel(self, groups: Iterable[Group], body: str, work_items: Size, group_size: int) -> GroupKernel:
         groups = tuple(groups)
         if self.uses_double and not self.target.fp64:
             origin = groups[0].nodes[-1].origin
@@ -111,12 +144,13 @@ class Writer:
         arguments = sorted(self.buffers, key=self.outputs.__contains__)
         parameters = [
             f"global {'const ' * (x not in self.outputs)}{memory_type(x.dtype)} *restrict {self.buffers[x]}"
-            f" /* {x.dtype}{list(sizes(x))} */"
+            f" /* {x.dtype}{list(x.shape)} */"
             for x in arguments
         ]
         placed = tuple(x for x in arguments if self._has_offset(x))
         starts = [self.buffers[x] for x in placed]
         parameters += [f"const long {name}_start" for name in starts]
+        parameters += [f"const {'uint' if raw else self.index_type} {name}" for (_, raw), name in self._scalars.items()]
         parameters += ["global long *faults", "const int first_fault"] * bool(self.lookups)
         labels = [node.op.label for group in groups for node in operations(group.nodes)] or ["copy"]
         text = render(
@@ -131,11 +165,19 @@ class Writer:
         stem = "_".join(list(dict.fromkeys(re.findall(r"[a-z0-9_]+", " ".join(labels))))[:5])
         name = f"{stem}_{digest(text)[:12]}"
         kinds = "".join(program.WRITTEN if x in self.outputs else program.READ for x in arguments)
-        kinds += program.START * len(placed) + (program.READ + program.INT) * bool(self.lookups)
+        index_kind = program.INT if self.index_type == "int" else program.LONG
+        kinds += program.START * len(placed) + "".join(
+            program.UNSIGNED if raw else index_kind for _, raw in self._scalars
+        )
+        kinds += (program.READ + program.INT) * bool(self.lookups)
         source = _indented(text.replace("KERNEL_NAME", name))
         code = Kernel(name, source, kinds, group_size, lone_items=not self.target.has.work_groups)
         lookups, outputs = tuple(self.lookups), frozenset(self.outputs)
-        return GroupKernel(code, work_items, tuple(arguments), placed, (), lookups, outputs, groups)
+        scalars, reach = tuple(size for size, _ in self._scalars), self.reach if self.index_type == "int" else 0
+        return GroupKernel(code, work_items, tuple(arguments), placed, scalars, lookups, outputs, groups, reach)
+
+
+_WRITER: ContextVar[Writer] = ContextVar("writer")
 
 
 @cache
@@ -148,11 +190,17 @@ def _environment() -> jinja2.Environment:
         trim_blocks=True,
         lstrip_blocks=True,
         auto_reload=False,
+        finalize=lambda value: _WRITER.get().size(value) if isinstance(value, Length) else value,
     )
 
 
 def render(template: str, **names: Any) -> str:
-    return _environment().get_template(f"{template}.cl.j2").render(names)
+    """An open length is printed as a parameter of the kernel that `names["kernel"]` writes."""
+    token = _WRITER.set(getattr(names.get("kernel"), "writer", None))  # type: ignore[arg-type]
+    try:
+        return _environment().get_template(f"{template}.cl.j2").render(names)
+    finally:
+        _WRITER.reset(token)
 
 
 def _indented(text: str) -> str:

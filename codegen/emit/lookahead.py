@@ -6,9 +6,10 @@ from collections.abc import Sequence
 from dataclasses import replace
 
 from axfuse.codegen.emit.block import Block
-from axfuse.codegen.emit.loops import extent
 from axfuse.graph.index import Index, Var, assign
-from axfuse.graph.tensor import count
+from axfuse.graph.lengths import typical
+from axfuse.graph.tensor import typical_count
+from axfuse.passes.analysis.inverse import extent, typical_extent
 from axfuse.passes.context import BEYOND_CACHE
 from axfuse.passes.lowered.values import Read, Store, plain_reads
 
@@ -18,7 +19,7 @@ _LONGEST_ROW, _LARGEST_BLOCK = 2**14, 2**16
 def large_accesses(stores: Sequence[Store]) -> list[Read | Store]:
     """One for each tensor that the cache cannot hold. Those inside a branch are left out."""
     accesses: list[Read | Store] = [*plain_reads(store.value for store in stores), *stores]
-    return list({each.tensor: each for each in accesses if count(each.tensor) >= BEYOND_CACHE}.values())
+    return list({each.tensor: each for each in accesses if typical_count(each.tensor) >= BEYOND_CACHE}.values())
 
 
 def next_rows(stores: Sequence[Store], inner: Sequence[Var], along: Var, rows: Var) -> list[Read | Store]:
@@ -28,7 +29,7 @@ def next_rows(stores: Sequence[Store], inner: Sequence[Var], along: Var, rows: V
         for each in large_accesses(stores)
         if each.index[0].stride(along) == 1 and (step := each.index[0].stride(rows))
     ]
-    return ahead if extent(inner) <= _LONGEST_ROW else []
+    return ahead if typical_extent(inner) <= _LONGEST_ROW else []
 
 
 def next_blocks(stores: Sequence[Store], inner: Sequence[Var], along: Var, progress: Index) -> list[Read | Store]:
@@ -40,13 +41,13 @@ def next_blocks(stores: Sequence[Store], inner: Sequence[Var], along: Var, progr
     ahead = [
         replace(each, index=(each.index[0].substitute(start) + size + progress,))
         for each in large_accesses(stores)
-        if _is_dense(each.index[0], [*inner, along]) and count(each.tensor) > size
+        if _is_dense(each.index[0], [*inner, along]) and typical_count(each.tensor) > typical(size)
     ]
-    return ahead if size <= _LARGEST_BLOCK else []
+    return ahead if typical(size) <= _LARGEST_BLOCK else []
 
 
 def _is_dense(offset: Index, loops: Sequence[Var]) -> bool:
-    ordered = sorted(loops, key=lambda loop: offset.stride(loop) or 0)
+    ordered = sorted(loops, key=lambda loop: typical(offset.stride(loop) or 0))
     return all(offset.stride(loop) == extent(ordered[:place]) for place, loop in enumerate(ordered))
 
 

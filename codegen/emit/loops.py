@@ -2,15 +2,15 @@
 
 from __future__ import annotations
 
-import math
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import replace
 
 from axfuse.codegen.emit.block import Block
 from axfuse.codegen.emit.kernel import Writer
 from axfuse.graph.index import Index, IndexLike, Var, as_index, assign, counter, flatten, unflatten
+from axfuse.graph.lengths import Size
 from axfuse.graph.tensor import sizes
-from axfuse.passes.analysis.inverse import divisions
+from axfuse.passes.analysis.inverse import divisions, extent
 from axfuse.passes.lowered.values import Read, Store, Value, transform, walk
 
 
@@ -34,19 +34,15 @@ def all_forms(values: Iterable[Value], stores: Iterable[Store] = ()) -> list[Ind
     return list(dict.fromkeys([*(form for store in stores for form in store.forms), *inside]))
 
 
-def extent(loops: Iterable[Var]) -> int:
-    return math.prod(loop.size for loop in loops)
-
-
 def spread(flat: Index, loops: Sequence[Var]) -> dict[Index, IndexLike]:
     """The loops' values at the position `flat` of their joint range."""
     return assign(loops, unflatten(flat, [loop.size for loop in loops]))
 
 
-def declare(writer: Writer, flat: str, counts: Mapping[str, int]) -> str:
+def declare(writer: Writer, flat: str, counts: Mapping[str, Size]) -> str:
     """C declarations of the named counters, the last one fastest, from the C variable `flat`."""
     block, loops = Block(writer), [Var(name, size) for name, size in counts.items()]
-    writer.largest_index = max(writer.largest_index, extent(loops))
+    writer.reaches(extent(loops))
     for loop, value in spread(counter(flat, extent(loops)), loops).items():
         block.lines.append(f"const {writer.index_type} {loop!r} = {block.index(value)};")
     return str(block)
@@ -63,7 +59,7 @@ class Reshaper:
         self.changes: list[dict[Index, Index]] = []
         self._made = 0
 
-    def _loop(self, size: int) -> Var:
+    def _loop(self, size: Size) -> Var:
         self._made += 1
         return Var(f"l{self._made}", size)
 
@@ -95,5 +91,5 @@ class Reshaper:
         return merged
 
 
-def _divides(operand: Index, divisor: int, loops: Sequence[Var]) -> bool:
-    return isinstance(operand, Var) and operand in loops and operand.size % divisor == 0 and operand.size > divisor
+def _divides(operand: Index, divisor: Size, loops: Sequence[Var]) -> bool:
+    return isinstance(operand, Var) and operand in loops and operand.size % divisor == 0 and operand.size != divisor

@@ -6,15 +6,25 @@ from collections.abc import Sequence
 from functools import reduce
 from typing import NamedTuple
 
-from axfuse.codegen.emit.loops import Reshaper, all_forms, extent, flat_stores
+from axfuse.codegen.emit.loops import Reshaper, all_forms, flat_stores
 from axfuse.codegen.loop.lanes import Lanes, choose_lanes
 from axfuse.codegen.loop.shared_factors import share_factors
 from axfuse.graph.index import Index, Var
-from axfuse.graph.tensor import count
+from axfuse.graph.lengths import Size
+from axfuse.graph.tensor import typical_count
+from axfuse.passes.analysis.inverse import typical_extent
 from axfuse.passes.fusion.groups import Group
 from axfuse.passes.layout.layouts import spacing
 from axfuse.passes.lowered.values import Cases, Read, Store, is_conditional, reads, substitute_stores, walk
 from axfuse.passes.target import Target
+
+
+class Overlap(NamedTuple):
+    """The counter `name` is `min(wanted, last)`: the last piece of a loop overlaps the one before, in place of a tail."""
+
+    name: str
+    wanted: Index
+    last: Size
 
 
 class Arrangement(NamedTuple):
@@ -25,6 +35,7 @@ class Arrangement(NamedTuple):
     unrolled: list[Var]
     stores: list[Store]
     lanes: Lanes
+    strip: Overlap | None = None
 
 
 def arrange(group: Group, target: Target) -> Arrangement:
@@ -38,7 +49,7 @@ def arrange(group: Group, target: Target) -> Arrangement:
     cases = [value for value in walk(store.value for store in stores) if isinstance(value, Cases)]
     unrolled = [loop for loop in outer if any(loop in value.which.variables for value in cases)]
     outer = [loop for loop in outer if loop not in unrolled]
-    lanes = choose_lanes(outer, inner, stores, target, extent(unrolled))
+    lanes = choose_lanes(outer, inner, stores, target, typical_extent(unrolled))
     if inner and not lanes.masked:
         outer, stores = share_factors(outer, inner, stores, lanes.loop)
     arranged = Arrangement(outer, inner, unrolled, stores, lanes)
@@ -51,17 +62,17 @@ def _with_full_vectors(plain: Arrangement, target: Target) -> Arrangement:
     if len(outer) < 2 or short != outer[-1] or short is None or short.size not in (2, 4) or plain.lanes.across:
         return plain
     joined = Var("joined", outer[-2].size * short.size)
-    width = min(target.vector_width, 1 << joined.size.bit_length() - 1)
+    width = min(target.vector_width, 1 << joined.typical.bit_length() - 1)
     dense = all((x.index[0].stride(outer[-2]), x.index[0].stride(short)) == (short.size, 1) for x in stores)
     branches = any(store.guards for store in stores) or any(map(is_conditional, walk(x.value for x in stores)))
-    if width <= short.size or not dense or branches:
+    if width <= short.typical or not dense or branches:
         return plain
     stores = substitute_stores(stores, {outer[-2]: joined // short.size, short: joined % short.size})
     return Arrangement([*outer[:-2], joined], [], [], stores, Lanes(joined, width))
 
 
 def offsets_of(accesses: Sequence[Store | Read], largest_first: bool) -> list[Index]:
-    return [each.index[0] for each in sorted(accesses, key=lambda each: -count(each.tensor) * largest_first)]
+    return [each.index[0] for each in sorted(accesses, key=lambda each: -typical_count(each.tensor) * largest_first)]
 
 
 def in_memory_order(loops: Sequence[Var], offsets: Sequence[Index]) -> list[Var]:

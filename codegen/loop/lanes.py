@@ -6,9 +6,10 @@ from collections.abc import Sequence
 from typing import NamedTuple
 
 from axfuse.codegen.emit.block import lane_of, whole_vectors
-from axfuse.codegen.emit.loops import extent
 from axfuse.graph.dtypes import DType
 from axfuse.graph.index import Guard, Index, Var, counter
+from axfuse.graph.lengths import typical
+from axfuse.passes.analysis.inverse import typical_extent
 from axfuse.passes.lowered.values import Apply, Choose, Lookup, Read, Store, walk
 from axfuse.passes.target import Target
 
@@ -34,7 +35,7 @@ def choose_lanes(
     values = walk(store.value for store in stores)
 
     def weight(offset: Index) -> float:
-        return 1 if not inner or offset.variables.intersection(inner) else 1 / extent(inner)
+        return 1 if not inner or offset.variables.intersection(inner) else 1 / typical_extent(inner)
 
     traffic = [_Traffic(v.index[0], v.dtype, weight(v.index[0]), True) for v in values if isinstance(v, Read)]
     traffic += [_Traffic(s.index[0], s.tensor.dtype, 2 * weight(s.index[0]), False) for s in stores]
@@ -64,10 +65,10 @@ def choose_lanes(
         def cost(loop: Var, width: int) -> float:
             lanes = min(width, 8)
             moves = sum(each.weight / (lanes if each.offset.stride(loop) in (0, 1) else 1) for each in traffic)
-            short = len(inner) > 0 and loop in inner and 12 / extent(inner)  # adding up the lanes at the end
+            short = len(inner) > 0 and loop in inner and 12 / typical_extent(inner)  # adding up the lanes at the end
             return (moves + work / lanes) * (2 if is_masked(loop, width) else 1) + short
 
-        options = [(loop, max(n for n in (2, 4, 8, 16) if n <= loop.size)) for loop in loops]
+        options = [(loop, max(n for n in (2, 4, 8, 16) if n <= loop.typical)) for loop in loops]
         loop, width = min(options, key=lambda option: cost(*option))
         width = min(width, target.vector_width * (1 if unrolled > 1 or is_masked(loop, width) else 2))
     if inner or width < 4 or unrolled > 1:
@@ -83,4 +84,4 @@ def choose_lanes(
 
 def _spread(offset: Index, loop: Var) -> float:
     stride = offset.stride(loop)
-    return 3 if stride is None else 1.5 if stride == 0 else min(abs(stride), 8) + 4 / loop.size
+    return 3 if stride is None else 1.5 if stride == 0 else min(abs(typical(stride)), 8) + 4 / loop.typical

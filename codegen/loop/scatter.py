@@ -2,18 +2,18 @@
 
 from __future__ import annotations
 
-import math
 from dataclasses import replace
 
 from axfuse.codegen.emit.block import Block, lane_of
 from axfuse.codegen.emit.kernel import Writer, render
-from axfuse.codegen.emit.loops import declare, extent, flat_stores, spread, with_offsets
-from axfuse.graph.index import ceil_div, counter
+from axfuse.codegen.emit.loops import declare, flat_stores, spread, with_offsets
+from axfuse.graph.index import counter
+from axfuse.graph.lengths import ceil_div, product, typical
 from axfuse.graph.primitives import scalar
 from axfuse.graph.primitives.indexing import Scatter
 from axfuse.graph.tensor import count, sizes
 from axfuse.passes.analysis.access import own_loops
-from axfuse.passes.analysis.inverse import variables
+from axfuse.passes.analysis.inverse import extent, variables
 from axfuse.passes.fusion.groups import Group
 from axfuse.passes.lowered.values import Apply, Read
 from axfuse.passes.rewrites.sparse_updates import ScatterInPlace
@@ -36,16 +36,18 @@ class ScatterKernel:
 
         # Every band scans all the picks, so there are only as many as it takes to fill the device.
         self.group_size = min(target.max_group, 64) if target.has.work_groups else 1
-        self.stretches, self.scans_together = vectors // self.run, target.has.work_groups and vectors >= 4
+        self.stretches, self.scans_together = vectors // self.run, target.has.work_groups and typical(vectors) >= 4
         padded = ceil_div(vectors, self.group_size) * self.group_size if self.scans_together else self.stretches
         wanted = (1024 if target.has.work_groups else 4) * target.units
-        bands = min(ceil_div(wanted, extent(batch) * padded), self.rows)
+        bands = min(ceil_div(wanted, typical(extent(batch) * padded)), typical(self.rows))
         # Where a GPU's rows are narrow the bands take turns, so that neighbouring work-items write neighbours.
         take_turns = target.has.work_groups and not self.scans_together
         self.band = 0 if take_turns else ceil_div(self.rows, bands)
-        self.bands = 1 << (bands - 1).bit_length() if take_turns else ceil_div(self.rows, self.band)
+        if isinstance(self.rows, int) and not take_turns:
+            bands = ceil_div(self.rows, typical(self.band))
+        self.bands = 1 << (bands - 1).bit_length() if take_turns else bands
         self._counts = {"batch": extent(batch), "band": self.bands, "stretch": padded}
-        self.items = math.prod(self._counts.values())
+        self.items = product(self._counts.values())
         self.work_items = ceil_div(self.items, self.group_size) * self.group_size
 
         self._at = spread(counter("batch", extent(batch)), batch) | spread(counter("pick", self.picks), group.inner)

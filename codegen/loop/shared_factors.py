@@ -8,10 +8,9 @@ from __future__ import annotations
 import itertools
 from collections.abc import Sequence
 
-from axfuse.codegen.emit.loops import extent
 from axfuse.graph.index import Var, assign, counter
-from axfuse.graph.tensor import count
-from axfuse.passes.analysis.inverse import variables
+from axfuse.graph.tensor import typical_count
+from axfuse.passes.analysis.inverse import typical_extent, variables
 from axfuse.passes.lowered.values import Store, Total, Value, reads, substitute_stores, walk
 
 _MOST_SUMS = 9
@@ -25,8 +24,8 @@ def share_factors(
     at_the_end = all(store.index[0].variables.isdisjoint(inner) for store in stores)
     if len(totals) != 1 or not totals[0].sums_products or not at_the_end or len(walk(totals)) > 16:
         return list(outer), stores
-    factors, steps = totals[0].operands[0].operands, extent([*outer, *inner])
-    if any(2 * count(read.tensor) > steps for read in reads(factors)):
+    factors, steps = totals[0].operands[0].operands, typical_extent([*outer, *inner])
+    if any(2 * typical_count(read.tensor) > steps for read in reads(factors)):
         return list(outer), stores  # memory limits it, as in a matrix by a vector
 
     lengths: dict[Var, int] = {}

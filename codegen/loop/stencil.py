@@ -7,13 +7,15 @@ from collections.abc import Sequence
 from dataclasses import replace
 from functools import cache, reduce
 
-from axfuse.codegen.emit.loops import Reshaper, all_forms, extent, flat_stores
-from axfuse.codegen.loop.arrangement import Arrangement, in_memory_order, offsets_of
+from axfuse.codegen.emit.kernel import Writer
+from axfuse.codegen.emit.loops import Reshaper, all_forms, flat_stores
+from axfuse.codegen.loop.arrangement import Arrangement, Overlap, in_memory_order, offsets_of
 from axfuse.codegen.loop.lanes import Lanes
 from axfuse.graph.dtypes import as_scalar
 from axfuse.graph.index import Guard, Var, assign, counter, needed
+from axfuse.graph.lengths import ceil_div
 from axfuse.graph.tensor import sizes
-from axfuse.passes.analysis.inverse import variables
+from axfuse.passes.analysis.inverse import typical_extent, variables
 from axfuse.passes.fusion.groups import Group
 from axfuse.passes.lowered.values import (
     Blend,
@@ -34,24 +36,30 @@ _MOST_VALUES = 4800  # in a whole strip, which bounds the time to write and buil
 _FILLS_A_UNIT = 2048  # strips
 
 
-def arrange_stencil(group: Group, target: Target) -> Arrangement:
+def arrange_stencil(group: Group, writer: Writer) -> Arrangement:
+    target = writer.target
     stores = flat_stores(_without_branches(group.stores))
     values = [store.value for store in stores]
     streams = [read for read in reads(values) if read.index[0].variables.issuperset(group.outer)]
     loops = in_memory_order(group.outer, offsets_of([*streams, *stores], largest_first=False))
     longest = min(8, _MOST_VALUES // len(walk(values)))
     if target.has.work_groups and not is_wide(group):
-        longest = min(longest, extent(loops) // (_FILLS_A_UNIT * target.units))
+        longest = min(longest, typical_extent(loops) // (_FILLS_A_UNIT * target.units))
     unrolled: list[Var] = []
-    if strip := _best_strip(loops[:-1], stores, longest, target):
+    overlap = None
+    if strip := _best_strip(loops[:-1], stores, longest, writer):
         loop, length = strip
-        coarse, unrolled = counter("strip", loop.size // length), [Var("in_strip", length)]
+        coarse, unrolled = counter("strip", ceil_div(loop.size, length)), [Var("in_strip", length)]
+        first = coarse * length
+        if loop.size % length and writer.assume(loop.size, length):
+            overlap = Overlap("strip_start", first, loop.size - length)
+            first = counter(overlap.name, overlap.last + 1)
         loops = list(variables(coarse if each == loop else each for each in loops))
-        stores = substitute_stores(stores, {loop: coarse * length + unrolled[0]})
+        stores = substitute_stores(stores, {loop: first + unrolled[0]})
     reshaper = Reshaper(all_forms([], stores))
     loops = reshaper.merge(loops)
     stores = reduce(substitute_stores, reshaper.changes, stores)
-    return Arrangement(loops, [], unrolled, stores, _lanes(loops[-1], target))
+    return Arrangement(loops, [], unrolled, stores, _lanes(loops[-1], target), overlap)
 
 
 def is_wide(group: Group) -> bool:
@@ -73,10 +81,10 @@ def running_results(stores: Sequence[Store]) -> list[Value]:
 def _lanes(loop: Var, target: Target) -> Lanes:
     if target.has.work_groups:
         return Lanes(loop, next(width for width in (4, 2, 1) if loop.size % width == 0))
-    return Lanes(loop, max(width for width in (2, 4, 8, 16) if width <= min(loop.size, target.vector_width)))
+    return Lanes(loop, max(width for width in (2, 4, 8, 16) if width <= min(loop.typical, target.vector_width)))
 
 
-def _best_strip(loops: Sequence[Var], stores: Sequence[Store], longest: int, target: Target) -> tuple[Var, int] | None:
+def _best_strip(loops: Sequence[Var], stores: Sequence[Store], longest: int, writer: Writer) -> tuple[Var, int] | None:
     """The loop and the length of the shortest strip that saves about as many reads as any, if that is many."""
     elements = {(read.tensor, read.index[0]) for read in reads(store.value for store in stores)}
 
@@ -86,9 +94,13 @@ def _best_strip(loops: Sequence[Var], stores: Sequence[Store], longest: int, tar
         steps = [assign([loop], [first + step]) for step in range(length)]
         return len({(tensor, offset.substitute(at)) for tensor, offset in elements for at in steps}) / length
 
-    strips = [(loop, n) for loop in reversed(loops) for n in range(2, longest + 1) if loop.size % n == 0]
+    def fits(loop: Var, length: int) -> bool:
+        overlaps = writer.may_assume and not isinstance(loop.size, int) and 2 * length <= loop.typical
+        return overlaps or loop.size % length == 0
+
+    strips = [(loop, n) for loop in reversed(loops) for n in range(2, longest + 1) if fits(loop, n)]
     costs = {strip: cost for strip in strips if (cost := reads_each(strip)) <= 0.85 * len(elements)}
-    if target.has.caches:  # a long strip is more streams for the hardware to prefetch
+    if writer.target.has.caches:  # a long strip is more streams for the hardware to prefetch
         costs = {strip: cost + 2 * (strip[1] > 4) for strip, cost in costs.items()}
     good = [strip for strip, cost in costs.items() if cost <= 1.15 * min(costs.values())]
     return min(good, key=lambda strip: strip[1], default=None)

@@ -6,7 +6,7 @@ from collections.abc import Mapping, Sequence
 
 from axfuse.graph.axes import Axes, Axis, AxisNames, Requirement, as_names, require
 from axfuse.graph.errors import AxisError
-from axfuse.graph.index import IndexLike, settle
+from axfuse.graph.lengths import Size
 from axfuse.graph.ops.windows import Padding, PerAxis, Window, make_windows, per_axis, positive, slide, tap_axes
 from axfuse.graph.primitives.contraction import contract_by_name
 from axfuse.graph.primitives.views import broadcast, fold_by_name, merge, positions, rename, split, view_by_name
@@ -40,7 +40,7 @@ def conv(
         f'cannot convolve {x.axes} with {w.axes}: "{over}" has length {{left}} in the data, but the filter '
         f"covers {{right}}{f' in {groups} groups' if groups > 1 else ''}. The filter was made at {w.origin}."
     )
-    fits.append(Requirement(x.axes[over].extent, settle(per_group * groups), message))
+    fits.append(Requirement(x.axes[over].extent, (per_group * groups), message))
 
     taps, group = _inner_axes(x, w, windows, groups)
     w = rename(w, dict(zip(window.values(), taps.names)))
@@ -68,7 +68,7 @@ def conv_transpose(
     pad: Padding = 0,
     dilation: PerAxis = 1,
     groups: int = 1,
-    out_size: Mapping[str, IndexLike] | None = None,
+    out_size: Mapping[str, Size] | None = None,
 ) -> Tensor:
     """The transpose of `conv`: each element of `x` adds a copy of the filter to the result.
 
@@ -111,8 +111,8 @@ def _with_channel(x: Tensor, w: Tensor, over: AxisNames | None) -> tuple[Tensor,
 
 
 def _transposed_lengths(
-    axes: Axes, windows: Sequence[Window], out_size: Mapping[str, IndexLike] | None
-) -> tuple[dict[str, IndexLike], list[Requirement]]:
+    axes: Axes, windows: Sequence[Window], out_size: Mapping[str, Size] | None
+) -> tuple[dict[str, Size], list[Requirement]]:
     lengths = {each.name: each.reach(axes[each.name].extent) for each in windows}
     asked = per_axis(out_size, lengths, "out_size", None)
     fits = []
@@ -121,7 +121,7 @@ def _transposed_lengths(
         if asked[name] is not None:
             (lengths[name],) = Axes({name: asked[name]}).extents
             # Shorter ones are those that `cover_all` rounds up to this length.
-            low, high = settle(least - each.stride + 1), settle(least + max(each.stride, each.dilation) - 1)
+            low, high = (least - each.stride + 1), (least + max(each.stride, each.dilation) - 1)
             start = f'with {axes} and this window, out_size on "{name}" must be at'
             fits.append(Requirement(lengths[name], low, start + " least {right}, but is {left}.", at_least=True))
             fits.append(Requirement(high, lengths[name], start + " most {left}, but is {right}.", at_least=True))

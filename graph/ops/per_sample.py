@@ -14,7 +14,8 @@ from typing import NamedTuple
 
 from axfuse.graph.axes import Axes, Axis
 from axfuse.graph.errors import AxisError, Error
-from axfuse.graph.index import IndexLike, counters
+from axfuse.graph.index import counters
+from axfuse.graph.lengths import Size
 from axfuse.graph.origin import inheriting
 from axfuse.graph.primitives import scalar
 from axfuse.graph.primitives.contraction import Contract, dot
@@ -84,7 +85,7 @@ def per_sample_gradients(losses: Tensor, targets: Sequence[Tensor], upstream: Te
 class _Follower:
     """Knows, for each node that reads the seed, where each sample's value of it is."""
 
-    def __init__(self, start: Tensor, place: int, count: IndexLike) -> None:
+    def __init__(self, start: Tensor, place: int, count: Size) -> None:
         self.samples = Axis(_SAMPLE, count)
         self.apart = {start: place}  # the axis along which sample n has only position n, and zeros elsewhere
         self.widened: dict[Tensor, Tensor] = {}  # the node with the further axis

@@ -7,7 +7,7 @@ from collections.abc import Mapping
 from axfuse.graph.axes import Axes, Axis
 from axfuse.graph.dtypes import limits
 from axfuse.graph.errors import AxisError
-from axfuse.graph.index import IndexLike, product
+from axfuse.graph.lengths import Size, product
 from axfuse.graph.ops.windows import Padding, PerAxis, Window, make_windows, per_axis, positive, windowed
 from axfuse.graph.primitives import scalar
 from axfuse.graph.primitives.elementwise import cast, narrow, where, widen
@@ -55,7 +55,7 @@ def max_pool_with_indices(
     return cast(greatest, x.dtype), where(first == NOWHERE, -1, first)
 
 
-def max_unpool(x: Tensor, indices: Tensor, out_size: Mapping[str, IndexLike]) -> Tensor:
+def max_unpool(x: Tensor, indices: Tensor, out_size: Mapping[str, Size]) -> Tensor:
     """Zeros, with `x` written at the `indices` from `max_pool_with_indices`.
 
     `out_size` gives the pooled axes' old lengths, in the order of the pooling's `window`. Of repeated indices the

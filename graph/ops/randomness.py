@@ -40,7 +40,7 @@ class RandomState:
         offset, key = _two_words(0, self._draws).tolist()
         first, second = (self._current[{"word": word}] for word in range(2))
         flat = flatten(counters(axes.extents), axes.extents)
-        if flat.high >= 2**32:
+        if not flat.is_below(2**32):
             second = formula(flat // 2**32, axes, _WORD) * _STEPS[0] + second
         return _mix(_mix(formula(flat % 2**32, axes, _WORD) + offset + first) ^ key ^ second)
 

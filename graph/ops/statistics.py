@@ -10,7 +10,7 @@ from axfuse.graph.errors import Error
 from axfuse.graph.ops.numbers import isfinite
 from axfuse.graph.primitives import scalar
 from axfuse.graph.primitives.elementwise import absolute, cast, exp, log, maximum, narrow, rsqrt, where, widen
-from axfuse.graph.primitives.reductions import mean, peak, reduce, sum, var
+from axfuse.graph.primitives.reductions import mean, peak, reduce, root, sum, var
 from axfuse.graph.primitives.views import within
 from axfuse.graph.tensor import Tensor, check_tensors
 
@@ -38,7 +38,7 @@ def logsumexp(x: Tensor, over: AxisNames) -> Tensor:
 
 def std(x: Tensor, over: AxisNames, correction: int = 0) -> Tensor:
     """The root of `var`. Where it is 0, so is its gradient."""
-    return narrow(_root(var(widen(x), over, correction), 2), x)
+    return narrow(root(var(widen(x), over, correction)), x)
 
 
 def norm(x: Tensor, over: AxisNames, p: float = 2) -> Tensor:
@@ -53,7 +53,7 @@ def norm(x: Tensor, over: AxisNames, p: float = 2) -> Tensor:
     top = peak(sizes, over)
     scale = where(isfinite(top) & (top > 0), top, 1)  # so that the powers neither overflow nor vanish
     scaled = (widen(x) if p == 2 else sizes) / scale
-    return narrow(_root(sum(scaled ** float(p), over), float(p)) * scale, x)
+    return narrow(root(sum(scaled ** float(p), over), float(p)) * scale, x)
 
 
 def rms_norm(x: Tensor, over: AxisNames, eps: float = 1e-6, scale: Tensor | None = None) -> Tensor:
@@ -63,8 +63,3 @@ def rms_norm(x: Tensor, over: AxisNames, eps: float = 1e-6, scale: Tensor | None
     if scale is not None:
         result = result * cast(within(scale, wide.axes, "the scale"), wide.dtype)
     return narrow(result, x)
-
-
-def _root(x: Tensor, degree: float) -> Tensor:
-    """The root never sees a zero, at which its slope is infinite."""
-    return where(x == 0, 0, where(x == 0, 1, x) ** (1 / degree))

@@ -9,7 +9,8 @@ from typing import Any, TypeAlias
 from axfuse.graph.axes import Axes, Axis, Requirement, suggestion
 from axfuse.graph.dtypes import Scalar
 from axfuse.graph.errors import AxisError
-from axfuse.graph.index import IndexLike, least, settle
+from axfuse.graph.index import Index
+from axfuse.graph.lengths import Size, least
 from axfuse.graph.primitives.views import as_pair, positions, view_by_name
 from axfuse.graph.tensor import Tensor
 
@@ -22,33 +23,33 @@ class Window:
     """Position `p` and tap `r` read `stride * p + dilation * r - before` on the axis `name`."""
 
     name: str
-    taps: IndexLike
+    taps: Size
     stride: int
     dilation: int
     before: int
     after: int
 
     @property
-    def span(self) -> IndexLike:
+    def span(self) -> Size:
         return (self.taps - 1) * self.dilation + 1
 
-    def count(self, length: IndexLike, round_up: bool = False, start_inside: bool = False) -> IndexLike:
+    def count(self, length: Size, round_up: bool = False, start_inside: bool = False) -> Size:
         """How many windows fit. `start_inside` drops one that rounding up would start past the input."""
         slack = length + self.before + self.after - self.span
         count = (slack + (self.stride - 1) * round_up) // self.stride + 1
         if round_up and start_inside:
             count = least(count, (length + self.before + self.stride - 1) // self.stride)
-        return settle(count)
+        return count
 
-    def reach(self, count: IndexLike) -> IndexLike:
+    def reach(self, count: Size) -> Size:
         """The shortest input in which `count` windows fit."""
-        return settle((count - 1) * self.stride + self.span - self.before - self.after)
+        return (count - 1) * self.stride + self.span - self.before - self.after
 
-    def position(self, step: IndexLike, tap: IndexLike) -> IndexLike:
+    def position(self, step: Index, tap: Index) -> Index:
         return step * self.stride + tap * self.dilation - self.before
 
 
-def make_windows(taps: Mapping[str, IndexLike], stride: PerAxis, pad: Padding, dilation: PerAxis) -> list[Window]:
+def make_windows(taps: Mapping[str, Size], stride: PerAxis, pad: Padding, dilation: PerAxis) -> list[Window]:
     strides, dilations = per_axis(stride, taps, "stride", 1), per_axis(dilation, taps, "dilation", 1)
     pads = per_axis(pad, taps, "pad", 0)
     return [

@@ -8,7 +8,8 @@ from dataclasses import dataclass
 from axfuse.graph.axes import Axes, suggestion
 from axfuse.graph.dtypes import promote
 from axfuse.graph.errors import AxisError
-from axfuse.graph.index import IndexLike, counters, weighted_sum
+from axfuse.graph.index import counters
+from axfuse.graph.lengths import Size
 from axfuse.graph.primitives.elementwise import cast
 from axfuse.graph.primitives.views import align, broadcast, view
 from axfuse.graph.tensor import Op, Tensor, check_tensors
@@ -53,5 +54,5 @@ def stack(parts: Sequence[Tensor], name: str) -> Tensor:
     return concat([broadcast(part, Axes([*Axes({name: 1}), *part.axes])) for part in parts], name)
 
 
-def _total(parts: Sequence[Tensor], axis: int) -> IndexLike:
-    return weighted_sum((part.axes[axis].extent, 1) for part in parts)
+def _total(parts: Sequence[Tensor], axis: int) -> Size:
+    return sum(part.axes[axis].extent for part in parts)

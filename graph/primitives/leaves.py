@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from dataclasses import dataclass, field, replace
 from typing import Any, Protocol, Self
 
@@ -11,8 +11,9 @@ import numpy as np
 from axfuse.graph.axes import Axes, AxesLike, AxisNames, as_names
 from axfuse.graph.dtypes import INT32, DType, Scalar, as_dtype, as_scalar, carried, convert
 from axfuse.graph.errors import AxisError
-from axfuse.graph.index import Index, IndexLike, Substitution, as_index, counters
-from axfuse.graph.origin import Origin, warn
+from axfuse.graph.index import Index, IndexLike, Resolve, as_index, counters
+from axfuse.graph.lengths import Size
+from axfuse.graph.origin import warn
 from axfuse.graph.tensor import METHODS, Op, Operand, Tensor
 
 
@@ -92,8 +93,11 @@ class Iota(Op):
 
     formula: Index
 
-    def bind(self, values: Substitution, origin: Origin) -> Self:
-        return replace(self, formula=self.formula.substitute(values))
+    def bind(self, resolve: Resolve) -> Self:
+        return replace(self, formula=self.formula.bind(resolve))
+
+    def open_lengths(self) -> Iterable[Size]:
+        return self.formula.open_lengths()
 
 
 def _in_place(name: str) -> Callable[[Variable, Operand], Any]:

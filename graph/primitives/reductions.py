@@ -7,7 +7,8 @@ from typing import Any
 
 from axfuse.graph.axes import Axes, Axis, AxisNames, Requirement, as_names
 from axfuse.graph.dtypes import BOOL, INT32, DType, Scalar, as_dtype, carried, is_float, limits
-from axfuse.graph.index import counters, flatten, product, settle
+from axfuse.graph.index import counters, flatten
+from axfuse.graph.lengths import ceil_div, product
 from axfuse.graph.primitives import scalar
 from axfuse.graph.primitives.elementwise import cast, exp, isnan, log, maximum, narrow, sqrt, where, widen
 from axfuse.graph.primitives.gradient import stop_gradient
@@ -94,7 +95,7 @@ def _product_of_others(x: Tensor, over: list[str], levels: int = _LEVELS_IF_UNKN
         pairs = Axes([*x.axes, other])
         factors = align(rename(x, {name: other.name}), pairs, "multiply")
         return prod(where(iota(pairs, name) == iota(pairs, other.name), 1, factors), other.name)
-    block = Axis(x.axes.fresh_name("block"), settle((axis.extent + _FACTORS_IN_BLOCK - 1) // _FACTORS_IN_BLOCK))
+    block = Axis(x.axes.fresh_name("block"), ceil_div(axis.extent, _FACTORS_IN_BLOCK))
     axes = Axes([*x.axes.without(name), block, Axis(name, _FACTORS_IN_BLOCK)])
     at, flat = positions(axes), positions(x.axes)[name]
     blocks = view_by_name(x, axes, {name: at[block.name] * _FACTORS_IN_BLOCK + at[name]}, fill=1)

@@ -13,22 +13,8 @@ import numpy as np
 from axfuse.graph.axes import Axes, AxesLike, Axis, AxisNames, Requirement, as_names, require, suggestion
 from axfuse.graph.dtypes import BOOL, Scalar, as_scalar
 from axfuse.graph.errors import AxisError, Error
-from axfuse.graph.index import (
-    Guard,
-    Index,
-    IndexLike,
-    Substitution,
-    as_index,
-    counters,
-    flatten,
-    greatest,
-    least,
-    needed,
-    product,
-    settle,
-    unflatten,
-)
-from axfuse.graph.origin import Origin
+from axfuse.graph.index import Guard, Index, IndexLike, Resolve, as_index, counters, flatten, needed, unflatten
+from axfuse.graph.lengths import Size, greatest, least, product
 from axfuse.graph.primitives.leaves import Fill, full
 from axfuse.graph.tensor import Op, Tensor, check_tensors
 
@@ -47,10 +33,14 @@ class IndexMap(Op):
         """Everything that must hold for a position to reach the source."""
         return needed([*self.guards, *map(Guard, self.index, source.extents)])
 
-    def bind(self, values: Substitution, origin: Origin) -> Self:
-        require((each.substitute(values) for each in self.requirements), f" The op was made at {origin}.")
-        index = tuple(position.substitute(values) for position in self.index)
-        return replace(self, index=index, guards=needed(g.substitute(values) for g in self.guards), requirements=())
+    def bind(self, resolve: Resolve) -> Self:
+        index = tuple(position.bind(resolve) for position in self.index)
+        return replace(self, index=index, guards=needed(guard.bind(resolve) for guard in self.guards), requirements=())
+
+    def open_lengths(self) -> Iterable[Size]:
+        forms = [*self.index, *(guard.position for guard in self.guards)]
+        limits = [*(guard.length for guard in self.guards), *(x for each in self.requirements for x in each[:2])]
+        return [*(length for form in forms for length in form.open_lengths()), *limits]
 
 
 @dataclass(frozen=True)
@@ -170,7 +160,7 @@ class Region(NamedTuple):
     """What a selection picks: its axes, and on each selected axis the first position and the step."""
 
     axes: Axes
-    starts: dict[str, IndexLike]
+    starts: dict[str, Size]
     steps: dict[str, int]  # only for slices: an integer drops its axis
     requirements: list[Requirement]
 
@@ -196,18 +186,18 @@ def subscript(x: Tensor, selection: Selection) -> Tensor:
     """`x[{"H": slice(0, 8), "N": 3}]`: a slice keeps its axis and an integer drops it, as in NumPy."""
     axes, starts, steps, requirements = region(x.axes, selection)
     at = positions(axes)
-    index = starts | {name: at[name] * step + starts[name] for name, step in steps.items()}
+    index = {**starts, **{name: at[name] * step + starts[name] for name, step in steps.items()}}
     return view_by_name(x, axes, index, requirements=requirements)
 
 
-def slice_range(chosen: slice, extent: IndexLike, name: str) -> tuple[IndexLike, int, IndexLike]:
+def slice_range(chosen: slice, extent: Size, name: str) -> tuple[Size, int, Size]:
     """The start, step and count of a slice, by Python's rules."""
     step = 1 if chosen.step is None else _integer(chosen.step, f'the step on "{name}"')
     if step == 0:
         raise AxisError(f'the step of the slice on "{name}" cannot be 0.')
     first, last = (0, extent) if step > 0 else (-1, extent - 1)
 
-    def clipped(bound: Any, default: IndexLike) -> IndexLike:
+    def clipped(bound: Any, default: Size) -> Size:
         if bound is None:
             return default
         bound = _integer(bound, f'a slice bound on "{name}"')
@@ -250,7 +240,7 @@ def merge(x: Tensor, names: AxisNames, into: str) -> Tensor:
     return view_by_name(x, axes, dict(zip(names, unflatten(positions(axes)[into], extents))))
 
 
-def split(x: Tensor, name: str, into: Mapping[str, IndexLike | None]) -> Tensor:
+def split(x: Tensor, name: str, into: Mapping[str, Size | None]) -> Tensor:
     """The axis `name` as the axes `into`, outermost first. One length may be None, and is worked out."""
     check_tensors("split", x)
     place = x.axes.position(name, "split")
@@ -260,7 +250,7 @@ def split(x: Tensor, name: str, into: Mapping[str, IndexLike | None]) -> Tensor:
     if sum(length is None for length in into.values()) > 1:
         raise AxisError(f'cannot split "{name}" into {dict(into)}: only one length may be None.')
     known = product(Axes({part: length for part, length in into.items() if length is not None}).extents)
-    parts = Axes({part: settle(as_index(whole) // known) if n is None else n for part, n in into.items()})
+    parts = Axes({part: whole // (known or 1) if n is None else n for part, n in into.items()})
     axes = Axes([*x.axes[:place], *parts, *x.axes[place + 1 :]])
     at = positions(axes)
     message = f'cannot split "{name}" of length {{left}} into {dict(into)}: the lengths must multiply to it.'

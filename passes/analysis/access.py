@@ -11,6 +11,9 @@ from axfuse.graph.primitives.views import View
 from axfuse.graph.tensor import Op, Tensor, count, sizes
 from axfuse.passes.analysis.inverse import Inverse, invert
 
+# Mentions of variables. Each reshape whose lengths do not divide multiplies them, so a long chain is cut by a copy.
+LONGEST_INDEX = 128
+
 
 @dataclass(frozen=True)
 class Contiguous(Op):
@@ -51,6 +54,10 @@ def own_loops(node: Tensor) -> tuple[Index, ...]:
     return counters(sizes(node))
 
 
+def is_too_long(index: Sequence[Index]) -> bool:
+    return sum([form.mentions for form in index]) > LONGEST_INDEX
+
+
 def pads_with_zero(node: Tensor) -> bool:
     return isinstance(node.op, View) and node.op.fill is None
 
@@ -61,11 +68,15 @@ def access(
     """`node` at the position `at`, seen through the views that `through` accepts."""
     index = own_loops(node) if at is None else tuple(at)
     guards: list[Guard] = []
+    first = node
     while through(node):
         if isinstance(node.op, View):
             values = assign(own_loops(node), index)
+            beneath = tuple(form.substitute(values) for form in node.op.index)
+            if node is not first and is_too_long(beneath):
+                break
             guards += [guard.substitute(values) for guard in node.op.conditions(node.inputs[0].axes)]
-            index = tuple(form.substitute(values) for form in node.op.index)
+            index = beneath
         node = node.inputs[0]
     return Access(node, index, needed(guards))
 

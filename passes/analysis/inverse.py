@@ -7,17 +7,8 @@ from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from functools import lru_cache
 
-from axfuse.graph.index import (
-    Guard,
-    Index,
-    Quotient,
-    Remainder,
-    Var,
-    as_index,
-    ceil_div,
-    counter,
-    needed,
-)
+from axfuse.graph.index import Guard, Index, Quotient, Remainder, Var, as_index, counter, needed
+from axfuse.graph.lengths import Size, ceil_div, common_factor, product, surely_at_least, typical
 
 
 @dataclass(frozen=True)
@@ -37,7 +28,16 @@ def variables(loops: Iterable[Index]) -> tuple[Var, ...]:
     return tuple(loop for loop in loops if isinstance(loop, Var))
 
 
-def divisions(forms: Iterable[Index]) -> Iterable[tuple[Index, int]]:
+def extent(loops: Iterable[Var]) -> Size:
+    """The steps that `loops` take together."""
+    return product(loop.size for loop in loops)
+
+
+def typical_extent(loops: Iterable[Var]) -> int:
+    return math.prod(loop.typical for loop in loops)
+
+
+def divisions(forms: Iterable[Index]) -> Iterable[tuple[Index, Size]]:
     """Each (operand, divisor) in `forms`, innermost first."""
     for form in forms:
         for atom, _ in form.terms:
@@ -77,7 +77,7 @@ class _Solver:
         self.known[unknown] = value
         self.guards.append(Guard(value, unknown.size))
 
-    def new_free(self, size: int) -> Index:
+    def new_free(self, size: Size) -> Index:
         loop = counter(f"t{len(self.free)}", size)
         self.free += variables([loop])
         return loop
@@ -104,21 +104,21 @@ class _Solver:
 
     def solve(self, form: Index, position: Index) -> None:
         form = self.resolve(form)
-        self.release(v for v in self.open if form.stride(v) is None)  # searched, since it cannot be solved for
+        self.release(v for v in self.open if not _has_sign(form.stride(v)))  # searched, since it cannot be solved for
         form = self.resolve(form)
         steps = {unknown: step for unknown in self.open if (step := form.stride(unknown))}
         rest = position - form.substitute(dict.fromkeys(steps, 0))
-        rest -= sum(step * (unknown.size - 1) for unknown, step in steps.items() if step < 0)
-        backwards = {unknown for unknown, step in steps.items() if step < 0}
-        steps = {unknown: abs(step) for unknown, step in steps.items()}
+        backwards = {unknown for unknown, step in steps.items() if not surely_at_least(step, 0)}
+        rest -= sum(steps[unknown] * (unknown.size - 1) for unknown in backwards)
+        steps = {unknown: -step if unknown in backwards else step for unknown, step in steps.items()}
         if not steps:
             self.guards.append(Guard(rest, 1))
         while steps:
-            tap = min(steps, key=lambda unknown: (_taps_per_phase(unknown, steps), unknown.size))
+            tap = min(steps, key=lambda unknown: (*_cost_as_tap(unknown, steps), unknown.typical))
             value, rest = self._take(tap, steps, rest)
             self.settle(tap, tap.size - 1 - value if tap in backwards else value)
 
-    def _take(self, tap: Var, steps: dict[Var, int], rest: Index) -> tuple[Index, Index]:
+    def _take(self, tap: Var, steps: dict[Var, Size], rest: Index) -> tuple[Index, Index]:
         """Solve `dilation * tap + stride * others == rest` for `tap`. Returns it, and what is left for the others.
 
         In the phase `rest % stride`, the taps that fit start at `first` and lie `period` apart.
@@ -127,18 +127,32 @@ class _Solver:
         if not steps:
             self.guards.append(Guard(rest % dilation, 1))
             return rest // dilation, as_index(0)
-        stride = math.gcd(*steps.values())
-        common = math.gcd(stride, dilation)
-        period, phase = stride // common, rest % stride
+        stride = common_factor(*steps.values())
+        common = common_factor(stride, dilation)
+        period, phase, reduced = stride // common, rest % stride, dilation // common
+        if (inverse := _modular_inverse(reduced, period)) is None:
+            turn = self.new_free(tap.size)
+            return turn, rest - turn * dilation
         self.guards.append(Guard(phase % common, 1))
-        first = phase // common * pow(dilation // common, -1, period) % period
+        first = phase // common * inverse % period
         turn = self.new_free(ceil_div(tap.size, period))
         steps.update({other: step // stride for other, step in steps.items()})
-        return first + turn * period, rest // stride + (phase - first * dilation) // stride - turn * (
-            dilation // common
-        )
+        return first + turn * period, rest // stride + (phase - first * dilation) // stride - turn * reduced
 
 
-def _taps_per_phase(tap: Var, steps: dict[Var, int]) -> int:
-    stride = math.gcd(*(step for other, step in steps.items() if other != tap)) or 1
-    return ceil_div(tap.size, stride // math.gcd(stride, steps[tap]))
+def _has_sign(step: Size | None) -> bool:
+    return step is not None and (surely_at_least(step, 0) or surely_at_least(0, step))
+
+
+def _modular_inverse(number: Size, period: Size) -> int | None:
+    """Open ones may have a common factor in some call."""
+    if isinstance(number, int) and isinstance(period, int):
+        return pow(number, -1, period)
+    return 1 if number == 1 or period == 1 else None
+
+
+def _cost_as_tap(tap: Var, steps: dict[Var, Size]) -> tuple[bool, int]:
+    """Its steps in each phase. An open number of them is worse than any fixed one."""
+    stride = common_factor(*(step for other, step in steps.items() if other != tap)) or 1
+    taps = ceil_div(tap.size, stride // common_factor(stride, steps[tap]))
+    return not isinstance(taps, int), typical(taps)

@@ -6,7 +6,8 @@ import math
 from collections.abc import Iterable, Sequence
 from dataclasses import replace
 
-from axfuse.graph.index import Index, as_index, counters
+from axfuse.graph.index import Index, counters
+from axfuse.graph.lengths import Size, product, typical
 from axfuse.graph.primitives import scalar
 from axfuse.graph.primitives.contraction import Contract
 from axfuse.graph.primitives.scalar import Map
@@ -34,7 +35,16 @@ class LoopNest:
         self.summed = list(range(self.rank, len(length)))
 
     def size(self, loops: Iterable[int]) -> int:
-        return math.prod(self.lengths[loop] for loop in loops)
+        """Their typical steps together."""
+        return math.prod(typical(self.lengths[loop]) for loop in loops)
+
+    def extent(self, loops: Iterable[int]) -> Size:
+        return product(self.lengths[loop] for loop in loops)
+
+    @property
+    def work(self) -> int:
+        """The typical number of multiply-adds."""
+        return self.size(range(len(self.lengths)))
 
     def at(self, loops: Iterable[int]) -> tuple[Index, ...]:
         return tuple(self.loops[loop] for loop in loops)
@@ -66,10 +76,10 @@ def share_of_terms(nest: LoopNest, data: Access) -> float:
     share = 1.0
     for form, length in () if nest.op.filter_gradient else data.guards:
         taps = form.variables.intersection(nest.at(nest.summed))
-        if len(taps) == 1 and len(form.variables) == 2 and (tap := next(iter(taps))).size <= 16:
-            reads = [form.substitute({tap: step}) for step in range(tap.size)]
-            inside: float = sum(max(min(x.high + 1, as_index(length).high) - max(x.low, 0), 0) for x in reads)
-            share *= inside / sum(x.high + 1 - x.low for x in reads)
+        if len(taps) == 1 and len(form.variables) == 2 and (tap := next(iter(taps))).typical <= 16:
+            reads = [form.substitute({tap: step}).typical_range for step in range(tap.typical)]
+            inside = sum(max(min(stop, typical(length)) - max(start, 0), 0) for start, stop in reads)
+            share *= inside / max(sum(stop - start for start, stop in reads), 1)
     return share if share < 0.75 else 1.0
 
 

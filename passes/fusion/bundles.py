@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Sequence
 
 from axfuse.graph.primitives.leaves import Variable
-from axfuse.graph.tensor import Tensor, count
+from axfuse.graph.tensor import Tensor, typical_count
 from axfuse.passes.fusion.groups import Group
 from axfuse.passes.target import Target
 
@@ -23,7 +23,7 @@ def bundle(groups: Sequence[Group], target: Target) -> list[list[Group]]:
     def turn(group: Group) -> int:
         if _is_light(group) and all(isinstance(x, Variable) for x in inputs[group]):
             return 0
-        waits = _is_light(group) and read.isdisjoint(group.outputs) and sum(map(count, inputs[group])) <= _SMALL
+        waits = _is_light(group) and read.isdisjoint(group.outputs) and sum(map(typical_count, inputs[group])) <= _SMALL
         return 2 if waits else 1
 
     launches: list[list[Group]] = []

@@ -9,7 +9,7 @@ from dataclasses import dataclass
 
 from axfuse.graph.primitives.contraction import BiasGradient
 from axfuse.graph.primitives.leaves import Leaf
-from axfuse.graph.tensor import Tensor, count
+from axfuse.graph.tensor import Tensor, typical_count
 from axfuse.graph.walk import in_order
 from axfuse.passes.analysis.access import Contiguous
 from axfuse.passes.context import Context
@@ -17,7 +17,7 @@ from axfuse.passes.fusion.groups import Boundary, Group, Lowering
 from axfuse.passes.fusion.merging import Refusal, check_kinds, merge
 from axfuse.passes.fusion.stencils import as_stencil, recomputing
 from axfuse.passes.fusion.storage import stored_nodes
-from axfuse.passes.lowered.exchange import Exchange, rounds_awaited
+from axfuse.passes.lowered.exchange import Exchange, rounds_awaited, rounds_measured
 from axfuse.passes.target import Target
 
 _JOINED_ANOTHER = "joined the kernel that makes another of its operands, and an op joins only one"
@@ -40,27 +40,27 @@ def fuse_kernels(roots: Sequence[Tensor], context: Context, fuse: bool = True) -
     hoisted = _hoisted(nodes, roots, context)
     stored = stored_nodes(nodes, roots, hoisted, fuse)
     lowering, turns = Lowering(stored), itertools.count()
-    awaited = rounds_awaited(nodes)
+    awaited, measured = rounds_awaited(nodes), rounds_measured(nodes)
     made_by: dict[Tensor, _Slot] = {}
     read_by: dict[Tensor, list[_Slot]] = defaultdict(list)
 
     for node in nodes:
-        if node not in stored or isinstance(node.op, Leaf) or not count(node):
+        if node not in stored or isinstance(node.op, Leaf) or not typical_count(node):
             continue
         if isinstance(node.op, BiasGradient):
             made_by[node] = made_by[node.inputs[0]]
             made_by[node].group.bias_gradient = node
             continue
         group = lowering.group(node)
-        group.hoisted = node in hoisted
+        group.hoisted, group.round = node in hoisted, measured[node]
         if fuse:
             group = as_stencil(group)
             for producer in dict.fromkeys(made_by[x] for x in group.inputs if x in made_by):
                 group = recomputing(group, producer.group)
         inputs = group.inputs
         producers = {made_by[x] for x in inputs if x in made_by}
-        work = max(count(x) for x in (node, *node.inputs))
-        siblings = [slot for x in inputs if 16 * count(x) >= work for slot in read_by[x][-4:]]
+        work = max(typical_count(x) for x in (node, *node.inputs))
+        siblings = [slot for x in inputs if 16 * typical_count(x) >= work for slot in read_by[x][-4:]]
         siblings = [] if isinstance(node.op, Contiguous) and node.op.purpose else siblings  # it is made anew on purpose
         hosts = dict.fromkeys([*sorted(producers, key=lambda slot: -slot.turn), *reversed(siblings)]) if fuse else {}
         slot, reasons = _join_first(hosts, group, awaited[node], producers, context.target)

@@ -65,6 +65,7 @@ class Group:
     unrolled: bool = False  # it computes a Transform, so that only an epilogue can join it
     stencil: bool = False  # it holds a short window, written out term by term
     hoisted: bool = False  # it runs only after a variable was assigned
+    round: int = 0  # of the last measured length that it needs
     boundaries: list[Boundary] = field(default_factory=list)  # one for each read of another group's result
 
     @property

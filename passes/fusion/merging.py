@@ -2,14 +2,14 @@
 
 from __future__ import annotations
 
-import math
 from collections.abc import Iterable, Iterator
 from dataclasses import replace
 
 from axfuse.graph.index import Index, Var, needed
 from axfuse.graph.primitives.contraction import Contract
-from axfuse.graph.tensor import count
-from axfuse.passes.analysis.inverse import invert, variables
+from axfuse.graph.tensor import typical_count
+from axfuse.passes.analysis.access import LONGEST_INDEX
+from axfuse.passes.analysis.inverse import extent, invert, variables
 from axfuse.passes.analysis.loop_nest import LoopNest
 from axfuse.passes.context import BEYOND_CACHE
 from axfuse.passes.fusion.groups import Group
@@ -43,6 +43,8 @@ def check_kinds(host: Group, guest: Group) -> None:
         raise Refusal("runs in every call, and that kernel only after a variable has changed")
     if guest.hoisted and not host.hoisted:
         raise Refusal("runs only after a variable has changed, and that kernel in every call")
+    if host.round != guest.round:
+        raise Refusal("waits for other lengths to be read back than that kernel does")
     if guest.unrolled or guest.anchor is not None:
         raise Refusal(f"is {_kind(guest)}, which always starts a kernel of its own")
     if host.anchor is not None and not isinstance(host.anchor.op, Contract | Attention):
@@ -82,6 +84,8 @@ def merge(host: Group, guest: Group, target: Target) -> Group:
             continue
         if stores[-1].value.depth > _DEEPEST:
             raise Refusal(f"would make a chain of over {_DEEPEST} steps in that kernel")
+        if any(form.mentions > LONGEST_INDEX for value in walk([store.value]) for form in value.forms):
+            raise Refusal("would need too long an index in that kernel")
         if _totals(stores) > _MOST_TOTALS:
             raise Refusal(f"would give that kernel more than {_MOST_TOTALS} reductions")
         if target.has.caches and _scatters(host, store):
@@ -103,15 +107,15 @@ def _scatters(host: Group, store: Store) -> bool:
     nest = LoopNest(host.anchor)
     sides = [loop for side in (nest.rows, nest.columns) for loop in variables(nest.at(side))[-1:]]
     accesses: list[Read | Store] = [store, *reads([store.value])]
-    large = [each for each in accesses if count(each.tensor) >= max(count(host.anchor), BEYOND_CACHE)]
+    large = [each for each in accesses if typical_count(each.tensor) >= max(typical_count(host.anchor), BEYOND_CACHE)]
     return not _innermost(host.stores[0]).isdisjoint(sides) and any(_innermost(x).isdisjoint(sides) for x in large)
 
 
 def _transposes(host: Group, store: Store) -> bool:
     """Whether `store` is large, and is contiguous along no loop that the host's large operands are."""
-    large = [read for read in plain_reads(host.values) if count(read.tensor) >= BEYOND_CACHE]
+    large = [read for read in plain_reads(host.values) if typical_count(read.tensor) >= BEYOND_CACHE]
     across = all(_innermost(read).isdisjoint(_innermost(store)) for read in large)
-    return bool(large) and across and count(store.tensor) >= BEYOND_CACHE
+    return bool(large) and across and typical_count(store.tensor) >= BEYOND_CACHE
 
 
 def _innermost(access: Read | Store) -> frozenset[Var]:
@@ -133,7 +137,9 @@ def _placements(host: Group, guest: Group) -> Iterator[tuple[Group, Store]]:
 
     written = {store.tensor: store for store in host.stores}
     shared = {} if _is_tiled(host) else {read.tensor: read for read in plain_reads(host.values)}
-    for read in sorted(plain_reads(guest.values), key=lambda read: (read.tensor not in written, -count(read.tensor))):
+    for read in sorted(
+        plain_reads(guest.values), key=lambda read: (read.tensor not in written, -typical_count(read.tensor))
+    ):
         pivot = written.get(read.tensor) or shared.get(read.tensor)
         if pivot is None:
             continue
@@ -155,7 +161,7 @@ def _one_for_one(
     loops: tuple[Var, ...], index: tuple[Index, ...], other_loops: tuple[Var, ...], other_index: tuple[Index, ...]
 ) -> dict[Index, Index] | None:
     """`loops` as forms over `other_loops`, if both indices visit the same elements, each once."""
-    if math.prod(loop.size for loop in loops) != math.prod(loop.size for loop in other_loops):
+    if extent(loops) != extent(other_loops):
         return None
     if any(not form.variables.issubset(other_loops) for form in other_index):
         return None

@@ -6,7 +6,7 @@ import heapq
 from collections import defaultdict
 from collections.abc import Sequence
 
-from axfuse.graph.tensor import Tensor, count
+from axfuse.graph.tensor import Tensor, typical_count
 from axfuse.graph.walk import post_order
 from axfuse.passes.fusion.groups import Group
 
@@ -69,4 +69,4 @@ def _shallowest_first(sources: Sequence[Sequence[int]]) -> list[int]:
 
 
 def _bytes(tensor: Tensor) -> int:
-    return count(tensor) * tensor.dtype.itemsize
+    return typical_count(tensor) * tensor.dtype.itemsize

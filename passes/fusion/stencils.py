@@ -11,10 +11,11 @@ from collections.abc import Iterable, Sequence
 from dataclasses import replace
 
 from axfuse.graph.index import Index, Var, assign
+from axfuse.graph.lengths import product, typical
 from axfuse.graph.primitives import scalar
-from axfuse.graph.tensor import Tensor, count, sizes
+from axfuse.graph.tensor import Tensor, sizes, typical_count
 from axfuse.passes.analysis.access import own_loops
-from axfuse.passes.analysis.inverse import divisions, invert
+from axfuse.passes.analysis.inverse import divisions, extent, invert
 from axfuse.passes.fusion.groups import Group
 from axfuse.passes.lowered.exchange import Exchange
 from axfuse.passes.lowered.values import (
@@ -40,9 +41,9 @@ _SPARE_WORK = 80  # additions that cost less than writing an element and reading
 
 def as_stencil(group: Group) -> Group:
     """`group` without its inner loops, if they are a short window."""
-    terms = math.prod(loop.size for loop in group.inner)
+    terms = extent(group.inner)
     total = group.stores[0].value
-    if not isinstance(total, Total) or not group.outer or not 1 < terms <= _MOST_TERMS:
+    if not isinstance(total, Total) or not group.outer or not isinstance(terms, int) or not 1 < terms <= _MOST_TERMS:
         return group
     values = walk(total.operands)
     if terms * len(values) > _MOST_VALUES or any(isinstance(value, Lookup) for value in values):
@@ -56,7 +57,7 @@ def as_stencil(group: Group) -> Group:
 
 
 def _slides(form: Index, group: Group) -> bool:
-    steps = [abs(step) for atom, step in form.terms if not atom.variables.isdisjoint(group.outer)]
+    steps = [abs(typical(step)) for atom, step in form.terms if not atom.variables.isdisjoint(group.outer)]
     return not form.variables.isdisjoint(group.inner) and min(steps, default=math.inf) <= _LONGEST_STRIDE
 
 
@@ -69,7 +70,7 @@ def _lanes_share_terms(values: Sequence[Value], group: Group) -> bool:
 def _suits_vectors(innermost: Var, windows: Sequence[Index]) -> bool:
     """Where the window slides along a vector, each group of four lanes must meet the edges and the phases alike."""
     if not any(innermost in form.variables for form in windows):
-        return innermost.size >= 4
+        return innermost.typical >= 4
     periods = [divisor for operand, divisor in divisions(windows) if innermost in operand.variables]
     return innermost.size % 4 == 0 and all(4 % period == 0 for period in periods)
 
@@ -78,7 +79,7 @@ def _written_out(total: Total, taps: Sequence[Var]) -> Value:
     """The same arithmetic as the loop's, in the same order."""
     dtype, op = total.dtype, total.op
     result: Value = Literal(dtype, (), op.identity(dtype))
-    for at in itertools.product(*(range(tap.size) for tap in taps)):
+    for at in itertools.product(*(range(tap.typical) for tap in taps)):
         (term,) = substituted(total.operands, assign(taps, at))
         if total.sums_products:
             result = Apply(dtype, (*term.operands, result), scalar.FMA)
@@ -108,9 +109,9 @@ def _is_cheaper_again(store: Store, taken: Sequence[Read], group: Group) -> bool
     if _bytes({read.tensor for read in reads(values)}) > 2 * _bytes([tensor]):
         return False
     moving = [axis for axis in range(len(tensor.axes)) if len({read.index[axis] for read in taken}) > 1]
-    repeats = len(taken) * count(group.stores[0].tensor) / count(tensor)
+    repeats = len(taken) * typical_count(group.stores[0].tensor) / typical_count(tensor)
     # Neighbours along one outer axis share most of their work. Lanes of a vector share none.
-    shared = len(moving) == 1 and math.prod(sizes(tensor)[moving[0] + 1 :]) > 1
+    shared = len(moving) == 1 and product(sizes(tensor)[moving[0] + 1 :]) != 1
     work = sum(value.op.cost for value in values if isinstance(value, Apply))
     return work * (repeats - 1) / (4 if shared else 1) <= _SPARE_WORK
 
@@ -128,4 +129,4 @@ def _inlined(read: Value, tensor: Tensor, value: Value) -> Value:
 
 
 def _bytes(tensors: Iterable[Tensor]) -> int:
-    return sum(count(tensor) * tensor.dtype.itemsize for tensor in tensors)
+    return sum(typical_count(tensor) * tensor.dtype.itemsize for tensor in tensors)

@@ -12,7 +12,7 @@ from axfuse.graph.primitives.leaves import Leaf
 from axfuse.graph.primitives.reductions import Reduce
 from axfuse.graph.primitives.scalar import Map
 from axfuse.graph.primitives.views import View
-from axfuse.graph.tensor import Tensor, count
+from axfuse.graph.tensor import Tensor, typical_count
 from axfuse.passes.analysis.access import Contiguous, access
 from axfuse.passes.lowered.attention import Attention
 from axfuse.passes.lowered.exchange import Exchange
@@ -95,7 +95,7 @@ def _evaluations(nodes: Sequence[Tensor], stored: set[Tensor]) -> dict[Tensor, f
         if isinstance(node.op, BiasGradient):
             continue
         for source in dict.fromkeys(node.inputs):
-            share = count(node) / max(count(source), 1) if isinstance(node.op, View | Gather) else 1
+            share = typical_count(node) / max(typical_count(source), 1) if isinstance(node.op, View | Gather) else 1
             times[source] += share * (times[node] if isinstance(node.op, View) and node not in stored else 1)
     return times
 
@@ -117,7 +117,7 @@ def _too_large(expression: _Expression) -> bool:
 def _worth_storing(node: Tensor, expression: _Expression, times: float, read_by: dict[Tensor, set[Tensor]]) -> bool:
     if times <= 1.001:
         return False
-    large = [buffer for buffer in expression.buffers if 4 * count(buffer) > count(node)]
+    large = [buffer for buffer in expression.buffers if 4 * typical_count(buffer) > typical_count(node)]
     if len(large) == 1 and node.dtype.itemsize > large[0].dtype.itemsize and expression.work <= 2:
         return False  # a mere widening: storing it would only double the bytes
     # Storing this node in place of a result that nothing else reads is free.
@@ -128,5 +128,5 @@ def _worth_storing(node: Tensor, expression: _Expression, times: float, read_by:
     ]
     if results and all(read_by[step] <= expression.nodes for step in expression.nodes - {node}):
         return True
-    bytes_read = sum(buffer.dtype.itemsize * min(count(buffer) / count(node), 1) for buffer in large)
+    bytes_read = sum(buffer.dtype.itemsize * min(typical_count(buffer) / typical_count(node), 1) for buffer in large)
     return bytes_read > node.dtype.itemsize or expression.work * (times - 1) > _SPARE_WORK or expression.work >= 16

@@ -5,21 +5,21 @@ Afterwards each node's axes are in memory order, so that every buffer is simply 
 
 from __future__ import annotations
 
-import math
 from collections.abc import Hashable
 from dataclasses import replace
 
 from axfuse.graph.axes import Axes
-from axfuse.graph.index import Guard, Index, Var, assign, ceil_div, counter, counters, flatten, unflatten
+from axfuse.graph.index import Guard, Index, Var, assign, counter, counters, flatten, unflatten
+from axfuse.graph.lengths import Size, ceil_div, greatest, least, product, typical
 from axfuse.graph.primitives.contraction import BiasGradient, Contract
 from axfuse.graph.primitives.joining import Concat
 from axfuse.graph.primitives.reductions import Reduce
 from axfuse.graph.primitives.scalar import Map
 from axfuse.graph.primitives.views import View
-from axfuse.graph.tensor import Tensor, count, sizes
+from axfuse.graph.tensor import Tensor, is_open, sizes, typical_count
 from axfuse.graph.walk import in_order, rewrite
 from axfuse.passes.analysis.access import Access, Contiguous, access, contiguous, own_loops, permute, reindex
-from axfuse.passes.analysis.inverse import variables
+from axfuse.passes.analysis.inverse import typical_extent, variables
 from axfuse.passes.analysis.loop_nest import LoopNest, renumber, swap_operands
 from axfuse.passes.context import Context
 from axfuse.passes.layout.layouts import WORTH_A_COPY, Layouts, Order, spacing
@@ -103,26 +103,25 @@ class _Arranger:
         only along a short last axis, as a group's mean does, is spread over it, so that vectors can span the groups.
         """
         read = access(x)
-        if count(x) < max(32 * count(read.base), WORTH_A_COPY // 64) or read.guards:
+        if typical_count(x) < max(32 * typical_count(read.base), WORTH_A_COPY // 64) or read.guards:
             return x
         loops = variables(own_loops(x))
         used = [loop for loop in loops if loop in read.variables]
         offset = flatten(read.index, sizes(read.base))
         against = loops[-1] in used and _first_step(offset, loops[-1]) > 1
-        copied = math.prod(loop.size for loop in used)
-        short = loops[-1].size < 64 and loops[-1].size % 16 and self.context.target.has.caches
-        if short and tuple(used[-1:]) == loops[-2:-1] and 32 * copied * loops[-1].size <= count(x):
+        copied = typical_extent(used)
+        short = loops[-1].typical < 64 and loops[-1].size % 16 and self.context.target.has.caches
+        if short and tuple(used[-1:]) == loops[-2:-1] and 32 * copied * loops[-1].typical <= typical_count(x):
             used.append(loops[-1])
-        elif not against or copied > count(read.base):
+        elif not against or copied > typical_count(read.base):
             return x
         return Access(self._copy(read.as_node(used)), tuple(used)).as_node(own_loops(x), x.axes)
 
     def _reordered(self, read: Access, order: Order, padded: bool) -> Access:
         """`read` from a copy of its base in `order`. With `padded`, the copy also covers what lay out of bounds."""
         base = read.base
-        starts = [int(min(form.low, 0)) * padded for form in read.index]
-        stops = [int(max(form.high + 1, n)) if padded else n for form, n in zip(read.index, sizes(base))]
-        lengths = {axis.name: stop - start for axis, start, stop in zip(base.axes, starts, stops)}
+        spans = [_covering(form, n) if padded else (0, n) for form, n in zip(read.index, sizes(base))]
+        starts, lengths = [start for start, _ in spans], dict(zip(base.axes.names, (n for _, n in spans)))
         axes = _taken(base.axes.resized(lengths), order)
         at = counters(axes.extents)
         copy = self._copy(reindex(base, axes, [at[order.index(axis)] + starts[axis] for axis in range(len(order))]))
@@ -132,20 +131,20 @@ class _Arranger:
 
     def _should_pack(self, original: Tensor, nest: LoopNest, right: Access, tile: Tile) -> bool:
         """Fixed weights are packed, once. Others are if many tiles would each gather them from a poor order."""
-        if nest.op.sums_right or count(nest.node.inputs[1]) > 4 * count(right.base):
+        if nest.op.sums_right or typical_count(nest.node.inputs[1]) > 4 * typical_count(right.base):
             return False
         if right.base in self.fixed and original not in self.fixed:
-            return True
+            return not is_open(nest.node.inputs[1])  # or else it would be packed in every call
         if isinstance(tile, CpuTile) and isinstance(right.base.op, Transform) and not nest.op.filter_gradient:
-            return nest.size(nest.columns) % tile.columns == 0  # the transform then writes the panels itself
+            return nest.extent(nest.columns) % tile.columns == 0  # the transform then writes the panels itself
         offset, rows = self.layouts.offset(right), nest.size(nest.rows)
         along = nest.columns if isinstance(tile, CpuTile) else [*nest.columns, self.layouts.roles[original].summed[-1]]
         if isinstance(tile, TensorTile) and right.base.dtype.itemsize == 4:
             along = along[-1:]  # TF32 operands lie along the sum
-        if any(spacing(offset, nest.loops[loop]) == 1 and nest.lengths[loop] >= 4 for loop in along):
+        if any(spacing(offset, nest.loops[loop]) == 1 and nest.size([loop]) >= 4 for loop in along):
             return False
         reread = rows > 2 * (tile.block_rows if isinstance(tile, CpuTile) else tile.rows)
-        return reread and not nest.op.filter_gradient and math.prod(nest.lengths) >= WORTH_A_COPY
+        return reread and not nest.op.filter_gradient and nest.work >= WORTH_A_COPY
 
     def _packed(self, read: Access, nest: LoopNest, order: list[int], tile: Tile) -> Access:
         """`read` from a copy in the order in which the kernel wants it, with zeros up to a whole vector.
@@ -157,7 +156,7 @@ class _Arranger:
         by_terms = isinstance(tile, TensorTile)
         joined, width = (variables(summed), 8) if by_terms else (variables(columns), tile.columns)
         lengths = [loop.size for loop in joined]
-        steps, flat = ceil_div(math.prod(lengths), width), flatten(joined, lengths)
+        steps, flat = ceil_div(product(lengths), width), flatten(joined, lengths)
         if by_terms:
             position = counter("term", steps * width)
             loops, index = [*batch, *columns, position], (*batch, *columns, flat)
@@ -166,7 +165,7 @@ class _Arranger:
             position = panel * width + lane
             loops, index = [*batch, panel, *summed, lane], (*batch, flat // width, *summed, flat % width)
         source = read.substitute(assign(joined, unflatten(position, lengths)))
-        source = replace(source, guards=(*source.guards, Guard(position, math.prod(lengths))))
+        source = replace(source, guards=(*source.guards, Guard(position, product(lengths))))
         # Masks that hold for every column stay visible, so that the kernel can skip those terms.
         guards = tuple(guard for guard in read.guards if guard.position.variables.isdisjoint(columns))
         return Access(self._copy(source.as_node(loops)), index, guards)
@@ -181,9 +180,16 @@ def _ordered_reduce(node: Tensor, op: Reduce, order: Order, operand_order: Order
     return Tensor(replace(op, over=over), [operand], _taken(node.axes, order), node.dtype)
 
 
+def _covering(form: Index, length: Size) -> tuple[Size, Size]:
+    """The start and the length of a range that holds both an axis and all that `form` reads beyond it."""
+    assert not isinstance(form.low, float) and not isinstance(form.high, float)
+    start = least(form.low, 0)
+    return start, greatest(form.high + 1, length) - start
+
+
 def _first_step(offset: Index, loop: Var) -> int:
     start: dict[Index, int] = dict.fromkeys(offset.variables, 0)
-    return abs(offset.substitute({**start, loop: 1}).constant - offset.substitute(start).constant)
+    return abs(typical(offset.substitute({**start, loop: 1}).constant - offset.substitute(start).constant))
 
 
 def _taken(axes: Axes, order: Order) -> Axes:

@@ -8,13 +8,14 @@ from dataclasses import dataclass
 from typing import TypeAlias
 
 from axfuse.graph.index import Index, Var, flatten
+from axfuse.graph.lengths import typical
 from axfuse.graph.primitives.contraction import Contract
 from axfuse.graph.primitives.joining import Concat
 from axfuse.graph.primitives.leaves import Fill, Iota
 from axfuse.graph.primitives.reductions import Reduce
 from axfuse.graph.primitives.scalar import Map
 from axfuse.graph.primitives.views import View
-from axfuse.graph.tensor import Tensor, count, sizes
+from axfuse.graph.tensor import Tensor, sizes, typical_count
 from axfuse.passes.analysis.access import Access, Contiguous, access, own_loops
 from axfuse.passes.analysis.inverse import variables
 from axfuse.passes.analysis.loop_nest import LoopNest
@@ -39,7 +40,7 @@ class Roles:
 
 def spacing(offset: Index, loop: Index) -> float:
     """About how far apart the elements lie that `loop` visits; infinite if it visits only one."""
-    return min((abs(c) for atom, c in offset.terms if loop in atom.variables), default=math.inf)
+    return min((abs(typical(c)) for atom, c in offset.terms if loop in atom.variables), default=math.inf)
 
 
 class Layouts:
@@ -78,7 +79,10 @@ class Layouts:
         reads = [(access(x, through=lambda each: isinstance(each.op, View)), x) for x in operands]
         reads = [(read, x) for read, x in reads if not isinstance(read.base.op, Fill | Iota)]
         reads.sort(
-            key=lambda pair: (-min(count(pair[0].base), count(pair[1])), pair[0].base not in self._from_contraction)
+            key=lambda pair: (
+                -min(typical_count(pair[0].base), typical_count(pair[1])),
+                pair[0].base not in self._from_contraction,
+            )
         )
         if reads and reads[0][0].base in self._from_contraction:
             self._from_contraction.add(node)
@@ -125,9 +129,9 @@ class Layouts:
         innermost = _innermost(left, order)
         if not plain or innermost in channels or isinstance(left.base.op, Contiguous):
             return order
-        channel = max(reversed(plain), key=lambda axis: sizes(left.base)[axis])
+        channel = max(reversed(plain), key=lambda axis: typical(sizes(left.base)[axis]))
         wanted = (*(axis for axis in order if axis != channel), channel)
-        serves = isinstance(innermost, Var) and innermost.size >= 8
+        serves = isinstance(innermost, Var) and innermost.typical >= 8
         if free and (not serves or left.guards):
             self.orders[left.base] = wanted
         elif serves or not self._is_worth_a_copy(nest, rows):
@@ -146,7 +150,7 @@ class Layouts:
     def _is_worth_a_copy(self, nest: LoopNest, rows: Sequence[int]) -> bool:
         """A CPU finds each element of the left operand once for a whole tile, so few columns save it nothing."""
         left_reads = nest.size([*nest.batch, *rows, *nest.summed])
-        return max(math.prod(nest.lengths), 64 * left_reads * self.context.target.has.caches) >= WORTH_A_COPY
+        return max(nest.work, 64 * left_reads * self.context.target.has.caches) >= WORTH_A_COPY
 
     def _is_free(self, node: Tensor) -> bool:
         computed = isinstance(node.op, Map | Reduce | Contract | Concat)
@@ -157,13 +161,14 @@ class Layouts:
         bounds = [guard for guard in left.guards if guard.position in left.index]
         if not self.context.target.has.caches or not bounds or not self._is_worth_a_copy(nest, rows):
             return False
-        grown = math.prod(max(form.high + 1, n) - min(form.low, 0) for form, n in zip(left.index, sizes(left.base)))
+        ranges = zip((form.typical_range for form in left.index), map(typical, sizes(left.base)))
+        grown = math.prod(max(stop, n) - min(start, 0) for (start, stop), n in ranges)
         masked = any(nest.loops[innermost] in guard.position.variables for guard in bounds)
-        return (masked or nest.lengths[innermost] < 16) and grown <= 4 * count(left.base)
+        return (masked or nest.size([innermost]) < 16) and grown <= 4 * typical_count(left.base)
 
 
 def _innermost(read: Access, order: Order) -> Index | None:
-    return next((read.index[axis] for axis in reversed(order) if sizes(read.base)[axis] > 1), None)
+    return next((read.index[axis] for axis in reversed(order) if typical(sizes(read.base)[axis]) > 1), None)
 
 
 def _is_phase(nest: LoopNest, left: Access, loop: int) -> bool:

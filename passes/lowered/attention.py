@@ -10,7 +10,8 @@ from typing import NamedTuple
 
 from axfuse.graph.axes import numbered
 from axfuse.graph.dtypes import FLOAT32, HALVES, DType
-from axfuse.graph.index import Index, ceil_div, counter
+from axfuse.graph.index import Index, counter
+from axfuse.graph.lengths import Size, ceil_div, product
 from axfuse.graph.primitives import scalar
 from axfuse.graph.primitives.contraction import contract
 from axfuse.graph.primitives.elementwise import cast, exp, isnan, where
@@ -126,9 +127,9 @@ class AttentionLoopNest:
         return [access(x, (*self.batch, *at)) for x, at in zip(self.node.inputs, own)]
 
     @property
-    def flops(self) -> int:
+    def flops(self) -> Size:
         queries, values = (sizes(self.node.inputs[n]) for n in (0, 2))
-        return 2 * math.prod(queries[:-1]) * self.keys * (self.features + math.prod(values[self.op.batch + 1 :]))
+        return 2 * product(queries[:-1]) * self.keys * (self.features + product(values[self.op.batch + 1 :]))
 
     def values(self, lower: Callable[[Tensor, tuple[Index, ...]], Value]) -> tuple[Value, ...]:
         """The three operands, and the score as a function of their `Product`."""

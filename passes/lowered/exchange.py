@@ -1,11 +1,12 @@
-"""The point at which a value leaves the kernels' hands."""
+"""The points at which values leave the kernels' hands."""
 
 from __future__ import annotations
 
 from collections.abc import Iterable
 from dataclasses import dataclass
 
-from axfuse.graph.tensor import Op, Tensor
+from axfuse.graph.lengths import last_round
+from axfuse.graph.tensor import Op, Tensor, open_lengths
 
 
 @dataclass(frozen=True)
@@ -16,6 +17,14 @@ class Exchange(Op):
     """
 
     round: int = 1  # every exchange of a round is written before anything reads one of them
+
+
+def rounds_measured(nodes: Iterable[Tensor]) -> dict[Tensor, int]:
+    """For each of `nodes`, given in order, the last round of lengths that has to be read back before it, or 0."""
+    rounds: dict[Tensor, int] = {}
+    for node in nodes:
+        rounds[node] = max([0, *map(last_round, open_lengths(node)), *(rounds[x] for x in node.inputs)])
+    return rounds
 
 
 def rounds_awaited(nodes: Iterable[Tensor]) -> dict[Tensor, int]:

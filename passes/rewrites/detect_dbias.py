@@ -80,7 +80,7 @@ def _summed_by_filter_gradient(node: Tensor) -> _Summed | None:
     if not isinstance(op, Contract) or not op.filter_gradient or op.sums_right or not all(map(count, node.inputs)):
         return None
     nest, loops = LoopNest(node), (op.left, op.right)[op.weight]
-    if any(loop < nest.rank and loop not in op.channels and nest.lengths[loop] > 1 for loop in loops):
+    if any(loop < nest.rank and loop not in op.channels and nest.size([loop]) > 1 for loop in loops):
         return None
     return _summed(_delta(node.inputs[op.weight], nest.at(loops)), nest.at(nest.summed))
 

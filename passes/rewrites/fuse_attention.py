@@ -8,7 +8,8 @@ from typing import NamedTuple
 
 from axfuse.graph.axes import numbered
 from axfuse.graph.dtypes import FLOAT32
-from axfuse.graph.index import Index, Var, assign, ceil_div, counter, unflatten
+from axfuse.graph.index import Index, Var, assign, counter, unflatten
+from axfuse.graph.lengths import ceil_div, typical
 from axfuse.graph.origin import inheriting
 from axfuse.graph.primitives import scalar
 from axfuse.graph.primitives.contraction import Contract
@@ -20,7 +21,7 @@ from axfuse.graph.primitives.views import View
 from axfuse.graph.tensor import Tensor
 from axfuse.graph.walk import in_order, readers, replace_nodes
 from axfuse.passes.analysis.access import Access, access, only_rearranges, own_loops
-from axfuse.passes.analysis.inverse import variables
+from axfuse.passes.analysis.inverse import extent, variables
 from axfuse.passes.analysis.loop_nest import LoopNest
 from axfuse.passes.context import Context
 from axfuse.passes.lowered.attention import (
@@ -98,7 +99,7 @@ def _fused(between: Sequence[Tensor], last: LoopNest, context: Context) -> Tenso
     inside = set(between)
     (side, *others), first = [n for n, x in enumerate(last.node.inputs) if x in inside], LoopNest(between[0])
     _require(side < 2 and not others and not last.op.sums_right)
-    keys, features = last.size(last.summed), first.size(first.summed)
+    keys, features = last.extent(last.summed), first.extent(first.summed)
     key, feature = Var("key", keys), counter("feature", features)
     by_key = assign(last.at(last.summed), unflatten(key, [last.lengths[loop] for loop in last.summed]))
     at = [loop.substitute(by_key) for loop in last.at((last.op.left, last.op.right)[side])]
@@ -115,7 +116,10 @@ def _fused(between: Sequence[Tensor], last: LoopNest, context: Context) -> Tenso
     batch = [loop for loop in outer if loop in k.variables | v.variables]
     rows = [loop for loop in outer if loop not in batch]
 
-    size = AttentionSize(_extent(batch), _extent(rows), keys, features, _extent(columns))
+    _require(isinstance(features, int) and isinstance(extent(columns), int))
+    size = AttentionSize(*map(typical, (extent(batch), extent(rows), keys, features, extent(columns))))
+    least_rows = 0 if isinstance(extent(rows), int) else context.target.vector_width
+    size = size._replace(rows=max(size.rows, least_rows))
     dtypes, target = {x.base.dtype for x in (q, k, v)}, context.target
     tile = attention_tile(size, dtypes, target) if target.has.work_groups else cpu_attention_tile(size, target)
     if tile is None or not _pays(tile, size, any(uses_tensor_cores(x, context) for x in (first, last)), target):
@@ -133,10 +137,6 @@ def _fused(between: Sequence[Tensor], last: LoopNest, context: Context) -> Tenso
     for bias in node.inputs[2:]:
         result = cast(Tensor(Map(scalar.ADD), [result, cast(bias, dtype)], node.axes, dtype), node.dtype)
     return result
-
-
-def _extent(loops: Sequence[Var]) -> int:
-    return math.prod(loop.size for loop in loops)
 
 
 def _pays(

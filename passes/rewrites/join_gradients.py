@@ -20,7 +20,7 @@ from axfuse.graph.primitives.joining import concat
 from axfuse.graph.primitives.reductions import Reduce
 from axfuse.graph.primitives.scalar import Map
 from axfuse.graph.primitives.views import View
-from axfuse.graph.tensor import Tensor, count, sizes
+from axfuse.graph.tensor import Tensor, sizes, typical_count
 from axfuse.graph.walk import in_order, readers, replace_nodes
 from axfuse.passes.analysis.access import Access, access, only_rearranges, own_loops
 from axfuse.passes.context import Context
@@ -38,7 +38,7 @@ def join_gradients(roots: list[Tensor], context: Context) -> tuple[list[Tensor],
 
     joiner, replacements = _Joiner(private), {}
     # Weights go first, since a bias's deltas are joined only where a weight's have been stacked already.
-    for total in sorted(totals, key=count, reverse=True):
+    for total in sorted(totals, key=typical_count, reverse=True):
         with inheriting(total.origin):
             terms = [term for kind in totals[total] for term in joiner.joined(kind)]
             if len(terms) < sum(map(len, totals[total])):
@@ -95,10 +95,14 @@ class _Joiner:
         """One term for all of these, or else themselves."""
         read = _source(terms[0], self._private)
         first, op = read.base, read.base.op
-        if len(terms) < _FEWEST_USES or first not in self._private or not all(map(count, first.inputs)):
+        if len(terms) < _FEWEST_USES or first not in self._private or not all(map(typical_count, first.inputs)):
             return terms
         operands = list(zip(*(_source(term, self._private).base.inputs for term in terms)))
-        if isinstance(op, Contract) and op.filter_gradient and sum(map(count, first.inputs)) <= 4 * count(first):
+        if (
+            isinstance(op, Contract)
+            and op.filter_gradient
+            and sum(map(typical_count, first.inputs)) <= 4 * typical_count(first)
+        ):
             use = max(*op.left, *op.right) + 1
             op = replace(op, left=(use, *op.left), right=(use, *op.right))
         elif isinstance(op, Reduce) and op.combine is scalar.ADD and _key(_beneath(operands[0])) in self._stacks:

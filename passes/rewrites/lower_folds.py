@@ -11,7 +11,8 @@ from dataclasses import replace
 
 from axfuse.graph.axes import numbered
 from axfuse.graph.dtypes import carried
-from axfuse.graph.index import Index, Var, assign, ceil_div, counter, counters, needed
+from axfuse.graph.index import Index, Var, assign, counter, counters, needed
+from axfuse.graph.lengths import Size, ceil_div, surely_at_least
 from axfuse.graph.primitives import scalar
 from axfuse.graph.primitives.contraction import Contract, contract
 from axfuse.graph.primitives.elementwise import cast
@@ -84,13 +85,14 @@ def _join_contraction(node: Tensor, read: Access, taps: Sequence[Var]) -> Tensor
 
 def _split_phases(loops: Sequence[Index], read: Access) -> tuple[dict[Index, Index], Access]:
     """Split each loop that `read` divides. Returns the pieces, each as a form over `loops`, and `read` over them."""
-    divisors: dict[Index, int] = {}
+    divisors: dict[Index, Size] = {}
     for operand, divisor in divisions([*read.index, *(guard.position for guard in read.guards)]):
         divisors.setdefault(operand - operand.constant, divisor)
     pieces: dict[Index, Index] = {}
     whole: dict[Index, Index] = {}
     for loop in variables(loops):
-        period = min(divisors.get(loop, 1), loop.size)
+        period = divisors.get(loop, 1)
+        period = loop.size if surely_at_least(period, loop.size) else period
         coarse, phase = counter(f"{loop.name}q", ceil_div(loop.size, period)), counter(f"{loop.name}f", period)
         pieces |= {coarse: loop // period, phase: loop % period}
         whole[loop] = coarse * period + phase

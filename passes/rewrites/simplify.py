@@ -11,6 +11,7 @@ import numpy as np
 from axfuse.graph.axes import Axes
 from axfuse.graph.dtypes import FLOAT32, FLOAT64, HALVES, Scalar, as_scalar, carried, is_float
 from axfuse.graph.index import Guard, Var, as_index, assign, counters, needed
+from axfuse.graph.lengths import product
 from axfuse.graph.primitives import scalar
 from axfuse.graph.primitives.contraction import Contract
 from axfuse.graph.primitives.joining import Concat
@@ -20,7 +21,7 @@ from axfuse.graph.primitives.scalar import Map
 from axfuse.graph.primitives.views import View
 from axfuse.graph.tensor import Tensor, count, sizes, with_inputs
 from axfuse.graph.walk import rewrite
-from axfuse.passes.analysis.access import Contiguous, own_loops, reindex
+from axfuse.passes.analysis.access import Contiguous, contiguous, is_too_long, own_loops, reindex
 from axfuse.passes.context import Context
 
 _FOLDED = (scalar.ADD, scalar.SUBTRACT, scalar.MULTIPLY, scalar.DIVIDE, scalar.NEGATIVE, scalar.MAXIMUM, scalar.SQRT)
@@ -58,7 +59,7 @@ def _simplest(node: Tensor) -> Tensor:
     if isinstance(op, Map):
         return _map(node, op)
     if isinstance(op, Iota) and not op.formula.terms and node.dtype in (FLOAT32, FLOAT64):
-        return full(node.axes, op.formula.constant, node.dtype)
+        return full(node.axes, number, node.dtype) if isinstance(number := op.formula.constant, int) else node
     if isinstance(op, Reduce):
         return _reduce(node, op)
     if isinstance(op, Contract) and not count(node.inputs[0]):
@@ -83,6 +84,8 @@ def _view(node: Tensor, op: View) -> Tensor:
     if isinstance(source.op, View) and (not conditions or op.fill == source.op.fill or not _masks(source)):
         base = source.inputs[0]
         index = tuple(form.substitute(values) for form in source.op.index)
+        if is_too_long(index):
+            return with_inputs(node, [contiguous(source)])
         implied = set(map(Guard, index, sizes(base)))
         guards = needed([*conditions, *(guard.substitute(values) for guard in source.op.guards)])
         op = View(index, tuple(g for g in guards if g not in implied), fill=op.fill if conditions else source.op.fill)
@@ -143,7 +146,7 @@ def _before_broadcast(node: Tensor) -> Tensor | None:
     loops = own_loops(node)
     kept = [axis for axis, loop in enumerate(loops) if loop in used]
     axes = Axes(node.axes[axis] for axis in kept)
-    if math.prod(sizes(node)[axis] for axis in kept) == count(node):
+    if product(sizes(node)[axis] for axis in kept) == count(node):
         return None
     placed = dict(zip(kept, counters(axes.extents)))
     at = [placed.get(axis, 0) for axis in range(len(loops))]

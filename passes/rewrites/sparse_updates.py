@@ -9,7 +9,7 @@ from axfuse.graph.primitives import scalar
 from axfuse.graph.primitives.indexing import Gather, Scatter
 from axfuse.graph.primitives.leaves import Fill, iota
 from axfuse.graph.primitives.scalar import Map
-from axfuse.graph.tensor import Tensor, count, sizes
+from axfuse.graph.tensor import Tensor, sizes, typical_count
 from axfuse.graph.walk import in_order, readers
 from axfuse.passes.analysis.access import Access, access, contiguous, own_loops
 from axfuse.passes.context import Context
@@ -43,7 +43,9 @@ def _in_place(new: Tensor, variable: Tensor) -> Tensor | None:
         if not isinstance(op, Scatter) or not op.adds or op.batch or gradient.inputs[0].op != Fill(0.0):
             continue
         _, indices, updates = gradient.inputs
-        if (scale.variables and not isinstance(rate.op, Fill)) or not 0 < count(updates) < count(variable):
+        if (scale.variables and not isinstance(rate.op, Fill)) or not 0 < typical_count(updates) < typical_count(
+            variable
+        ):
             continue
         if isinstance(rate.op, Fill):
             rate = Tensor(rate.op, (), updates.axes, rate.dtype)

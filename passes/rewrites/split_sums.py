@@ -12,14 +12,15 @@ from dataclasses import replace
 
 from axfuse.graph.axes import numbered
 from axfuse.graph.dtypes import carried, is_float
-from axfuse.graph.index import ceil_div, counters
+from axfuse.graph.index import counters
+from axfuse.graph.lengths import Size, ceil_div, product, typical
 from axfuse.graph.primitives import scalar
 from axfuse.graph.primitives.contraction import BiasGradient, Contract
 from axfuse.graph.primitives.elementwise import cast
 from axfuse.graph.primitives.reductions import Reduce
 from axfuse.graph.primitives.scalar import Map
 from axfuse.graph.primitives.views import View, view
-from axfuse.graph.tensor import Tensor, count, sizes, with_inputs, with_op
+from axfuse.graph.tensor import Tensor, count, sizes, typical_count, with_inputs, with_op
 from axfuse.graph.walk import rewrite
 from axfuse.passes.analysis.access import Access, Contiguous, access, own_loops
 from axfuse.passes.analysis.loop_nest import LoopNest
@@ -28,6 +29,8 @@ from axfuse.passes.layout.layouts import WORTH_A_COPY
 from axfuse.passes.lowered.exchange import Exchange
 from axfuse.passes.target import Target
 from axfuse.passes.tiling.choice import choose_tile
+
+_OPEN_RUN = 4096
 
 
 def split_sums(roots: list[Tensor], context: Context) -> tuple[list[Tensor], int]:
@@ -65,7 +68,7 @@ def _split_reduce(node: Tensor, target: Target) -> Tensor:
     while True:
         assert isinstance(node.op, Reduce)
         first = _summed_first(node, node.op, target)
-        if (parts := _parts(sizes(node.inputs[0]), first, target)) <= 1 and first == node.op.over:
+        if (parts := _parts_of(node, first, target)) <= 1 and first == node.op.over:
             break
         partial, over = _partial(node, node.op, first, max(parts, 1))
         if count(partial) in (count(node), count(node.inputs[0])):
@@ -80,11 +83,15 @@ def _summed_first(node: Tensor, op: Reduce, target: Target) -> tuple[int, ...]:
 
     So they are summed last.
     """
-    lengths = sizes(node.inputs[0])
+    lengths = _typical_lengths(node.inputs[0])
     last_kept = _last_kept(lengths, op.over)
     outer = tuple(axis for axis in op.over if axis < last_kept)
     short = 1 < math.prod(lengths[last_kept + 1 :]) <= 64 <= math.prod(lengths[axis] for axis in outer)
-    return outer if short and target.has.caches and 64 * count(node.inputs[0]) >= WORTH_A_COPY else op.over
+    return outer if short and target.has.caches and 64 * math.prod(lengths) >= WORTH_A_COPY else op.over
+
+
+def _typical_lengths(x: Tensor) -> list[int]:
+    return [typical(length) for length in sizes(x)]
 
 
 def _last_kept(lengths: Sequence[int], over: Sequence[int]) -> int:
@@ -108,7 +115,8 @@ def _about_own_means(whole: Tensor, partial: Tensor) -> Tensor:
     if not _is_mean_of(at.base, deviation.inputs[0]) or any(loops[axis] in at.variables for axis in op.over):
         return partial
     kept = [loop for axis, loop in enumerate(loops) if axis not in op.over]
-    each = count(terms) // count(partial)
+    if not isinstance(each := product(sizes(terms)[axis] for axis in op.over), int):
+        return partial
     means = with_inputs(partial, [x]) / each
     apart = means - at.as_node(kept, partial.axes)
     near = x - Access(means, tuple(kept)).as_node(loops, terms.axes)
@@ -122,6 +130,14 @@ def _is_mean_of(centre: Tensor, x: Tensor) -> bool:
         if (centre := centre.inputs[0]) is access(x).base:
             return True
     return False
+
+
+def _parts_of(node: Tensor, over: Sequence[int], target: Target) -> int:
+    """A long open sum may be far longer in some call, and then has to fill the device by itself."""
+    (x,) = node.inputs
+    parts, terms = _parts(_typical_lengths(x), over, target), product(sizes(x)[axis] for axis in over)
+    few_results = typical_count(x) < 4 * target.units * typical(terms)
+    return max(parts, typical(terms) // _OPEN_RUN) if few_results and not isinstance(terms, int) else parts
 
 
 def _parts(lengths: Sequence[int], over: Sequence[int], target: Target) -> int:
@@ -154,13 +170,10 @@ def _partial(node: Tensor, op: Reduce, over: Sequence[int], parts: int) -> tuple
     """The first step, which sums all but the outermost of `over`, and the axes of it that the second step sums."""
     (x,) = node.inputs
     lengths, summed = list(sizes(x)), list(over)
-    while len(summed) > 1 and lengths[summed[0]] <= parts:
-        parts //= lengths[summed.pop(0)]
-    cut, length = summed[0], lengths[summed[0]]
-    parts = min(parts, ceil_div(length, 2) if len(summed) == 1 else length)
-    even = [n for n in range(ceil_div(parts, 2), 2 * parts) if length % n == 0 and (n < length or len(summed) > 1)]
-    parts = min(even, key=lambda n: abs(math.log(n / parts)), default=parts)
-    lengths[cut : cut + 1] = [parts, ceil_div(length, parts)]
+    while len(summed) > 1 and typical(lengths[summed[0]]) <= parts:
+        parts //= typical(lengths[summed.pop(0)])
+    cut = summed[0]
+    lengths[cut : cut + 1] = _cut(lengths[cut], parts, shortest=2 if len(summed) == 1 else 1)
     at = counters(lengths)
     index = [*at[:cut], at[cut] * lengths[cut + 1] + at[cut + 1], *at[cut + 2 :]]
     first = tuple(axis + 1 for axis in summed)
@@ -168,3 +181,16 @@ def _partial(node: Tensor, op: Reduce, over: Sequence[int], parts: int) -> tuple
     terms = view(x, numbered(lengths), index, op.identity(x.dtype))
     partial = Tensor(replace(op, over=first), [terms], numbered(lengths[axis] for axis in kept), node.dtype)
     return partial, tuple(place for place, axis in enumerate(kept) if axis - (axis > cut) in op.over)
+
+
+def _cut(length: Size, parts: int, shortest: int) -> tuple[Size, Size]:
+    """About `parts` parts, and the run of each. An open length gets a fixed run."""
+    if not isinstance(length, int):
+        if parts == 1:
+            return 1, length
+        run = max(1 << (length.typical // parts).bit_length() >> 1, shortest)
+        return ceil_div(length, run), run
+    parts = min(parts, ceil_div(length, shortest))
+    even = [n for n in range(ceil_div(parts, 2), 2 * parts) if length % n == 0 and length // n >= shortest]
+    parts = min(even, key=lambda n: abs(math.log(n / parts)), default=parts)
+    return parts, ceil_div(length, parts)

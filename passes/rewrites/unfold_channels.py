@@ -5,11 +5,11 @@ That repeats the data by the window over the stride along one axis only, and lea
 
 from __future__ import annotations
 
-import math
 from dataclasses import replace
 
 from axfuse.graph.axes import numbered
-from axfuse.graph.index import Guard, Index, IndexLike, Var, ceil_div, counter
+from axfuse.graph.index import Guard, Index, IndexLike, Var, counter
+from axfuse.graph.lengths import ceil_div
 from axfuse.graph.primitives.contraction import Contract, contract
 from axfuse.graph.tensor import Tensor, sizes, with_op
 from axfuse.graph.walk import rewrite
@@ -26,7 +26,7 @@ def unfold_channels(roots: list[Tensor], context: Context) -> tuple[list[Tensor]
         if not context.target.has.aligned_vectors or not isinstance(node.op, Contract) or node.op.sums_right:
             return None
         nest = LoopNest(node)
-        return _unfolded(nest) if math.prod(nest.lengths) >= _WORTH_A_LAUNCH and nest.size(nest.batch) == 1 else None
+        return _unfolded(nest) if nest.work >= _WORTH_A_LAUNCH and nest.size(nest.batch) == 1 else None
 
     return rewrite(roots, rule)
 
@@ -40,7 +40,7 @@ def _unfolded(nest: LoopNest) -> Tensor | None:
         form for form in data.index if len(form.variables) == 2 and len(form.variables.difference(with_taps)) == 1
     ]
     width = 16 // data.base.dtype.itemsize
-    if len(channels) != 1 or not windows or channels[0].size % width == 0 or channels[0].size > 16:
+    if len(channels) != 1 or not windows or channels[0].size % width == 0 or channels[0].typical > 16:
         return None
     channel, (tap,), (position,) = (
         channels[0],
@@ -53,7 +53,8 @@ def _unfolded(nest: LoopNest) -> Tensor | None:
     if len(rest) != len(data.index) - 2 or any(not guard.position.variables <= joined for guard in inside):
         return None
 
-    length = channel.size * tap.size
+    if not isinstance(length := channel.size * tap.size, int):
+        return None
     run = Var("run", ceil_div(length, width) * width)
     apart: dict[Index, IndexLike] = {channel: run // tap.size, tap: run % tap.size}
     coordinates = {axis: counter(f"coordinate{axis}", sizes(data.base)[axis]) for axis in rest}

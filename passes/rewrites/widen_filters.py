@@ -9,7 +9,8 @@ from typing import NamedTuple
 
 from axfuse.graph.axes import numbered
 from axfuse.graph.dtypes import FLOAT32
-from axfuse.graph.index import Var, ceil_div
+from axfuse.graph.index import Var
+from axfuse.graph.lengths import Size, ceil_div, typical
 from axfuse.graph.primitives import scalar
 from axfuse.graph.primitives.contraction import Contract, contract
 from axfuse.graph.primitives.reductions import Reduce
@@ -33,7 +34,7 @@ class _Window(NamedTuple):
     step: int
 
     @property
-    def span(self) -> int:
+    def span(self) -> Size:
         return self.position.size + abs(self.step) * (self.tap.size - 1)
 
 
@@ -61,7 +62,8 @@ def _last_window(nest: LoopNest) -> _Window | None:
         for tap in variables(nest.at(nest.summed)):
             strides = {(form.stride(position), form.stride(tap)) for form in forms} - {(0, 0)}
             along, step = strides.pop() if len(strides) == 1 else (None, None)
-            if along == 1 and step and abs(step) <= position.size and nest.size(nest.summed) > tap.size:
+            slides = along == 1 and isinstance(tap.size, int) and nest.size(nest.summed) > tap.size
+            if slides and isinstance(step, int) and 0 < abs(step) <= position.typical:
                 return _Window(position, tap, step)
     return None
 
@@ -75,16 +77,17 @@ def _pays(nest: LoopNest, window: _Window, target: Target) -> bool:
         return max(ceil_div(columns, target.vector_width), 1.8) * target.vector_width
 
     positions, filters = map(nest.size, _sides(nest))
-    terms, columns = nest.size(nest.summed), filters * window.tap.size
+    terms, columns = nest.size(nest.summed), filters * window.tap.typical
     direct = terms * each_term(filters)
-    widened = (terms / window.tap.size * each_term(columns) + 60 * columns) * window.span / window.position.size
+    longer = typical(window.span) / window.position.typical
+    widened = (terms / window.tap.typical * each_term(columns) + 60 * columns) * longer
     saved = (direct - widened) * positions
     return widened < 0.8 * direct and saved >= _WORTH_A_LAUNCH * (target.units if target.has.costly_launches else 1)
 
 
 def _widened(nest: LoopNest, window: _Window) -> Tensor:
     node, (position, tap, step) = nest.node, window
-    place, lowest = Var("place", window.span), min(step * (tap.size - 1), 0)
+    place, lowest = Var("place", window.span), min(step * (tap.typical - 1), 0)
     positions, filters = (variables(nest.at(side)) for side in _sides(nest))
     places = [place if loop == position else loop for loop in positions]
     summed = [loop for loop in variables(nest.at(nest.summed)) if loop != tap]

@@ -15,12 +15,13 @@ import numpy as np
 
 from axfuse.graph.axes import numbered
 from axfuse.graph.dtypes import FLOAT32
-from axfuse.graph.index import Guard, Index, IndexLike, Var, as_index, ceil_div, counter
+from axfuse.graph.index import Guard, Index, IndexLike, Var, as_index, counter
+from axfuse.graph.lengths import Size, ceil_div, typical
 from axfuse.graph.primitives.contraction import BiasGradient, Contract, contract
 from axfuse.graph.tensor import Tensor, sizes, with_op
 from axfuse.graph.walk import in_order, rewrite
 from axfuse.passes.analysis.access import Access, contiguous, permute
-from axfuse.passes.analysis.inverse import variables
+from axfuse.passes.analysis.inverse import typical_extent, variables
 from axfuse.passes.analysis.loop_nest import LoopNest, share_of_terms
 from axfuse.passes.context import Context
 from axfuse.passes.lowered.transform import Matrix, transformed
@@ -48,7 +49,7 @@ class _Window:
     def phases(self) -> int:
         return abs(self.step)
 
-    def tiles(self, size: int) -> int:
+    def tiles(self, size: int) -> Size:
         """In each phase."""
         return ceil_div(self.position.size, size * self.phases)
 
@@ -71,11 +72,11 @@ class _Convolution:
 
     @property
     def taps(self) -> int:
-        return self.windows[0].tap.size
+        return self.windows[0].tap.typical
 
     def tiles(self, size: int) -> int:
-        images = math.prod(loop.size for loop in self.images)
-        return images * math.prod(window.phases * window.tiles(size) for window in self.windows)
+        """Typically."""
+        return typical_extent(self.images) * math.prod(w.phases * typical(w.tiles(size)) for w in self.windows)
 
 
 def winograd(roots: list[Tensor], context: Context) -> tuple[list[Tensor], int]:
@@ -109,12 +110,14 @@ def _match(nest: LoopNest, context: Context) -> _Convolution | None:
         tap = [loop for loop in with_taps if loop in form.variables and loop.size in _TILE_SIZES]
         if len(form.variables) != 2 or not position or not tap:
             return None
-        windows.append(_Window(position[0], tap[0], form.stride(tap[0]) or 1))  # upsampling hides the stride
+        if not isinstance(step := form.stride(tap[0]) or 1, int):  # upsampling hides the stride
+            return None
+        windows.append(_Window(position[0], tap[0], step))
     sliding = {loop for window in windows for loop in (window.position, window.tap)}
     tied = [*data.index, *(guard.position for guard in data.guards)]
     if len(windows) != 2 or len(sliding) != 4 or not all(w.only_slides(form) for w in windows for form in tied):
         return None
-    if windows[0].tap.size != windows[1].tap.size or any(w.phases > w.position.size for w in windows):
+    if windows[0].tap.size != windows[1].tap.size or any(w.phases > w.position.typical for w in windows):
         return None
     images, channels = (tuple(loop for loop in loops if loop not in sliding) for loops in (with_positions, with_taps))
     return _Convolution(nest, data, other, tuple(windows), images, channels, filters) if channels else None
@@ -122,7 +125,7 @@ def _match(nest: LoopNest, context: Context) -> _Convolution | None:
 
 def _cost(found: _Convolution, size: int, prepared: bool, context: Context) -> float:
     """The time for tiles of `size`, 1 being the direct method, counted in multiply-adds."""
-    channels, filters = (math.prod(loop.size for loop in loops) for loops in (found.channels, found.filters))
+    channels, filters = typical_extent(found.channels), typical_extent(found.filters)
     target, tiles, points = context.target, found.tiles(size), (size + found.taps - 1) ** 2
     # A float's trip to or from memory. On a CPU it is quicker while the transforms fit the last cache, which the
     # weights do not. The figures are fitted to cores with 8- and 16-wide vectors.

@@ -26,7 +26,7 @@ from axfuse.graph.primitives.leaves import Constant, Leaf, Placeholder, Variable
 from axfuse.graph.primitives.reductions import Reduce
 from axfuse.graph.primitives.scalar import Map
 from axfuse.graph.primitives.views import Fold, View, align, order, view
-from axfuse.graph.tensor import Op, Tensor, count, with_inputs, with_op
+from axfuse.graph.tensor import Op, Tensor, count, typical_count, with_inputs, with_op
 from axfuse.graph.walk import in_order, rewrite
 from axfuse.passes.sharding.collectives import AllGather, AllReduce, Collective, with_rounds
 from axfuse.passes.sharding.splits import Partition, Split, local_map, split_of_source, split_of_view
@@ -200,7 +200,7 @@ class _Sharder:
         if not node.inputs or not all(x in self._partials and self._uses[x] == 1 for x in node.inputs):
             return False
         if isinstance(op, Fold) or (isinstance(op, View) and op.fill is None):
-            return count(node) <= count(node.inputs[0])
+            return typical_count(node) <= typical_count(node.inputs[0])
         if op == Map(scalar.CAST):
             return is_float(node.dtype) and node.dtype == self._partials[node.inputs[0]].dtype
         return op == Map(scalar.ADD) and node.dtype != bool

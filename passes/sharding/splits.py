@@ -103,6 +103,6 @@ def _stays_local(op: IndexMap, view: Axes, split: Split, source: Split) -> bool:
     for rank in range(len(split.cuts) - 1):
         if own := source.span(rank):
             reached = form.substitute(_placed(view, split, rank))
-            if reached.low < own.start or reached.high >= own.stop:
+            if not (reached - own.start).is_below(len(own)):
                 return False
     return True

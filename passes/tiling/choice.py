@@ -8,7 +8,7 @@ from typing import TypeAlias
 from axfuse.graph.dtypes import HALVES
 from axfuse.passes.analysis.loop_nest import LoopNest
 from axfuse.passes.context import Context
-from axfuse.passes.tiling.cpu_tiles import CpuTile, cpu_tiles
+from axfuse.passes.tiling.cpu_tiles import CpuTile, cpu_tiles, for_open_rows
 from axfuse.passes.tiling.gpu_tiles import GpuTile, TensorTile, gpu_tiles, tensor_tiles
 
 __all__ = ["CpuTile", "GpuTile", "TensorTile", "Tile", "candidates", "choose_tile", "uses_tensor_cores"]
@@ -25,7 +25,10 @@ def candidates(nest: LoopNest, context: Context) -> Sequence[Tile]:
     """The tiles that fit the device, the most promising first."""
     if uses_tensor_cores(nest, context):
         return tensor_tiles(nest.extents, nest.node.inputs[0].dtype.itemsize, context.target)
-    return (gpu_tiles if context.target.has.work_groups else cpu_tiles)(nest.extents, context.target)
+    if context.target.has.work_groups:
+        return gpu_tiles(nest.extents, context.target)
+    tiles = cpu_tiles(nest.extents, context.target)
+    return tiles if isinstance(nest.extent(nest.rows), int) else [for_open_rows(x, nest.extents) for x in tiles]
 
 
 def uses_tensor_cores(nest: LoopNest, context: Context) -> bool:

@@ -3,14 +3,16 @@
 from __future__ import annotations
 
 import itertools
+import math
 from collections.abc import Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import lru_cache
 
-from axfuse.graph.index import ceil_div
+from axfuse.graph.lengths import ceil_div
 from axfuse.passes.analysis.loop_nest import Extents
 from axfuse.passes.target import Target
 
+_MOST_ROWS = 288
 _STACK_BYTES = 2_000_000  # a thread may have only 2 MiB
 
 
@@ -37,6 +39,13 @@ def cpu_tiles(extents: Extents, target: Target) -> list[CpuTile]:
     possible = _register_shapes(6 if _is_large(extents) else 8, extents[2], target)
     shapes = sorted(possible, key=lambda shape: _register_cycles(shape, extents, target))
     return [_blocked(rows, columns, extents, target) for rows, columns in shapes[:4]]
+
+
+def for_open_rows(tile: CpuTile, extents: Extents) -> CpuTile:
+    """`block_rows` is then only the most. Each call shares its rows out evenly, in tiles or in whole vectors."""
+    step = math.lcm(tile.rows, 8)
+    most = tile.block_rows if _is_large(extents) else _MOST_ROWS
+    return replace(tile, block_rows=max(most // step, 1) * step)
 
 
 def _is_large(extents: Extents) -> bool:
@@ -70,7 +79,7 @@ def _register_cycles(shape: tuple[int, int], extents: Extents, target: Target) -
 def _largest_block(extents: Extents, target: Target) -> tuple[int, int, int]:
     """Rows, columns and depth. In a large product, packing again costs more than letting the sums leave the cache."""
     if not _is_large(extents):
-        return 288, 128 if extents[3] > 128 else 256, 256
+        return _MOST_ROWS, 128 if extents[3] > 128 else 256, 256
     # Cores with 16-wide vectors have twice the cache.
     return (2052, 128, 1024) if target.vector_width >= 16 else (528, 256, 256)
 

@@ -7,7 +7,7 @@ from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, replace
 from typing import TypeVar
 
-from axfuse.graph.index import ceil_div
+from axfuse.graph.lengths import ceil_div
 from axfuse.passes.analysis.loop_nest import Extents
 from axfuse.passes.target import Target
 

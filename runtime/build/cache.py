@@ -85,3 +85,8 @@ def trim(most_bytes: int = _MOST_BYTES) -> None:
             os.unlink(path)
         if (excess := excess - size) <= 0:
             break
+
+
+def tuned_path(*identity: str) -> Path:
+    """Where the tuned tiles for one device and precision are kept."""
+    return cache_folder() / "tuned" / f"{digest(*identity)}.json"

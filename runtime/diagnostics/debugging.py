@@ -15,7 +15,7 @@ from axfuse.graph.errors import Error
 from axfuse.graph.primitives.contraction import BiasGradient, Contract
 from axfuse.graph.primitives.leaves import Leaf
 from axfuse.graph.primitives.scalar import Map, ScalarOp
-from axfuse.graph.tensor import Tensor, sizes
+from axfuse.graph.tensor import Tensor, fixed_shape
 from axfuse.graph.walk import in_order, rewrite
 from axfuse.runtime.diagnostics.kernel_summary import KernelSummary
 from axfuse.runtime.diagnostics.nan_search import NanSearch, Values, cut_out, described, position
@@ -87,7 +87,7 @@ class _Comparing(_Stepping):
 
     def _check_passes(self, leaves: Values) -> None:
         first, *later = self.compilation.optimised.stages
-        unread = {x: np.zeros(sizes(x), x.dtype) for x in self.compilation.inputs if x not in leaves}
+        unread = {x: np.zeros(fixed_shape(x), x.dtype) for x in self.compilation.inputs if x not in leaves}
         given, tolerance = {**unread, **leaves}, self._tolerance(first.roots)
         if not later or not _difference(first.roots, given, evaluate(later[-1].roots, given), tolerance):
             return

@@ -2,7 +2,12 @@
 
 from __future__ import annotations
 
+from collections.abc import Mapping
+from functools import partial
+from typing import Any
+
 from axfuse.codegen.emit.kernel import GroupKernel
+from axfuse.graph.lengths import Size, product, value_of
 from axfuse.graph.primitives.contraction import Contract
 from axfuse.graph.primitives.indexing import Gather, Scatter
 from axfuse.graph.primitives.reductions import Reduce
@@ -19,7 +24,8 @@ from axfuse.passes.rewrites.sparse_updates import ScatterInPlace
 class KernelSummary:
     """`nodes` lead from a kernel's `inputs` to its `outputs`, in order, and `operations` are those that compute."""
 
-    def __init__(self, kernel: GroupKernel) -> None:
+    def __init__(self, kernel: GroupKernel, lengths: Mapping[Any, int] | None = None) -> None:
+        self._value = partial(value_of, values=lengths or {})
         arguments = set(kernel.arguments)  # a template may add some of its own, which are not in the graph
         self.outputs = [tensor for group in kernel.groups for tensor in group.outputs if tensor in arguments]
         self.nodes = in_order(self.outputs, known=arguments - kernel.outputs)
@@ -47,27 +53,26 @@ class KernelSummary:
     @property
     def flops(self) -> int:
         """Two for each term of a contraction, and one for each element of any other op."""
-        return sum(map(_flops, self.operations))
+        return self._value(sum(map(_flops, self.operations)))
 
     @property
     def bytes_moved(self) -> int:
         """The least traffic: each output once, and each input once, or the part that slices and lookups take."""
         read_by = readers(self.nodes)
-        total = sum(_touched(x) * x.dtype.itemsize for x in self.outputs)
+        total = self._value(sum(_touched(x) * x.dtype.itemsize for x in self.outputs))
         for x in self.inputs:
             taken = sum(count(reader if isinstance(reader.op, View | Gather) else x) for reader in read_by[x])
-            total += min(taken, count(x)) * x.dtype.itemsize
+            total += min(self._value(taken), self._value(count(x))) * x.dtype.itemsize
         return total
 
 
-def _touched(output: Tensor) -> int:
+def _touched(output: Tensor) -> Size:
     return 2 * count(output.inputs[2]) if isinstance(output.op, ScatterInPlace) else count(output)
 
 
-def _flops(node: Tensor) -> int:
+def _flops(node: Tensor) -> Size:
     if isinstance(node.op, Contract):
-        batch, rows, columns, depth = LoopNest(node).extents
-        return 2 * batch * rows * columns * depth
+        return 2 * product(LoopNest(node).lengths)
     if isinstance(node.op, Attention):
         return AttentionLoopNest(node).flops
     if isinstance(node.op, Scatter):

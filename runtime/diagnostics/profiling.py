@@ -14,6 +14,7 @@ import pyopencl as cl
 from tqdm import tqdm
 
 from axfuse.codegen.emit.kernel import GroupKernel
+from axfuse.codegen.program import TEMPORARY
 from axfuse.graph.errors import DeviceError, Error
 from axfuse.runtime.compiler import Compiler
 from axfuse.runtime.device import memory
@@ -22,6 +23,7 @@ from axfuse.runtime.diagnostics.kernel_summary import KernelSummary
 from axfuse.runtime.diagnostics.report_text import counted, printable, shortened, table, tallied, time_text, write_text
 from axfuse.runtime.diagnostics.roofline import Limits, limits, timing_queue
 from axfuse.runtime.diagnostics.roofline_plot import Point, plot
+from axfuse.runtime.launch.quantities import Values
 from axfuse.runtime.launch.replay import Replay
 
 
@@ -128,7 +130,7 @@ def profile(compiler: Compiler, arrays: Sequence[np.ndarray], device: Device, re
     except cl.Error as error:
         raise DeviceError(f"{device.name} failed while profiling: {error}") from None
     launched = launched_kernels(compiler, replay)
-    kernels = [_kernel_time(number, kernel, spans, peak) for (number, kernel), spans in zip(launched, zip(*runs))]
+    kernels = [_kernel_time(n, kernel, spans, peak, replay.known) for (n, kernel), spans in zip(launched, zip(*runs))]
     seconds = statistics.median(run[-1][1] for run in runs) if kernels else 0.0
     gflops, gbytes, cached = (
         peak.flops_per_second / 1e9,
@@ -149,7 +151,8 @@ def warmed_up(compiler: Compiler, arrays: Sequence[np.ndarray], device: Device) 
             replay.arguments.bind(number, memory.upload(device, array))
     in_place = [update.buffer for update in program.updates if update.in_place]
     for number in [*program.outputs, *(number for message in program.messages for number in message.buffers)]:
-        replay.arguments.bind(number, memory.allocate(device, values[program.buffers[number].size]))
+        if program.buffers[number].role != TEMPORARY:
+            replay.arguments.bind(number, memory.allocate(device, values[program.buffers[number].size]))
     for number in in_place:  # a stand-in for the variable
         replay.arguments.bind(number, memory.upload(device, np.zeros(values[program.buffers[number].size], np.uint8)))
     replay.enqueue()
@@ -179,8 +182,10 @@ def time_launches(replay: Replay, repeats: int) -> list[list[tuple[float, float]
     return runs
 
 
-def _kernel_time(number: int, kernel: GroupKernel, spans: Sequence[tuple[float, float]], peak: Limits) -> KernelTime:
-    parts = KernelSummary(kernel)
+def _kernel_time(
+    number: int, kernel: GroupKernel, spans: Sequence[tuple[float, float]], peak: Limits, lengths: Values
+) -> KernelTime:
+    parts = KernelSummary(kernel, lengths)
     seconds = max(statistics.median(end - start for start, end in spans), 1e-9)
     flops, moved = parts.flops, parts.bytes_moved
     computing, moving = flops / peak.flops_per_second, moved / peak.bytes_per_second_for(moved)

@@ -4,8 +4,9 @@ from __future__ import annotations
 
 import math
 import os
-from collections.abc import Callable, Hashable, Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import replace
+from functools import partial
 from typing import Any, cast
 
 import numpy as np
@@ -29,7 +30,7 @@ from axfuse.runtime.distributed.checks import Fingerprint, check_alike, checksum
 from axfuse.runtime.distributed.exchanges import ShardedReplay
 from axfuse.runtime.distributed.ranks import world
 from axfuse.runtime.distributed.variables import SharedVariables, blank_piece
-from axfuse.runtime.executor import Compiled, Executor, Settings
+from axfuse.runtime.executor import Compiled, Executor, Lengths, Settings
 from axfuse.runtime.launch import device_arrays
 from axfuse.runtime.launch.quantities import Shapes, Values
 from axfuse.runtime.launch.runnable import FAILURES
@@ -155,10 +156,11 @@ class ShardedExecutor(Executor):
             raise compilers[0].fingerprint.difference(self._world, others[0])
         return len(set(builds)) == 1
 
-    def _class_of(self, shapes: Shapes) -> Hashable:
-        return shapes
+    def _plan_for(self, shapes: Shapes) -> Plan:
+        """The cuts follow from the lengths, so each set of shapes has a program of its own."""
+        return self._compiled.find(shapes, lambda each: each.plan_for(shapes), partial(self._counted, {}, shapes))
 
-    def _compile(self, shapes: Shapes) -> Compiled:
+    def _compile(self, lengths: Lengths, shapes: Shapes) -> Compiled:
         inputs = len(self._computation.inputs)
         partition = replace(self._partition, given={cuts[-1]: cuts for cuts in shapes[inputs:]})
         for variable in self._stored:

@@ -10,7 +10,7 @@ import numpy as np
 
 from axfuse.graph.errors import Error
 from axfuse.graph.primitives.leaves import Contents, State, Variable
-from axfuse.graph.tensor import sizes
+from axfuse.graph.tensor import fixed_shape
 from axfuse.passes.sharding.splits import Partition, Split
 from axfuse.runtime.distributed.ranks import World
 
@@ -94,7 +94,7 @@ class SharedVariables:
                     piece.version = contents.version
 
     def _take_from_first_rank(self, variable: Variable) -> None:
-        values = np.empty(sizes(variable), variable.dtype) if self._world.rank else variable.numpy()
+        values = np.empty(fixed_shape(variable), variable.dtype) if self._world.rank else variable.numpy()
         self._world.broadcast(values)
         variable.assign(values)
 

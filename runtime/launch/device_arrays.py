@@ -9,6 +9,7 @@ import numpy as np
 import pyopencl as cl
 import pyopencl.array
 
+from axfuse.codegen.program import TEMPORARY
 from axfuse.graph.dtypes import DType
 from axfuse.graph.errors import AxisError, Error
 from axfuse.runtime.device import memory
@@ -32,6 +33,8 @@ def enqueue(replay: Replay, arrays: Sequence[Any], out: Sequence[Any]) -> list[A
     device, queue, program, bind = replay.device, replay.device.queue, replay.program, replay.arguments.bind
     assert replay.values is not None
     outputs = [program.buffers[number] for number in program.outputs]
+    if any(buffer.role == TEMPORARY for buffer in outputs):
+        raise Error("enqueue needs the outputs' shapes beforehand, but the data decides one. Make an ordinary call.")
     layouts = [(replay.values.shape(buffer), np.dtype(buffer.dtype)) for buffer in outputs]
     for number, ((shape, dtype), array) in enumerate(zip(layouts, out)):
         if array is not None:

@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Iterable, Sequence
 from typing import TypeAlias
 
-from axfuse.codegen.program import Buffer, Check, Program, Quantity, Scalar
+from axfuse.codegen.program import INT_REACH, Buffer, Check, Program, Quantity, Scalar
 from axfuse.graph.errors import AxisError
 from axfuse.graph.lengths import OPERATIONS
 
@@ -33,6 +33,10 @@ class Values(dict[Quantity, int]):
             if not self.holds(check):
                 left, right = str(self[check.left]), str(self[check.right])
                 raise AxisError(check.message.replace("{left}", left).replace("{right}", right))
+
+    def fit_indices(self, program: Program) -> bool:
+        """If not, the call needs a program for its exact shapes, which can have wider indices."""
+        return self[program.reach] < INT_REACH
 
     def shape(self, buffer: Buffer) -> tuple[int, ...]:
         return tuple([self[length] for length in buffer.shape])

@@ -10,11 +10,12 @@ from typing import Any
 import numpy as np
 import pyopencl as cl
 
-from axfuse.codegen.program import CONSTANT, FAULTS, TEMPORARY, VARIABLE, ZEROS, Launch, Program, Receive, Send
+from axfuse.codegen.program import CONSTANT, FAULTS, TEMPORARY, VARIABLE, ZEROS, Launch, Measure, Program, Receive, Send
 from axfuse.graph.errors import Error
 from axfuse.runtime.device import memory, pocl
 from axfuse.runtime.device.devices import Device
 from axfuse.runtime.launch.arguments import Arguments, BoundLaunch
+from axfuse.runtime.launch.footprint import Footprint
 from axfuse.runtime.launch.interrupts import uninterrupted
 from axfuse.runtime.launch.prepared import Prepared
 from axfuse.runtime.launch.quantities import Values
@@ -43,11 +44,13 @@ class Replay:
         self.program, self.leaves, self.device = program, leaves, device
         self.arguments = arguments = Arguments(program, binaries, device)
         self.values: Values | None = None
+        self.known = Values()  # those, and what this call has measured so far
         self._setup = [arguments.add(launch) for launch in program.setup]
         self._steps = [arguments.add(step) if isinstance(step, Launch) else step for step in program.steps]
         self._commit = [arguments.add(launch) for launch in program.commit]
         self._prepared = Prepared(program, leaves, arguments, device)
         self._bind_fixed_buffers()
+        self._footprint = Footprint(program)
 
         each_call = {number for launch in program.launches() for number in program.buffers_of(launch)}
         self._variables = [
@@ -80,14 +83,29 @@ class Replay:
     def resize(self, values: Values) -> None:
         """Make ready for a call with these lengths."""
         self.values = None
-        self.arguments.set_scalars(values)
-        self._grow_slots(values)
+        self._take(values)
         self._brief = hasattr(os, "sched_yield") and all(each.work_items[0] == 1 for each in self.launches)
         self.values = values
+
+    def _take(self, values: Values) -> None:
+        self.arguments.set_scalars(values)
+        self._grow_slots(values)
+        self.known = values
+
+    def _measure(self, step: Measure) -> None:
+        lengths = {name: self.read(buffer) for name, buffer in step.lengths.items()}
+        values = Values(self.known | {name: int(length) for name, length in lengths.items()})
+        values.compute(step.scalars)
+        values.require(step.checks)
+        self.check_indices()
+        self._footprint.check(values, self.device)
+        self._take(values)
 
     def _grow_slots(self, values: Values) -> None:
         wanted = {}
         for number, size in enumerate(self.program.slots):
+            if isinstance(size, str) and size not in values:
+                continue
             if number not in self._slots:
                 wanted[number] = values[size]
             elif values[size] > self._slots[number].size:
@@ -107,6 +125,8 @@ class Replay:
             pocl.WORKERS.keep_apart(not self._brief)
         self._prepared.refresh(self._launch_setup)
         self._bind_variables()
+        assert self.values is not None
+        self.known = self.values
         self.run(self._steps)
 
     def run(self, steps: Sequence[Any]) -> None:
@@ -114,6 +134,8 @@ class Replay:
             if type(step) is BoundLaunch:
                 if step.work_items[0]:
                     self.launch(step)
+            elif type(step) is Measure:
+                self._measure(step)
             elif type(step) is Send:
                 self.exchanges.send(step)
             else:
@@ -149,9 +171,8 @@ class Replay:
 
     def read(self, number: int) -> np.ndarray:
         """A copy of one of the program's buffers."""
-        assert self.values is not None
         buffer = self.program.buffers[number]
-        shape, dtype = self.values.shape(buffer), np.dtype(buffer.dtype)
+        shape, dtype = self.known.shape(buffer), np.dtype(buffer.dtype)
         if 0 in shape:
             return np.empty(shape, dtype)
         source, offset = self.arguments.memory(number)
@@ -163,12 +184,11 @@ class Replay:
             return
         cl.enqueue_copy(self.device.queue, self._fault_flags, self.arguments.memory(0)[0])
         if self._fault_flags.any():
-            assert self.values is not None
             slot = int(self._fault_flags[:, 0].argmax())
             lookup, position = self.program.lookups[slot], self._fault_flags[slot, 1]
             self.forget_faults()
             raise Error(
-                f'index {position} is out of range on "{lookup.axis}", which has length {self.values[lookup.length]}. '
+                f'index {position} is out of range on "{lookup.axis}", which has length {self.known[lookup.length]}. '
                 f"The op was made at {self.program.origins[lookup.origin]}."
             )
 

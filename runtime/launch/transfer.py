@@ -10,6 +10,7 @@ from dataclasses import dataclass
 import numpy as np
 import pyopencl as cl
 
+from axfuse.codegen.program import TEMPORARY
 from axfuse.graph.dtypes import DType
 from axfuse.runtime.device import memory
 from axfuse.runtime.device.memory import ALIGNMENT, as_bytes
@@ -50,7 +51,8 @@ class Transfer:
             return _Port(number, np.dtype(program.buffers[number].dtype))
 
         self._inputs = [(turn, port(n)) for turn, n in enumerate(program.inputs) if replay.arguments.uses(n)]
-        self._outputs = list(map(port, program.outputs))
+        self._late = [(turn, n) for turn, n in enumerate(program.outputs) if program.buffers[n].role == TEMPORARY]
+        self._outputs = [port(n) for n in program.outputs if program.buffers[n].role != TEMPORARY]
         self._shared_from = _WORTH_SHARING if in_place else math.inf
         self._sees_buffers = in_place and self.device.shares_memory
         self._values: Values | None = None
@@ -90,6 +92,8 @@ class Transfer:
                 replay.wait()
             replay.check_indices()
             results = [x if port.visible is None else x.copy() for x, port in zip(results, self._outputs)]
+            for position, number in self._late:
+                results.insert(position, replay.read(number))
         except BaseException:
             queue.finish()
             replay.forget_faults()

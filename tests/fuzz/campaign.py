@@ -16,6 +16,7 @@ import time
 import traceback
 from collections import Counter
 from concurrent.futures import ThreadPoolExecutor
+from dataclasses import replace
 from pathlib import Path
 
 os.environ.setdefault("OPENBLAS_NUM_THREADS", "1")
@@ -33,11 +34,19 @@ PATIENCE = 180  # seconds, after which a batch counts as hung
 
 def make(seed, target, args):
     choices = random.Random(seed)
-    return random_graph(choices, large=choices.random() < args.large, fp64=target.fp64)
+    return random_graph(choices, large=choices.random() < args.large, fp64=target.fp64, stretches=stretches(seed, args))
 
 
 def setting_for(seed, target, args):
-    return random_setting(random.Random(f"setting {seed // BATCH}"), target, args.precision)
+    choices = random.Random(f"setting {seed // BATCH}")
+    setting = random_setting(choices, target, args.precision)
+    return (
+        replace(setting, typical=choices.choice([4, 8, 16, 64, 128, 512, 8192])) if stretches(seed, args) else setting
+    )
+
+
+def stretches(seed, args):
+    return random.Random(f"open {seed // BATCH}").random() < args.open
 
 
 def failure(check, *arguments):
@@ -129,6 +138,7 @@ def parse(argv):
     parser.add_argument("--seconds", type=float, default=3600, help="start no batch after this long")
     parser.add_argument("--precision", default="fp32")
     parser.add_argument("--device")
+    parser.add_argument("--open", type=float, default=0.4, help="the share of graphs that run at several lengths")
     parser.add_argument("--large", type=float, default=0.15, help="the share of large graphs")
     parser.add_argument("--no-device", action="store_true", help="check the passes only, and build nothing")
     parser.add_argument("--replay", type=int, nargs="+", metavar="SEED", help="give the campaign's other options too")

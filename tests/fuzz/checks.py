@@ -12,6 +12,9 @@ from fuzz.oracle import Oracle
 
 import axfuse as af
 from axfuse.codegen.compilation import Compilation
+from axfuse.codegen.verify import verify_compilation
+from axfuse.graph import size_classes
+from axfuse.graph.binding import BoundGraph
 from axfuse.passes.analysis.verify import verify
 from axfuse.passes.context import Context
 from axfuse.passes.pipeline import OPTIONAL
@@ -33,6 +36,7 @@ class Setting:
     convolution: str = "auto"
     copies: bool = False  # small contractions get the layout copies of large ones
     any_tile: bool = False  # any tile that the tuner could choose, in place of the likeliest
+    typical: int = 0  # every open length stays open, even at 1, and choices of speed are made for this value
 
     @contextmanager
     def applied(self):
@@ -42,8 +46,13 @@ class Setting:
                     patches.enter_context(mock.patch.object(module, threshold, 0))
             if self.any_tile:
                 patches.enter_context(mock.patch.object(tiling, "candidates", _shuffled(tiling.candidates)))
+            if self.typical:
+                patches.enter_context(mock.patch.object(size_classes, "_typical_values", self._typical_values))
             patches.enter_context(programs_not_cached())
             yield
+
+    def _typical_values(self, lengths):
+        return [self.typical] * len(lengths)
 
 
 def programs_not_cached():
@@ -84,14 +93,16 @@ def context_for(graph, target, setting):
 def check_stages(graph, target, setting):
     """Each pass must leave a well-formed graph that has the same values. This builds no kernel."""
     (roots, given), context = graph.bound(), context_for(graph, target, setting)
+    inputs = [x for x in given if not isinstance(x, af.Variable)]
     with setting.applied():
-        plan = Compilation(roots, [x for x in given if not isinstance(x, af.Variable)], context, setting.disable)
+        plan = Compilation(BoundGraph(roots, inputs), context, setting.disable)
     oracle, before = Oracle(roots, given, setting.precision), roots
     for stage in plan.optimised.stages[1:]:
         if any(new is not old for new, old in zip(stage.roots, before)):
             verify(stage.roots, roots)
             oracle.check(evaluate(stage.roots, given), f"after {stage.name}")
         before = stage.roots
+    verify_compilation(plan)
     return plan
 
 
@@ -110,16 +121,26 @@ def poisoned_memory():
 
 
 def check_on_device(graphs, device, setting):
-    """Run `graphs` as one executor, twice, with variables assigned between. Returns (results, excused results)."""
+    """Run `graphs` as one executor, twice, with variables assigned between. Returns (results, excused results).
+
+    With `setting.typical`, the same program then runs at other lengths.
+    """
     device = device.imitating(**setting.limits) if setting.limits else device
     outputs = [output for graph in graphs for output in graph.outputs]
     feeds = {node: array for graph in graphs for node, array in graph.feeds.items()}
     updates = {variable: new for graph in graphs for variable, new in graph.updates.items()}
-    checked = excused = 0
+    checked, excused, choices = 0, 0, random.Random(0)
     with setting.applied(), poisoned_memory():
         options = {name: getattr(setting, name) for name in ("precision", "disable", "convolution")}
         with af.executor(outputs, *feeds, updates=updates, device=device, **options) as run:
-            for call in ("first call", "second call"):
+            for call in (
+                "first call",
+                "second call",
+                *(f"stretched call {n}" for n in range(4 * bool(setting.typical))),
+            ):
+                for graph in graphs if "stretched" in call else ():
+                    graph.stretch(choices)
+                    feeds |= graph.feeds
                 oracles = [Oracle(*graph.bound(), setting.precision) for graph in graphs]
                 results = iter(run(*feeds.values()))
                 for graph, oracle in zip(graphs, oracles):

@@ -9,12 +9,14 @@ from fuzz import steps
 import axfuse as af
 from axfuse.graph.computation import Computation
 from axfuse.graph.dtypes import is_float
-from axfuse.graph.index import Unknown, substitute
+from axfuse.graph.lengths import Unknown, bind
 from axfuse.graph.tensor import count
 from axfuse.graph.walk import in_order
+from axfuse.runtime.reference import evaluate
 
 NAMES = "ABCDEFGHIJKL"
 LENGTHS = (2, 1, 2, 3, 3, 4, 4, 5, 6, 7, 8, 8, 9, 12, 13, 16, 16, 17, 31, 32, 33, 65, 129)
+EDGES = (0, 1, 2, 3, 5, 6, 7, 8, 9, 15, 16, 17, 31, 33, 63, 64, 65, 127, 129, 257, 289, 1023, 4097)
 LONG = (257, 300, 513, 1031, 2048, 4099, 9001, 70001)
 FLOAT_TYPES = ("float32",) * 12 + ("float16", "float16", "bfloat16", "float64")
 INTEGER_TYPES = ("int32", "int32", "int64", "int8", "uint8", "int16", "uint16", "uint32", "uint64")
@@ -37,12 +39,37 @@ class Graph:
         roots, inputs = self.computation.bind([array.shape for array in self.feeds.values()])
         return roots, dict(zip(inputs, self.feeds.values())) | {each: each.numpy() for each in self.variables}
 
+    def stretch(self, choices):
+        """Feed other lengths from now on, mostly around the edges of vectors and tiles, if the graph takes them."""
+        before = dict(self.feeds)
+        now = {
+            a.extent: n
+            for x, array in before.items()
+            for a, n in zip(x.axes, array.shape)
+            if isinstance(a.extent, Unknown)
+        }
+        for _ in range(6):
+            lengths = {
+                unknown: choices.choice([n, n + 1, max(n - 1, 0), *(x for x in EDGES if x <= 2 * n + 9)])
+                for unknown, n in now.items()
+            }
+            try:
+                for node, array in before.items():
+                    self.feeds[node] = np.resize(array, [bind(extent, lengths) for extent in node.axes.extents])
+                roots, given = self.bound()
+                if max(map(count, in_order(roots))) < 4_000_000:
+                    evaluate(roots, given)  # an index may now be out of range
+                    return
+            except (af.Error, ValueError):
+                continue
+        self.feeds.update(before)
+
 
 class Builder:
     """The tensors so far, and the kinds of choice that steps make."""
 
-    def __init__(self, random, large, fp64):
-        self.random, self.large, self.fp64 = random, large, fp64
+    def __init__(self, random, large, fp64, stretches=False):
+        self.random, self.large, self.fp64, self.stretches = random, large, fp64, stretches
         self.seed = random.randrange(2**16)
         self.numbers = np.random.default_rng(self.seed)
         self.most_elements = 300_000 if large else 4000
@@ -79,7 +106,7 @@ class Builder:
 
     def shape(self, axes):
         """Lengths by name, as the call will bind them."""
-        return {axis.name: substitute(axis.extent, self.lengths) for axis in af.Axes(axes)}
+        return {axis.name: bind(axis.extent, self.lengths) for axis in af.Axes(axes)}
 
     def size(self, x):
         return math.prod(self.shape(x.axes).values())
@@ -96,6 +123,8 @@ class Builder:
     def leaf(self, axes, dtype=None, scale=1.0, kinds=("placeholder", "variable", "variable", "constant"), values=None):
         """A new leaf that has `axes`, in any order."""
         axes, dtype, kind = af.Axes(self.shuffled(af.Axes(axes))), dtype or self.float_type, self.one_of(*kinds)
+        if self.stretches and None in axes.lengths and "placeholder" in kinds:  # any other kind would fix the length
+            kind = "placeholder"
         shape = tuple(self.shape(axes).values())
         if math.prod(shape) > 4 * self.most_elements:
             raise steps.Unsuitable
@@ -118,10 +147,10 @@ class Builder:
         )
 
     def start(self, shape):
-        """A placeholder, one of whose lengths may be left to the call."""
+        """A placeholder, some of whose lengths may be left to the call."""
         axes = dict(shape)
-        if axes and self.chance(0.15):
-            name = self.one_of(*axes)
+        opened = self.some(axes, 1, 3) if self.stretches else [self.one_of(*axes)] if axes and self.chance(0.15) else []
+        for name in opened:
             axes[name] = Unknown()
             self.lengths[axes[name]] = shape[name]
         dtype = self.any_integer_type() if not self.large and self.chance(0.08) else self.float_type
@@ -180,9 +209,12 @@ class Builder:
         return graph
 
 
-def random_graph(random, large=False, fp64=True):
-    """`large` graphs reach what small ones do not: layout copies, packing, split sums and several blocks of terms."""
-    b = Builder(random, large, fp64)
+def random_graph(random, large=False, fp64=True, stretches=False):
+    """`large` graphs reach what small ones do not: layout copies, packing, split sums and several blocks of terms.
+
+    One that `stretches` has several open lengths, which no weight fixes.
+    """
+    b = Builder(random, large, fp64, stretches)
     if large:
         shape, first = b.one_of(_image, _image, _matrix, _long)(b)
     elif b.chance(0.15):

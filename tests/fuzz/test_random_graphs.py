@@ -9,6 +9,7 @@ from fuzz.checks import Setting, check_on_device, check_stages, random_setting
 from fuzz.graphs import random_graph
 from hypothesis import HealthCheck, given, note, settings
 from hypothesis import strategies as st
+from marks import slow
 
 from axfuse.passes.pipeline import OPTIONAL
 
@@ -28,7 +29,7 @@ def test_every_pass_keeps_the_values_of_large_graphs(seed):
     check_stages(random_graph(random.Random(seed), large=True), [CPU, GPU][seed % 2], Setting())
 
 
-@pytest.mark.parametrize("disable", [(), OPTIONAL], ids=["fused", "unfused"])
+@pytest.mark.parametrize("disable", [(), slow(OPTIONAL)], ids=["fused", "unfused"])
 def test_kernels_agree_with_the_reference(each_skeleton, disable):
     graphs = [random_graph(random.Random(seed), seed == 0, each_skeleton.target.fp64) for seed in range(6)]
     checked, excused = check_on_device(graphs, each_skeleton, Setting(disable=disable))
@@ -38,3 +39,11 @@ def test_kernels_agree_with_the_reference(each_skeleton, disable):
 def test_a_campaign_reports_its_counts(capfd):
     assert campaign.main(["--graphs", "3", "--seed", "8", "--large", "0", "--no-device"]) == 0
     assert ": 3 graphs, " in capfd.readouterr().out
+
+
+@pytest.mark.parametrize("typical", [8, 128])
+def test_one_program_agrees_with_the_reference_at_many_lengths(each_skeleton, typical):
+    seeds = range(typical, typical + 4)
+    graphs = [random_graph(random.Random(seed), False, each_skeleton.target.fp64, stretches=True) for seed in seeds]
+    checked, excused = check_on_device(graphs, each_skeleton, Setting(typical=typical))
+    assert excused <= checked / 10

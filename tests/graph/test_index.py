@@ -6,7 +6,8 @@ import random
 import numpy as np
 import pytest
 
-from axfuse.graph.index import Guard, Unknown, assign, counters, flatten, greatest, least, substitute, unflatten
+from axfuse.graph.index import Guard, assign, counters, flatten, unflatten
+from axfuse.graph.lengths import Unknown, bind, greatest, least
 from axfuse.runtime.reference import index_values
 
 
@@ -79,4 +80,4 @@ def test_formulas_over_unknown_lengths_wait_for_their_values():
     for a in range(12):
         for b in range(5):
             expected = min(a * b // (b + 1), 7) + max(a - 3, 0) * 2 + (a + 5) % (b + 1) + (a - 4) // 3
-            assert substitute(form, {m: a, n: b}) == expected
+            assert bind(form, {m: a, n: b}) == expected

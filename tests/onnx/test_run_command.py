@@ -127,3 +127,17 @@ def test_ctrl_c_during_an_import_is_silent(monkeypatch, capsys, disguised):
     monkeypatch.setattr(importlib, "import_module", interrupted)
     assert cli.main(["run", "m.onnx"]) == 130
     assert capsys.readouterr() == ("", "")
+
+
+@pytest.mark.filterwarnings("ignore:The onnxtxt format")
+@pytest.mark.parametrize("name", ["m.textproto", "m.json", "m.onnxtxt"])
+def test_models_in_text(command, model, capsys, name):
+    onnx.save(model("g (float[2, 3] x) => (float[2, 3] y) { y = Neg (x) }"), name)
+    text = Path(name).read_text()
+    for encoding in ("utf-8", "utf-8-sig", "utf-16"):
+        Path(name).write_text(text, encoding)
+        assert cli.main(["run", name, "x.npy", "-o", "out.npy"]) == 0
+        assert np.array_equal(np.load("out.npy"), -X)
+    Path(name).write_text(text[:-10])
+    assert cli.main(["run", name]) == 1
+    assert "cut off" in capsys.readouterr().err

@@ -124,6 +124,7 @@ def test_devices_explains_broken_drivers(tmp_path):
     assert '"libm.so.6", which is not an OpenCL driver' in done.stdout
 
 
+@pytest.mark.slow
 def test_selftest_passes(capsys):
     report = as_json(capsys, "selftest")
     assert report["failed"] == 0 and len(report["cases"]) == len(selftest.CASES)

@@ -9,6 +9,7 @@ from compiling import CPU, GPU
 import axfuse as af
 from axfuse.codegen.compilation import Compilation
 from axfuse.codegen.emit import kernel
+from axfuse.graph.binding import BoundGraph
 from axfuse.graph.computation import Computation
 from axfuse.passes.context import Context
 from axfuse.runtime import tensor_cores
@@ -27,7 +28,7 @@ def test_the_cases_reach_every_template_and_every_pass():
             computation = Computation(case.build(new := Inputs()), list(new.feeds), new.updates)
             roots, inputs, *_ = computation.bind([array.shape for array in new.feeds.values()])
             context = Context(target, case.precision, computation.updates.keys(), case.convolution)
-            rewrites.update(Compilation(roots, inputs, context).rewrites)
+            rewrites.update(Compilation(BoundGraph(roots, inputs), context).rewrites)
     reached = {name for _, name in templates.cache}
     of_graphs = {name for name in templates.list_templates() if name.endswith(".j2") and "peak" not in name}
     assert of_graphs - reached == set()

@@ -12,6 +12,7 @@ import torch.nn.functional as F
 
 import axfuse as af
 from axfuse.codegen.memory_plan import byte_size
+from axfuse.graph.lengths import typical
 from axfuse.runtime.diagnostics.roofline import limits
 from axfuse.tools.bench import peers
 from axfuse.tools.bench.networks import seeded
@@ -110,7 +111,7 @@ def memory_bound(setting: Setting, name: str) -> Contest:
         result = op.theirs(*given)
         return [result, *torch.autograd.grad(result, [x for x in given if x.requires_grad], their_delta)]
 
-    moved = sum(map(byte_size, (*inputs, delta, *outputs)))
+    moved = sum(typical(byte_size(x)) for x in (*inputs, delta, *outputs))
     copy = {"a copy": moved / limits(setting.device).bytes_per_second}
     theirs = peers.eager(call, device)
     if op.random:

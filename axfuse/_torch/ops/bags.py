@@ -5,12 +5,13 @@ from __future__ import annotations
 from typing import Any
 
 import axfuse as af
-from axfuse._positional import fixed, make_axes, named, stretch
+from axfuse._assumptions import fixed
+from axfuse._positional import make_axes, named, stretch
 from axfuse._torch.ops.indexing import combined
 from axfuse._torch.registry import Call, as_tensor, converts
 from axfuse._torch.tensors import Unsupported
 from axfuse.graph.dtypes import INT64
-from axfuse.graph.index import IndexLike
+from axfuse.graph.lengths import Size
 from axfuse.graph.primitives.elementwise import widen
 from axfuse.graph.primitives.reductions import NOWHERE
 from axfuse.graph.tensor import Tensor
@@ -21,7 +22,7 @@ _SUM, _MEAN, _MAX = range(3)
 class _Bags:
     """Which bag each index "I" is in. One that is padding, or lies past the last bag, is not `counted`."""
 
-    def __init__(self, indices: Tensor, offsets: Tensor, count: IndexLike, padding: int) -> None:
+    def __init__(self, indices: Tensor, offsets: Tensor, count: Size, padding: int) -> None:
         self.indices, self.axes = named(indices, "I").astype(INT64), make_axes("B", [count])
         (axis,) = self.indices.axes
         marks = af.full(make_axes("I", [axis.extent + 1]), 0, INT64)

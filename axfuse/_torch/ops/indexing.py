@@ -6,12 +6,14 @@ from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 import axfuse as af
-from axfuse._positional import expand, fixed, make_axes, named, reshape, stretch, together
+from axfuse._assumptions import fixed
+from axfuse._positional import expand, make_axes, named, reshape, stretch, together
 from axfuse._torch.registry import Call, as_tensor, converts, name_at
 from axfuse._torch.tensors import Unsupported
 from axfuse.graph.axes import Axes, Axis
 from axfuse.graph.dtypes import BOOL, INT32, INT64, is_float
-from axfuse.graph.index import IndexLike, counters, product
+from axfuse.graph.index import counters
+from axfuse.graph.lengths import Size, product
 from axfuse.graph.primitives import scalar
 from axfuse.graph.primitives.elementwise import apply
 from axfuse.graph.primitives.indexing import one_hot
@@ -121,7 +123,7 @@ def _put_by_mask(x: Tensor, dim: int, mask: Tensor, values: Tensor, accumulate: 
     return af.where(af.broadcast(mask, x.axes), x + values if accumulate else values, x)
 
 
-def _turns(mask: Tensor, count: IndexLike | None = None) -> Tensor:
+def _turns(mask: Tensor, count: Size | None = None) -> Tensor:
     """How many true elements come before each true one. Unless there are `count` in all, each is out of range."""
     flat = reshape(mask, [product(mask.axes.extents)], "F")
     turns = af.where(flat, af.cumsum(flat, "F", exclusive=True), 0)

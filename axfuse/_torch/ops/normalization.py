@@ -6,7 +6,8 @@ from collections.abc import Sequence
 from typing import Any
 
 import axfuse as af
-from axfuse._positional import fixed, named, with_units
+from axfuse._assumptions import fixed
+from axfuse._positional import named, with_units
 from axfuse._torch.registry import Call, converts
 from axfuse.graph.primitives.elementwise import widen
 from axfuse.graph.tensor import Tensor

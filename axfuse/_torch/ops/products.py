@@ -12,7 +12,6 @@ from axfuse._torch.registry import Call, converts, is_number
 from axfuse._torch.tensors import Unsupported
 from axfuse.graph.axes import Axes
 from axfuse.graph.dtypes import BOOL
-from axfuse.graph.index import as_index, settle
 from axfuse.graph.primitives.elementwise import widen
 from axfuse.graph.primitives.reductions import peak
 from axfuse.graph.tensor import Operand, Tensor
@@ -59,7 +58,7 @@ class _Attention:
 
     def grouped(self, x: Tensor, last: str) -> Tensor:
         batch, heads, *rest = x.axes.extents
-        return reshape(x, [batch, self._shared, settle(as_index(heads) // self._shared), *rest], f"NHGT{last}")
+        return reshape(x, [batch, self._shared, heads // self._shared, *rest], f"NHGT{last}")
 
     def scores(self) -> Tensor:
         scores = af.dot(widen(self.q), widen(self.k), "D") * self.scale

@@ -7,7 +7,8 @@ from collections.abc import Callable, Sequence
 from typing import Any
 
 import axfuse as af
-from axfuse._positional import fixed, named, reshape, together, with_units
+from axfuse._assumptions import fixed
+from axfuse._positional import named, reshape, together, with_units
 from axfuse._torch.registry import Call, converts, name_at, names_at
 from axfuse._torch.tensors import Unsupported
 from axfuse.graph.dtypes import INT64, carried

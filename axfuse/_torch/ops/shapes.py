@@ -7,13 +7,15 @@ from functools import partial
 from typing import Any
 
 import axfuse as af
-from axfuse._positional import expand, fixed, make_axes, named, position, reshape, stretch, transpose
+from axfuse._assumptions import fixed
+from axfuse._positional import expand, make_axes, named, position, reshape, stretch, transpose
 from axfuse._torch.registry import Call, converts, name_at, names_at, pull_back
 from axfuse._torch.symbols import is_dense
 from axfuse._torch.tensors import Unsupported, hint, inverse, memory_order
 from axfuse.graph.axes import Axes, Axis
 from axfuse.graph.dtypes import BOOL, INT64
-from axfuse.graph.index import Guard, Index, IndexLike, as_index, counters, greatest, least, product, settle
+from axfuse.graph.index import Guard, Index, as_index, counters
+from axfuse.graph.lengths import Length, Size, greatest, least, product, surely_at_least
 from axfuse.graph.primitives.leaves import formula
 from axfuse.graph.primitives.views import positions, view, view_by_name
 from axfuse.graph.tensor import Operand, Tensor
@@ -46,13 +48,13 @@ def _expand(call: Call, x: Tensor, shape: Any, *, implicit: bool) -> Tensor:
 
 
 @converts("prims::broadcast_in_dim")
-def _broadcast(call: Call, x: Tensor, shape: Sequence[IndexLike], dims: Sequence[int]) -> Tensor:
+def _broadcast(call: Call, x: Tensor, shape: Sequence[Size], dims: Sequence[int]) -> Tensor:
     own = dict(zip(dims, x.axes.extents))
     return call.spread(reshape(x, [own.get(dim, 1) for dim in range(len(shape))]))
 
 
 @converts("repeat")
-def _repeat(call: Call, x: Tensor, repeats: Sequence[IndexLike]) -> Tensor:
+def _repeat(call: Call, x: Tensor, repeats: Sequence[Size]) -> Tensor:
     extents = [1] * (len(repeats) - len(x.axes)) + list(x.axes.extents)
     apart = reshape(x, [length for extent in extents for length in (1, extent)])
     copies = make_axes(apart.axes.names, [length for pair in zip(repeats, extents) for length in pair])
@@ -74,7 +76,7 @@ def _concatenate(call: Call, parts: Sequence[Tensor], dim: int) -> Tensor:
 
 
 @converts("constant_pad_nd")
-def _pad(call: Call, x: Tensor, amounts: Sequence[IndexLike], value: Operand) -> Tensor:
+def _pad(call: Call, x: Tensor, amounts: Sequence[Size], value: Operand) -> Tensor:
     if not isinstance(value, int | float):
         raise Unsupported("its value changes from call to call")
     axes = call.axes(x)
@@ -83,7 +85,7 @@ def _pad(call: Call, x: Tensor, amounts: Sequence[IndexLike], value: Operand) ->
     return view_by_name(x, axes, index, value if x.dtype != BOOL else bool(value))
 
 
-def _extended(mode: str, call: Call, x: Tensor, amounts: Sequence[IndexLike]) -> Tensor:
+def _extended(mode: str, call: Call, x: Tensor, amounts: Sequence[Size]) -> Tensor:
     """A negative amount cuts, after the other end has been padded."""
     for name, before, after in zip(reversed(x.axes.names), map(fixed, amounts[::2]), map(fixed, amounts[1::2])):
         padded = af.pad(x, {name: (max(before, 0), max(after, 0))}, mode=mode)
@@ -91,7 +93,7 @@ def _extended(mode: str, call: Call, x: Tensor, amounts: Sequence[IndexLike]) ->
     return x
 
 
-def _extended_backward(mode: str, call: Call, upstream: Tensor, x: Tensor, amounts: Sequence[IndexLike]) -> Tensor:
+def _extended_backward(mode: str, call: Call, upstream: Tensor, x: Tensor, amounts: Sequence[Size]) -> Tensor:
     return pull_back(lambda x: _extended(mode, call, x, amounts), [x], upstream)[0]
 
 
@@ -100,21 +102,21 @@ for _name, _mode in (("reflection", "reflect"), ("replication", "edge")):
     converts(*(f"{_name}_pad{rank}d_backward" for rank in (1, 2, 3)))(partial(_extended_backward, _mode))
 
 
-def _from_start(place: IndexLike, example: Any, extent: IndexLike) -> IndexLike:
+def _from_start(place: Size, example: Any, extent: Size) -> Size:
     """A position that may count from the end. Tracing has put a guard on its sign."""
-    if isinstance(place, Index) and place.low >= 0:
+    if isinstance(place, Length) and surely_at_least(place, 0):
         return place
     if hint(example) is None:
         raise Unsupported("the data decides which end a position counts from")
-    return settle(place + extent) if hint(example) < 0 else place
+    return place + extent if hint(example) < 0 else place
 
 
-def _slice_start(start: IndexLike | None, example: Any, axis: Axis) -> IndexLike:
+def _slice_start(start: Size | None, example: Any, axis: Axis) -> Size:
     return 0 if start is None else least(greatest(_from_start(start, example, axis.extent), 0), axis.extent)
 
 
 @converts("slice.Tensor")
-def _slice(call: Call, x: Tensor, dim: int, start: IndexLike | None, end: Any, step: IndexLike) -> Tensor:
+def _slice(call: Call, x: Tensor, dim: int, start: Size | None, end: Any, step: Size) -> Tensor:
     axis, count = x.axes[name_at(x, dim)], call.extents()[dim]
     if count == axis.extent:
         return x
@@ -122,27 +124,25 @@ def _slice(call: Call, x: Tensor, dim: int, start: IndexLike | None, end: Any, s
 
 
 @converts("select.int")
-def _select(call: Call, x: Tensor, dim: int, place: IndexLike) -> Tensor:
+def _select(call: Call, x: Tensor, dim: int, place: Size) -> Tensor:
     axis = x.axes[name_at(x, dim)]
     return view_by_name(x, x.axes.without(axis.name), {axis.name: _from_start(place, call.examples[2], axis.extent)})
 
 
 @converts("split_with_sizes")
-def _split(call: Call, x: Tensor, lengths: Sequence[IndexLike], dim: int) -> list[Tensor]:
+def _split(call: Call, x: Tensor, lengths: Sequence[Size], dim: int) -> list[Tensor]:
     axis = x.axes[name_at(x, dim)]
     return [stretch(x, axis, sum(lengths[:number]), length) for number, length in enumerate(lengths)]
 
 
-def _written(x: Tensor, part: Tensor, index: Sequence[IndexLike], guards: Sequence[Guard]) -> Tensor:
+def _written(x: Tensor, part: Tensor, index: Sequence[Index], guards: Sequence[Guard]) -> Tensor:
     """`x`, but `part` read at `index` wherever that lies inside `part` and the guards hold."""
     inside = view(af.full(part.axes, True, BOOL), x.axes, index, guards=guards)
     return af.where(inside, view(part.astype(x.dtype), x.axes, index), x)
 
 
 @converts("slice_scatter")
-def _write_slice(
-    call: Call, x: Tensor, part: Tensor, dim: int, start: IndexLike | None, end: Any, step: IndexLike
-) -> Tensor:
+def _write_slice(call: Call, x: Tensor, part: Tensor, dim: int, start: Size | None, end: Any, step: Size) -> Tensor:
     dim, index = position(dim, len(x.axes)), list(counters(x.axes.extents))
     offset = index[dim] - _slice_start(start, call.examples[3], x.axes[dim])
     index[dim] = offset // fixed(step)
@@ -150,7 +150,7 @@ def _write_slice(
 
 
 @converts("select_scatter")
-def _write_one(call: Call, x: Tensor, part: Tensor, dim: int, place: IndexLike) -> Tensor:
+def _write_one(call: Call, x: Tensor, part: Tensor, dim: int, place: Size) -> Tensor:
     index = list(counters(x.axes.extents))
     offset = index.pop(dim) - _from_start(place, call.examples[3], x.axes[dim].extent)
     return _written(x, part, index, [Guard(offset, 1)])
@@ -172,7 +172,7 @@ def _write_diagonal(call: Call, x: Tensor, part: Tensor, offset: int, first: int
 
 
 @converts("unfold")
-def _unfold(call: Call, x: Tensor, dim: int, size: IndexLike, step: IndexLike) -> Tensor:
+def _unfold(call: Call, x: Tensor, dim: int, size: Size, step: Size) -> Tensor:
     if not x.axes:
         return call.spread(x)
     axes, name = make_axes([*x.axes.names, "R"], call.extents()), name_at(x, dim)
@@ -180,12 +180,12 @@ def _unfold(call: Call, x: Tensor, dim: int, size: IndexLike, step: IndexLike) -
 
 
 def _as_stored(
-    call: Call, x: Tensor, shape: Sequence[IndexLike], strides: Sequence[IndexLike], offset: IndexLike | None
-) -> tuple[Tensor, Axes, IndexLike]:
+    call: Call, x: Tensor, shape: Sequence[Size], strides: Sequence[Size], offset: Size | None
+) -> tuple[Tensor, Axes, Index]:
     """`x` in the order of its memory, then the axes of a strided view, and where in that memory the view reads."""
     like = call.examples[0]
-    last = sum(((length - 1) * stride for length, stride in zip(shape, strides)), as_index(offset or 0))
-    if not is_dense(like) or (as_index(product(x.axes.extents)) - 1 - last).low < 0:
+    last = sum(((length - 1) * stride for length, stride in zip(shape, strides)), offset or 0)
+    if not is_dense(like) or not surely_at_least(product(x.axes.extents) - 1, last):
         raise Unsupported("it may reach memory that is no part of its input")
     axes = make_axes("S" * len(shape), shape)
     place = sum((at * stride for at, stride in zip(counters(shape), strides)), as_index(offset or 0))

@@ -7,7 +7,7 @@ from collections.abc import Callable
 from functools import partial
 
 import axfuse as af
-from axfuse._positional import fixed
+from axfuse._assumptions import fixed
 from axfuse._torch.ops.elementwise import operands
 from axfuse._torch.registry import Call, converts
 from axfuse._torch.tensors import Unsupported

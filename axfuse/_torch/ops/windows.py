@@ -6,11 +6,13 @@ from collections.abc import Callable, Sequence
 from typing import Any
 
 import axfuse as af
-from axfuse._positional import fixed, named, reshape
+from axfuse._assumptions import fixed
+from axfuse._positional import named, reshape
 from axfuse._torch.registry import Call, converts, pull_back
 from axfuse.graph.axes import Axes, Axis
 from axfuse.graph.dtypes import Scalar, limits
-from axfuse.graph.index import Guard, IndexLike, product, settle
+from axfuse.graph.index import Guard
+from axfuse.graph.lengths import Size, product
 from axfuse.graph.ops.pooling import pool_windows
 from axfuse.graph.ops.windows import windowed
 from axfuse.graph.primitives.elementwise import widen
@@ -21,7 +23,7 @@ from axfuse.graph.tensor import Tensor
 _SPACE, _TAPS = "DHW", "TRS"
 
 
-def _per_axis(values: Sequence[IndexLike], space: Sequence[str]) -> dict[str, int]:
+def _per_axis(values: Sequence[Size], space: Sequence[str]) -> dict[str, int]:
     return dict(zip(space, map(fixed, values if len(values) > 1 else [*values] * len(space)), strict=True))
 
 
@@ -34,7 +36,7 @@ def _convolve(
     x: Tensor,
     w: Tensor,
     bias: Tensor | None,
-    lengths: Sequence[IndexLike],
+    lengths: Sequence[Size],
     stride: Sequence[int],
     pad: Sequence[int],
     dilation: Sequence[int],
@@ -109,12 +111,12 @@ def _average_pool_backward(rank: int) -> Callable[..., Tensor]:
     return converter
 
 
-def _adaptive_windows(x: Tensor, counts: Sequence[IndexLike], fill: Scalar) -> tuple[Tensor, list[str]]:
+def _adaptive_windows(x: Tensor, counts: Sequence[Size], fill: Scalar) -> tuple[Tensor, list[str]]:
     """`x` cut into `counts` windows on its last axes. They overlap and differ in length where that is needed."""
     taps = []
     for name, count in zip(x.axes.names[-len(counts) :], counts):
         length = x.axes[name].extent
-        longest = settle(length // count + (0 if length % count == 0 else 2))
+        longest = length // count + (0 if length % count == 0 else 2)
         taps.append(x.axes.fresh_name("tap"))
         axes = Axes([*x.axes.resized({name: count}), Axis(taps[-1], longest)])
         at = positions(axes)
@@ -125,7 +127,7 @@ def _adaptive_windows(x: Tensor, counts: Sequence[IndexLike], fill: Scalar) -> t
 
 
 @converts("_adaptive_avg_pool2d", "_adaptive_avg_pool3d")
-def _adaptive_average(call: Call, x: Tensor, counts: Sequence[IndexLike]) -> Tensor:
+def _adaptive_average(call: Call, x: Tensor, counts: Sequence[Size]) -> Tensor:
     if 0 in counts:
         return call.spread(0)
     ones = af.full(x.axes[-len(counts) :], 1, call.wide)
@@ -140,7 +142,7 @@ def _adaptive_average_backward(rank: int) -> Callable[..., Tensor]:
 
 
 @converts("adaptive_max_pool2d", "adaptive_max_pool3d")
-def _adaptive_max(call: Call, x: Tensor, counts: Sequence[IndexLike]) -> list[Tensor]:
+def _adaptive_max(call: Call, x: Tensor, counts: Sequence[Size]) -> list[Tensor]:
     if 0 in counts:
         return [call.spread(0)] * 2
     patches, taps = _adaptive_windows(x, counts, limits(x.dtype)[0])

@@ -3,13 +3,15 @@
 from __future__ import annotations
 
 import math
+from typing import Any
 
 import numpy as np
 
 import axfuse as af
+from axfuse._assumptions import fixed, greater
 from axfuse._positional import axis_at, expand, leaf, make_axes, position, scalar, usual_names
 from axfuse.graph.dtypes import INT64, carried, is_float
-from axfuse.graph.index import IndexLike, greatest, product
+from axfuse.graph.lengths import Length, Size, product
 from axfuse.graph.primitives.leaves import formula
 from axfuse.graph.tensor import Tensor
 from axfuse.onnx.reading import element_type
@@ -55,17 +57,29 @@ def _constant_of_shape(call: Call, shape: Tensor, *, value: Tensor | None = None
 
 @converts("Range")
 def _range(call: Call, start: Tensor, limit: Tensor, delta: Tensor, *, stash_type: int = 1) -> Tensor:
-    (first,), (last,), (step,) = map(call.numbers, (start, limit, delta))
-    if step == 0:
+    if (step := call.numbers(delta)[0]) == 0:
         raise af.Error("its step is 0.")
-    count: IndexLike = math.ceil((last - first) / step) if is_float(start.dtype) else _steps(last - first, step)
+    first, last = (call.folder.formulas(each) for each in (start, limit))
+    if first is not None and last is not None and (count := _steps(first.item(), last.item(), step)) is not None:
+        count = greater(count, 0)
+    else:
+        span = (scalar(limit) - scalar(start)).astype(carried(start.dtype))
+        step = fixed(step) if isinstance(step, Length) else step
+        steps = af.ceil(span / step) if is_float(start.dtype) else -(-span // step)
+        count = call.folder.length(af.maximum(steps, 0).astype(INT64))
     wide = carried(start.dtype)
-    positions = af.iota({"T": greatest(count, 0)}, "T", wide)
+    positions = af.iota({"T": count}, "T", wide)
     return (positions * scalar(delta).astype(wide) + scalar(start).astype(wide)).astype(start.dtype)
 
 
-def _steps(span: IndexLike, step: int) -> IndexLike:
-    return (span * (1 if step > 0 else -1) + abs(step) - 1) // abs(step)
+def _steps(first: Any, last: Any, step: Any) -> Size | None:
+    """None if a fraction meets an open length."""
+    numbers = [each for each in (first, last, step) if not isinstance(each, Length)]
+    if any(number % 1 for number in numbers):
+        return math.ceil((last - first) / step) if len(numbers) == 3 else None
+    first, last, step = (each if isinstance(each, Length) else int(each) for each in (first, last, step))
+    span: Size = last - first if fixed(step) > 0 else first - last
+    return (span + abs(fixed(step)) - 1) // abs(fixed(step))
 
 
 @converts("EyeLike")

@@ -7,7 +7,8 @@ from collections.abc import Sequence
 from typing import Any
 
 import axfuse as af
-from axfuse._positional import axis_at, fixed, make_axes, named, position, usual_names
+from axfuse._assumptions import fixed
+from axfuse._positional import axis_at, make_axes, named, position, usual_names
 from axfuse.graph.dtypes import BOOL, INT64
 from axfuse.graph.tensor import Tensor
 from axfuse.onnx.model import Graph, ValueInfo

@@ -5,10 +5,11 @@ from __future__ import annotations
 import numpy as np
 
 import axfuse as af
-from axfuse._positional import along, axis_at, fixed, make_axes, named, position, stretch
+from axfuse._assumptions import fixed
+from axfuse._positional import along, axis_at, make_axes, named, position, stretch
 from axfuse.graph.axes import Axes, Axis
 from axfuse.graph.dtypes import BOOL, INT32, INT64, carried, is_float
-from axfuse.graph.index import IndexLike, least
+from axfuse.graph.lengths import Size, least
 from axfuse.graph.primitives import scalar
 from axfuse.graph.primitives.elementwise import apply, narrow, widen
 from axfuse.graph.primitives.leaves import formula
@@ -19,7 +20,7 @@ from axfuse.onnx.registry import Call, choose, converts
 _COMBINES = {"mul": scalar.MULTIPLY, "max": scalar.MAXIMUM, "min": scalar.MINIMUM}
 
 
-def _length(extent: IndexLike, like: Tensor) -> Tensor:
+def _length(extent: Size, like: Tensor) -> Tensor:
     return af.full((), extent, like.dtype) if isinstance(extent, int) else formula(extent, (), like.dtype)
 
 

@@ -6,7 +6,7 @@ from collections.abc import Sequence
 
 import axfuse as af
 from axfuse._positional import along, axis_at, named, position, reshape, unreshaped, with_units
-from axfuse.graph.index import product
+from axfuse.graph.lengths import product
 from axfuse.graph.primitives.elementwise import narrow, widen
 from axfuse.graph.primitives.reductions import norm, root
 from axfuse.graph.tensor import Tensor

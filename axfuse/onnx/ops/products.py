@@ -5,9 +5,10 @@ from __future__ import annotations
 from collections import Counter
 
 import axfuse as af
-from axfuse._positional import broadcast_extents, expand, fixed, make_axes, named, transpose, with_units
+from axfuse._assumptions import fixed
+from axfuse._positional import broadcast_extents, expand, make_axes, named, transpose, with_units
 from axfuse.graph.dtypes import carried
-from axfuse.graph.index import IndexLike
+from axfuse.graph.lengths import Size
 from axfuse.graph.primitives.elementwise import narrow, widen
 from axfuse.graph.primitives.views import positions, view
 from axfuse.graph.tensor import Tensor
@@ -128,7 +129,7 @@ def _labels(term: str, spread: int) -> list[str]:
     return [*before, *(f"B{number}" for number in range(spread if dots else 0, 0, -1)), *after]
 
 
-def _labelled(x: Tensor, labels: list[str], lengths: dict[str, IndexLike]) -> Tensor:
+def _labelled(x: Tensor, labels: list[str], lengths: dict[str, Size]) -> Tensor:
     """`x` with its labels as names. A label that repeats reads the diagonal."""
     axes = af.Axes({label: lengths[label] for label in labels})
     at = positions(axes)

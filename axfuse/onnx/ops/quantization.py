@@ -7,7 +7,7 @@ from typing import Any
 import axfuse as af
 from axfuse._positional import along, axis_at, expand, scalar
 from axfuse.graph.dtypes import FLOAT32, INT32, DType, limits
-from axfuse.graph.index import product
+from axfuse.graph.lengths import product
 from axfuse.graph.primitives.elementwise import widen
 from axfuse.graph.primitives.views import positions, view
 from axfuse.graph.tensor import Tensor

@@ -7,7 +7,8 @@ from dataclasses import dataclass
 from typing import Any
 
 import axfuse as af
-from axfuse._positional import fixed, named
+from axfuse._assumptions import fixed
+from axfuse._positional import named
 from axfuse.graph.ops.activations import softsign
 from axfuse.graph.primitives.elementwise import widen
 from axfuse.graph.tensor import Tensor

@@ -6,7 +6,8 @@ import math
 from collections.abc import Callable
 
 import axfuse as af
-from axfuse._positional import axis_at, fixed, with_units
+from axfuse._assumptions import fixed
+from axfuse._positional import axis_at, with_units
 from axfuse.graph.dtypes import INT64, carried, is_float
 from axfuse.graph.primitives import scalar
 from axfuse.graph.primitives.reductions import norm, peak, reduce

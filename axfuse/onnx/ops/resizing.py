@@ -10,9 +10,12 @@ from typing import Any
 import numpy as np
 
 import axfuse as af
-from axfuse._positional import fixed, leaf
-from axfuse.graph.dtypes import DType, is_float
+from axfuse._assumptions import fixed
+from axfuse._positional import leaf
+from axfuse.graph.dtypes import FLOAT32, INT32, DType, is_float
+from axfuse.graph.lengths import Length, Size, exact_quotient
 from axfuse.graph.primitives.elementwise import widen
+from axfuse.graph.primitives.leaves import formula
 from axfuse.graph.primitives.views import positions, view_by_name
 from axfuse.graph.tensor import Tensor
 from axfuse.onnx.registry import Call, Numbers, choose, converts
@@ -31,31 +34,55 @@ _ROUNDINGS: dict[str, Callable[[np.ndarray], np.ndarray]] = {
 class _Stretch:
     """How one axis changes."""
 
-    old: int
-    new: int
-    scale: float
+    old: Size
+    new: Size
+    scale: float | None  # None is `new / old`, where that is open
     region: tuple[float, float] = (0, 1)
 
-    def sources(self, transformation: str, dtype: type) -> np.ndarray:
-        """Where each new position lies on the old axis."""
-        if self.new * max(1, 1 / self.scale) > _LONGEST_TABLE:
+    def pinned(self) -> _Stretch:
+        old, new = fixed(self.old), fixed(self.new)
+        if new * max(1, 1 / (scale := self.scale or new / old or 1)) > _LONGEST_TABLE:
             raise af.Error(f"a length over {_LONGEST_TABLE:,} cannot be resized.")
-        at: np.ndarray = np.arange(self.new, dtype=dtype)
-        exact, (start, end) = self.old * self.scale, self.region
-        centred = (at + 0.5) / self.scale - 0.5
-        share = at * (self.old - 1) / (self.new - 1) if self.new > 1 else at
-        formulas = {
-            "half_pixel": centred,
-            "half_pixel_symmetric": centred + self.old / 2 * (1 - self.new / exact),
-            "pytorch_half_pixel": centred if self.new > 1 else at,
-            "tf_half_pixel_for_nn": centred + 0.5,
-            "align_corners": share,
-            "asymmetric": at / self.scale,
-            "tf_crop_and_resize": start * (self.old - 1)
-            + (end - start) * (share if self.new > 1 else at + (self.old - 1) / 2),
-        }
-        found: np.ndarray = choose(formulas, transformation, "the coordinate transformation")
+        return _Stretch(old, new, scale, self.region)
+
+    def table(self, transformation: str, dtype: type) -> np.ndarray:
+        """Where each new position lies on the old axis, for fixed lengths."""
+        at: np.ndarray = np.arange(fixed(self.new), dtype=dtype)
+        found: np.ndarray = self._sources(transformation, at, self.old, self.new, _either)
         return found
+
+    def computed(self, transformation: str, name: str, dtype: DType) -> Tensor:
+        """The same for any lengths, worked out in the kernel."""
+        old, new = (formula(length, (), dtype) for length in (self.old, self.new))
+        found: Tensor = self._sources(transformation, af.iota({name: self.new}, name, dtype), old, new, af.where)
+        return found
+
+    def _sources(self, transformation: str, at: Any, old: Any, new: Any, where: Callable[..., Any]) -> Any:
+        scale, (start, end) = self.scale or new / old, self.region
+        centred = (at + 0.5) / scale - 0.5
+        share = at * (old - 1) / where(new > 1, new - 1, 1)
+        formulas = {
+            "half_pixel": lambda: centred,
+            "half_pixel_symmetric": lambda: centred + old / 2 * (1 - new / (old * scale)),
+            "pytorch_half_pixel": lambda: where(new > 1, centred, at),
+            "tf_half_pixel_for_nn": lambda: centred + 0.5,
+            "align_corners": lambda: share,
+            "asymmetric": lambda: at / scale,
+            "tf_crop_and_resize": lambda: start * (old - 1) + (end - start) * where(new > 1, share, at + (old - 1) / 2),
+        }
+        return choose(formulas, transformation, "the coordinate transformation")()
+
+    def repeats(self, transformation: str, rounding: Callable[[np.ndarray], np.ndarray]) -> int:
+        """How often the nearest positions repeat each old one, whatever the length; 0 if they do not."""
+        times = int(self.scale or 0)
+        if not times or times != self.scale or transformation in ("align_corners", "tf_crop_and_resize"):
+            return 0
+        picks = rounding(_Stretch(3, 3 * times, times).pinned().table(transformation, np.float32))
+        return times * np.array_equal(np.clip(picks, 0, 2), np.arange(3 * times) // times)
+
+
+def _either(condition: bool, then: Any, otherwise: Any) -> Any:
+    return then if condition else otherwise
 
 
 def cubic(distance: Any, a: float, where: Callable[..., Any] = np.where) -> Any:
@@ -83,25 +110,36 @@ def _resize(
 ) -> Tensor:
     given = [None if each is None or 0 in each.shape else each for each in inputs]
     roi, scales, sizes = [*given, None, None][:3] if call.opset >= 11 else (None, next(iter(given), scales), None)
-    crops = coordinate_transformation_mode == "tf_crop_and_resize"
+    transformation = coordinate_transformation_mode
+    crops = transformation == "tf_crop_and_resize"
     radius = choose({"nearest": 0, "linear": 1, "bilinear": 1, "cubic": 2}, mode, "the mode")
     stretches = _stretches(call, call.axes(x, axes), scales, sizes, roi if crops else None, keep_aspect_ratio_policy)
     y, inside = widen(x) if radius else x, []
     for name, stretch in reversed(stretches.items()):
-        # In float32, the ties between two nearest positions fall as they do in ONNX Runtime.
-        sources = stretch.sources(coordinate_transformation_mode, np.float64 if radius else np.float32)
-        if crops:
-            inside.append(leaf((sources >= 0) & (sources <= stretch.old - 1), [name]))
-        if not radius:
-            rounding = nearest_mode or ("ceil" if stretch.scale < 1 else "floor")
-            y = _nearest(y, name, choose(_ROUNDINGS, rounding, "the rounding")(sources))
+        rounding = choose(_ROUNDINGS, nearest_mode or ("ceil" if _shrinks(stretch) else "floor"), "the rounding")
+        if not radius and (times := stretch.repeats(transformation, rounding)):
+            longer = y.axes.resized({name: stretch.new})
+            y = view_by_name(y, longer, {name: positions(longer)[name] // times})
             continue
-        widening = max(1 / stretch.scale, 1) if antialias else 1
+        if radius and not (crops or antialias) and not (isinstance(stretch.old, int) and isinstance(stretch.new, int)):
+            sources = stretch.computed(transformation, name, y.dtype if is_float(y.dtype) else FLOAT32)
+            y = _interpolate(y, name, sources, radius, cubic_coeff_a, bool(exclude_outside))
+            continue
+        stretch = stretch.pinned()
+        old = fixed(stretch.old)
+        # In float32, the ties between two nearest positions fall as they do in ONNX Runtime.
+        table = stretch.table(transformation, np.float64 if radius else np.float32)
+        if crops:
+            inside.append(leaf((table >= 0) & (table <= old - 1), [name]))
+        if not radius:
+            y = af.take(y, leaf(np.clip(rounding(table), 0, old - 1).astype(np.int32), [name]), name)
+            continue
+        widening = max(1 / (stretch.scale or 1), 1) if antialias else 1
         reach = math.ceil(radius * widening)
-        taps = np.floor(sources)[:, None] + np.arange(1 - reach, reach + 1)
-        distance = np.abs(taps - sources[:, None]) / widening
+        taps = np.floor(table)[:, None] + np.arange(1 - reach, reach + 1)
+        distance = np.abs(taps - table[:, None]) / widening
         weights = cubic(distance, cubic_coeff_a) if radius == 2 else np.maximum(1 - distance, 0)
-        y = _blend(y, name, taps, weights * ((taps >= 0) & (taps < stretch.old) if exclude_outside else 1))
+        y = _blend(y, name, taps, weights * ((taps >= 0) & (taps < old) if exclude_outside else 1))
     for mask in inside:
         y = af.where(mask, y, extrapolation_value)
     return y.astype(x.dtype) if is_float(x.dtype) or not radius else _saturated(y, x.dtype)
@@ -116,35 +154,54 @@ def _stretches(
     lengths: list[Any] = [None] * len(axes)
     if sizes is not None:
         lengths = call.extents(sizes)
-        factors = [
-            1 if n == axis.extent else fixed(n) / fixed(axis.extent) for axis, n in zip(axes, lengths, strict=True)
-        ]
+        factors: list[Any] = [_ratio(n, axis.extent, bool(pick)) for axis, n in zip(axes, lengths, strict=True)]
         if pick:
             factors = [pick(factors)] * len(axes)
             lengths = [math.floor(factors[0] * fixed(axis.extent) + 0.5) for axis in axes]
     elif scales is not None:
-        factors = call.numbers(scales)
+        factors = [fixed(each) if isinstance(each, Length) else each for each in call.numbers(scales)]
     else:
         raise af.Error("it has neither scales nor sizes.")
     found = {}
     regions = zip(corners, corners[len(axes) :])
     for axis, factor, length, region in zip(axes, factors, lengths, regions, strict=True):
         if factor != 1 or region != (0, 1):
-            old = fixed(axis.extent)
-            new = int(np.float32(old) * np.float32(factor)) if length is None else length  # float32, as in ONNX Runtime
-            if factor <= 0:
+            if factor is not None and factor <= 0:
                 raise af.Error(f"a scale must be above 0, but got {factor}.")
-            found[axis.name] = _Stretch(old, new, factor, region)
+            new = _scaled(axis.extent, factor) if length is None else length
+            found[axis.name] = _Stretch(axis.extent, new, factor, region)
     return found
 
 
-def _nearest(x: Tensor, name: str, sources: np.ndarray) -> Tensor:
-    old, new = fixed(x.axes[name].extent), len(sources)
-    picks = np.clip(sources, 0, old - 1).astype(np.int32)
-    if new and new % old == 0 and np.array_equal(picks, np.arange(new) // (new // old)):
-        axes = x.axes.resized({name: new})
-        return view_by_name(x, axes, {name: positions(axes)[name] // (new // old)})
-    return af.take(x, leaf(picks, [name]), name)
+def _ratio(new: Size, old: Size, pins: bool) -> float | None:
+    """None where it changes from call to call."""
+    if isinstance(old, Length) and isinstance(times := exact_quotient(new, old), int):
+        return times
+    return fixed(new) / fixed(old) if pins or (isinstance(new, int) and isinstance(old, int)) else None
+
+
+def _scaled(old: Size, factor: float) -> Size:
+    """ONNX Runtime multiplies in float32, which is exact for a short binary fraction."""
+    above, below = float(factor).as_integer_ratio()
+    if isinstance(old, Length) and max(above, below) <= 256:
+        return old * above // below
+    return int(np.float32(fixed(old)) * np.float32(factor))
+
+
+def _shrinks(stretch: _Stretch) -> bool:
+    return stretch.scale is not None and stretch.scale < 1  # only opsets that have no sizes ask
+
+
+def _interpolate(x: Tensor, name: str, sources: Tensor, radius: int, a: float, excludes_outside: bool) -> Tensor:
+    last = formula(x.axes[name].extent - 1, (), sources.dtype)
+    terms, weights = [], []
+    for tap in (af.floor(sources) + step for step in range(1 - radius, radius + 1)):
+        distance = af.abs(tap - sources)
+        weight = cubic(distance, a, af.where) if radius == 2 else 1 - distance
+        weights.append(af.where((tap >= 0) & (tap <= last), weight, 0) if excludes_outside else weight)
+        terms.append(af.take(x, af.clip(tap, 0, last).astype(INT32), name) * weights[-1])
+    total = sum(terms[1:], terms[0])
+    return total / sum(weights[1:], weights[0]) if excludes_outside else total
 
 
 def _blend(x: Tensor, name: str, taps: np.ndarray, weights: np.ndarray) -> Tensor:

@@ -9,7 +9,8 @@ from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 import axfuse as af
-from axfuse._positional import along, expand, fixed, make_axes, named
+from axfuse._assumptions import fixed
+from axfuse._positional import along, expand, make_axes, named
 from axfuse.graph.dtypes import INT32
 from axfuse.graph.ops.windows import make_windows, slide
 from axfuse.graph.primitives import scalar

@@ -1,13 +1,15 @@
-"""Converters for ops that sort or filter. The graph is specialised on how many items a filter keeps."""
+"""Converters for ops that sort or filter. How many items a filter keeps is measured at each call."""
 
 from __future__ import annotations
 
 import math
 
 import axfuse as af
-from axfuse._positional import axis_at, fixed, named, reshape, scalar, stretch, transpose
+from axfuse._assumptions import fixed
+from axfuse._positional import axis_at, named, reshape, scalar, stretch, transpose
 from axfuse.graph.dtypes import INT32, INT64, is_float, limits
-from axfuse.graph.index import counters, least, product, unflatten
+from axfuse.graph.index import counters, unflatten
+from axfuse.graph.lengths import least, product
 from axfuse.graph.primitives.leaves import formula
 from axfuse.graph.primitives.views import positions, view_by_name
 from axfuse.graph.tensor import Tensor
@@ -63,9 +65,10 @@ def _top_k(call: Call, x: Tensor, k: Numbers, *, axis: int, largest: int = 1, so
 
 def _kept(call: Call, mask: Tensor) -> Tensor:
     """The positions at which a vector (T) holds."""
-    count = call.integer(af.sum(mask, "T"))
-    slots = af.where(mask, af.minimum(af.cumsum(mask, "T", exclusive=True), count), count)  # one more takes the rest
-    return af.scatter(af.full({"T": count + 1}, 0, INT32), slots, af.iota(mask.axes, "T"), "T")[{"T": slice(count)}]
+    count, every = call.folder.length(af.sum(mask, "T")), mask.axes[0].extent
+    slots = af.where(mask, af.cumsum(mask, "T", exclusive=True), formula(every, (), INT32))  # one more takes the rest
+    packed = af.scatter(af.full({"T": every + 1}, 0, INT32), slots, af.iota(mask.axes, "T"), "T")
+    return stretch(packed, packed.axes[0], 0, count)
 
 
 @converts("NonZero")
@@ -101,7 +104,7 @@ def _unique(call: Call, x: Tensor, *, sorted: int, axis: int | None = None) -> t
     else:
         before = af.iota(same.axes, "U") < first
     inverse = af.sum(before & is_first.rename(T="U"), "U")
-    slots = af.full({"T": call.integer(af.sum(is_first, "T"))}, 0, INT64)
+    slots = af.full({"T": call.folder.length(af.sum(is_first, "T"))}, 0, INT64)
     places = af.scatter(slots, inverse, first, "T")
     counts = af.scatter(slots, inverse, af.ones_like(first), "T", add=True)
     return af.take(x, named(places, [along.name]), along.name), places, inverse.astype(INT64), counts

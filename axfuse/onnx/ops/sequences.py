@@ -3,7 +3,8 @@
 from __future__ import annotations
 
 import axfuse as af
-from axfuse._positional import axis_at, fixed
+from axfuse._assumptions import fixed
+from axfuse._positional import axis_at
 from axfuse.graph.tensor import Tensor
 from axfuse.onnx.ops.control import stack
 from axfuse.onnx.ops.shapes import concat, pieces

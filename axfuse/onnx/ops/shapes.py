@@ -6,11 +6,11 @@ import itertools
 from collections.abc import Sequence
 
 import axfuse as af
+from axfuse._assumptions import fixed, greater, is_at_least, is_equal, is_known, smaller
 from axfuse._positional import (
     axis_at,
     broadcast_extents,
     expand,
-    fixed,
     make_axes,
     named,
     position,
@@ -21,8 +21,10 @@ from axfuse._positional import (
     transpose,
     with_units,
 )
-from axfuse.graph.axes import Axis
-from axfuse.graph.index import IndexLike, as_index, counters, greatest, least, product, weighted_sum
+from axfuse.graph.axes import Axis, Requirement, require
+from axfuse.graph.index import counters
+from axfuse.graph.lengths import Size, ceil_div, product
+from axfuse.graph.primitives.leaves import formula
 from axfuse.graph.primitives.views import positions, view, view_by_name
 from axfuse.graph.tensor import Tensor
 from axfuse.onnx.registry import Call, Numbers, Value, choose, converts
@@ -54,10 +56,10 @@ def _flatten(call: Call, x: Tensor, *, axis: int) -> Tensor:
 
 @converts("Squeeze")
 def _squeeze(call: Call, x: Tensor, axes: Numbers | None = None) -> Tensor:
-    chosen = (axes is not None and call.axes(x, axes)) or [axis for axis in x.axes if fixed(axis.extent) == 1]
-    if any(fixed(axis.extent) != 1 for axis in chosen):
-        raise af.AxisError(f"cannot drop {chosen} from {x.axes}: only an axis of length 1 can go.")
-    return x[{axis.name: 0 for axis in chosen}]
+    chosen = (axes is not None and call.axes(x, axes)) or [axis for axis in x.axes if is_equal(axis.extent, 1)]
+    message, names = f"cannot drop {chosen} from {x.axes}: only an axis of length 1 can go.", [a.name for a in chosen]
+    units = [Requirement(axis.extent, 1, message) for axis in chosen]
+    return view_by_name(x, x.axes.without(names), dict.fromkeys(names, 0), requirements=units)
 
 
 @converts("Unsqueeze", "com.microsoft.ExpandDims")
@@ -103,14 +105,13 @@ def _split(
     along, count = axis_at(x, axis), len(call.node.outputs)
     if split is not None and (lengths := call.extents(split)):
         return tuple(pieces(x, along, lengths))
-    whole = fixed(along.extent)
-    each = -(-whole // count)
-    return tuple(pieces(x, along, [max(min(each, whole - each * number), 0) for number in range(count)]))
+    each = ceil_div(along.extent, count)
+    return tuple(pieces(x, along, [greater(smaller(along.extent - each * n, each), 0) for n in range(count)]))
 
 
-def pieces(x: Tensor, axis: Axis, lengths: Sequence[IndexLike]) -> list[Tensor]:
-    if fixed(weighted_sum([(axis.extent, -1), *((length, 1) for length in lengths)])):
-        raise af.AxisError(f"cannot split a length of {axis.length} into {list(lengths)}.")
+def pieces(x: Tensor, axis: Axis, lengths: Sequence[Size]) -> list[Tensor]:
+    adds_up = Requirement(axis.extent, sum(lengths), "cannot split a length of {left} into parts of {right} in all.")
+    x = view_by_name(x, x.axes, {}, requirements=[adds_up]) if require([adds_up]) else x
     return [stretch(x, axis, start, n) for start, n in zip(itertools.accumulate(lengths, initial=0), lengths)]
 
 
@@ -127,34 +128,34 @@ def _slice(
         top = axis.extent if step > 0 else axis.extent - 1
         first, last = _bound(first, axis, 0, top), _bound(last, axis, 0 if step > 0 else -1, top)
         span = last - first if step > 0 else first - last
-        x = stretch(x, axis, first, greatest((span + abs(step) - 1) // abs(step), 0), step)
+        x = stretch(x, axis, first, greater((span + abs(step) - 1) // abs(step), 0), step)
     return x
 
 
-def _bound(bound: IndexLike, axis: Axis, low: int, high: IndexLike) -> IndexLike:
+def _bound(bound: Size, axis: Axis, low: int, high: Size) -> Size:
     if axis.length is None and isinstance(bound, int) and abs(bound) >= _ENDLESS:
         return high if bound > 0 else low
-    if as_index(bound).low < 0 and fixed(bound) < 0:
+    if not is_at_least(bound, 0):
         bound = bound + axis.extent
-    return least(greatest(bound, low), high)
+    return smaller(greater(bound, low), high)
 
 
 @converts("Pad")
 def _pad(
     call: Call, x: Tensor, pads: Numbers, value: Tensor | float | None = None, axes: Tensor | None = None, *, mode: str
 ) -> Tensor:
-    chosen, amounts = call.axes(x, axes), call.ints(pads)
+    chosen, amounts = call.axes(x, axes), call.extents(pads)
     sides = list(zip(chosen, amounts[: len(chosen)], amounts[len(chosen) :], strict=True))
     if mode == "constant":
         return _pad_with(call, x, sides, value)
     choose(dict.fromkeys(("constant", "edge", "reflect", "wrap")), mode, "the mode")
     for axis, before, after in sides:
         if before or after:
-            x = _pad_from_itself(x, axis, before, after, mode)
+            x = _pad_from_itself(x, axis, fixed(before), fixed(after), mode)
     return x
 
 
-def _pad_with(call: Call, x: Tensor, sides: list[tuple[Axis, int, int]], value: Tensor | float | None) -> Tensor:
+def _pad_with(call: Call, x: Tensor, sides: list[tuple[Axis, Size, Size]], value: Tensor | float | None) -> Tensor:
     axes = x.axes.resized({axis.name: axis.extent + before + after for axis, before, after in sides})
     axes = make_axes(axes.names, axes.extents)
     index = {axis.name: positions(axes)[axis.name] - before for axis, before, _ in sides}
@@ -168,13 +169,14 @@ def _pad_with(call: Call, x: Tensor, sides: list[tuple[Axis, int, int]], value: 
 
 def _pad_from_itself(x: Tensor, axis: Axis, before: int, after: int, mode: str) -> Tensor:
     """A negative amount crops first."""
-    start, length = max(-before, 0), fixed(axis.extent) + min(before, 0) + min(after, 0)
-    if length < 1:
+    start, length = max(-before, 0), axis.extent + min(before, 0) + min(after, 0)
+    if is_known(length) and not is_at_least(length, 1):
         raise af.AxisError(f'nothing is left of {axis} to fill the padding with in the mode "{mode}".')
     at = af.iota({axis.name: length + max(before, 0) + max(after, 0)}, axis.name) - max(before, 0)
-    if mode == "reflect" and length > 1:
-        at = length - 1 - af.abs(at % (2 * length - 2) - (length - 1))
-    return af.take(x, (at % length if mode == "wrap" else af.clip(at, 0, length - 1)) + start, axis.name)
+    last = formula(length - 1, (), at.dtype)
+    if mode == "reflect":
+        at = last - af.abs(at % af.maximum(2 * last, 1) - last)
+    return af.take(x, (at % (last + 1) if mode == "wrap" else af.clip(at, 0, last)) + start, axis.name)
 
 
 @converts("DepthToSpace")

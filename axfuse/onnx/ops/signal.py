@@ -5,9 +5,10 @@ from __future__ import annotations
 import math
 
 import axfuse as af
-from axfuse._positional import axis_at, fixed, named, stretch
+from axfuse._assumptions import fixed
+from axfuse._positional import axis_at, named, stretch
 from axfuse.graph.dtypes import INT64
-from axfuse.graph.index import least
+from axfuse.graph.lengths import least
 from axfuse.graph.ops.windows import make_windows, windowed
 from axfuse.graph.primitives.elementwise import narrow, widen
 from axfuse.graph.tensor import Tensor

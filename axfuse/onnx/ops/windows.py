@@ -7,9 +7,11 @@ from dataclasses import dataclass
 from typing import Any
 
 import axfuse as af
-from axfuse._positional import along, fixed, make_axes, named, reshape, with_units
+from axfuse._assumptions import fixed
+from axfuse._positional import along, make_axes, named, reshape, with_units
 from axfuse.graph.dtypes import INT64
-from axfuse.graph.index import IndexLike, counters, flatten, product
+from axfuse.graph.index import counters, flatten
+from axfuse.graph.lengths import Size, product
 from axfuse.graph.ops.windows import make_windows, slide, tap_axes, windowed
 from axfuse.graph.primitives.elementwise import narrow
 from axfuse.graph.primitives.leaves import formula
@@ -100,7 +102,7 @@ def _conv_transpose(
     **window: Any,
 ) -> Tensor:
     channels, outputs, taps, geometry = _filter(x, w, window)
-    lengths: dict[str, IndexLike] = {}
+    lengths: dict[str, Size] = {}
     for number, name in enumerate(taps):
         length, stride = x.axes[name].extent, geometry.stride[name]
         whole = (length - 1) * stride + geometry.span(name) + (output_padding[number] if output_padding else 0)

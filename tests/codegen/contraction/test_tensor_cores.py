@@ -7,6 +7,7 @@ import pytest
 
 import axfuse as af
 from axfuse.codegen.compilation import Compilation
+from axfuse.graph.binding import BoundGraph
 from axfuse.passes.context import Context
 from axfuse.passes.target import Target
 from axfuse.passes.tiling.gpu_tiles import TensorTile
@@ -68,7 +69,7 @@ def test_small_integers_multiply_exactly(device, instruction, dtype, precision, 
 @pytest.mark.parametrize(("dtype", "precision"), [*TYPES, ("float32", "fp32")])
 def test_only_strict_float32_keeps_off_tensor_cores(dtype, precision):
     hopper = Target(gpu=True, units=132, local_bytes=49152, cuda_capability=90, tensor_cores="wgmma")
-    plan = Compilation(*together(products(dtype)), Context(hopper, precision))
+    plan = Compilation(BoundGraph(*together(products(dtype))), Context(hopper, precision))
     tiles = [group.anchor.op.tile for kernel in plan.kernels for group in kernel.groups if group.anchor is not None]
     assert [isinstance(tile, TensorTile) for tile in tiles] == [(dtype, precision) != ("float32", "fp32")] * 5
 

@@ -171,6 +171,7 @@ def test_trimming_drops_what_was_used_longest_ago(folder):
     assert sorted(path.name for path in folder.iterdir()) == ["0", "4", "5"]
 
 
+@pytest.mark.slow
 def test_eight_processes_share_one(folder):
     script = """
         import axfuse as af

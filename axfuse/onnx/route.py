@@ -1,0 +1,96 @@
+"""A route: the programs that answer one kind of call, and the values on which they were specialised."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from axfuse.codegen.program import PREPARED, RESULT
+from axfuse.graph.errors import AxisError
+from axfuse.runtime.launch.quantities import Shapes
+from axfuse.runtime.launch.runnable import Runnable
+
+
+@dataclass(eq=False)
+class Draws:
+    """The random state, as the one variable that a model's programs have."""
+
+    values: Any = field(default_factory=lambda: np.zeros(2, np.uint32))
+    version: int = 0
+
+
+@dataclass(eq=False)
+class Request:
+    """One call."""
+
+    arrays: Sequence[np.ndarray]
+    shapes: Shapes
+    draws: Draws
+    seed: int
+    number: int  # of the calls before it
+    probed: dict[tuple[bytes, ...], np.ndarray] = field(default_factory=dict)  # by the values of the earlier probes
+
+    def run(self, runnable: Runnable) -> list[np.ndarray]:
+        values = runnable.values_for(self.shapes)
+        assert values is not None
+        if not values.fit_indices(runnable.program):
+            raise AxisError("these lengths need a program of their own.")
+        if self.draws not in runnable.leaves:
+            return runnable.call(self.arrays, values)
+        runnable.build(values)
+        with runnable.device.lock:  # every program of one call sees the same draws
+            generator = np.random.Generator(np.random.PCG64(self.seed).advance(self.number))
+            self.draws.values = generator.integers(2**32, size=2, dtype=np.uint32)
+            self.draws.version += 1
+            return runnable.call(self.arrays, values)
+
+    def probe(self, source: Runnable | int, earlier: tuple[bytes, ...]) -> np.ndarray:
+        """Routes that agree so far ask for the same value next, so it is computed once."""
+        if earlier not in self.probed:
+            self.probed[earlier] = self.arrays[source] if isinstance(source, int) else self.run(source)[0]
+        return self.probed[earlier]
+
+
+class Probe(NamedTuple):
+    """A value that decides a branch, a trip count or the like, and that the inputs decide in turn."""
+
+    source: Runnable | int  # a program that computes it, or the number of the array that it is
+    value: bytes
+
+
+@dataclass(eq=False)
+class Route:
+    probes: Sequence[Probe] = ()
+    last: Runnable | None = None  # None says that these calls need programs for their exact shapes
+    layout: Sequence[int | bool] = ()  # for each output a sequence's length, or whether it has a value
+
+    @property
+    def runnables(self) -> list[Runnable]:
+        return [each for each in (*(probe.source for probe in self.probes), self.last) if isinstance(each, Runnable)]
+
+    @property
+    def own_bytes(self) -> int:
+        buffers = (buffer for each in self.runnables for buffer in each.program.buffers)
+        return sum(each.size for each in buffers if each.role in (PREPARED, RESULT) and isinstance(each.size, int))
+
+    def serving(self, request: Request) -> Route | None:
+        """Itself, if it serves the call."""
+        if self.last is not None and self.last.values_for(request.shapes) is None:
+            return None
+        earlier: tuple[bytes, ...] = ()
+        for source, value in self.probes:
+            if request.probe(source, earlier).tobytes() != value:
+                return None
+            earlier += (value,)
+        return self
+
+    def outputs(self, request: Request) -> list[Any]:
+        assert self.last is not None
+        results = iter(request.run(self.last))
+        return [
+            (next(results) if kind else None) if isinstance(kind, bool) else [next(results) for _ in range(kind)]
+            for kind in self.layout
+        ]
