@@ -10,16 +10,20 @@ from axfuse.graph.errors import AxisError, DeviceError, Error
 from axfuse.graph.ops.activations import elu, gelu, hard_sigmoid, hard_swish, leaky_relu, mish, prelu, silu, softplus
 from axfuse.graph.ops.attention import attention
 from axfuse.graph.ops.classes import cross_entropy, one_hot
+from axfuse.graph.ops.control import cond, scan, while_loop
 from axfuse.graph.ops.convolution import conv, conv_transpose
+from axfuse.graph.ops.ctc import ctc_loss
 from axfuse.graph.ops.cumulative import cumsum
 from axfuse.graph.ops.differentiation import custom_gradient, grad
+from axfuse.graph.ops.fourier import fft, rfft
 from axfuse.graph.ops.losses import mse_loss, svm_loss
 from axfuse.graph.ops.normalization import batch_norm, batch_norm_with_statistics, group_norm, lrn, normalize
 from axfuse.graph.ops.numbers import atan2, isfinite, isinf, log2
+from axfuse.graph.ops.ordering import argsort, bincount, cummax, median, quantile, searchsorted, sort, top_k
 from axfuse.graph.ops.padding import pad, roll
 from axfuse.graph.ops.patches import sliding_windows
 from axfuse.graph.ops.pooling import avg_pool, max_pool, max_pool_with_indices, max_unpool
-from axfuse.graph.ops.randomness import RandomState, dropout, random_normal, random_uniform
+from axfuse.graph.ops.randomness import RandomState, dropout, random_categorical, random_normal, random_uniform
 from axfuse.graph.ops.resampling import upsample
 from axfuse.graph.ops.rotary import rotary_embedding
 from axfuse.graph.ops.statistics import all, any, logsumexp, norm, rms_norm, std
@@ -51,7 +55,7 @@ from axfuse.graph.primitives.elementwise import (
 )
 from axfuse.graph.primitives.elementwise import rint as round
 from axfuse.graph.primitives.gradient import stop_gradient
-from axfuse.graph.primitives.indexing import scatter, set_slice, take
+from axfuse.graph.primitives.indexing import scatter, take
 from axfuse.graph.primitives.joining import concat, stack
 from axfuse.graph.primitives.leaves import Variable, constant, full, iota, ones_like, placeholder, variable, zeros_like
 from axfuse.graph.primitives.reductions import (
@@ -68,6 +72,7 @@ from axfuse.graph.primitives.reductions import (
     sum,
     var,
 )
+from axfuse.graph.primitives.slicing import set_slice
 from axfuse.graph.primitives.views import broadcast, flip, merge, split, tile
 from axfuse.graph.printing import debug_print
 from axfuse.graph.scalar import ScalarOp
@@ -97,20 +102,25 @@ __all__ = [
     "apply",
     "argmax",
     "argmin",
+    "argsort",
     "atan2",
     "attention",
     "avg_pool",
     "batch_norm",
     "batch_norm_with_statistics",
+    "bincount",
     "broadcast",
     "ceil",
     "clip",
     "concat",
+    "cond",
     "constant",
     "conv",
     "conv_transpose",
     "cos",
     "cross_entropy",
+    "ctc_loss",
+    "cummax",
     "cumsum",
     "custom_gradient",
     "debug_print",
@@ -124,6 +134,7 @@ __all__ = [
     "executor",
     "exp",
     "expm1",
+    "fft",
     "flip",
     "floor",
     "full",
@@ -149,6 +160,7 @@ __all__ = [
     "max_unpool",
     "maximum",
     "mean",
+    "median",
     "merge",
     "min",
     "minimum",
@@ -163,16 +175,21 @@ __all__ = [
     "placeholder",
     "prelu",
     "prod",
+    "quantile",
+    "random_categorical",
     "random_normal",
     "random_uniform",
     "reference",
     "relu",
+    "rfft",
     "rms_norm",
     "roll",
     "rotary_embedding",
     "round",
     "rsqrt",
+    "scan",
     "scatter",
+    "searchsorted",
     "set_slice",
     "sigmoid",
     "sign",
@@ -182,6 +199,7 @@ __all__ = [
     "sliding_windows",
     "softmax",
     "softplus",
+    "sort",
     "split",
     "sqrt",
     "stack",
@@ -194,11 +212,13 @@ __all__ = [
     "tanh",
     "tile",
     "to_networkx",
+    "top_k",
     "trunc",
     "upsample",
     "var",
     "variable",
     "where",
+    "while_loop",
     "zeros_like",
 ]
 

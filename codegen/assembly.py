@@ -10,32 +10,38 @@ from axfuse.codegen import program
 from axfuse.codegen.compilation import Compilation
 from axfuse.codegen.emit.kernel import GroupKernel, Zeros
 from axfuse.codegen.memory_plan import byte_size
+from axfuse.codegen.nesting import Body, Item, bodies_in
 from axfuse.codegen.program import (
     INT_REACH,
     Buffer,
+    Carry,
     Check,
     Kernel,
     Launch,
     Lookup,
+    Loop,
     Measure,
     Message,
     Program,
     Quantity,
     Receive,
     Send,
+    Stack,
     Step,
     Update,
 )
 from axfuse.codegen.scalars import ScalarTable
 from axfuse.graph.collector import collector_paused
-from axfuse.graph.lengths import Size, envelope, last_round, typical
+from axfuse.graph.lengths import Size, Trip, bind, ceil_div, envelope, last_round, typical, unknowns_in
 from axfuse.graph.origin import Origin
 from axfuse.graph.primitives.indexing import Gather, Scatter
 from axfuse.graph.primitives.leaves import Constant, Placeholder, State
+from axfuse.graph.primitives.loops import Carried, Handover, Repeat, Result, Role, handovers
 from axfuse.graph.tensor import Op, Tensor, sizes
 from axfuse.passes.sharding.collectives import AllGather, Collective
 
 _BUCKET_BYTES = 2**21  # a message is closed once it has this many, and a tensor that has travels alone
+_ALIGNMENT = 256
 _TOO_LARGE = "a length that the data decides makes an index of up to {right}, and the limit is {left}."
 
 
@@ -48,7 +54,9 @@ class Assembly:
         self.numbers: dict[Tensor, int] = {}
         self.leaves: dict[Op, int] = {}
         self.origins: dict[Origin, int] = {}
-        self._scalars = ScalarTable()
+        self._scalars = ScalarTable([_repeat(body).trip.name for body in bodies_in(compilation.items)])
+        self._slots = [slot.sizes for slot in compilation.slots]
+        self._carried = [x for kernel in compilation.kernels for x in kernel.arguments if isinstance(x.op, Carried)]
         self._buffers: list[Buffer] = []
         self._kernels: dict[str, tuple[int, Kernel]] = {}
         self._lookups: list[Lookup] = []
@@ -69,10 +77,12 @@ class Assembly:
         ]
         messages = self._messages(compilation.exchanges)
         setup = list(map(self._launch, compilation.setup_kernels))
-        steps = self._steps([kernel for kernel in compilation.kernels if not compilation.commits(kernel)], messages)
+        steps = self._steps(
+            [x for x in compilation.items if isinstance(x, Body) or not compilation.commits(x)], messages
+        )
         commit = [self._launch(kernel) for kernel in compilation.kernels if compilation.commits(kernel)]
         graph, table = compilation.graph, self._scalars
-        slots = [table.combined("greatest", list(map(table.quantity, slot.sizes))) for slot in compilation.slots]
+        slots = [table.combined("greatest", list(map(table.quantity, own))) for own in self._slots]
         assumptions, reaches = list(map(table.check, graph.assumptions)), self._reaches()
         for turn, reach in reaches.items():
             self._checks[turn] += [Check(INT_REACH, reach, _TOO_LARGE, at_least=True)] * bool(turn)
@@ -102,7 +112,8 @@ class Assembly:
 
     def _reaches(self) -> dict[int, Quantity]:
         reaches: dict[int, Size] = {}
-        for reach in dict.fromkeys(kernel.reach for kernel in self.compilation.kernels):
+        for own in dict.fromkeys(kernel.reach for kernel in self.compilation.kernels):
+            reach = bind(own, {x: x.limit or 0 for x in unknowns_in(own) if isinstance(x, Trip)})
             reaches[last_round(reach)] = envelope(reaches.get(last_round(reach), 0), reach)
         return {turn: self._scalars.quantity(reach) for turn, reach in reaches.items()}
 
@@ -139,6 +150,10 @@ class Assembly:
     def _role(self, x: Tensor) -> tuple[str, int, int]:
         if x in self._places:
             return program.TEMPORARY, *self._places[x]
+        if (isinstance(x.op, Handover) and x.op.role is Role.FIRST) or (isinstance(x.op, Result) and x.op.stacked):
+            return program.TEMPORARY, self._own_slot(byte_size(x)), 0
+        if isinstance(x.op, Handover | Carried | Result):
+            return program.ALIAS, 0, 0
         if isinstance(x.op, State | Constant):
             return program.VARIABLE if isinstance(x.op, State) else program.CONSTANT, self._leaf(x.op), 0
         if isinstance(x.op, Placeholder | Zeros):
@@ -156,6 +171,33 @@ class Assembly:
             self._lookups.append(Lookup(node.op.rows, rows, self._origin(node)))
         return Launch(number, self._scalars.quantity(kernel.work_items), arguments)
 
+    def _own_slot(self, size: Size) -> int:
+        self._slots.append([size])
+        return len(self._slots) - 1
+
+    def _loop(self, body: Body) -> Loop:
+        node, op = body.loop.nodes[-1], _repeat(body)
+        steps = [self._loop(item) if isinstance(item, Body) else self._launch(item) for item in body.items]
+        firsts, nexts, rows = (handovers(node, role) for role in Role)
+        carries = []
+        for key, first in firsts.items():
+            readers = [
+                x for x in (*self._carried, *body.loop.results) if x.op in (Carried(op.trip, key), Result(key, False))
+            ]
+            current = list(dict.fromkeys(map(self._buffer, readers)))
+            carries.append(Carry(self._buffer(first), self._halves(first), current, self._buffer(nexts[key])))
+        stacked = [(x, x.op.key) for x in body.loop.results if isinstance(x.op, Result) and x.op.stacked]
+        stacks = [Stack(self._buffer(whole), self._buffer(rows[key])) for whole, key in stacked]
+        limit = None if op.trip.limit is None else self._scalars.quantity(op.trip.limit)
+        scalars = self._scalars.in_loops[op.trip.name]
+        return Loop(op.trip.name, limit, op.reverse, op.guarded, scalars, carries, stacks, steps)
+
+    def _halves(self, carry: Tensor) -> int:
+        size = ceil_div(byte_size(carry), _ALIGNMENT) * (2 * _ALIGNMENT)
+        quantity, named = self._scalars.quantity(size), ("carries", ["byte"], self._origin(carry))
+        self._buffers.append(Buffer(program.TEMPORARY, "uint8", [quantity], quantity, *named, self._own_slot(size)))
+        return len(self._buffers) - 1
+
     def _messages(self, exchanges: Sequence[tuple[Tensor, Collective]]) -> list[Message]:
         """The last round has a lane of its own, and travels beside the others."""
         messages: list[Message] = []
@@ -171,16 +213,19 @@ class Assembly:
             filled[kind] += typical(byte_size(tensor))
         return messages
 
-    def _steps(self, kernels: Sequence[GroupKernel], messages: Sequence[Message]) -> list[Step]:
+    def _steps(self, items: Sequence[Item], messages: Sequence[Message]) -> list[Step]:
         """A buffer is sent once it is written. Its message is received before the first kernel that reads from it."""
         message_of = {buffer: number for number, message in enumerate(messages) for buffer in message.buffers}
         unsent = [len(message.buffers) for message in messages]
         unread = dict.fromkeys(range(len(messages)))
         steps: list[Step] = []
         rounds = sorted({length.round for length in self.compilation.measures})
-        for kernel in kernels:
-            while rounds and rounds[0] <= kernel.groups[0].round:
+        for kernel in items:
+            while rounds and rounds[0] <= (kernel.loop if isinstance(kernel, Body) else kernel.groups[0]).round:
                 steps.append(self._measure(rounds.pop(0)))
+            if isinstance(kernel, Body):
+                steps.append(self._loop(kernel))
+                continue
             launch, sends = self._launch(kernel), []
             for tensor in kernel.arguments if messages else ():
                 if (number := message_of.get(self.numbers[tensor])) is None:
@@ -193,3 +238,8 @@ class Assembly:
                     del unread[number]
             steps += [launch, *sorted(sends, key=lambda send: send.urgent)]
         return [*steps, *map(Receive, unread), *map(self._measure, rounds)]
+
+
+def _repeat(body: Body) -> Repeat:
+    assert body.loop.anchor is not None and isinstance(body.loop.anchor.op, Repeat)
+    return body.loop.anchor.op

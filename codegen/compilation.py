@@ -9,9 +9,11 @@ from operator import attrgetter
 from axfuse.codegen.emit.kernel import GroupKernel
 from axfuse.codegen.generate import Generator
 from axfuse.codegen.memory_plan import Slot, byte_size, lifetimes, share_slots
+from axfuse.codegen.nesting import bodies_in, kernels_in, nested
 from axfuse.graph.binding import BoundGraph
 from axfuse.graph.collector import collector_paused
 from axfuse.graph.lengths import last_round
+from axfuse.graph.primitives.loops import Handover
 from axfuse.graph.walk import in_order
 from axfuse.passes.context import Context
 from axfuse.passes.fusion.bundles import bundle
@@ -19,6 +21,8 @@ from axfuse.passes.fusion.groups import Group
 from axfuse.passes.pipeline import operations, optimise
 from axfuse.passes.rewrites.sparse_updates import ScatterInPlace
 from axfuse.passes.sharding.collectives import between_rounds, collectives
+
+_ROUND = attrgetter("round")
 
 
 class Compilation:
@@ -44,15 +48,20 @@ class Compilation:
 
         groups, generator = self.optimised.groups, Generator(context.target, self.roots)
         self.setup_kernels = [kernel for group in groups if group.hoisted for kernel in generator.kernels([group])]
-        launches = self._launches([group for group in groups if not group.hoisted], "fuse_kernels" not in disabled)
-        kernels = [kernel for launch in launches for kernel in generator.kernels(launch)]
-        self.kernels = sorted(kernels, key=self.commits)
+
+        def kernels_of(run: list[Group]) -> list[GroupKernel]:
+            launches = self._launches(run, "fuse_kernels" not in disabled)
+            return [kernel for launch in launches for kernel in generator.kernels(launch)]
+
+        self.items = nested(sorted((group for group in groups if not group.hoisted), key=_ROUND), kernels_of)
+        self.kernels = sorted(kernels_in(self.items), key=self.commits)
         self.launches = [*self.setup_kernels, *self.kernels]
 
         read_each_call = {tensor for kernel in self.kernels for tensor in kernel.arguments}
         self.prepared = [x for k in self.setup_kernels for x in k.arguments if x in k.outputs and x in read_each_call]
         written = {tensor for kernel in self.launches for tensor in kernel.outputs}
-        self.lifetimes = lifetimes(self.launches, written - {*self.roots, *self.prepared})
+        temporary = {x for x in written - {*self.roots, *self.prepared} if not isinstance(x.op, Handover)}
+        self.lifetimes = lifetimes(self.launches, temporary, [kernels_in(body.items) for body in bodies_in(self.items)])
         # A caller cannot supply the memory of a result whose size is not known yet.
         late = [*self.measures.values(), *(x for x in self.outputs if last_round(byte_size(x)))]
         self.slots = [*share_slots(self.lifetimes), *(Slot([byte_size(x)], {x: 0}) for x in late)]
@@ -63,11 +72,10 @@ class Compilation:
 
     def _launches(self, groups: Sequence[Group], share: bool) -> list[list[Group]]:
         """The groups of each launch."""
-        by_round = attrgetter("round")
         if self.exchanges:
             runs = between_rounds(groups, self.roots)
         else:
-            runs = [list(run) for _, run in itertools.groupby(sorted(groups, key=by_round), by_round)]
+            runs = [list(run) for _, run in itertools.groupby(groups, _ROUND)]
         if not share:
             return [[group] for run in runs for group in run]
         return [launch for run in runs for launch in bundle(run, self.context.target)]

@@ -14,6 +14,7 @@ from axfuse.codegen.contraction.gpu import GpuContraction
 from axfuse.codegen.contraction.tensor import TensorContraction
 from axfuse.codegen.emit.kernel import GroupKernel, Writer, Zeros, render
 from axfuse.codegen.loop.loop_kernel import LoopKernel
+from axfuse.codegen.loop.merge import MergeKernel
 from axfuse.codegen.loop.scatter import ScatterKernel
 from axfuse.codegen.program import INT_REACH
 from axfuse.codegen.signature import signature
@@ -22,6 +23,7 @@ from axfuse.graph.lengths import Size, greatest, least, typical
 from axfuse.graph.primitives.contraction import Contract
 from axfuse.graph.primitives.indexing import Scatter
 from axfuse.graph.primitives.leaves import Leaf, Placeholder
+from axfuse.graph.primitives.sorting import MergeRuns
 from axfuse.graph.tensor import Tensor
 from axfuse.passes.fusion.groups import Group
 from axfuse.passes.lowered.attention import Attention, CpuAttentionTile
@@ -131,4 +133,6 @@ def _skeleton(group: Group, writer: Writer) -> Skeleton:
             if isinstance(tile, CpuAttentionTile)
             else GpuAttention(group, writer, tile)
         )
+    if isinstance(op, MergeRuns):
+        return MergeKernel(group, writer, op)
     return ScatterKernel(group, writer, op) if isinstance(op, Scatter) else LoopKernel(group, writer)

@@ -55,12 +55,19 @@ def _bits(turns: range) -> int:
     return (1 << len(turns)) - 1 << turns.start
 
 
-def lifetimes(kernels: Sequence[GroupKernel], temporary: set[Tensor]) -> dict[Tensor, tuple[int, int]]:
+def lifetimes(
+    kernels: Sequence[GroupKernel], temporary: set[Tensor], loops: Sequence[Sequence[GroupKernel]] = ()
+) -> dict[Tensor, tuple[int, int]]:
+    """The first and the last turn of each. What a loop reads from outside lasts until that loop ends."""
     spans: dict[Tensor, tuple[int, int]] = {}
     for turn, kernel in enumerate(kernels):
         for tensor in kernel.arguments:
             if tensor in temporary:
                 spans[tensor] = (spans.get(tensor, (turn,))[0], turn)
+    turns = {kernel: turn for turn, kernel in enumerate(kernels)} if loops else {}
+    for body in filter(None, loops):
+        for tensor in {x for kernel in body for x in kernel.arguments if x in spans and spans[x][0] < turns[body[0]]}:
+            spans[tensor] = spans[tensor][0], max(spans[tensor][1], turns[body[-1]])
     return spans
 
 

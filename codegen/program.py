@@ -6,7 +6,7 @@ The compiler and the runtime meet only here, so this module imports nothing of e
 from __future__ import annotations
 
 import json
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from typing import Any, NamedTuple, TypeAlias
 
 Quantity: TypeAlias = int | str  # a number, or the name of a scalar
@@ -19,6 +19,7 @@ VARIABLE, CONSTANT = "variable", "constant"  # the program's leaves, whose value
 ZEROS = "zeros"
 PREPARED = "prepared"  # written by the setup, and read in each call
 TEMPORARY = "temporary"
+ALIAS = "alias"  # has no memory of its own: a loop says where it lies in each trip
 FAULTS = "faults"  # two integers for each lookup: whether it met an index out of range, and that index
 
 # The kinds of a kernel's parameters
@@ -103,7 +104,38 @@ class Measure(NamedTuple):
     checks: Sequence[Check]
 
 
-Step: TypeAlias = Launch | Send | Receive | Measure
+class Carry(NamedTuple):
+    """Its first value lies in one buffer, and the later ones take turns in the two halves of another."""
+
+    first: int
+    halves: int
+    current: Sequence[int]  # the aliases through which a trip reads it, and later steps read its last value
+    next: int  # an alias
+
+
+class Stack(NamedTuple):
+    whole: int
+    row: int  # an alias
+
+
+class Loop(NamedTuple):
+    trip: str  # the scalar that has the position
+    limit: Quantity | None
+    reverse: bool
+    guarded: bool  # a trip starts only while the first carry, a bool, is true
+    scalars: Sequence[Scalar]  # those that follow from the position
+    carries: Sequence[Carry]
+    stacks: Sequence[Stack]
+    steps: Sequence[Step]
+
+
+Step: TypeAlias = Launch | Send | Receive | Measure | Loop
+
+
+def flat_steps(steps: Iterable[Step]) -> Iterator[Step]:
+    """With each loop after its own steps."""
+    for step in steps:
+        yield from (*flat_steps(step.steps), step) if isinstance(step, Loop) else (step,)
 
 
 class Lookup(NamedTuple):
@@ -143,7 +175,7 @@ class Program(NamedTuple):
 
     def launches(self) -> Iterator[Launch]:
         """Those of each call, in order."""
-        return (step for step in (*self.steps, *self.commit) if isinstance(step, Launch))
+        return (step for step in flat_steps([*self.steps, *self.commit]) if isinstance(step, Launch))
 
     def buffers_of(self, launch: Launch, kinds: str = READ + WRITTEN) -> list[int]:
         parameters = self.kernels[launch.kernel].parameters
@@ -152,7 +184,23 @@ class Program(NamedTuple):
 
 _RECORDS: dict[str, Any] = {
     record.__name__: record
-    for record in (Scalar, Check, Buffer, Kernel, Launch, Message, Send, Receive, Measure, Lookup, Update, Program)
+    for record in (
+        Scalar,
+        Check,
+        Buffer,
+        Kernel,
+        Launch,
+        Message,
+        Send,
+        Receive,
+        Measure,
+        Carry,
+        Stack,
+        Loop,
+        Lookup,
+        Update,
+        Program,
+    )
 }
 
 

@@ -12,8 +12,9 @@ from collections.abc import Iterable, Sequence
 from axfuse.codegen import program as roles
 from axfuse.codegen.assembly import Assembly
 from axfuse.codegen.compilation import Compilation
-from axfuse.codegen.program import READ, WRITTEN, Buffer, Launch, Program, Receive, Send, Step
+from axfuse.codegen.program import READ, WRITTEN, Buffer, Launch, Loop, Program, Receive, Send, Step, flat_steps
 from axfuse.graph.primitives.leaves import Leaf
+from axfuse.graph.primitives.loops import Carried, Result
 from axfuse.graph.tensor import Tensor
 from axfuse.passes.fusion.groups import Group
 
@@ -42,7 +43,7 @@ def verify_schedule(launches: Sequence[Sequence[Group]]) -> None:
     flow = networkx.DiGraph()
     for group in turns:
         for tensor in group.inputs:
-            if not isinstance(tensor.op, Leaf):
+            if not isinstance(tensor.op, Leaf | Carried | Result):
                 assert tensor in writers, f"{tensor!r} is read, but has no writer"
                 flow.add_edge(writers[tensor], group, tensor=tensor)
 
@@ -55,7 +56,7 @@ def verify_schedule(launches: Sequence[Sequence[Group]]) -> None:
 
 
 def verify_program(program: Program) -> None:
-    steps = [*program.setup, *program.steps, *program.commit]
+    steps = list(flat_steps([*program.setup, *program.steps, *program.commit]))
     _verify_writers(program, steps)
     _verify_messages(program, steps)
     _verify_memory(program, steps)
@@ -70,7 +71,11 @@ def _named(program: Program, number: int) -> str:
 def _uses(program: Program, launch: Launch) -> tuple[set[int], set[int]]:
     """The computed buffers that it reads, and those that it writes. Many kernels may write the faults."""
     read, written = (
-        {number for number in program.buffers_of(launch, kind) if program.buffers[number].role != roles.FAULTS}
+        {
+            number
+            for number in program.buffers_of(launch, kind)
+            if program.buffers[number].role not in (roles.FAULTS, roles.ALIAS)
+        }
         for kind in (READ, WRITTEN)
     )
     return {number for number in read if program.buffers[number].role not in _GIVEN}, written
@@ -78,7 +83,11 @@ def _uses(program: Program, launch: Launch) -> tuple[set[int], set[int]]:
 
 def _verify_writers(program: Program, steps: Sequence[Step]) -> None:
     done: set[int] = set()
-    for launch in (step for step in steps if isinstance(step, Launch)):
+    for launch in steps:
+        if isinstance(launch, Loop):
+            done.update(stack.whole for stack in launch.stacks)
+        if not isinstance(launch, Launch):
+            continue
         read, written = _uses(program, launch)
         for number in read:
             assert number in done, f"{_named(program, number)} is read before it is written"

@@ -8,11 +8,12 @@ from functools import cache
 
 from axfuse.graph.axes import Axes, Axis, Requirement, require
 from axfuse.graph.equalities import Equalities
-from axfuse.graph.errors import AxisError
+from axfuse.graph.errors import AxisError, Error
 from axfuse.graph.index import Resolve
-from axfuse.graph.lengths import Atom, Formula, Size, Unknown, bind, last_round, opened, unknowns_in, value_of
+from axfuse.graph.lengths import Atom, Formula, Size, Trip, Unknown, bind, last_round, opened, unknowns_in, value_of
 from axfuse.graph.limits import check_limits
 from axfuse.graph.measured import TYPICAL_MEASURE, measured_by, with_measures
+from axfuse.graph.primitives.loops import InLoop, scopes
 from axfuse.graph.primitives.views import IndexMap
 from axfuse.graph.size_classes import Given
 from axfuse.graph.tensor import Tensor, is_open, open_lengths
@@ -44,6 +45,7 @@ def bind_graph(
     nodes = with_measures([*inputs, *roots])
     if not any(map(is_open, nodes)):
         return BoundGraph(roots, inputs)
+    _check_scopes(nodes, roots)
     binder = _Binder(given)
     if measure is None:
         binder.name_measures(nodes)
@@ -53,6 +55,7 @@ def bind_graph(
         for length in measured_by(node) if measure else ():
             if measure and length not in binder.names:
                 binder.names[length] = measure(bound[length.source], [bound[x] for x in inputs])
+        binder.name_trips(node)
         binder.check(node)
         bound[node] = _bound(node, [bound[source] for source in node.inputs], binder.resolve)
     check_limits(list(bound.values()))
@@ -92,6 +95,11 @@ class _Binder:
                 named = Unknown(f"m{len(self.sources)}", TYPICAL_MEASURE, rounds[length.source] + 1)
                 self.names[length], self.sources[named] = named, length.source
             rounds[node] = max([0, *(rounds[x] for x in node.inputs), *(last_round(self.names[x]) for x in needed)])
+
+    def name_trips(self, node: Tensor) -> None:
+        for trip in (x for size in open_lengths(node) for x in size.unknowns if isinstance(x, Trip)):
+            if trip not in self.names:
+                self.names[trip] = Trip(trip.limit and self.resolve(trip.limit), f"t{len(self.names)}")
 
     def learn(self, requirements: Iterable[Requirement]) -> None:
         """Lengths that have to be equal become one, so that passes see through the views between them."""
@@ -137,6 +145,17 @@ class _Binder:
         value = value_of(formula, self._values)
         self.assumptions.append(Requirement(formula, value, ""))
         return value
+
+
+def _check_scopes(nodes: Sequence[Tensor], roots: Sequence[Tensor]) -> None:
+    if any(isinstance(node.op, InLoop) for node in nodes):
+        inside = scopes(nodes)
+        for x in (*roots, *(length.source for node in nodes for length in measured_by(node))):
+            if inside[x]:
+                raise Error(
+                    f"{x!r}, made at {x.origin}, is inside a loop or a branch, so it cannot be an output, an update, a "
+                    "length or a debug_print. Give it back from the body."
+                )
 
 
 def _requirements(node: Tensor) -> Sequence[Requirement]:

@@ -127,6 +127,18 @@ class Unknown(Atom):
         self.unknowns = frozenset([self])
 
 
+class Trip(Unknown):
+    """The position of a loop, in `range(limit)`. A loop that ends by a condition may have no limit."""
+
+    __slots__ = ("limit",)
+
+    def __init__(self, limit: Size | None, name: str | None = None) -> None:
+        super().__init__(name)
+        self.limit, self.key = limit, f"{self.name}<{limit}"
+        self.high = max(limit - 1, 0) if isinstance(limit, int) else math.inf
+        self.unknowns = frozenset([self]) | unknowns_in(limit or 0)
+
+
 class Formula(Atom):
     """One of `OPERATIONS` that no polynomial can stand for."""
 
@@ -240,6 +252,11 @@ def fixed_factor(size: Size, number: int) -> int:
     return math.gcd(number, *(coefficient for _, coefficient in _all_terms(size)))
 
 
+def doublings(size: Size) -> Size:
+    """How often 1 has to be doubled to reach `size`."""
+    return _apply("shift", size, 0)
+
+
 def common_factor(*sizes: Size) -> Size:
     """The greatest single term that divides every term of `sizes`."""
     if all(isinstance(size, int) for size in sizes):
@@ -334,6 +351,8 @@ def _apply(operation: str, left: Size, right: Size) -> Size:
         return OPERATIONS[operation](left, right)
     if operation == "divide":
         return left // right
+    if operation == "shift":
+        return Formula(operation, left, right)
     return {"least": least, "greatest": greatest, "differ": differ}[operation](left, right)
 
 

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import itertools
 import math
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, replace
@@ -18,6 +19,8 @@ from axfuse.graph.lengths import Length, Size, typical
 from axfuse.graph.origin import Origin, current_origin
 
 Operand: TypeAlias = "Tensor | Scalar"
+
+next_serial = itertools.count().__next__
 
 
 @dataclass(frozen=True)
@@ -65,7 +68,7 @@ def _operators(name: str) -> tuple[Callable[..., Tensor], Callable[..., Tensor]]
 class Tensor(ForeignHabits):
     """A value in a graph: an op applied to inputs. It is immutable, and hashed by identity."""
 
-    __slots__ = ("__weakref__", "axes", "dtype", "inputs", "op", "origin")
+    __slots__ = ("__weakref__", "axes", "dtype", "inputs", "op", "origin", "serial")
     __array_ufunc__ = None  # so that `numpy_scalar * tensor` reaches __rmul__
 
     op: Op
@@ -73,6 +76,7 @@ class Tensor(ForeignHabits):
     axes: Axes
     dtype: DType
     origin: Origin
+    serial: int  # later tensors have greater ones
 
     def __init__(
         self, op: Op, inputs: Iterable[Tensor], axes: AxesLike, dtype: DType, origin: Origin | None = None
@@ -83,6 +87,7 @@ class Tensor(ForeignHabits):
         initialise(self, "axes", Axes(axes))
         initialise(self, "dtype", dtype)
         initialise(self, "origin", origin or current_origin())
+        initialise(self, "serial", next_serial())
 
     def __setattr__(self, name: str, value: object) -> None:
         raise AttributeError(f"a tensor is immutable, so its {name} cannot be set")

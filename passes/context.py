@@ -7,6 +7,7 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from axfuse.graph.primitives.leaves import Placeholder
+from axfuse.graph.primitives.loops import Handover
 from axfuse.graph.tensor import Tensor, is_open
 from axfuse.passes.lowered.exchange import Exchange
 from axfuse.passes.target import Target
@@ -27,7 +28,7 @@ class Context:
         fixed: set[Tensor] = set()
         updated = set(self.updated)
         for node in nodes:
-            changes = isinstance(node.op, Placeholder | Exchange) or node in updated
+            changes = isinstance(node.op, Placeholder | Exchange | Handover) or node in updated
             if not changes and all(source in fixed for source in node.inputs) and not is_open(node):
                 fixed.add(node)
         return fixed

@@ -9,6 +9,7 @@ from typing import NamedTuple
 from axfuse.graph.axes import suggestion
 from axfuse.graph.errors import Error
 from axfuse.graph.primitives.leaves import Fill, Leaf
+from axfuse.graph.primitives.loops import Handover, InLoop, Result
 from axfuse.graph.primitives.views import View
 from axfuse.graph.tensor import Tensor
 from axfuse.passes.analysis.access import Contiguous
@@ -27,7 +28,9 @@ from axfuse.passes.rewrites.round_operands import round_operands
 from axfuse.passes.rewrites.simplify import simplify
 from axfuse.passes.rewrites.sparse_updates import sparse_updates
 from axfuse.passes.rewrites.split_sums import split_sums
+from axfuse.passes.rewrites.store_live_parts import store_live_parts
 from axfuse.passes.rewrites.thin_contractions import thin_contractions
+from axfuse.passes.rewrites.trim_loops import trim_loops
 from axfuse.passes.rewrites.unfold_channels import unfold_channels
 from axfuse.passes.rewrites.widen_filters import widen_filters
 from axfuse.passes.rewrites.winograd import winograd
@@ -35,6 +38,8 @@ from axfuse.passes.rewrites.winograd import winograd
 Pass = Callable[[list[Tensor], Context], tuple[list[Tensor], int]]
 
 PIPELINE: tuple[Pass, ...] = (
+    trim_loops,
+    sparse_updates,
     lower_folds,
     join_gradients,
     detect_dbias,
@@ -42,6 +47,7 @@ PIPELINE: tuple[Pass, ...] = (
     fuse_conv_bias,
     fold_batch_norm,
     thin_contractions,
+    store_live_parts,
     round_operands,
     fuse_attention,
     winograd,
@@ -53,8 +59,8 @@ PIPELINE: tuple[Pass, ...] = (
     split_sums,
     simplify,
 )
-REQUIRED = ("lower_folds", "simplify", "thin_contractions", "split_sums")
-OPTIONAL = (*(step.__name__ for step in PIPELINE if step.__name__ not in REQUIRED), "fuse_kernels")
+REQUIRED = ("trim_loops", "store_live_parts", "lower_folds", "simplify", "thin_contractions", "split_sums")
+OPTIONAL = (*{step.__name__: None for step in PIPELINE if step.__name__ not in REQUIRED}, "fuse_kernels")
 
 
 class Stage(NamedTuple):
@@ -97,12 +103,16 @@ def optimise(roots: Sequence[Tensor], context: Context, disabled: Collection[str
 
 def operations(nodes: Collection[Tensor]) -> list[Tensor]:
     """Those of `nodes` that compute something, as opposed to leaves, views and markers."""
-    return [node for node in nodes if node.inputs and not node.op.transparent and not isinstance(node.op, View)]
+    return [
+        node
+        for node in nodes
+        if node.inputs and not node.op.transparent and not isinstance(node.op, View | Handover | InLoop | Result)
+    ]
 
 
 def _with_own_buffers(roots: Sequence[Tensor]) -> list[Tensor]:
     distinct: dict[Tensor, None] = {}
     for root in roots:
-        shared = root in distinct or isinstance(root.op, Leaf | Fill)
+        shared = root in distinct or isinstance(root.op, Leaf | Fill | Result)
         distinct[Tensor(Contiguous(), [root], root.axes, root.dtype, root.origin) if shared else root] = None
     return list(distinct)

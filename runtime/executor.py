@@ -15,6 +15,7 @@ from axfuse.graph.dtypes import convert
 from axfuse.graph.errors import Error
 from axfuse.graph.lengths import Unknown
 from axfuse.graph.size_classes import Given, class_key, classed
+from axfuse.graph.unrolling import without_loops
 from axfuse.passes.context import Context
 from axfuse.runtime import tuning
 from axfuse.runtime.compiler import Compiler
@@ -187,7 +188,10 @@ class Executor:
     def _compiler(self, lengths: Lengths, tiles: Mapping[str, Any]) -> Compiler:
         computation, settings = self._computation, self._settings
         context = replace(settings.context, tiles={**settings.context.tiles, **tiles})
-        return Compiler(bind_graph(computation.roots, computation.inputs, lengths), context, settings.disabled)
+        graph = bind_graph(computation.roots, computation.inputs, lengths)
+        if settings.debug:
+            graph = replace(graph, roots=without_loops(graph.roots, "debug="))
+        return Compiler(graph, context, settings.disabled)
 
     def _search(self, shapes: Shapes, seconds: float) -> dict[str, list[tuning.Trial]]:
         with self.device.lock:

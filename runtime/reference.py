@@ -2,9 +2,10 @@
 
 from __future__ import annotations
 
+import itertools
 import math
-from collections import Counter
-from collections.abc import Callable, Mapping, Sequence
+from collections import ChainMap, Counter
+from collections.abc import Callable, Mapping, MutableMapping, Sequence
 from typing import Any, Self
 
 import numpy as np
@@ -14,21 +15,25 @@ from axfuse.graph.computation import Computation
 from axfuse.graph.dtypes import BOOL, FLOAT64, DType, convert, is_float, limits
 from axfuse.graph.errors import Error
 from axfuse.graph.index import Index, Quotient, Remainder, counters
-from axfuse.graph.lengths import typical
+from axfuse.graph.lengths import Atom, bind, typical
 from axfuse.graph.primitives import scalar
 from axfuse.graph.primitives.contraction import BiasGradient, Contract
 from axfuse.graph.primitives.indexing import Gather, Scatter
 from axfuse.graph.primitives.joining import Concat
 from axfuse.graph.primitives.leaves import Constant, Fill, Iota, State, Variable
+from axfuse.graph.primitives.loops import Carried, Handover, Repeat, Result, Role, Scope, Within, handovers, scopes
 from axfuse.graph.primitives.reductions import Reduce
 from axfuse.graph.primitives.scalar import Map
+from axfuse.graph.primitives.sorting import MergeRuns
 from axfuse.graph.primitives.views import Fold, IndexMap, View
-from axfuse.graph.tensor import Tensor, fixed_shape
+from axfuse.graph.tensor import Tensor, fixed_shape, is_open
 from axfuse.graph.trees import Tree
 from axfuse.graph.walk import in_order
 from axfuse.passes.lowered.attention import Attention, unfused
 from axfuse.passes.lowered.transform import Transform
 from axfuse.passes.rewrites.sparse_updates import ScatterInPlace
+
+Trips = Mapping[Atom, int]  # the positions of the loops that are running
 
 
 class Reference:
@@ -73,21 +78,61 @@ def reference(outputs: Tree, *inputs: Tensor, updates: Mapping[Variable, Tensor]
 def evaluate(roots: Sequence[Tensor], given: Mapping[Tensor, np.ndarray]) -> list[np.ndarray]:
     """The values of `roots`, whose lengths are bound, with the nodes in `given` taken as known."""
     nodes = in_order(roots)
-    uses = Counter([*roots, *(source for node in nodes for source in node.inputs)])
-    values: dict[Tensor, np.ndarray] = {}
+    uses, inside = Counter([*roots, *(source for node in nodes for source in node.inputs)]), scopes(nodes)
+    values: dict[Tensor, Any] = {}
     with np.errstate(all="ignore"):
-        for node in nodes:
-            inputs = [values[source] for source in node.inputs]
-            if node in given:
-                value = given[node]
-            else:
-                value = inputs[0] if node.op.transparent else RULES[type(node.op)](node.op, node, *inputs)
-            values[node] = np.broadcast_to(np.asarray(value, _wide(node.dtype)), fixed_shape(node))
+        for node in (node for node in nodes if not inside[node]):
+            values[node] = _typed(given[node], node) if node in given else _value(node, values, inside, {})
             for source in node.inputs:
                 uses[source] -= 1
                 if not uses[source]:
-                    del values[source]
+                    values.pop(source, None)
     return [values[root] for root in roots]
+
+
+def _typed(value: Any, node: Tensor) -> np.ndarray:
+    return np.broadcast_to(np.asarray(value, _wide(node.dtype)), fixed_shape(node))
+
+
+def _value(node: Tensor, values: MutableMapping[Tensor, Any], inside: Mapping[Tensor, Scope], at: Trips) -> Any:
+    op = node.op
+    if isinstance(op, Repeat):
+        return _repeat(node, op, values, inside, at)
+    if isinstance(op, Result):
+        found = values[node.inputs[0]][op]
+        return _typed(np.array(found).reshape(fixed_shape(node)), node)
+    inputs = [values[source] for source in node.inputs]
+    if op.transparent or isinstance(op, Handover | Within):
+        return _typed(inputs[0], node)
+    op = op.bind(lambda size: bind(size, at)) if at and is_open(node) else op
+    return _typed(RULES[type(op)](op, node, *inputs), node)
+
+
+def _repeat(
+    node: Tensor, op: Repeat, values: MutableMapping[Tensor, Any], inside: Mapping[Tensor, Scope], at: Trips
+) -> dict[Result, Any]:
+    firsts, nexts, rows = (handovers(node, role) for role in Role)
+    running = {*at, op.trip}
+    body = [x for x in in_order([*nexts.values(), *rows.values()], values) if inside[x] <= running]
+    state, stacks = {key: values[x] for key, x in firsts.items()}, {key: list[np.ndarray]() for key in rows}
+    limit, step = op.trip.limit, -1 if op.reverse else 1
+    for position in itertools.count() if limit is None else range(typical(limit))[::step]:
+        if op.guarded and not state[0]:
+            stacks = {key: [np.zeros(fixed_shape(x), _wide(x.dtype))] for key, x in rows.items()}
+            break
+        own, here = ChainMap({}, values), {**at, op.trip: position}
+        for x in body:
+            own[x] = state[x.op.key] if isinstance(x.op, Carried) else _value(x, own, inside, here)
+        state = {key: own[x] for key, x in nexts.items()}
+        for key, x in rows.items():
+            stacks[key].append(own[x])
+    return {Result(k, False): x for k, x in state.items()} | {Result(k, True): x[::step] for k, x in stacks.items()}
+
+
+def _merge_runs(op: MergeRuns, node: Tensor, keys: np.ndarray) -> np.ndarray:
+    pair, length = 2 << typical(op.level), keys.shape[-1]
+    padded = np.pad(keys, [(0, 0)] * (keys.ndim - 1) + [(0, -length % pair)], constant_values=np.uint64(2**64 - 1))
+    return np.sort(padded.reshape(-1, pair)).reshape(padded.shape)[..., :length]
 
 
 def _wide(dtype: DType) -> DType:
@@ -223,6 +268,7 @@ RULES: dict[type, Callable[..., Any]] = {
     Transform: lambda op, node, x: np.moveaxis(np.tensordot(op.matrix, x, (1, op.axis)), 0, op.axis),
     Concat: lambda op, node, *parts: np.concatenate(parts, op.axis),
     Gather: lambda op, node, table, indices: table[_pick_rows(op, node, table, indices)],
+    MergeRuns: _merge_runs,
     Scatter: _scatter,
     ScatterInPlace: _scatter,
 }

@@ -70,7 +70,7 @@ def _hide(mask: Tensor, visible: Tensor) -> Tensor:
 
 
 class _Recurrent(Module, ABC):
-    """Unrolled along `time`, whose length must be known. The inputs' share of every gate is one product."""
+    """A scan along `time`. The inputs' share of every gate is one product."""
 
     _gates: int
     _carried: int
@@ -90,22 +90,31 @@ class _Recurrent(Module, ABC):
         self.input = Linear({channels: in_channels}, gates, bias, init, rng)
         self.hidden = Linear({channels: out_channels}, gates, bias, init, rng)
 
-    def forward(self, x: Tensor, state: State | None = None) -> tuple[Tensor, State]:
-        """The output at every position, and the last state. `state` starts as zeros."""
+    def forward(self, x: Tensor, state: State | None = None, lengths: Tensor | None = None) -> tuple[Tensor, State]:
+        """The output at every position, and the last state. `state` starts as zeros.
+
+        `lengths` says how long each sequence is. After its end the output is zero, and the state stays.
+        """
         check_input(self, x, self._features)
-        length = x.shape[x.axes.position(self._time, "recur along")]
-        if not length:
-            raise af.AxisError(f'{type(self).__name__} needs a known length from 1 up on "{self._time}" in {x.axes}.')
+        time = x.axes[x.axes.position(self._time, "recur along")]
         driven = self.input(x)
         if state is None:
             state = (af.full(driven.axes.without([self._time, "gate"]), 0, driven.dtype),) * self._carried
         elif not isinstance(state, tuple | list) or len(state) != self._carried:
             raise af.Error(f"the state of {type(self).__name__} is a tuple of {self._carried}, but got {state!r}.")
-        outputs = []
-        for position in range(length):
-            state = self._advance(driven[{self._time: position}], self.hidden(state[0]), state)
-            outputs.append(state[0])
-        return af.stack(outputs, self._time).order(x.axes.names), state
+
+        def step(before: State, given: tuple[Tensor, Tensor]) -> tuple[State, Tensor]:
+            after = self._advance(given[0], self.hidden(before[0]), before)
+            if lengths is None:
+                return after, after[0]
+            going = given[1] < lengths
+            return tuple(af.where(going, new, old) for new, old in zip(after, before)), af.where(going, after[0], 0)
+
+        # A given state may lack some axes, or have another type, than those that a step makes.
+        made = self._advance(af.full(driven.axes.without(self._time), 0, driven.dtype), self.hidden(state[0]), state)
+        first = tuple(af.broadcast(old.astype(new.dtype), new.axes) for old, new in zip(state, made))
+        last, outputs = af.scan(step, first, (driven, af.iota([time], time.name)), time.name)
+        return outputs.order(x.axes.names), last
 
     def _from_pytorch(self, arrays: Arrays) -> Arrays:
         names = {

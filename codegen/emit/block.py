@@ -398,9 +398,8 @@ def _reach(form: Index) -> Size:
 
 def scalar_expression(op: scalar.ScalarOp, operands: list[str], dtype: DType, width: int) -> str:
     template = op.c if is_float(dtype) or op.c_integer is None else op.c_integer
-    return template.format(
-        *operands, T=register_type(dtype, width), U=vector("uint", width), f="" if dtype == FLOAT64 else "f"
-    )
+    types = {"T": register_type(dtype, width), "U": vector("uint", width), "L": vector("ulong", width)}
+    return template.format(*operands, **types, f="" if dtype == FLOAT64 else "f")
 
 
 def _widen(term: Term, dtype: DType, width: int) -> str:

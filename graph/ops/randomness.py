@@ -15,6 +15,7 @@ from axfuse.graph.errors import Error
 from axfuse.graph.index import counters, flatten
 from axfuse.graph.primitives.elementwise import cast, clip, cos, log, sqrt, where
 from axfuse.graph.primitives.leaves import Variable, formula, full, iota, variable
+from axfuse.graph.primitives.reductions import argmax
 from axfuse.graph.tensor import Operand, Tensor, check_tensors
 
 _WORD = np.dtype("uint32")
@@ -69,6 +70,14 @@ def random_normal(
     axes, dtype, source = Axes(axes), _float_type(dtype), _source(rng)
     radius = sqrt(log(1 - source._unit(axes, carried(dtype))) * -2)
     return cast(radius * cos(source._unit(axes, carried(dtype)) * math.tau) * std + mean, dtype)
+
+
+def random_categorical(logits: Tensor, over: str, rng: RandomState | int) -> Tensor:
+    """A position along `over` for each of the other positions, drawn with the probabilities `softmax(logits)`."""
+    check_tensors("draw from", logits)
+    logits.axes.position(over, "draw along")
+    unit = clip(random_uniform(logits.axes, rng), low=2.0**-30)
+    return argmax(logits - log(-log(unit)), over)  # Gumbel's trick
 
 
 def dropout(x: Tensor, rate: float, rng: RandomState | int) -> Tensor:

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import overload
 
@@ -11,6 +11,8 @@ from axfuse.graph.errors import AxisError, Error
 from axfuse.graph.origin import inheriting
 from axfuse.graph.primitives.elementwise import cast
 from axfuse.graph.primitives.leaves import ones_like, zeros_like
+from axfuse.graph.primitives.loop_gradient import loop_gradients
+from axfuse.graph.primitives.loops import Result
 from axfuse.graph.primitives.views import align
 from axfuse.graph.tensor import Op, Tensor, check_tensors
 from axfuse.graph.walk import in_order
@@ -41,9 +43,14 @@ def grad(y: Tensor, targets: Tensor | Sequence[Tensor], upstream: Tensor | None 
     return results[0] if isinstance(targets, Tensor) else results
 
 
-def backpropagate(seeds: Mapping[Tensor, Tensor], targets: Sequence[Tensor]) -> list[Tensor]:
-    """The gradient to each target of the sum of `y * upstream`, for each `y` and `upstream` in `seeds`."""
-    nodes = in_order(seeds)
+def backpropagate(
+    seeds: Mapping[Tensor, Tensor], targets: Sequence[Tensor], within: Sequence[Tensor] | None = None
+) -> list[Tensor]:
+    """The gradient to each target of the sum of `y * upstream`, for each `y` and `upstream` in `seeds`.
+
+    It passes only through the nodes `within`, given in order, if there are any.
+    """
+    nodes = in_order(seeds) if within is None else within
     on_a_path = set(targets)
     for node in nodes:
         passes_gradients = is_float(node.dtype) and not isinstance(node.op, StopGradient)
@@ -51,12 +58,22 @@ def backpropagate(seeds: Mapping[Tensor, Tensor], targets: Sequence[Tensor]) -> 
             on_a_path.add(node)
 
     gradients = dict(seeds)
+    of_results: dict[Tensor, dict[Op, Tensor]] = {}  # for each loop
     for node in reversed(nodes):
         positions = [position for position, source in enumerate(node.inputs) if source in on_a_path]
-        if node not in gradients or not positions:
+        if not positions or (node not in gradients and node not in of_results):
+            continue
+        if isinstance(node.op, Result):
+            own = of_results.setdefault(node.inputs[0], {})
+            own[node.op] = own[node.op] + gradients[node] if node.op in own else gradients[node]
             continue
         with inheriting(node.origin.noting(gradient_of=node.origin.gradient_of or node.op.label)):
-            for position, part in zip(positions, node.op.gradients(node, gradients[node], positions), strict=True):
+            parts: Iterable[Tensor | None]
+            if node in of_results:
+                parts = loop_gradients(node, of_results[node], positions, backpropagate)
+            else:
+                parts = node.op.gradients(node, gradients[node], positions)
+            for position, part in zip(positions, parts, strict=True):
                 if part is not None:
                     source = node.inputs[position]
                     part = align(part, source.axes, "differentiate")

@@ -7,10 +7,10 @@ from dataclasses import dataclass
 from axfuse.graph.axes import Axes
 from axfuse.graph.dtypes import BOOL, INT32, INTEGERS, carried, promote
 from axfuse.graph.errors import AxisError, Error
-from axfuse.graph.index import Guard, counters, flatten
+from axfuse.graph.index import counters, flatten
 from axfuse.graph.primitives.elementwise import cast, where
 from axfuse.graph.primitives.leaves import formula, full, iota
-from axfuse.graph.primitives.views import Selection, align, flip, order, positions, region, view, within
+from axfuse.graph.primitives.views import align, order
 from axfuse.graph.tensor import Op, Operand, Tensor, check_tensors
 
 
@@ -90,24 +90,6 @@ def one_hot(axes: Axes, indices: Tensor, over: str) -> Tensor:
     """A mask on `axes` that holds where the position along `over` is the index."""
     checked = take(iota([axes[over]], over), indices, over)  # looking an index up checks its range
     return iota(axes, over) == checked
-
-
-def set_slice(x: Tensor, selection: Selection, value: Operand) -> Tensor:
-    """`x` with `value` in the place of `x[selection]`. `value` may be a number, or lack some of the axes."""
-    check_tensors("write into", x)
-    axes, starts, steps, requirements = region(x.axes, selection)
-    at = positions(x.axes)
-    guards = [Guard(at[name] - start, 1) for name, start in starts.items() if name not in steps]
-    for name, step in steps.items():
-        offset = at[name] - (starts[name] if step > 0 else starts[name] + (axes[name].extent - 1) * step)
-        guards.append(Guard(offset % abs(step), 1))
-        at[name] = offset // abs(step)
-    index = [at[name] for name in axes.names]
-    selected = view(full(axes, True, BOOL), x.axes, index, guards=guards, requirements=requirements)
-    if isinstance(value, Tensor):
-        value = align(within(value, axes, "the slice's new value"), axes, "write")
-        value = view(flip(value, [name for name, step in steps.items() if step < 0]), x.axes, index)
-    return where(selected, value, x)
 
 
 def _arrange(table: Tensor, indices: Tensor, over: str, action: str) -> tuple[Tensor, Tensor, int]:

@@ -1,6 +1,6 @@
 """The ops behind a tensor's operators and methods."""
 
-from axfuse.graph.primitives import copying, elementwise, views
+from axfuse.graph.primitives import copying, elementwise, slicing, views
 from axfuse.graph.tensor import METHODS
 
 METHODS.update(
@@ -27,5 +27,5 @@ METHODS.update(
     subtract=elementwise.subtract,
     order=views.order,
     rename=views.rename,
-    subscript=views.subscript,
+    subscript=slicing.select,
 )

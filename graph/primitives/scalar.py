@@ -229,3 +229,7 @@ COMPLEMENT = ScalarOp("complement", "~{0}", np.invert, domain="bits")
 # The count is within the type's width here: elementwise.py sees to that.
 LEFT_SHIFT = _bitwise("left_shift", "<<", np.left_shift)
 RIGHT_SHIFT = _bitwise("right_shift", ">>", np.right_shift)
+
+# A float's bits as an unsigned integer, for sorting.
+BITS = ScalarOp("bits", "as_{U}({0})", lambda x: np.asarray(x, np.float32).view(np.uint32))
+BITS_OF_DOUBLE = ScalarOp("double_bits", "as_{L}({0})", lambda x: np.asarray(x, np.float64).view(np.uint64))

@@ -14,7 +14,7 @@ from axfuse.graph.axes import Axes, AxesLike, Axis, AxisNames, Requirement, as_n
 from axfuse.graph.dtypes import BOOL, Scalar, as_scalar
 from axfuse.graph.errors import AxisError, Error
 from axfuse.graph.index import Guard, Index, IndexLike, Resolve, as_index, counters, flatten, needed, unflatten
-from axfuse.graph.lengths import Size, greatest, least, product
+from axfuse.graph.lengths import Length, Size, greatest, least, product
 from axfuse.graph.primitives.leaves import Fill, full
 from axfuse.graph.tensor import Op, Tensor, check_tensors
 
@@ -183,7 +183,7 @@ def region(axes: Axes, selection: Selection) -> Region:
 
 
 def subscript(x: Tensor, selection: Selection) -> Tensor:
-    """`x[{"H": slice(0, 8), "N": 3}]`: a slice keeps its axis and an integer drops it, as in NumPy."""
+    """A slice keeps its axis, and an integer drops it."""
     axes, starts, steps, requirements = region(x.axes, selection)
     at = positions(axes)
     index = {**starts, **{name: at[name] * step + starts[name] for name, step in steps.items()}}
@@ -200,6 +200,8 @@ def slice_range(chosen: slice, extent: Size, name: str) -> tuple[Size, int, Size
     def clipped(bound: Any, default: Size) -> Size:
         if bound is None:
             return default
+        if isinstance(bound, Length):  # a measured one, which is not negative
+            return least(bound, last)
         bound = _integer(bound, f'a slice bound on "{name}"')
         return greatest(bound + extent, first) if bound < 0 else least(bound, last)
 

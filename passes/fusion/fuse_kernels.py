@@ -9,6 +9,7 @@ from dataclasses import dataclass
 
 from axfuse.graph.primitives.contraction import BiasGradient
 from axfuse.graph.primitives.leaves import Leaf
+from axfuse.graph.primitives.loops import Carried, Result, scopes
 from axfuse.graph.tensor import Tensor, typical_count
 from axfuse.graph.walk import in_order
 from axfuse.passes.analysis.access import Contiguous
@@ -38,21 +39,26 @@ def fuse_kernels(roots: Sequence[Tensor], context: Context, fuse: bool = True) -
     """The kernels that compute `roots`, which are distinct and not leaves, in an order in which they can run."""
     nodes = in_order(roots)
     hoisted = _hoisted(nodes, roots, context)
-    stored = stored_nodes(nodes, roots, hoisted, fuse)
+    inside = scopes(nodes)
+    stored = stored_nodes(nodes, roots, hoisted, inside, fuse)
     lowering, turns = Lowering(stored), itertools.count()
     awaited, measured = rounds_awaited(nodes), rounds_measured(nodes)
     made_by: dict[Tensor, _Slot] = {}
     read_by: dict[Tensor, list[_Slot]] = defaultdict(list)
 
     for node in nodes:
-        if node not in stored or isinstance(node.op, Leaf) or not typical_count(node):
+        if node not in stored or isinstance(node.op, Leaf | Carried) or not typical_count(node):
             continue
         if isinstance(node.op, BiasGradient):
             made_by[node] = made_by[node.inputs[0]]
             made_by[node].group.bias_gradient = node
             continue
+        if isinstance(node.op, Result):
+            made_by[node] = made_by[node.inputs[0]]
+            made_by[node].group.results.append(node)
+            continue
         group = lowering.group(node)
-        group.hoisted, group.round = node in hoisted, measured[node]
+        group.hoisted, group.round, group.scope = node in hoisted, measured[node], inside[node]
         if fuse:
             group = as_stencil(group)
             for producer in dict.fromkeys(made_by[x] for x in group.inputs if x in made_by):

@@ -14,8 +14,10 @@ from axfuse.graph.primitives.contraction import Contract
 from axfuse.graph.primitives.indexing import Gather, Scatter
 from axfuse.graph.primitives.joining import Concat
 from axfuse.graph.primitives.leaves import Fill, Iota
+from axfuse.graph.primitives.loops import Handover, Repeat, Scope, Within
 from axfuse.graph.primitives.reductions import Reduce
 from axfuse.graph.primitives.scalar import Map
+from axfuse.graph.primitives.sorting import MergeRuns
 from axfuse.graph.primitives.views import View
 from axfuse.graph.tensor import Tensor, sizes
 from axfuse.passes.analysis.access import Contiguous, own_loops
@@ -66,6 +68,8 @@ class Group:
     stencil: bool = False  # it holds a short window, written out term by term
     hoisted: bool = False  # it runs only after a variable was assigned
     round: int = 0  # of the last measured length that it needs
+    scope: Scope = frozenset()
+    results: list[Tensor] = field(default_factory=list)  # of a loop, whose group stands for it and has no kernel
     boundaries: list[Boundary] = field(default_factory=list)  # one for each read of another group's result
 
     @property
@@ -78,7 +82,8 @@ class Group:
 
     @property
     def outputs(self) -> list[Tensor]:
-        return [store.tensor for store in self.stores] + ([] if self.bias_gradient is None else [self.bias_gradient])
+        second = [] if self.bias_gradient is None else [self.bias_gradient]
+        return [*(store.tensor for store in self.stores), *second, *self.results]
 
 
 class Lowering:
@@ -105,6 +110,13 @@ class Lowering:
             return Group(variables(loops), (), [nest.store], [], node, nest.values(self._value))
         if isinstance(op, Scatter):
             return self._scatter(node, op)
+        if isinstance(op, Repeat):
+            handed = [x for x in node.inputs if isinstance(x.op, Handover)]
+            return Group((), (), [], [], node, tuple(Read(x.dtype, (), x, ()) for x in handed))
+        if isinstance(op, MergeRuns):
+            return Group(
+                variables(loops), (), [Store(node, loops, Read(node.dtype, (), node.inputs[0], loops))], [], node
+            )
         if not isinstance(op, Reduce):
             store = Store(node, loops, self._compute(node, loops))
             return Group(variables(loops), (), [store], [], unrolled=isinstance(op, Transform))
@@ -154,7 +166,7 @@ class Lowering:
             return Apply(dtype, tuple([self._value(x, at) for x in node.inputs]), op.scalar)
         if isinstance(op, Fill):
             return Literal(dtype, (), op.value)
-        if isinstance(op, Contiguous | Exchange):
+        if isinstance(op, Contiguous | Exchange | Handover | Within):
             return self._value(node.inputs[0], at)
         if isinstance(op, Concat):
             return self._concat(node.inputs, op.axis, at)

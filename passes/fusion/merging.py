@@ -7,6 +7,8 @@ from dataclasses import replace
 
 from axfuse.graph.index import Index, Var, needed
 from axfuse.graph.primitives.contraction import Contract
+from axfuse.graph.primitives.loops import Repeat
+from axfuse.graph.primitives.sorting import MergeRuns
 from axfuse.graph.tensor import typical_count
 from axfuse.passes.analysis.access import LONGEST_INDEX
 from axfuse.passes.analysis.inverse import extent, invert, variables
@@ -43,6 +45,8 @@ def check_kinds(host: Group, guest: Group) -> None:
         raise Refusal("runs in every call, and that kernel only after a variable has changed")
     if guest.hoisted and not host.hoisted:
         raise Refusal("runs only after a variable has changed, and that kernel in every call")
+    if host.scope != guest.scope:
+        raise Refusal("is not in the same loop or branch as that kernel")
     if host.round != guest.round:
         raise Refusal("waits for other lengths to be read back than that kernel does")
     if guest.unrolled or guest.anchor is not None:
@@ -60,9 +64,8 @@ def check_kinds(host: Group, guest: Group) -> None:
 def _kind(tiled: Group) -> str:
     if tiled.anchor is None:
         return "a Winograd transform"
-    if isinstance(tiled.anchor.op, Contract):
-        return "a contraction"
-    return "an attention" if isinstance(tiled.anchor.op, Attention) else "a scatter"
+    kinds = {Contract: "a contraction", Attention: "an attention", Repeat: "a loop", MergeRuns: "a step of a sort"}
+    return kinds.get(type(tiled.anchor.op), "a scatter")
 
 
 def merge(host: Group, guest: Group, target: Target) -> Group:

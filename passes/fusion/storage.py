@@ -3,14 +3,16 @@
 from __future__ import annotations
 
 from collections import defaultdict
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from typing import NamedTuple
 
 from axfuse.graph.primitives.contraction import BiasGradient, Contract
 from axfuse.graph.primitives.indexing import Gather, Scatter
 from axfuse.graph.primitives.leaves import Leaf
+from axfuse.graph.primitives.loops import Carried, Handover, Repeat, Result, Scope
 from axfuse.graph.primitives.reductions import Reduce
 from axfuse.graph.primitives.scalar import Map
+from axfuse.graph.primitives.sorting import MergeRuns
 from axfuse.graph.primitives.views import View
 from axfuse.graph.tensor import Tensor, typical_count
 from axfuse.passes.analysis.access import Contiguous, access
@@ -18,6 +20,10 @@ from axfuse.passes.lowered.attention import Attention
 from axfuse.passes.lowered.exchange import Exchange
 from axfuse.passes.lowered.transform import Transform
 
+_OF_LOOPS = Carried | Handover | Repeat | Result
+_ALWAYS_STORED = (
+    Leaf | Reduce | Contract | Attention | BiasGradient | Scatter | MergeRuns | Contiguous | Exchange | _OF_LOOPS
+)
 _MOST_OPS = 48
 _MOST_BUFFERS = 24
 _SPARE_WORK = 40  # additions that cost less than one element's trip to memory and back
@@ -32,19 +38,19 @@ class _Expression(NamedTuple):
     nodes: frozenset[Tensor] = frozenset()
 
 
-def stored_nodes(nodes: Sequence[Tensor], roots: Sequence[Tensor], hoisted: set[Tensor], fuse: bool) -> set[Tensor]:
+def stored_nodes(
+    nodes: Sequence[Tensor], roots: Sequence[Tensor], hoisted: set[Tensor], inside: Mapping[Tensor, Scope], fuse: bool
+) -> set[Tensor]:
     """The nodes that are not inlined. Fusion may still keep them out of memory."""
-    stored = {
-        node
-        for node in nodes
-        if isinstance(node.op, Leaf | Reduce | Contract | Attention | BiasGradient | Scatter | Contiguous | Exchange)
-    }
+    stored = {node for node in nodes if isinstance(node.op, _ALWAYS_STORED)}
     stored.update(roots)
     for node in nodes:
         if isinstance(node.op, Contract):
             stored.update(access(operand).base for operand in node.inputs[:2])
         elif isinstance(node.op, Attention):
             stored.update(access(operand).base for operand in node.inputs[:3])
+        elif isinstance(node.op, MergeRuns):
+            stored.update(node.inputs)
         elif isinstance(node.op, Transform):
             # Two mixes in a row are one transform. It reads each element many times, so its operand is stored.
             if isinstance(node.inputs[0].op, Transform):
@@ -55,6 +61,9 @@ def stored_nodes(nodes: Sequence[Tensor], roots: Sequence[Tensor], hoisted: set[
             stored.add(node)
     evaluations = _evaluations(nodes, stored)
     leaves_hoisted = {_beneath_views(x, stored) for node in nodes if node not in hoisted for x in node.inputs} & hoisted
+    # What a loop reads from outside is computed once.
+    entering = ((node, _beneath_views(x, stored)) for node in nodes if inside[node] for x in node.inputs)
+    leaves_hoisted |= {x for node, x in entering if inside[x] < inside[node]}
 
     read_by: dict[Tensor, set[Tensor]] = defaultdict(set)
     for node in nodes:
@@ -67,7 +76,7 @@ def stored_nodes(nodes: Sequence[Tensor], roots: Sequence[Tensor], hoisted: set[
         return _Expression(0, 0, frozenset([base])) if base in stored else inlined[base]
 
     for node in nodes:
-        if isinstance(node.op, View):
+        if isinstance(node.op, View | Repeat):
             continue
         while _too_large(expression := _combine(node, [as_operand(x) for x in dict.fromkeys(node.inputs)])):
             largest = max(node.inputs, key=lambda x: as_operand(x).ops + 2 * len(as_operand(x).buffers))

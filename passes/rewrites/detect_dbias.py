@@ -15,6 +15,7 @@ from axfuse.graph.index import Index, Var
 from axfuse.graph.origin import inheriting
 from axfuse.graph.primitives import scalar
 from axfuse.graph.primitives.contraction import BiasGradient, Contract
+from axfuse.graph.primitives.loops import scopes
 from axfuse.graph.primitives.reductions import Reduce
 from axfuse.graph.primitives.scalar import Map
 from axfuse.graph.tensor import Tensor, count, with_op
@@ -48,11 +49,12 @@ def detect_dbias(roots: list[Tensor], context: Context) -> tuple[list[Tensor], i
         if any(source in after_a_sum for source in node.inputs):
             after_a_sum.add(node)
 
+    inside = scopes(nodes if gradients else ())
     replacements: dict[Tensor, Tensor] = {}
     claimed = 0
     for node, key in gradients:
         assert isinstance(node.op, Contract)
-        if key in sums and node.inputs[1 - node.op.weight] not in after_a_sum:
+        if key in sums and node.inputs[1 - node.op.weight] not in after_a_sum and inside[node] == inside[sums[key][0]]:
             both = replacements[node] = with_op(node if node.op.weight else swap_operands(node), sums_right=True)
             with inheriting(sums[key][0].origin):
                 replacements |= _as_second_result(sums.pop(key), LoopNest(both))

@@ -1,14 +1,19 @@
-"""`table - rate * gradient`, where the gradient is scattered, touches only the rows that were used."""
+"""An update that changes a few rows of a variable touches only those.
+
+Such updates are `set_slice`, `scatter`, and `table - rate * gradient` where the gradient is scattered.
+"""
 
 from __future__ import annotations
 
 from dataclasses import dataclass
 
 from axfuse.graph.axes import numbered
+from axfuse.graph.origin import Origin
 from axfuse.graph.primitives import scalar
 from axfuse.graph.primitives.indexing import Gather, Scatter
 from axfuse.graph.primitives.leaves import Fill, iota
 from axfuse.graph.primitives.scalar import Map
+from axfuse.graph.primitives.slicing import Patched
 from axfuse.graph.tensor import Tensor, sizes, typical_count
 from axfuse.graph.walk import in_order, readers
 from axfuse.passes.analysis.access import Access, access, contiguous, own_loops
@@ -29,13 +34,23 @@ def sparse_updates(roots: list[Tensor], context: Context) -> tuple[list[Tensor],
     result = list(roots)
     for position, variable in enumerate(context.updated, first):
         new = roots[position]
-        if not read_by[new] and sum(root is new for root in roots) == 1:
-            sparse = _in_place(new, variable)
-            result[position] = new if sparse is None else sparse
+        op, alone = new.op, not read_by[new] and sum(root is new for root in roots) == 1
+        sparse = None
+        if isinstance(op, Patched) and new.inputs[1] is variable and new.dtype == variable.dtype:
+            sparse = _scattered(
+                new, ScatterInPlace(op.batch, op.rows, adds=False), variable, new.inputs[2], new.inputs[3], new.origin
+            )
+        elif alone and type(op) is Scatter and new.inputs[0] is variable:
+            sparse = _scattered(
+                new, ScatterInPlace(op.batch, op.rows, op.adds), variable, new.inputs[1], new.inputs[2], new.origin
+            )
+        elif alone:
+            sparse = _descent(new, variable)
+        result[position] = new if sparse is None else sparse
     return result, sum(new is not old for new, old in zip(result, roots))
 
 
-def _in_place(new: Tensor, variable: Tensor) -> Tensor | None:
+def _descent(new: Tensor, variable: Tensor) -> Tensor | None:
     if new.op != Map(scalar.SUBTRACT) or new.inputs[0] is not variable or new.inputs[1].op != Map(scalar.MULTIPLY):
         return None
     for gradient, rate in (new.inputs[1].inputs, new.inputs[1].inputs[::-1]):
@@ -43,9 +58,7 @@ def _in_place(new: Tensor, variable: Tensor) -> Tensor | None:
         if not isinstance(op, Scatter) or not op.adds or op.batch or gradient.inputs[0].op != Fill(0.0):
             continue
         _, indices, updates = gradient.inputs
-        if (scale.variables and not isinstance(rate.op, Fill)) or not 0 < typical_count(updates) < typical_count(
-            variable
-        ):
+        if scale.variables and not isinstance(rate.op, Fill):
             continue
         if isinstance(rate.op, Fill):
             rate = Tensor(rate.op, (), updates.axes, rate.dtype)
@@ -53,9 +66,16 @@ def _in_place(new: Tensor, variable: Tensor) -> Tensor | None:
             rate = Access(scale.base, scale.index).as_node(own_loops(updates))
         steps = Tensor(Map(scalar.MULTIPLY), [updates, rate], updates.axes, updates.dtype)
         steps = Tensor(Map(scalar.NEGATIVE), [steps], updates.axes, updates.dtype)
-        # Both operands are stored first: looking the rows up checks them, and the steps may read the table.
-        rows = iota(numbered(sizes(variable)[:1]), "d0", "int64")
-        checked = Tensor(Gather(0, op.rows), [rows, indices], indices.axes, rows.dtype, gradient.origin)
-        inputs = [variable, contiguous(checked), contiguous(steps)]
-        return Tensor(ScatterInPlace(0, op.rows, adds=True), inputs, new.axes, new.dtype, new.origin)
+        return _scattered(new, ScatterInPlace(0, op.rows, adds=True), variable, indices, steps, gradient.origin)
     return None
+
+
+def _scattered(
+    new: Tensor, op: Scatter, variable: Tensor, indices: Tensor, rows: Tensor, origin: Origin
+) -> Tensor | None:
+    """Both operands are stored first: looking the rows up checks them, and their values may come from the variable."""
+    if not 0 < typical_count(rows) < typical_count(variable):
+        return None
+    every = iota(numbered(sizes(variable)[op.batch : op.batch + 1]), "d0", "int64")
+    checked = Tensor(Gather(0, op.rows), [every, indices], indices.axes, every.dtype, origin)
+    return Tensor(op, [variable, contiguous(checked), contiguous(rows)], new.axes, new.dtype, new.origin)

@@ -18,6 +18,7 @@ from axfuse.graph.binding import BoundGraph
 from axfuse.graph.computation import Computation, Shape
 from axfuse.graph.errors import AxisError, Error
 from axfuse.graph.primitives.leaves import Variable
+from axfuse.graph.unrolling import without_loops
 from axfuse.graph.walk import in_order
 from axfuse.passes.sharding.collectives import Tangled
 from axfuse.passes.sharding.shard import shard
@@ -214,6 +215,7 @@ class _RankCompiler(Compiler):
     ) -> None:
         computation, (context, disabled, *_) = executor._computation, executor._settings
         roots, inputs = computation.bind(shapes)
+        roots = without_loops(roots, "shard=")
         outputs = roots[: len(computation.outputs)]
         wanted = [partition.by_name(output.axes) if local_slices else None for output in outputs]
         wanted += [partition.held(variable.axes) for variable in computation.updates]

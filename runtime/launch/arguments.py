@@ -3,7 +3,8 @@
 from __future__ import annotations
 
 from collections import defaultdict
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
+from functools import cache
 from struct import Struct
 
 import numpy as np
@@ -19,6 +20,11 @@ _AS_BYTES = {kinds.INT: Struct("i").pack, kinds.UNSIGNED: Struct("I").pack, kind
 _set_bytes = cl.Kernel._set_arg_buf  # pyopencl's set_arg first tries other types, which takes 20 µs
 
 _Uses = list[tuple[cl.Kernel, int]]  # kernels, each with the position of a parameter
+
+
+@cache
+def _item_size(dtype: str) -> int:
+    return np.dtype(dtype).itemsize
 
 
 class BoundLaunch:
@@ -69,8 +75,7 @@ class Arguments:
         if self._offsets.get(buffer) != offset:
             self._offsets.pop(buffer, None)  # in case Ctrl-C arrives halfway
             if buffer in self._starts:
-                itemsize = np.dtype(self._program.buffers[buffer].dtype).itemsize
-                start = _AS_BYTES[kinds.LONG](offset // itemsize)
+                start = _AS_BYTES[kinds.LONG](offset // _item_size(self._program.buffers[buffer].dtype))
                 for kernel, position in self._starts[buffer]:
                     _set_bytes(kernel, position, start)
             self._offsets[buffer] = offset
@@ -86,13 +91,16 @@ class Arguments:
 
     def set_scalars(self, values: Values) -> None:
         """Those that `values` has."""
-        for name, uses in self._scalars.items():
-            if (value := values.get(name)) is not None and self._values.get(name) != value:
+        self.update_scalars(self._scalars, values)
+        for bound in self._resized:
+            bound.work_items = (values.get(bound.launch.work_items, 0),)
+
+    def update_scalars(self, names: Iterable[Quantity], values: Values) -> None:
+        for name in names:
+            if (uses := self._scalars.get(name)) and (value := values.get(name)) not in (None, self._values.get(name)):
                 self._values.pop(name, None)
                 for kind, places in uses.items():
                     typed = _AS_BYTES[kind](value)
                     for kernel, position in places:
                         _set_bytes(kernel, position, typed)
-                self._values[name] = value
-        for bound in self._resized:
-            bound.work_items = (values.get(bound.launch.work_items, 0),)
+                self._values[name] = values[name]

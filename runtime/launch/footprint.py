@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import heapq
 
-from axfuse.codegen.program import FAULTS, RESULT, TEMPORARY, VARIABLE, Buffer, Program
+from axfuse.codegen.program import ALIAS, FAULTS, RESULT, TEMPORARY, VARIABLE, Buffer, Program
 from axfuse.graph.errors import DeviceError
 from axfuse.runtime.device.devices import Device
 from axfuse.runtime.launch.quantities import Values
@@ -15,7 +15,7 @@ def held_buffers(program: Program) -> set[int]:
     held = {number for launch in program.launches() for number in program.buffers_of(launch)}
     held |= {number for number, buffer in enumerate(program.buffers) if buffer.role in (RESULT, VARIABLE)}
     held -= {update.buffer for update in program.updates if update.in_place}
-    return {number for number in held if program.buffers[number].role not in (TEMPORARY, FAULTS)}
+    return {number for number in held if program.buffers[number].role not in (TEMPORARY, FAULTS, ALIAS)}
 
 
 class Footprint:

@@ -10,13 +10,27 @@ from typing import Any
 import numpy as np
 import pyopencl as cl
 
-from axfuse.codegen.program import CONSTANT, FAULTS, TEMPORARY, VARIABLE, ZEROS, Launch, Measure, Program, Receive, Send
+from axfuse.codegen.program import (
+    CONSTANT,
+    FAULTS,
+    TEMPORARY,
+    VARIABLE,
+    ZEROS,
+    Launch,
+    Loop,
+    Measure,
+    Program,
+    Receive,
+    Send,
+    Step,
+)
 from axfuse.graph.errors import Error
 from axfuse.runtime.device import memory, pocl
 from axfuse.runtime.device.devices import Device
 from axfuse.runtime.launch.arguments import Arguments, BoundLaunch
 from axfuse.runtime.launch.footprint import Footprint
 from axfuse.runtime.launch.interrupts import uninterrupted
+from axfuse.runtime.launch.loops import BoundLoop
 from axfuse.runtime.launch.prepared import Prepared
 from axfuse.runtime.launch.quantities import Values
 
@@ -46,8 +60,9 @@ class Replay:
         self.values: Values | None = None
         self.known = Values()  # those, and what this call has measured so far
         self._setup = [arguments.add(launch) for launch in program.setup]
-        self._steps = [arguments.add(step) if isinstance(step, Launch) else step for step in program.steps]
-        self._commit = [arguments.add(launch) for launch in program.commit]
+        self._launches: list[BoundLaunch] = []
+        self._steps = list(map(self._bound, program.steps))
+        self._commit = list(map(self._bound, program.commit))
         self._prepared = Prepared(program, leaves, arguments, device)
         self._bind_fixed_buffers()
         self._footprint = Footprint(program)
@@ -67,6 +82,12 @@ class Replay:
         self._latest: cl.Event | None = None
         self._brief = False
 
+    def _bound(self, step: Step) -> Any:
+        if isinstance(step, Launch):
+            self._launches.append(self.arguments.add(step))
+            return self._launches[-1]
+        return BoundLoop(step, list(map(self._bound, step.steps))) if isinstance(step, Loop) else step
+
     def _bind_fixed_buffers(self) -> None:
         self._fault_flags = np.zeros((len(self.program.lookups), 2), np.int64)
         for number, buffer in enumerate(self.program.buffers):
@@ -78,7 +99,7 @@ class Replay:
     @property
     def launches(self) -> list[BoundLaunch]:
         """Those of each call that have work at the present lengths."""
-        return [each for each in (*self._steps, *self._commit) if isinstance(each, BoundLaunch) and each.work_items[0]]
+        return [each for each in self._launches if each.work_items[0]]
 
     def resize(self, values: Values) -> None:
         """Make ready for a call with these lengths."""
@@ -134,6 +155,8 @@ class Replay:
             if type(step) is BoundLaunch:
                 if step.work_items[0]:
                     self.launch(step)
+            elif type(step) is BoundLoop:
+                step.run(self.program, self.known, self.arguments, self.device, self.run)
             elif type(step) is Measure:
                 self._measure(step)
             elif type(step) is Send:

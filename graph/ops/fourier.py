@@ -1,0 +1,122 @@
+"""Fourier transforms. A length is cut into small factors, and each is a product with a small table.
+
+One with a large prime factor becomes a convolution of a longer length that has none, by Bluestein's method.
+"""
+
+from __future__ import annotations
+
+import math
+from typing import NamedTuple
+
+import numpy as np
+
+from axfuse.graph.axes import Axes, Axis, Requirement
+from axfuse.graph.dtypes import FLOAT32, INT64, DType, carried, is_float, promote
+from axfuse.graph.errors import AxisError
+from axfuse.graph.lengths import Size
+from axfuse.graph.primitives.contraction import dot
+from axfuse.graph.primitives.elementwise import absolute, cast, sin
+from axfuse.graph.primitives.joining import stack
+from axfuse.graph.primitives.leaves import constant, formula, iota
+from axfuse.graph.primitives.views import align, merge, order, split, view_by_name
+from axfuse.graph.tensor import Tensor, check_tensors
+
+_RADIX = 32
+_LONGEST_TABLE = 128
+
+
+class _Names(NamedTuple):
+    over: str
+    part: str  # the real one and, unless it is zero, the imaginary one
+
+
+def fft(real: Tensor, imag: Tensor | None, over: str, inverse: bool = False) -> tuple[Tensor, Tensor]:
+    """The discrete Fourier transform along `over`, as its real and imaginary parts. The inverse divides by the length."""
+    check_tensors("transform", real, *([] if imag is None else [imag]))
+    length = real.axes[real.axes.position(over, "transform along")].extent
+    return spectrum([real] if imag is None else [real, imag], over, length, inverse)
+
+
+def rfft(x: Tensor, over: str) -> tuple[Tensor, Tensor]:
+    """The first `n // 2 + 1` terms of the transform of a real `x`. The others are their mirror images."""
+    check_tensors("transform", x)
+    return spectrum([x], over, x.axes[x.axes.position(over, "transform along")].extent // 2 + 1, False)
+
+
+def spectrum(parts: list[Tensor], over: str, bins: Size, inverse: bool) -> tuple[Tensor, Tensor]:
+    axes, dtype = parts[0].axes, promote([x.dtype for x in parts])
+    if any(set(x.axes.names) != set(axes.names) for x in parts):
+        raise AxisError(f"the real part has the axes {axes}, but the imaginary part has {parts[-1].axes}.")
+    dtype, length = dtype if is_float(dtype) else FLOAT32, axes[over].extent
+    filled = Requirement(length, 1, f'cannot transform along "{over}", which is empty.', at_least=True)
+    names, sign = _Names(over, axes.fresh_name("part")), 1 if inverse else -1
+    wide = [view_by_name(cast(align(x, axes, "transform"), carried(dtype)), axes, {}, 0, [filled]) for x in parts]
+    z = order(stack(wide, names.part), [*axes.without(over).names, names.part, over])
+    z = _transform(z, names, sign) if isinstance(length, int) else _by_formula(z, names, bins, sign)
+    z = _resized(z / formula(length, (), z.dtype) if inverse else z, over, bins)
+    real, imag = (order(cast(z[{names.part: n}], dtype), axes.names) for n in (0, 1))
+    return real, imag
+
+
+def _transform(z: Tensor, names: _Names, sign: int) -> Tensor:
+    over, length = names.over, z.axes[names.over].length
+    radix = max(n for n in range(1, _RADIX + 1) if length % n == 0)
+    if length <= _RADIX or (radix == 1 and length <= _LONGEST_TABLE):
+        return _by_table(z, names, sign)
+    if radix == 1:
+        return _bluestein(z, names, sign)
+    # With t = coarse * rest + fine and k = high * radix + low, first coarse becomes low, and then fine becomes high.
+    rest, low = length // radix, z.axes.fresh_name("low")
+    z = _by_table(split(z, over, {low: radix, over: rest}), _Names(low, names.part), sign)
+    turns = np.outer(np.arange(radix), np.arange(rest)) / length
+    z = _times(z, np.exp(sign * 2j * np.pi * turns), (low, over), names.part)
+    return merge(_transform(z, names, sign), (over, low), over)
+
+
+def _by_table(z: Tensor, names: _Names, sign: int) -> Tensor:
+    steps = np.arange(z.axes[names.over].length)
+    table = _real_form(np.exp(sign * 2j * np.pi * (np.outer(steps, steps) % len(steps)) / len(steps)))
+    new = _Names(*map(z.axes.fresh_name, ("bin", "result")))
+    table = table[: z.axes[names.part].length].transpose(0, 2, 1, 3)
+    weights = constant(table, [names.part, names.over, new.part, new.over], dtype=z.dtype)
+    return dot(z, weights, names).rename(dict(zip(new, names)))
+
+
+def _by_formula(z: Tensor, names: _Names, bins: Size, sign: int) -> Tensor:
+    """An open length has no known factors, so its whole table is worked out in each call."""
+    new = _Names(*map(z.axes.fresh_name, ("bin", "result")))
+    axes = Axes([z.axes[names.part], z.axes[names.over], Axis(new.part, 2), Axis(new.over, bins)])
+    part, time, result, frequency = (iota(axes, name, INT64) for name in axes.names)
+    length = formula(z.axes[names.over].extent, (), INT64)
+    # An imaginary part is a quarter turn. Whole turns are dropped in integers, where that is exact.
+    quarters = (time * frequency * (4 * sign) + (part - result) * length) % (4 * length)
+    table = sin(cast(absolute(quarters - 2 * length) - length, z.dtype) * (math.pi / 2) / cast(length, z.dtype))
+    return dot(z, table, names).rename(dict(zip(new, names)))
+
+
+def _bluestein(z: Tensor, names: _Names, sign: int) -> Tensor:
+    over, length = names.over, z.axes[names.over].length
+    longer, steps = 1 << (2 * length - 2).bit_length(), np.arange(length)
+    chirp = np.exp(sign * 1j * np.pi * (steps * steps % (2 * length)) / length)
+    kernel = np.zeros(longer, complex)
+    kernel[steps] = kernel[-steps] = chirp.conj()
+    z = _transform(_resized(_times(z, chirp, [over], names.part), over, longer), names, -1)
+    z = _transform(_times(z, np.fft.fft(kernel) / longer, [over], names.part), names, 1)  # a table, as the chirp is
+    return _times(_resized(z, over, length), chirp, [over], names.part)
+
+
+def _real_form(factors: np.ndarray) -> np.ndarray:
+    """Multiplying by them, as matrices from the two parts to the two parts, along the first two axes."""
+    return np.array([[factors.real, factors.imag], [-factors.imag, factors.real]])
+
+
+def _times(z: Tensor, factors: np.ndarray, along: tuple[str, ...] | list[str], part: str) -> Tensor:
+    dtype: DType = z.dtype
+    rows = _real_form(factors)[: z.axes[part].length]
+    terms = [z[{part: n}] * constant(row, [part, *along], dtype=dtype) for n, row in enumerate(rows)]
+    return order(sum(terms[1:], terms[0]), z.axes.names)
+
+
+def _resized(z: Tensor, over: str, length: Size) -> Tensor:
+    """Cut, or filled with zeros."""
+    return view_by_name(z, z.axes.resized({over: length}), {})

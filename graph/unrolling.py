@@ -1,0 +1,67 @@
+"""Writing a loop out trip by trip."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+
+from axfuse.graph.axes import Axes, Axis
+from axfuse.graph.errors import Error
+from axfuse.graph.index import counters
+from axfuse.graph.primitives.elementwise import where
+from axfuse.graph.primitives.joining import concat
+from axfuse.graph.primitives.leaves import zeros_like
+from axfuse.graph.primitives.loops import Carried, Repeat, Result, Role, Within, at_trip, handovers, outer_values
+from axfuse.graph.primitives.views import view
+from axfuse.graph.tensor import Tensor, sizes
+from axfuse.graph.walk import in_order, rewrite
+
+
+def unrolled(roots: Sequence[Tensor], most: float, branches: bool = False) -> tuple[list[Tensor], int]:
+    """Without the loops of up to `most` trips, and how many results they had. With `branches`, both sides then run."""
+    written: dict[Tensor, tuple[dict[int, Tensor], dict[int, list[Tensor]]]] = {}
+
+    def rule(node: Tensor, _: Tensor) -> Tensor | None:
+        op = node.op
+        if isinstance(op, Repeat) and isinstance(op.trip.limit, int) and op.trip.limit <= most:
+            if branches or not op.guarded:
+                written[node] = _trips(node, op, op.trip.limit)
+        elif isinstance(op, Result) and node.inputs[0] in written:
+            lasts, rows = written[node.inputs[0]]
+            return _stacked(rows[op.key], node) if op.stacked else lasts[op.key]
+        return node.inputs[0] if branches and isinstance(op, Within) else None
+
+    return rewrite(roots, rule)
+
+
+def without_loops(roots: Sequence[Tensor], option: str) -> list[Tensor]:
+    """For the options that work on straight-line graphs."""
+    if not any(isinstance(node.op, Repeat) for node in in_order(roots)):
+        return list(roots)
+    straight = unrolled(roots, float("inf"), branches=True)[0]
+    for node in in_order(straight):
+        if isinstance(node.op, Repeat):
+            raise Error(f"{option} writes every loop out, but the data ends the one made at {node.origin}.")
+    return straight
+
+
+def _trips(node: Tensor, op: Repeat, count: int) -> tuple[dict[int, Tensor], dict[int, list[Tensor]]]:
+    firsts, nexts, rows = ({key: x.inputs[0] for key, x in handovers(node, role).items()} for role in Role)
+    ends, outer = [*nexts.values(), *rows.values()], {x: x for x in outer_values(node)}
+    carried = {x: x.op.key for x in in_order(ends, outer) if isinstance(x.op, Carried) and x.op.trip == op.trip}
+    state, stacks, step = firsts, {key: list[Tensor]() for key in rows}, -1 if op.reverse else 1
+    for position in range(count)[::step]:
+        made = iter(at_trip(ends, op.trip, position, outer | {x: state[key] for x, key in carried.items()}))
+        state = {key: _chosen(state[0], new, state[key]) if op.guarded else new for key, new in zip(nexts, made)}
+        for key in rows:
+            stacks[key].append(next(made))
+    return state, {key: parts[::step] for key, parts in stacks.items()}
+
+
+def _chosen(going: Tensor, new: Tensor, old: Tensor) -> Tensor:
+    return where(going, new, view(old, new.axes, counters(sizes(new))))
+
+
+def _stacked(parts: Sequence[Tensor], whole: Tensor) -> Tensor:
+    axes = Axes([Axis(whole.axes[0].name, 1), *whole.axes[1:]])
+    rows = [view(part, axes, counters(axes.extents)[1:]) for part in parts]
+    return concat(rows, axes[0].name) if rows else zeros_like(whole)

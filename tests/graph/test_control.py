@@ -1,0 +1,137 @@
+"""scan, while_loop and cond, against the same computations written out in Python."""
+
+import numpy as np
+import pytest
+
+import axfuse as af
+from axfuse import nn
+
+RNG = np.random.default_rng(0)
+
+
+def normal(*shape):
+    return RNG.standard_normal(shape).astype("float32")
+
+
+def written_out(step, carry, xs, over, reverse=False):
+    length, ys = xs.axes[over].length, {}
+    for time in range(length)[:: -1 if reverse else 1]:
+        carry, ys[time] = step(carry, xs[{over: time}])
+    return carry, af.stack([ys[time] for time in range(length)], over)
+
+
+def assert_agree(results, wanted, tolerance=2e-4):
+    for result, expected in zip(results, wanted, strict=True):
+        np.testing.assert_allclose(result, expected, rtol=tolerance, atol=tolerance)
+
+
+@pytest.mark.parametrize("reverse", [False, True])
+def test_a_scan_and_two_orders_of_its_gradients(each_skeleton, reverse):
+    xs, first = af.placeholder({"N": 3, "T": 6, "C": 8}), af.placeholder({"N": 3, "C": 8})
+    w, b = af.variable(normal(8, 8) / 3, ('C', 'K')), af.variable(normal(8), "C")
+
+    def roots(loop):
+        def step(h, x):
+            h = af.tanh(af.dot(h, w, "C").rename(K="C") + af.exp(b) * x + b)
+            return h, af.sum(h * h, "C")
+
+        last, ys = loop(step, first, xs, "T", reverse)
+        gradients = af.grad(af.sum(last, ("N", "C")) + af.sum(af.sin(ys), ("T", "N")), [xs, first, w, b])
+        return [last, ys, *gradients, *af.grad(af.sum(gradients[0] ** 2, ("N", "T", "C")), [w, xs])]
+
+    feeds = normal(3, 6, 8), normal(3, 8)
+    wanted = af.reference(roots(written_out), xs, first)(*feeds)
+    assert_agree(af.reference(roots(af.scan), xs, first)(*feeds), wanted, 1e-9)
+    assert_agree(af.executor(roots(af.scan), xs, first, device=each_skeleton)(*feeds), wanted, 1e-3)
+
+
+def test_scans_nest_and_take_open_lengths(each_skeleton):
+    xs = af.placeholder({"A": None, "B": None, "C": 2})
+
+    def outer(total, row):
+        last, sums = af.scan(lambda h, x: (h * 0.5 + x * total, h), af.full({"C": 2}, 1.0), row, "B")
+        return af.tanh(last), sums
+
+    last, ys = af.scan(outer, af.full({"C": 2}, 0.25), xs, "A")
+    roots = [last, ys, af.grad(af.sum(ys * ys, ("A", "B", "C")) + af.sum(last, "C"), xs)]
+    run = af.executor(roots, xs, device=each_skeleton)
+    for shape in [(5, 4), (2, 7), (0, 3), (3, 0), (6, 6)]:
+        data, total, rows = normal(*shape, 2), np.full(2, 0.25), np.zeros((*shape, 2))
+        for a, row in enumerate(data):
+            h = np.ones(2)
+            for b, x in enumerate(row):
+                rows[a, b], h = h, h * 0.5 + x * total
+            total = np.tanh(h)
+        assert_agree(run(data), [total, rows, af.reference(roots[2], xs)(data)])
+    assert run.compilations == 1
+
+
+def test_a_carry_may_be_a_tree_that_swaps_its_parts():
+    def step(pair, _):
+        return {"a": pair["b"], "b": pair["a"] + pair["b"]}, None
+
+    last, nothing = af.scan(step, {"a": 0, "b": 1}, af.iota({"T": 20}, "T"), "T")
+    assert nothing is None and af.executor(last)() == {"a": 6765, "b": 10946}
+
+
+def test_the_kernels_of_a_scan_do_not_grow_with_its_length():
+    def kernels(length):
+        layer, x = nn.LSTM(4, 4), af.placeholder({"N": 2, "T": length, "C": 4})
+        loss = af.sum(layer(x)[0], ("N", "T", "C"))
+        return len(af.executor(af.grad(loss, layer.parameters()), x).plan.kernels)
+
+    assert kernels(2000) <= kernels(20) + 2
+
+
+def test_a_while_loop_ends_by_its_data(each_skeleton):
+    start = af.placeholder({}, "int32")
+
+    def collatz(state):
+        n, steps = state
+        return af.where(n % 2 == 0, n // 2, 3 * n + 1), steps + 1
+
+    steps = af.while_loop(lambda state: state[0] != 1, collatz, (start, 0))[1]
+    for run in (af.executor(steps, start, device=each_skeleton), af.reference(steps, start)):
+        assert [run(n) for n in (27, 1, 6)] == [111, 0, 8]
+
+
+def test_only_one_branch_runs_and_it_has_the_gradient(each_skeleton):
+    x, at, chosen = af.placeholder({"C": 4}), af.placeholder({}, "int32"), af.placeholder({}, "bool")
+    y = af.cond(chosen, lambda: x * af.take(x, at, "C"), lambda: af.sqrt(x))
+    roots = [y, af.grad(af.sum(y, "C"), x)]
+    data = np.array([1, 4, 9, 16], "float32")
+    for run in (af.executor(roots, x, at, chosen, device=each_skeleton), af.reference(roots, x, at, chosen)):
+        assert_agree(run(-data, 1, True), [data * 4, [-4, -34, -4, -4]])
+        assert_agree(run(data, 99, False), [np.sqrt(data), 0.5 / np.sqrt(data)])
+
+
+def test_debug_takes_scans_and_branches():
+    xs = af.placeholder({"T": 5})
+    last, _ = af.scan(lambda h, x: (af.cond(x > 0, lambda: h + x, lambda: h * 2), None), 1.0, xs, "T")
+    for debug in (None, "compare"):
+        assert af.executor(last, xs, debug=debug)([1, -1, 2, -1, 3]) == 15
+
+
+def test_lengths_stop_each_sequence_of_a_recurrent_layer():
+    layer, x = nn.GRU(3, 5, rng=1), af.placeholder({"N": None, "T": None, "C": 3})
+    lengths = af.placeholder([x.axes["N"]], "int32")
+    outputs, (last,) = layer(x, lengths=lengths)
+    data = normal(2, 7, 3)
+    found, ends = af.executor([outputs, last], x, lengths)(data, [7, 4])
+    alone = af.reference(layer(x)[0], x)(data)
+    assert_agree([found[0], found[1, :4], found[1, 4:], ends], [alone[0], alone[1, :4], 0, alone[[0, 1], [6, 3]]])
+
+
+def test_errors_name_their_cause():
+    xs, escaped = af.placeholder({"T": 5, "C": 2}), []
+    with pytest.raises(af.AxisError, match=r"is \(C=2\) float32, but it started as \(\) float32"):
+        af.scan(lambda h, x: (h + x, None), 0.0, xs, "T")
+    with pytest.raises(af.Error, match=r"float32, but it started as \(\) int32"):
+        af.while_loop(lambda n: n < 3, lambda n: n + 0.5, 0)
+    with pytest.raises(af.Error, match="has no gradient"):
+        af.grad(af.while_loop(lambda x: x < 3, lambda x: x * 2, af.sum(xs, ("T", "C"))), xs)
+    with pytest.raises(af.Error, match="random numbers"):
+        af.scan(lambda h, x: (h, af.dropout(x, 0.5, 0)), 0.0, xs, "T")
+    af.scan(lambda h, x: (h, escaped.append(x)), 0.0, xs, "T")
+    with pytest.raises(af.Error, match="inside a loop"):
+        af.executor(escaped, xs)
