@@ -1,7 +1,12 @@
 """axfuse: a graph compiler from named-axis tensors to fused OpenCL kernels."""
 
 import importlib as _importlib
+import os as _os
 import typing as _typing
+
+# In a checkout without symbolic links, as on Windows, a small file stands for each link to a folder beside this one.
+if _os.path.isfile(_os.path.join(__path__[0], "runtime")):
+    __path__.append(_os.path.dirname(__path__[0]))
 
 from axfuse.runtime.distributed.mpi_job import guard_if_launched as _guard_if_launched
 

@@ -12,12 +12,12 @@ import numpy as np
 from axfuse.graph.binding import bind_graph
 from axfuse.graph.computation import Computation
 from axfuse.graph.dtypes import convert
-from axfuse.graph.errors import Error
+from axfuse.graph.errors import DeviceError, Error
 from axfuse.graph.lengths import Unknown
 from axfuse.graph.size_classes import Given, class_key, classed
 from axfuse.graph.unrolling import without_loops
 from axfuse.passes.context import Context
-from axfuse.runtime import tuning
+from axfuse.runtime import fallbacks, tuning
 from axfuse.runtime.compiler import Compiler
 from axfuse.runtime.device.devices import Device, check_process
 from axfuse.runtime.diagnostics import debugging, profiling
@@ -79,7 +79,11 @@ class Executor:
         plan = self._plan_for(tuple([array.shape for array in given]))
         if self._unchecked:
             self._check_enqueued()
-        return self._computation.packed(plan.runnable.call(given, plan.values))
+        try:
+            return self._computation.packed(plan.runnable.call(given, plan.values))
+        except fallbacks.RECOVERABLE as error:
+            self._ask_for_less(error, plan)
+        return self(*arrays, **named)
 
     def enqueue(self, /, *arrays: Any, out: Any = None, **named: Any) -> Any:
         """`pyopencl.array.Array`s in and out, on the device's queue, with no wait and no copy to the host.
@@ -98,6 +102,9 @@ class Executor:
                 self._unchecked.add(replay)
         except FAILURES as error:
             raise plan.runnable.failure(error, plan.values) from None
+        except fallbacks.RECOVERABLE as error:
+            self._ask_for_less(error, plan)
+            return self.enqueue(*arrays, out=out, **named)
         return self._computation.packed(results)
 
     def finish(self) -> None:
@@ -204,6 +211,16 @@ class Executor:
             self._latest = None
             self._compiled.drop(class_key(lengths.values()))
         return trials
+
+    def _ask_for_less(self, error: DeviceError, plan: Plan) -> None:
+        context, tried = plan.compiler.context, frozenset(plan.compiler.disabled)
+        max_group, disabled = fallbacks.Concessions(context.target.max_group, tried).after(error)
+        if max_group < context.target.max_group:
+            context = replace(context, target=replace(context.target, max_group=max_group), tiles={})
+        with self.device.lock:
+            self._settings = self._settings._replace(context=context, disabled=disabled)
+            self._latest = None
+            self._compiled.clear()
 
     def _check_enqueued(self) -> None:
         check_process()

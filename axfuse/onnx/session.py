@@ -17,6 +17,7 @@ from axfuse.onnx.source import ModelFiles, Source
 from axfuse.onnx.stored import Store
 from axfuse.runtime.build import cache
 from axfuse.runtime.device.devices import device as find_device
+from axfuse.runtime.fallbacks import RECOVERABLE, Concessions
 from axfuse.runtime.options import PRECISIONS
 from axfuse.runtime.recent import Recent
 
@@ -60,6 +61,7 @@ class Session:
         self._device = chosen = find_device(device)
         self._precision, self._disable, self._seed, self._specialize = precision, disable, int(seed), specialize
         self._calls, self.compilations = itertools.count(), 0
+        self._concessions = Concessions(chosen.target.max_group)
         room = chosen.memory * _MEMORY_SHARE
         self._routes: Recent[Route] = Recent(
             lambda kept: len(kept) > cache_size or sum(x.own_bytes for x in kept) > room
@@ -90,11 +92,13 @@ class Session:
         feeds = check_feeds(self._interface, input_feed)
         arrays = flatten(feeds.values())
         call = arrays, tuple([array.shape for array in arrays]), self._store.draws, self._seed, next(self._calls)
-        # A general program counts on some things, such as that a computed length is not 1 where it meets another.
-        with suppress(AxisError):
-            if (route := self._route(names, feeds, request := Request(*call), general=True)).last is not None:
-                return route.outputs(request)
-        return self._route(names, feeds, request := Request(*call), general=False).outputs(request)
+        while True:
+            tried = self._concessions
+            try:
+                return self._answer(names, feeds, call)
+            except RECOVERABLE as error:
+                self._concessions = tried.after(error)
+                self.close()
 
     def close(self) -> None:
         """Free the compiled programs and their device memory. A later `run` compiles again."""
@@ -106,6 +110,13 @@ class Session:
 
     def __exit__(self, *exception: object) -> None:
         self.close()
+
+    def _answer(self, names: Sequence[str], feeds: Mapping[str, Feed], call: tuple[Any, ...]) -> list[Any]:
+        # A general program counts on some things, such as that a computed length is not 1 where it meets another.
+        with suppress(AxisError):
+            if (route := self._route(names, feeds, request := Request(*call), general=True)).last is not None:
+                return route.outputs(request)
+        return self._route(names, feeds, request := Request(*call), general=False).outputs(request)
 
     def _model(self) -> Model:
         from axfuse.onnx.model import parse_model  # a warm start does without onnx
@@ -155,14 +166,15 @@ class Session:
         identity, tuned = (self._device.identity, repr(self._device.target), self._precision), b""
         with suppress(OSError):
             tuned = cache.tuned_path(*identity).read_bytes()
-        return [identity, tuned, self._disable if isinstance(self._disable, str) else sorted(self._disable)]
+        disabled = self._disable if isinstance(self._disable, str) else sorted(self._disable)
+        return [identity, tuned, disabled, self._concessions.max_group, sorted(self._concessions.disabled)]
 
     def _traced(
         self, names: Sequence[str], feeds: Mapping[str, Feed], request: Request, lengths: Sequence[Given], general: bool
     ) -> Route:
         from axfuse.onnx.trace import Options, Trace
 
-        options = Options(self._device, self._precision, self._disable, self._store.weight)
+        options = Options(self._device, self._precision, self._disable, self._store.weight, self._concessions)
         try:
             return Trace(self._model(), feeds, request, lengths, options, measures=general).route(names)
         except Error as error:

@@ -24,6 +24,7 @@ from axfuse.onnx.importer import import_graph
 from axfuse.onnx.interface import Feed, ValueInfo, flatten
 from axfuse.onnx.model import Model
 from axfuse.onnx.naming import input_axes
+from axfuse.onnx.narrowing import without_float64
 from axfuse.onnx.registry import Value
 from axfuse.onnx.route import Probe, Request, Route
 from axfuse.passes.context import Context
@@ -31,6 +32,7 @@ from axfuse.passes.pipeline import check_disabled
 from axfuse.runtime.compiler import Compiler
 from axfuse.runtime.device.devices import Device
 from axfuse.runtime.device.devices import device as find_device
+from axfuse.runtime.fallbacks import Concessions
 from axfuse.runtime.launch.runnable import Runnable
 from axfuse.runtime.tensor_cores import proven_target
 from axfuse.runtime.tuning import stored_tiles
@@ -43,6 +45,7 @@ class Options(NamedTuple):
     precision: str
     disable: Sequence[str]
     weight: Callable[[np.ndarray], object]  # what a program holds for a constant
+    concessions: Concessions | None = None
 
 
 class Trace:
@@ -74,12 +77,15 @@ class Trace:
         return Route(self._probes, self._compiled(flatten(outputs)), layout)
 
     def _compiled(self, outputs: Sequence[Tensor]) -> Runnable:
-        wanted, precision, disable, weight = self._options
+        wanted, precision, disable, weight, concessions = self._options
         device = find_device(wanted)
+        concessions = concessions or Concessions(device.target.max_group)
+        outputs = outputs if device.target.fp64 else without_float64(outputs)
         roots = Computation(list(outputs), self.placeholders, None).outputs  # the random state's next value is unused
         graph = bind_graph(roots, self.placeholders, self._lengths, list(self._assumptions.made))
-        context = Context(proven_target(device, roots, precision), precision)
-        compiler = Compiler(graph, replace(context, tiles=stored_tiles(device, context)), check_disabled(disable))
+        context = Context(replace(proven_target(device, roots, precision), max_group=concessions.max_group), precision)
+        disabled = check_disabled(disable) | concessions.disabled
+        compiler = Compiler(graph, replace(context, tiles=stored_tiles(device, context)), disabled)
         program, leaves = compiler.cached_program()
         held = [weight(leaf.array) if isinstance(leaf, Constant) else self._request.draws for leaf in leaves]
         return Runnable(program, held, device)

@@ -16,7 +16,11 @@ def _function(name: str, numpy: Callable[..., Any], grad: Callable[..., Any], do
 
 # Written out, the first would cancel near 1, and the second would overflow long before its result does.
 _ONE_LESS_SQUARE = ScalarOp(
-    "one_less_square", "fma(-{0}, {0}, ({T})1)", lambda x: (1 - x) * (1 + x), lambda g, y, x: g * x * -2, domain="float"
+    "one_less_square",
+    "(({T})1 - {0}) * (({T})1 + {0})",
+    lambda x: (1 - x) * (1 + x),
+    lambda g, y, x: g * x * -2,
+    domain="float",
 )
 _HYPOTENUSE = ScalarOp(
     "hypotenuse", "hypot({0}, ({T})1)", lambda x: np.hypot(x, 1), lambda g, y, x: g * (x / y), domain="float", cost=12

@@ -3,11 +3,18 @@
 from __future__ import annotations
 
 import heapq
+from collections.abc import Sequence
 
 from axfuse.codegen.program import ALIAS, FAULTS, RESULT, TEMPORARY, VARIABLE, Buffer, Program
 from axfuse.graph.errors import DeviceError
 from axfuse.runtime.device.devices import Device
 from axfuse.runtime.launch.quantities import Values
+
+
+class DoesNotFit(DeviceError):
+    """Known before the memory is asked for."""
+
+    passes: Sequence[str] = ()  # those that changed the program
 
 
 def held_buffers(program: Program) -> set[int]:
@@ -33,7 +40,9 @@ class Footprint:
         sizes = [values.get(size, 0) for size in self._open]
         if self._fixed_total + sum(sizes) > device.memory or max([self._fixed_largest, *sizes]) > device.largest_buffer:
             limits = f"and the device has {device.memory:,}, at most {device.largest_buffer:,} in one buffer."
-            raise self._out_of_memory(values, device, limits)
+            error = DoesNotFit(*self._out_of_memory(values, device, limits).args)
+            error.passes = [name for name, count in self._program.rewrites.items() if count]
+            raise error
 
     def failed_allocation(self, values: Values, device: Device) -> DeviceError:
         return self._out_of_memory(

@@ -25,7 +25,7 @@ from axfuse.codegen.program import (
     Step,
 )
 from axfuse.graph.errors import Error
-from axfuse.runtime.device import memory, pocl
+from axfuse.runtime.device import group_limit, memory, pocl
 from axfuse.runtime.device.devices import Device
 from axfuse.runtime.launch.arguments import Arguments, BoundLaunch
 from axfuse.runtime.launch.footprint import Footprint
@@ -33,6 +33,7 @@ from axfuse.runtime.launch.interrupts import uninterrupted
 from axfuse.runtime.launch.loops import BoundLoop
 from axfuse.runtime.launch.prepared import Prepared
 from axfuse.runtime.launch.quantities import Values
+from axfuse.runtime.launch.watchdog import Pacer
 
 _POLLING_SECONDS = 1e-4
 
@@ -81,6 +82,9 @@ class Replay:
                 self._tenants[buffer.place].append(number)
         self._latest: cl.Event | None = None
         self._brief = False
+        self._pacer = Pacer(program, device) if device.target.watchdog else None
+        if "crowded_threads" in device.target.quirks:
+            pocl.WORKERS.used_by(self)
 
     def _bound(self, step: Step) -> Any:
         if isinstance(step, Launch):
@@ -111,6 +115,8 @@ class Replay:
     def _take(self, values: Values) -> None:
         self.arguments.set_scalars(values)
         self._grow_slots(values)
+        if self._pacer:
+            self._pacer.resize(values)
         self.known = values
 
     def _measure(self, step: Measure) -> None:
@@ -144,11 +150,16 @@ class Replay:
         """Launch everything. The inputs and outputs are bound already."""
         if "crowded_threads" in self.device.target.quirks:
             pocl.WORKERS.keep_apart(not self._brief)
-        self._prepared.refresh(self._launch_setup)
-        self._bind_variables()
         assert self.values is not None
         self.known = self.values
-        self.run(self._steps)
+        try:
+            self._prepared.refresh(self._launch_setup)
+            self._bind_variables()
+            self.run(self._steps)
+        except cl.Error as error:
+            largest = max((kernel.group_size for kernel in self.program.kernels), default=1)
+            group_limit.check_refusal(error, largest, self.device)
+            raise
 
     def run(self, steps: Sequence[Any]) -> None:
         for step in steps:
@@ -165,7 +176,10 @@ class Replay:
                 self.exchanges.receive(step)
 
     def launch(self, step: BoundLaunch) -> None:
-        self._latest = cl.enqueue_nd_range_kernel(self.device.queue, step.kernel, step.work_items, step.group_size)
+        if self._pacer:
+            self._latest = self._pacer.launch(step)
+        else:
+            self._latest = cl.enqueue_nd_range_kernel(self.device.queue, step.kernel, step.work_items, step.group_size)
 
     def _launch_setup(self, turn: int) -> None:
         self.launch(self._setup[turn])
@@ -203,6 +217,8 @@ class Replay:
 
     def check_indices(self) -> None:
         """Raise if a kernel met an index out of range. Waits for the queue, if any kernel looks indices up."""
+        if self.device.loop_flag:
+            self.device.loop_flag.check()
         if not self.program.lookups:
             return
         cl.enqueue_copy(self.device.queue, self._fault_flags, self.arguments.memory(0)[0])

@@ -2,9 +2,8 @@
 
 from __future__ import annotations
 
-import ctypes
 import math
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 
 import numpy as np
@@ -14,6 +13,7 @@ from axfuse.codegen.program import TEMPORARY
 from axfuse.graph.dtypes import DType
 from axfuse.runtime.device import memory
 from axfuse.runtime.device.memory import ALIGNMENT, as_bytes
+from axfuse.runtime.launch.host_arrays import buffers_over
 from axfuse.runtime.launch.quantities import Values
 from axfuse.runtime.launch.replay import Replay
 
@@ -61,7 +61,8 @@ class Transfer:
         replay, queue, bind = self.replay, self.device.queue, self.replay.arguments.bind
         if replay.values is not self._values:
             self._resize()
-        pending, shared, results, reads = [], [], [], []  # pyopencl waits for a copy when its event is dropped
+        pending, results, reads = [], [], []  # pyopencl waits for a copy when its event is dropped
+        shared: dict[int, np.ndarray] = {}
         try:
             for position, port in self._inputs:
                 array = arrays[position]
@@ -69,9 +70,11 @@ class Transfer:
                     bind(port.number, port.kept)
                     port.visible[...] = array
                 elif port.size >= self._shared_from and array.flags.aligned:
-                    shared.append(self._share(port, array, cl.mem_flags.READ_ONLY))
+                    shared[port.number] = array
                 else:
                     pending += self._upload(port, array)
+            if shared:
+                self._share(shared, cl.mem_flags.READ_ONLY)
             for port in self._outputs:
                 if port.visible is not None:
                     bind(port.number, port.kept)
@@ -79,7 +82,8 @@ class Transfer:
                     continue
                 if port.size >= self._shared_from:
                     results.append(_aligned(port))
-                    shared.append(self._share(port, results[-1], cl.mem_flags.READ_WRITE))
+                    shared[port.number] = results[-1]
+                    self._share({port.number: results[-1]}, cl.mem_flags.READ_WRITE)
                 else:
                     results.append(np.empty(port.shape, port.dtype))
                     self._keep(port)
@@ -117,13 +121,9 @@ class Transfer:
                 port.visible = port.host[: port.size].view(port.dtype).reshape(port.shape)
         self._values = values
 
-    def _share(self, port: _Port, array: np.ndarray, access: int) -> int:
-        """The buffer starts a little before the array, where the address is aligned."""
-        offset = array.ctypes.data % ALIGNMENT
-        block = (ctypes.c_char * (offset + array.nbytes)).from_address(array.ctypes.data - offset)
-        buffer = cl.Buffer(self.device.context, access | cl.mem_flags.USE_HOST_PTR, hostbuf=block)
-        self.replay.arguments.bind(port.number, buffer, offset)
-        return port.number
+    def _share(self, arrays: Mapping[int, np.ndarray], access: int) -> None:
+        for number, buffer, offset in buffers_over(arrays, access, self.device):
+            self.replay.arguments.bind(number, buffer, offset)
 
     def _upload(self, port: _Port, array: np.ndarray) -> list[cl.Event]:
         """A GPU reads pinned memory several times as fast, and takes one piece while the next is put there."""
@@ -153,7 +153,7 @@ class Transfer:
 
 
 def _aligned(port: _Port) -> np.ndarray:
-    """An empty array whose buffer will hold nothing else."""
-    raw = np.empty(port.size + ALIGNMENT, np.uint8)
+    """An empty array whose buffer will hold nothing else, and which the buffer over a neighbour does not reach."""
+    raw = np.empty(port.size + 2 * ALIGNMENT, np.uint8)
     start = -raw.ctypes.data % ALIGNMENT
     return raw[start : start + port.size].view(port.dtype).reshape(port.shape)

@@ -8,16 +8,20 @@ from compiling import output_of, start_python
 import axfuse as af
 
 PLACES = """
-    import os, numpy as np, axfuse as af
+    import gc, os, numpy as np, axfuse as af
 
-    def pinned(length):
+    def pinned(length, closed=False):
         x = af.placeholder({"N": length})
-        assert af.executor(x + 1, x, device="pocl")(np.zeros(length)).all()
+        function = af.executor(x + 1, x, device="pocl")
+        assert function(np.zeros(length)).all()
+        if closed:
+            function.close()
+            gc.collect()
         places = [os.sched_getaffinity(int(thread)) for thread in os.listdir("/proc/self/task")]
         return sorted(min(place) for place in places if len(place) == 1)
 
     assert pinned(10**6) == sorted(os.sched_getaffinity(0)) * ("POCL_AFFINITY" not in os.environ)
-    assert pinned(4) == []
+    assert pinned(4) == [] and pinned(10**6, closed=True) == []
 """
 
 
