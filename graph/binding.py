@@ -13,7 +13,7 @@ from axfuse.graph.index import Resolve
 from axfuse.graph.lengths import Atom, Formula, Size, Trip, Unknown, bind, last_round, opened, unknowns_in, value_of
 from axfuse.graph.limits import check_limits
 from axfuse.graph.measured import TYPICAL_MEASURE, measured_by, with_measures
-from axfuse.graph.primitives.loops import InLoop, scopes
+from axfuse.graph.primitives.loops import scopes
 from axfuse.graph.primitives.views import IndexMap
 from axfuse.graph.size_classes import Given
 from axfuse.graph.tensor import Tensor, is_open, open_lengths
@@ -148,14 +148,13 @@ class _Binder:
 
 
 def _check_scopes(nodes: Sequence[Tensor], roots: Sequence[Tensor]) -> None:
-    if any(isinstance(node.op, InLoop) for node in nodes):
-        inside = scopes(nodes)
-        for x in (*roots, *(length.source for node in nodes for length in measured_by(node))):
-            if inside[x]:
-                raise Error(
-                    f"{x!r}, made at {x.origin}, is inside a loop or a branch, so it cannot be an output, an update, a "
-                    "length or a debug_print. Give it back from the body."
-                )
+    inside = scopes(nodes)
+    for x in (*roots, *(length.source for node in nodes for length in measured_by(node))):
+        if inside[x]:
+            raise Error(
+                f"{x!r}, made at {x.origin}, is inside a loop or a branch, so it cannot be an output, an update, a "
+                "length or a debug_print. Give it back from the body."
+            )
 
 
 def _requirements(node: Tensor) -> Sequence[Requirement]:

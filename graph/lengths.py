@@ -10,6 +10,7 @@ from __future__ import annotations
 import itertools
 import math
 import operator
+import os
 from collections.abc import Callable, Iterable, Mapping
 from functools import lru_cache
 from typing import Any, TypeAlias, overload
@@ -19,6 +20,7 @@ Binding: TypeAlias = "Mapping[Atom, Size]"
 _Monomial: TypeAlias = "tuple[Atom, ...]"
 
 _DEEPEST_PROOF = 8
+_PROCESS = os.urandom(4).hex()  # so that an unpickled length is not taken for a new one
 
 
 def _shift(divisor: int, bits: int) -> int:
@@ -122,7 +124,7 @@ class Unknown(Atom):
 
     def __init__(self, name: str | None = None, typical: int = 2, round: int = 0) -> None:
         self.round = round  # 0 if the inputs' shapes give it, or else that in which it is read back
-        self.name = name or f"?{next(self._serial):09}"
+        self.name = name or f"?{_PROCESS}{next(self._serial):09}"
         self._become(f"{self.name}~{typical}", 0, math.inf, typical, frozenset())
         self.unknowns = frozenset([self])
 

@@ -14,7 +14,8 @@ import torch
 from torch.fx import Node
 
 import axfuse as af
-from axfuse._positional import NeedsShapes, expand, make_axes
+from axfuse._assumptions import NeedsShapes
+from axfuse._positional import expand, make_axes
 from axfuse._torch import ops  # noqa: F401  (it fills the table of converters)
 from axfuse._torch.registry import Call, as_tensor, converter_for
 from axfuse._torch.symbols import SYMBOLIC, Lengths, expression

@@ -5,7 +5,7 @@ from __future__ import annotations
 import math
 import operator
 from collections.abc import Callable, Container, Hashable, Iterator
-from contextlib import suppress
+from contextlib import contextmanager, suppress
 from typing import Any, TypeAlias
 
 import numpy as np
@@ -21,6 +21,7 @@ from axfuse.graph.primitives import scalar
 from axfuse.graph.primitives.indexing import Gather
 from axfuse.graph.primitives.joining import Concat
 from axfuse.graph.primitives.leaves import Fill, Iota, Placeholder, State
+from axfuse.graph.primitives.loops import InLoop, Result, scopes
 from axfuse.graph.primitives.reductions import Reduce
 from axfuse.graph.primitives.scalar import Map
 from axfuse.graph.primitives.views import View, view
@@ -40,12 +41,31 @@ class Folder:
     """
 
     def __init__(self, probe: Probe, measures: bool = True) -> None:
-        self._probe, self._measures = probe, measures
+        self._probe, self._measures, self._in_body = probe, measures, False
         self._values: dict[Tensor, np.ndarray] = {}
         self._on_device: dict[Tensor, bool] = {}
         self._twins: dict[Tensor, Tensor] = {}
         self._by_recipe: dict[Hashable, Tensor] = {}
         self._measured: dict[Hashable, Size] = {}
+
+    @property
+    def keeps_loops(self) -> bool:
+        """Whether loops and branches may stay such. Otherwise they are written out for the call at hand."""
+        return self._measures or self._in_body
+
+    @contextmanager
+    def in_body(self) -> Iterator[None]:
+        """A loop's body is compiled once, so no shape in it may depend on the data."""
+        before = self._probe, self._measures, self._in_body
+        self._probe, self._measures, self._in_body = _refuse, False, True
+        try:
+            yield
+        finally:
+            self._probe, self._measures, self._in_body = before
+
+    def is_computed(self, x: Tensor) -> bool:
+        """Whether only the device can tell its values."""
+        return self._needs_device(x)
 
     def value(self, x: Tensor, pins: bool = True) -> np.ndarray:
         """The values of `x`. Floats are float64, and an array that holds open lengths has the type object.
@@ -111,7 +131,7 @@ class Folder:
         """
         if not self._needs_device(x):
             return True
-        return bool(x.inputs) and not isinstance(x.op, Reduce) and all(map(_is_shape_like, (x, *x.inputs)))
+        return bool(x.inputs) and not isinstance(x.op, Reduce | InLoop) and all(map(_is_shape_like, (x, *x.inputs)))
 
     def _first_twin(self, x: Tensor) -> Tensor:
         """The first node that is computed as `x` is. Exporters repeat themselves, and each probe is a program."""
@@ -137,6 +157,10 @@ def _unseen(root: Tensor, seen: Container[Tensor], descend: Callable[[Tensor], b
             stack += missing
         else:
             yield stack.pop()
+
+
+def _refuse(x: Tensor) -> np.ndarray:
+    raise Error("a shape inside a loop or a branch depends on the data.")
 
 
 def _entry(x: Tensor, at: tuple[int, ...]) -> tuple[Tensor, tuple[int, ...]]:
@@ -165,7 +189,12 @@ def _widened(values: np.ndarray, x: Tensor) -> np.ndarray:
 
 
 def _may_fold(x: Tensor) -> bool:
-    return not isinstance(x.op, Placeholder | State) and None not in x.shape and typical_count(x) <= _MOST_ON_HOST
+    return (
+        not isinstance(x.op, Placeholder | State | InLoop | Result)
+        and not scopes([x])[x]
+        and None not in x.shape
+        and typical_count(x) <= _MOST_ON_HOST
+    )
 
 
 def _is_shape_like(x: Tensor) -> bool:

@@ -4,8 +4,8 @@ from __future__ import annotations
 
 import math
 from collections import ChainMap
-from collections.abc import Iterator, Mapping, Sequence
-from contextlib import contextmanager, nullcontext
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import contextmanager, nullcontext, suppress
 from functools import lru_cache, partial
 from typing import Any, NamedTuple
 
@@ -89,12 +89,17 @@ class _Importer:
             raise Error(f"it needs {problem}, which is not supported.")
         attributes = default_attributes(node.op, node.domain, node.opset) | attributes
         if converter := CONVERTERS.get(node.full_op):
-            call = Call(node, self._folder, partial(self._call, scope), self._reserve, self._random)
+            call = Call(node, self._folder, partial(self._call, scope), self._reserve, self._random, self._attempt)
             understood = {name: value for name, value in attributes.items() if name in converter.attributes}
             results = converter.function(call, *inputs, **understood)
             return results if isinstance(results, tuple) else (results,)
         body = _expansion(node.op, node.domain, node.opset, _with_attributes(node, attributes), _types(node, inputs))
         return self._call(_Scope(ChainMap(), attributes, True), body, inputs)
+
+    def _attempt(self, build: Callable[[], Any]) -> Any:
+        with suppress(Error, _NodeError, *_INVALID), self._folder.in_body():
+            return build()
+        return None
 
     def _finish(self, x: Tensor) -> Tensor:
         if len(x.axes) > _MOST_AXES or math.prod(length or 1 for length in x.shape) > _MOST_ELEMENTS:

@@ -60,6 +60,7 @@ class Call:
     run: Callable[[Graph, Sequence[Value]], list[Value]]  # imports a subgraph
     reserve: Callable[[int], None]  # refuses at once if that many more nodes would be too many
     random: RandomState
+    attempt: Callable[[Callable[[], Any]], Any]  # builds a loop or a branch, or gives None if that is not possible
 
     @property
     def opset(self) -> int:

@@ -40,7 +40,7 @@ def ctc_loss(
     # The states are the labels with a blank before, between and after them.
     axes = labels.rename({axis.name: state}).axes.resized({state: 2 * axis.extent + 1})
     spread = view_by_name(labels, axes, {axis.name: positions(axes)[state] // 2})
-    place = iota([axes[state]], state)
+    place = iota([*batch, axes[state]], state)
     symbols = broadcast(where((place % 2 == 1) & (place < 2 * count), spread, blank), [*batch, axes[state]])
     skips = (place % 2 == 1) & (place > 1) & (symbols != _shifted(symbols, state, 2, 0))
     emitted = maximum(cast(take(log_probs, symbols, over), carried(log_probs.dtype)), _NEVER)

@@ -18,7 +18,7 @@ from axfuse.graph.primitives.contraction import dot
 from axfuse.graph.primitives.elementwise import absolute, cast, sin
 from axfuse.graph.primitives.joining import stack
 from axfuse.graph.primitives.leaves import constant, formula, iota
-from axfuse.graph.primitives.views import align, merge, order, split, view_by_name
+from axfuse.graph.primitives.views import align, broadcast, merge, order, split, view_by_name
 from axfuse.graph.tensor import Tensor, check_tensors
 
 _RADIX = 32
@@ -113,7 +113,8 @@ def _real_form(factors: np.ndarray) -> np.ndarray:
 def _times(z: Tensor, factors: np.ndarray, along: tuple[str, ...] | list[str], part: str) -> Tensor:
     dtype: DType = z.dtype
     rows = _real_form(factors)[: z.axes[part].length]
-    terms = [z[{part: n}] * constant(row, [part, *along], dtype=dtype) for n, row in enumerate(rows)]
+    both = z.axes.resized({part: 2})
+    terms = [broadcast(z[{part: n}], both) * constant(row, [part, *along], dtype=dtype) for n, row in enumerate(rows)]
     return order(sum(terms[1:], terms[0]), z.axes.names)
 
 

@@ -7,6 +7,8 @@ from dataclasses import replace
 from typing import Any
 
 from axfuse.graph.index import Index
+from axfuse.graph.lengths import Atom, Length
+from axfuse.graph.measured import Measured
 from axfuse.graph.primitives import scalar
 from axfuse.graph.primitives.leaves import Contents, Variable
 from axfuse.graph.primitives.scalar import ScalarOp
@@ -40,33 +42,32 @@ def _scalar_op(name: str) -> ScalarOp:
     return getattr(scalar, name)
 
 
-def _reduce_index(index: Index) -> Any:
+def _reduce_form(form: Index | Length) -> Any:
     """An atom holds itself, also in a set, which cannot be filled before the atom has its key."""
-    slots = [name for kind in type(index).__mro__ for name in getattr(kind, "__slots__", ())]
-    state = {name: getattr(index, name) for name in slots if hasattr(index, name)}
-    is_atom = any(atom is index for atom, _ in index.terms)
-    is_variable = any(variable is index for variable in index.variables)
-    if is_atom:
+    slots = [name for kind in type(form).__mro__ for name in getattr(kind, "__slots__", ())]
+    state = {name: getattr(form, name) for name in slots if hasattr(form, name)}
+    if isinstance(form, Atom) or any(atom is form for atom, _ in form.terms):
         del state["terms"]
-    if is_variable:
-        del state["variables"]
-    return _index, (type(index), state)
+    own = [name for name in ("variables", "unknowns") if any(member is form for member in state.get(name, ()))]
+    return _form, (type(form), state | {name: state[name] - {form} for name in own}, own)
 
 
-def _index(kind: type[Index], state: dict[str, Any]) -> Index:
-    index = kind.__new__(kind)
-    for name, value in ({"terms": ((index, 1),)} | state).items():
-        setattr(index, name, value)
-    if "variables" not in state:
-        index.variables = frozenset([index])  # type: ignore[list-item]
-    return index
+def _form(kind: Any, state: dict[str, Any], own: list[str]) -> Any:
+    form = kind.__new__(kind)
+    for name, value in ({"terms": (((form,) if isinstance(form, Atom) else form, 1),)} | state).items():
+        setattr(form, name, value)
+    for name in own:
+        setattr(form, name, state[name] | {form})
+    return form
 
 
-def _register_indices(kind: type[Index]) -> None:
-    copyreg.pickle(kind, _reduce_index)
+def _register_forms(kind: Any) -> None:
+    copyreg.pickle(kind, _reduce_form)
     for subclass in kind.__subclasses__():
-        _register_indices(subclass)
+        _register_forms(subclass)
 
 
 copyreg.pickle(ScalarOp, _reduce_scalar_op)
-_register_indices(Index)
+_register_forms(Index)
+_register_forms(Length)
+_register_forms(Measured)

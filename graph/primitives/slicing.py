@@ -96,9 +96,8 @@ def _parted(x: Tensor, selection: Mapping[str, Any]) -> tuple[dict[str, Any], di
         elif isinstance(chosen, slice) and any(isinstance(end, Tensor) for end in (chosen.start, chosen.stop)):
             if not isinstance(chosen.step, int | None) or (chosen.step or 1) < 0:
                 raise AxisError(f'a slice on "{name}" whose bounds are tensors needs a step from 1 up.')
-            plain[name] = slice(
-                *(_measured(end, x.axes[name].extent, name) for end in (chosen.start, chosen.stop)), chosen.step
-            )
+            start, stop = (_measured(end, x.axes[name].extent, name) for end in (chosen.start, chosen.stop))
+            plain[name] = slice(start, stop, chosen.step)
         else:
             plain[name] = chosen
     return plain, picked

@@ -42,7 +42,7 @@ _SPARE_WORK = 80  # additions that cost less than writing an element and reading
 def as_stencil(group: Group) -> Group:
     """`group` without its inner loops, if they are a short window."""
     terms = extent(group.inner)
-    total = group.stores[0].value
+    total = group.stores[0].value if group.stores else None
     if not isinstance(total, Total) or not group.outer or not isinstance(terms, int) or not 1 < terms <= _MOST_TERMS:
         return group
     values = walk(total.operands)

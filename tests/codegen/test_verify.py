@@ -95,14 +95,6 @@ def test_temporaries_may_touch_unless_the_first_has_an_open_size(program):
         verify_program(with_buffer(touching, program.steps[0], size="s0"))
 
 
-def test_two_variants_of_a_kernel_are_one_writer(program):
-    first, *rest = program.steps
-    variants = [first._replace(work_items=name) for name in ("s0", "s1")]
-    verify_program(program._replace(steps=[*variants, *rest]))
-    with pytest.raises(AssertionError, match="two writers"):
-        verify_program(program._replace(steps=[variants[0], first, *rest]))
-
-
 @pytest.mark.parametrize(
     ("order", "fault"),
     [

@@ -28,7 +28,7 @@ def assert_agree(results, wanted, tolerance=2e-4):
 @pytest.mark.parametrize("reverse", [False, True])
 def test_a_scan_and_two_orders_of_its_gradients(each_skeleton, reverse):
     xs, first = af.placeholder({"N": 3, "T": 6, "C": 8}), af.placeholder({"N": 3, "C": 8})
-    w, b = af.variable(normal(8, 8) / 3, ('C', 'K')), af.variable(normal(8), "C")
+    w, b = af.variable(normal(8, 8) / 3, ("C", "K")), af.variable(normal(8), "C")
 
     def roots(loop):
         def step(h, x):

@@ -80,7 +80,9 @@ def test_categories_are_drawn_with_their_probabilities():
 def test_ctc_loss_sums_over_all_alignments():
     logits, labels = af.placeholder({"N": 3, "T": 5, "K": 3}), np.array([[1, 1, 2], [2, 1, 0], [1, 1, 1]])
     lengths, counts = [5, 4, 4], [3, 2, 3]
-    given = [af.constant(each, axes, dtype="int32") for each, axes in ((labels, ('N', 'L')), (lengths, "N"), (counts, "N"))]
+    given = [
+        af.constant(each, axes, dtype="int32") for each, axes in ((labels, ("N", "L")), (lengths, "N"), (counts, "N"))
+    ]
     loss = af.ctc_loss(af.log_softmax(logits, "K"), given[0], "K", lengths=given[1], label_lengths=given[2])
     data = RNG.standard_normal((3, 5, 3))
     chances, wanted = np.exp(data) / np.exp(data).sum(-1, keepdims=True), np.zeros(3)

@@ -61,10 +61,10 @@ def test_tensors_of_ones_own_as_inputs(model):
 
 
 def test_an_op_that_needs_an_open_length_asks_for_shapes(model):
-    proto = model("g (float[n] x) => (a, b) { a, b = Split <num_outputs = 2> (x) }")
+    proto = model("g (float[n] x) => (b) { b = Squeeze (x) }")
     with pytest.raises(af.Error, match="shapes="):
         load(proto)
-    assert load(proto, shapes={"x": [5]}).outputs["b"].shape == (2,)
+    assert load(proto, shapes={"x": [5]}).outputs["b"].shape == (5,)
 
 
 @pytest.mark.parametrize(

@@ -15,15 +15,15 @@ W = np.array([1, 2, 3], "float32")
 
 @pytest.fixture
 def compiled(monkeypatch):
-    """Weak references to the executors that sessions make."""
-    made, original = [], trace.executor
+    """Weak references to the programs that sessions make."""
+    made, original = [], trace.Runnable
 
-    def counting(*arguments, **options):
-        function = original(*arguments, **options)
-        made.append(weakref.ref(function))
-        return function
+    def counting(*arguments):
+        runnable = original(*arguments)
+        made.append(weakref.ref(runnable))
+        return runnable
 
-    monkeypatch.setattr(trace, "executor", counting)
+    monkeypatch.setattr(trace, "Runnable", counting)
     return made
 
 
@@ -41,7 +41,7 @@ def test_outputs_come_in_the_order_asked_for(model):
 
 
 def test_each_shape_compiles_once_and_the_cache_is_bounded(model, compiled):
-    session = Session(model(SCALE, w=W), cache_size=2)
+    session = Session(model(SCALE, w=W), cache_size=2, specialize=True)
     for batch in (1, 2, 1, 0, 1):
         x = np.ones((batch, 3), "float32")
         assert np.array_equal(session.run(None, {"x": x})[0], x * W)
@@ -50,8 +50,8 @@ def test_each_shape_compiles_once_and_the_cache_is_bounded(model, compiled):
 
 
 def test_the_cache_is_bounded_by_memory_too(model, compiled, device, monkeypatch):
-    session = Session(model(SCALE, w=W))
     monkeypatch.setattr(device, "memory", 4 * 4000)
+    session = Session(model(SCALE, w=W), specialize=True)
     for batch in (100, 200, 201):
         session.run(None, {"x": np.ones((batch, 3), "float32")})
     gc.collect()
@@ -93,7 +93,7 @@ def test_shapes_and_branches_that_are_computed(model, agrees, compiled):
     )
     values = [[1, 2, -1, 0], [-3, 1, 0, 0], [0, 5, 6, -1], [0, 0, 0, 0]]
     agrees(proto, *({"x": np.array(x, "float32")} for x in values))
-    assert len(compiled) == 6  # the condition, a count for each branch, and three sets of results
+    assert len(compiled) == 4  # the branches differ in shape, so each has its condition and its results
 
 
 def test_a_loop_that_ends_on_a_condition(model, agrees):

@@ -60,7 +60,7 @@ def test_too_many_nodes_are_refused(monkeypatch):
 
 def test_the_cache_of_plans_is_bounded_and_keeps_the_busy_ones():
     x = af.placeholder({"N": None})
-    run = af.executor(x + 1, x)
+    run = af.executor(x + 1, x, specialize=True)
     plans = []
     for length in range(2, 3 * executor._MOST_PROGRAMS):
         plans.append(weakref.ref(run.plan_for((length,))))

@@ -39,7 +39,7 @@ def test_a_long_open_sum_keeps_its_precision():
 
 
 def test_a_cache_is_written_in_place_and_read_up_to_its_position(each_skeleton):
-    cache = af.variable(np.zeros((2, 4096, 8), "float32"), ('H', 'T', 'C'))
+    cache = af.variable(np.zeros((2, 4096, 8), "float32"), ("H", "T", "C"))
     row, position = af.placeholder({"H": 2, "C": 8}), af.placeholder({}, "int32")
     new = af.set_slice(cache, {"T": position}, row)
     live = new[{"T": slice(position + 1)}]
@@ -71,7 +71,7 @@ def test_positions_that_are_tensors_count_from_the_end_as_numbers_do():
 
 
 def test_a_fixed_slice_of_a_variable_is_updated_in_place():
-    table = af.variable(np.zeros((3, 1000), "float32"), ('A', 'B'))
+    table = af.variable(np.zeros((3, 1000), "float32"), ("A", "B"))
     step = af.executor([], updates={table: af.set_slice(table, {"B": slice(8, 2, -2)}, af.iota({"B": 3}, "B") + 1.0)})
     step()
     assert step.plan.peak_bytes < 1.1 * 12000 and list(table.numpy()[2, :10]) == [0, 0, 0, 0, 3, 0, 2, 0, 1, 0]

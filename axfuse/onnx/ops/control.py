@@ -1,4 +1,8 @@
-"""Converters for control flow. A branch is chosen and a loop is unrolled while importing."""
+"""Converters for control flow.
+
+Where shapes change from trip to trip or differ between branches, or where sequences are carried, the loop is written
+out and the branch is chosen while importing.
+"""
 
 from __future__ import annotations
 
@@ -8,18 +12,47 @@ from typing import Any
 
 import axfuse as af
 from axfuse._assumptions import fixed
-from axfuse._positional import axis_at, make_axes, named, position, usual_names
-from axfuse.graph.dtypes import BOOL, INT64
-from axfuse.graph.tensor import Tensor
+from axfuse._positional import axis_at, make_axes, named, position, scalar, usual_names
+from axfuse.graph.dtypes import BOOL, INT64, is_float
+from axfuse.graph.primitives.leaves import Placeholder
+from axfuse.graph.primitives.loops import Carried
+from axfuse.graph.tensor import Tensor, typical_count
+from axfuse.graph.walk import in_order
 from axfuse.onnx.model import Graph, ValueInfo
 from axfuse.onnx.registry import Call, Value, converts
 
+_TRIP = "trip"
 _SCAN_LAYOUT = ("scan_input_axes", "scan_input_directions", "scan_output_axes", "scan_output_directions")
 
 
 @converts("If")
 def _if(call: Call, condition: Tensor, *, then_branch: Graph, else_branch: Graph) -> tuple[Value, ...]:
+    def branches() -> list[Tensor]:
+        taken: list[Any] = []
+
+        def if_true() -> list[Any]:
+            taken.extend(call.run(then_branch, []))
+            return taken
+
+        found: list[Tensor] = af.cond(scalar(condition), if_true, lambda: _alike(call.run(else_branch, []), taken))
+        return found
+
+    # A condition that is fed, such as a sample rate, seldom changes, and its branches often take other shapes.
+    if call.folder.keeps_loops and _is_worked_out(call, condition) and (results := call.attempt(branches)):
+        return tuple(results)
     return tuple(call.run(then_branch if call.integer(condition) else else_branch, []))
+
+
+def _is_worked_out(call: Call, x: Tensor) -> bool:
+    fed = [node for node in in_order([x]) if isinstance(node.op, Placeholder | Carried)]
+    return call.folder.is_computed(x) and any(is_float(node.dtype) or typical_count(node) > 1 for node in fed)
+
+
+def _alike(values: Sequence[Any], models: Sequence[Tensor]) -> list[Tensor]:
+    """Under the names of `models`, whose shapes they must have in every call."""
+    if [x.axes.extents for x in values] != [x.axes.extents for x in models]:
+        raise af.AxisError("the shapes differ.")
+    return [named(x, model.axes.names) for x, model in zip(values, models)]
 
 
 @converts("Loop")
@@ -28,6 +61,8 @@ def _loop(
 ) -> tuple[Value, ...]:
     if trips is None and condition is None:
         raise af.Error("it has neither a trip count nor a condition, so it never ends.")
+    if call.folder.keeps_loops and (kept := _kept_loop(call, trips, condition, carried, body)) is not None:
+        return kept
     count = None if trips is None else call.integer(trips)
     going: Any = af.full((), True, BOOL) if condition is None else condition
     scanned = []
@@ -41,6 +76,46 @@ def _loop(
         scanned.append(results[len(carried) :])
     declared = body.outputs[1 + len(carried) :]
     return *carried, *(_stacked([row[number] for row in scanned], 0, info) for number, info in enumerate(declared))
+
+
+def _kept_loop(
+    call: Call, trips: Tensor | None, condition: Tensor | None, carried: Sequence[Any], body: Graph
+) -> tuple[Tensor, ...] | None:
+    """A stack needs its length first, so a loop that ends itself and stacks values runs once more, to count its trips."""
+    going = af.full((), True, BOOL) if condition is None else scalar(condition)
+    first = af.full((), 0, INT64), going, list(carried)
+
+    def step(state: Any, _: object = None) -> tuple[Any, list[Any]]:
+        trip, going, values = state
+        again, *results = call.run(body, [trip, going, *values])
+        assert isinstance(again, Tensor)
+        kept = _alike(results[: len(values)], values)
+        return (trip + 1, going if condition is None else scalar(again), kept), results[len(values) :]
+
+    def goes_on(state: Any) -> Any:
+        return state[1] if trips is None else state[1] & (state[0] < scalar(trips))
+
+    if trips is not None and (condition is None or _passes_condition_on(body)):
+        total = af.where(going, af.maximum(scalar(trips), 0), 0)
+    elif ended := call.attempt(lambda: af.while_loop(goes_on, lambda state: step(state)[0], first)):
+        if len(body.outputs) == 1 + len(carried):
+            return tuple(ended[2])
+        total = ended[0]
+    else:
+        return None
+    # Trying a short scan first spares a loop that has to be written out the measuring of its length.
+    if call.attempt(lambda: af.scan(step, first, af.iota({_TRIP: 1}, _TRIP), _TRIP)) is None:
+        return None
+    count = call.folder.length(total)
+    (_, _, lasts), stacks = call.attempt(lambda: af.scan(step, first, af.iota({_TRIP: count}, _TRIP), _TRIP))
+    return *lasts, *(_placed(stack, 0) for stack in stacks)
+
+
+def _placed(stack: Tensor, axis: int) -> Tensor:
+    """With the trips at the position `axis`."""
+    names, time = list(stack.axes.names[1:]), stack.axes.fresh_name("T")
+    names.insert(position(axis, len(names) + 1), time)
+    return stack.rename({_TRIP: time}).order(names)
 
 
 def _passes_condition_on(body: Graph) -> bool:
@@ -75,6 +150,19 @@ def _scan(
 ) -> tuple[Value, ...]:
     states, sequences = list(inputs[:-num_scan_inputs]), inputs[-num_scan_inputs:]
     times = [axis_at(x, axis) for x, axis in zip(sequences, _or_zeros(scan_input_axes))]
+
+    def step(before: list[Any], rows: list[Any]) -> tuple[list[Tensor], list[Any]]:
+        results = call.run(body, [*before, *rows])
+        return _alike(results[: len(before)], before), results[len(before) :]
+
+    def kept() -> Any:
+        ordered = zip(sequences, times, _or_zeros(scan_input_directions))
+        rows = [(af.flip(x, time.name) if back else x).rename({time.name: _TRIP}) for x, time, back in ordered]
+        return af.scan(step, states, rows, _TRIP)
+
+    if call.folder.keeps_loops and (found := call.attempt(kept)):
+        placings = zip(found[1], _or_zeros(scan_output_axes), _or_zeros(scan_output_directions))
+        return *found[0], *(_placed(af.flip(x, _TRIP) if back else x, axis) for x, axis, back in placings)
     (count,) = {fixed(time.extent) for time in times}
     call.reserve(count * (len(body.nodes) + 1))
     scanned = []

@@ -1,4 +1,4 @@
-"""Converters for recurrent layers, which are unrolled. The inputs of all steps are projected in one product."""
+"""Converters for recurrent layers. The inputs of all steps are projected in one product."""
 
 from __future__ import annotations
 
@@ -7,7 +7,6 @@ from dataclasses import dataclass
 from typing import Any
 
 import axfuse as af
-from axfuse._assumptions import fixed
 from axfuse._positional import named
 from axfuse.graph.ops.activations import softsign
 from axfuse.graph.primitives.elementwise import widen
@@ -17,7 +16,6 @@ from axfuse.onnx.registry import Call, choose, converts
 
 Activation = Callable[[Tensor], Tensor]
 
-_NODES_PER_STEP = 10  # about what a step would take, written out
 
 # Each has the defaults of its alpha and beta, as far as it takes them.
 _ACTIVATIONS: dict[str, tuple[Callable[..., Tensor], tuple[float, ...]]] = {
@@ -108,7 +106,6 @@ def _recurrent(
     reversals = choose({"forward": [False], "reverse": [True], "bidirectional": [False, True]}, direction, "direction")
     functions = named_activations(activations or usual * len(reversals), activation_alpha, activation_beta)
     data, state_names = widen(named(x, "NTC" if layout else "TNC")), "NDH" if layout else "DNH"
-    call.reserve(fixed(data.axes["T"].extent) * len(reversals) * _NODES_PER_STEP)
     lengths = None if lengths is None else named(lengths, "N")
     runs = []
     for number, reverse in enumerate(reversals):
@@ -135,24 +132,26 @@ def _recurrent(
             for first in (first_hidden, first_cell)[:state_count]
         ]
         projected = af.dot(_reversed(data, lengths) if reverse else data, part(w, "DGC", gates), "C")
-        history, states = _unroll(step, cell, projected + biases[{"G": slice(gates)}], states, lengths)
+        history, states = _recurred(step, cell, projected + biases[{"G": slice(gates)}], states, lengths)
         runs.append([_reversed(history, lengths) if reverse else history, *states])
     history, *states = (af.stack(each, "D").astype(x.dtype) for each in zip(*runs))
     return history.order(*("NTDH" if layout else "TDNH")), *(state.order(*state_names) for state in states)
 
 
-def _unroll(
+def _recurred(
     step: Callable[..., list[Tensor]], cell: _Cell, inputs: Tensor, states: list[Tensor], lengths: Tensor | None
 ) -> tuple[Tensor, list[Tensor]]:
     """The hidden state at every step, and the last states. A sequence that has ended gives zeros and keeps them."""
-    history = []
-    for time in range(fixed(inputs.axes["T"].extent)):
-        new = step(cell, inputs[{"T": time}], *states)
-        history.append(new[0] if lengths is None else af.where(lengths > time, new[0], 0))
-        states = new if lengths is None else [af.where(lengths > time, *pair) for pair in zip(new, states)]
-    if lengths is not None:
-        states = [af.where(lengths > 0, state, 0) for state in states]
-    return af.stack(history, "T") if history else af.full([inputs.axes["T"], *states[0].axes], 0), states
+
+    def advance(before: list[Tensor], given: tuple[Tensor, Tensor]) -> tuple[list[Tensor], Tensor]:
+        after = step(cell, given[0], *before)
+        if lengths is None:
+            return after, after[0]
+        going = lengths > given[1]
+        return [af.where(going, *pair) for pair in zip(after, before)], af.where(going, after[0], 0)
+
+    states, history = af.scan(advance, states, (inputs, af.iota([inputs.axes["T"]], "T")), "T")
+    return history, states if lengths is None else [af.where(lengths > 0, state, 0) for state in states]
 
 
 def _reversed(x: Tensor, lengths: Tensor | None) -> Tensor:

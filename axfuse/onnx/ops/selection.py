@@ -5,61 +5,28 @@ from __future__ import annotations
 import math
 
 import axfuse as af
-from axfuse._assumptions import fixed
 from axfuse._positional import axis_at, named, reshape, scalar, stretch, transpose
-from axfuse.graph.dtypes import INT32, INT64, is_float, limits
+from axfuse.graph.axes import Requirement
+from axfuse.graph.dtypes import INT32, INT64, is_float
 from axfuse.graph.index import counters, unflatten
 from axfuse.graph.lengths import least, product
+from axfuse.graph.ops.ordering import first_in_order
 from axfuse.graph.primitives.leaves import formula
-from axfuse.graph.primitives.views import positions, view_by_name
+from axfuse.graph.primitives.views import view_by_name
 from axfuse.graph.tensor import Tensor
 from axfuse.onnx.registry import Call, Numbers, converts
 
-_SHORTEST_BLOCK = 64
+_NO_BOX = 2**31 - 1
 
 
 def _flat(x: Tensor) -> Tensor:
     return reshape(x, [product(x.axes.extents)], "T")
 
 
-def _precedes(a: Tensor, b: Tensor, descending: bool) -> Tensor:
-    """A total order, in which NaN is the greatest."""
-    a, b = (b, a) if descending else (a, b)
-    return (a < b) | (af.isnan(b) & ~af.isnan(a)) if is_float(a.dtype) else a < b
-
-
-def _ranks(x: Tensor, over: str, descending: bool) -> Tensor:
-    """Each element's place in a stable sort, by counting those that come before it."""
-    other = x.axes.fresh_name("other")
-    rival = af.broadcast(x.rename({over: other}), x.axes)
-    earlier = af.iota(rival.axes, other) < af.iota(rival.axes, over)
-    return af.sum(af.where(earlier, ~_precedes(x, rival, descending), _precedes(rival, x, descending)), other)
-
-
-def _sorting_order(x: Tensor, over: str, descending: bool = False) -> Tensor:
-    return af.scatter(af.full(x.axes, 0, INT32), _ranks(x, over, descending), af.iota(x.axes, over), over)
-
-
-def _top(x: Tensor, over: str, k: int, descending: bool) -> Tensor:
-    """The positions of the first `k` in sorted order. Ranking is quadratic, so a long axis is thinned out by blocks."""
-    size = max(4 * k, _SHORTEST_BLOCK)
-    last = math.nan if is_float(x.dtype) and not descending else limits(x.dtype)[not descending]
-    block, places = x.axes.fresh_name("block"), af.iota(x.axes, over)
-    while (length := fixed(x.axes[over].extent)) > 2 * size:
-        axes = af.Axes([af.Axis(block, -(-length // size)), *x.axes.resized({over: size})])
-        index = {over: positions(axes)[block] * size + positions(axes)[over]}
-        x, places = view_by_name(x, axes, index, last), view_by_name(places, axes, index)
-        best = _sorting_order(x, over, descending)[{over: slice(k)}]
-        x, places = (af.merge(af.take(each, best, over), (block, over), over) for each in (x, places))
-    return af.take(places, _sorting_order(x, over, descending)[{over: slice(k)}], over)
-
-
 @converts("TopK")
 def _top_k(call: Call, x: Tensor, k: Numbers, *, axis: int, largest: int = 1, sorted: int = 1) -> tuple[Tensor, Tensor]:
-    along, count = axis_at(x, axis), call.integer(k)
-    if not 0 <= count <= fixed(along.extent):
-        raise af.AxisError(f"cannot take {count} of {along}.")
-    places = _top(x, along.name, count, bool(largest)).order(x.axes.names)
+    along, (count,) = axis_at(x, axis), call.extents(k)
+    places = first_in_order(x, count, along.name, bool(largest))
     return af.take(x, places, along.name), places.astype(INT64)
 
 
@@ -93,21 +60,26 @@ def _unique(call: Call, x: Tensor, *, sorted: int, axis: int | None = None) -> t
     along = axis_at(x, axis or 0)
     rest = x.axes.without(along.name)
     rows = reshape(x.order(along.name, *rest.names), [along.extent, product(rest.extents)], "TC")
-    rivals = af.broadcast(rows.rename(T="U"), rows.axes)
-    smaller, greater = _precedes(rivals, rows, False), _precedes(rows, rivals, False)
-    same = af.sum(smaller | greater, "C") == 0
-    first = af.argmax(same, "U") if along.extent != 0 else af.iota([rows.axes[0]], "T")
-    is_first = first == af.iota(first.axes, "T")
-    if sorted:
-        column, width = af.iota(rivals.axes, "C"), fixed(rows.axes[1].extent)
-        before = af.min(af.where(smaller, column, width), "C") < af.min(af.where(greater, column, width), "C")
+    by_value = af.iota(rows.axes[:1], "T")
+    if rest:  # a stable sort by each column in turn, from the last
+        by_value, _ = af.scan(lambda at, column: (_sorted_by(column, at), None), by_value, rows, "C", reverse=True)
     else:
-        before = af.iota(same.axes, "U") < first
-    inverse = af.sum(before & is_first.rename(T="U"), "U")
-    slots = af.full({"T": call.folder.length(af.sum(is_first, "T"))}, 0, INT64)
-    places = af.scatter(slots, inverse, first, "T")
-    counts = af.scatter(slots, inverse, af.ones_like(first), "T", add=True)
-    return af.take(x, named(places, [along.name]), along.name), places, inverse.astype(INT64), counts
+        by_value = af.argsort(rows[{"C": 0}], "T")
+    ranked, time = af.take(rows, by_value, "T"), rows.axes[0]
+    before = stretch(ranked, time, -1, time.extent)
+    same = (ranked == before) | (af.isnan(ranked) & af.isnan(before)) if is_float(x.dtype) else ranked == before
+    starts = (af.sum(~same, "C") > 0) | (af.iota([time], "T") == 0)
+    places, group = af.take(by_value, _kept(call, starts), "T"), af.cumsum(starts, "T") - 1
+    if not sorted:
+        by_place = af.argsort(places, "T")
+        places, group = af.take(places, by_place, "T"), af.take(af.argsort(by_place, "T"), group, "T")
+    inverse = af.scatter(af.full([time], 0, INT64), by_value, group, "T")
+    counts = af.scatter(af.full(places.axes, 0, INT64), group, 1, "T", add=True)
+    return af.take(x, named(places, [along.name]), along.name), places.astype(INT64), inverse, counts
+
+
+def _sorted_by(column: Tensor, order: Tensor) -> Tensor:
+    return af.take(order, af.argsort(af.take(column, order, "T"), "T"), "T")
 
 
 @converts("NonMaxSuppression")
@@ -127,22 +99,27 @@ def _non_max_suppression(
     low, high = (a - b / 2, a + b / 2) if center_point_box else (af.minimum(a, b), af.maximum(a, b))
     area = af.prod(high - low, "C")
     left = ~af.isnan(scores) if score_limit is None else scores > scalar(score_limit)
-    rounds = 0 if most is None or 0 in scores.shape else call.integer(most)
-    rounds = min(rounds, call.integer(af.max(af.sum(left, "T"), ("N", "K")))) if rounds > 0 else 0
-    call.reserve(rounds * 20)
-    picks = []
-    for _ in range(rounds):
-        top = af.max(af.where(left, scores, -math.inf), "T")
-        best = af.argmax(left & (scores == top), "T")
-        picks.append(af.where(af.sum(left, "T") > 0, best, -1))
-        own_low, own_high = (af.broadcast(af.take(each, best, "T"), scores.axes) for each in (low, high))
-        shared = af.prod(af.relu(af.minimum(own_high, high) - af.maximum(own_low, low)), "C")
-        overlap = shared / (af.broadcast(area, scores.axes) + af.take(area, best, "T") - shared)
-        dropped = overlap > (0 if overlap_limit is None else scalar(overlap_limit))
-        left = left & ~dropped & (af.iota(scores.axes, "T") != best)
-    if not picks:
+    if most is None or 0 in scores.shape:
         return af.full({"T": 0, "C": 3}, 0, INT64)
-    chosen = af.stack(picks, "R").order("N", "K", "R")
+
+    def goes_on(state: tuple[Tensor, Tensor, Tensor]) -> Tensor:
+        return (state[2] < scalar(most)) & (af.sum(state[0], ("N", "K", "T")) > 0)
+
+    def keep_best(state: tuple[Tensor, Tensor, Tensor]) -> tuple[Tensor, Tensor, Tensor]:
+        left, chosen, turn = state
+        top, place = af.max(af.where(left, scores, -math.inf), "T"), af.iota(scores.axes, "T")
+        best = af.min(af.where(left & (scores == top), place, _NO_BOX), "T")
+        own_low, own_high, own_area = (
+            af.broadcast(af.take(each, af.where(best == _NO_BOX, 0, best), "T"), scores.axes)
+            for each in (low, high, area)
+        )
+        sides = af.relu(af.minimum(own_high, high) - af.maximum(own_low, low))
+        shared = sides[{"C": 0}] * sides[{"C": 1}]
+        dropped = shared / (own_area + area - shared) > (0 if overlap_limit is None else scalar(overlap_limit))
+        return left & ~dropped & (place != best), af.where((place == turn) & (best != _NO_BOX), best, chosen), turn + 1
+
+    some = view_by_name(left, left.axes, {}, requirements=[Requirement(left.axes["T"].extent, 1, "no boxes.", True)])
+    chosen = af.while_loop(goes_on, keep_best, (some, af.full(scores.axes, -1, INT32), 0))[1]
     places = _kept(call, _flat(chosen >= 0))
     columns = (af.iota(chosen.axes, "N"), af.iota(chosen.axes, "K"), chosen)
     return transpose(af.stack([af.take(_flat(each), places, "T") for each in columns], "C"), [1, 0]).astype(INT64)

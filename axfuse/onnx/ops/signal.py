@@ -1,37 +1,32 @@
-"""Converters for Fourier transforms, as products with a table of angles."""
+"""Converters for Fourier transforms."""
 
 from __future__ import annotations
 
 import math
 
+import numpy as np
+
 import axfuse as af
 from axfuse._assumptions import fixed
-from axfuse._positional import axis_at, named, stretch
-from axfuse.graph.dtypes import INT64
-from axfuse.graph.lengths import least
+from axfuse._positional import axis_at, leaf, named, stretch
+from axfuse.graph.lengths import Size, typical
+from axfuse.graph.ops.fourier import spectrum
 from axfuse.graph.ops.windows import make_windows, windowed
 from axfuse.graph.primitives.elementwise import narrow, widen
 from axfuse.graph.tensor import Tensor
+from axfuse.onnx.reading import element_type
 from axfuse.onnx.registry import Call, Numbers, converts
 
-_LONGEST = 2**14  # the table has the square of this many entries
+_LONGEST = 2**24
 
 
-def _transform(x: Tensor, time: str, length: int, bins: int, inverse: bool = False) -> Tensor:
+def _transform(x: Tensor, time: str, length: Size, bins: Size, inverse: bool = False) -> Tensor:
     """The first `bins` terms of the transform of `length` points. The last axis holds the real and imaginary parts."""
-    if not 0 < length <= _LONGEST:
+    if not 0 < typical(length) <= _LONGEST:
         raise af.Error(f"a transform has 1 to {_LONGEST:,} points, but this has {length:,}.")
-    x = stretch(x, x.axes[time], 0, least(x.axes[time].extent, length))
-    parts, frequency, result = x.axes[-1], x.axes.fresh_name("bin"), x.axes.fresh_name("part")
-    axes = af.Axes([x.axes[time], parts, af.Axis(frequency, bins), af.Axis(result, 2)])
-    at = {name: af.iota(axes, name, INT64) for name in axes.names}
-    # An imaginary part is a quarter turn. Whole turns are dropped in integers, where that is exact.
-    quarters = (at[time] * at[frequency] * (4 if inverse else -4) + (at[parts.name] - at[result]) * length) % (
-        4 * length
-    )
-    table = af.sin((af.abs(quarters - 2 * length) - length).astype(x.dtype) * (math.pi / 2 / length))
-    y = af.dot(x, table, (time, parts.name)).rename({frequency: time, result: parts.name})
-    return y.order(x.axes.names)
+    x, part = stretch(x, x.axes[time], 0, length), x.axes[-1]
+    parts = [x[{part.name: number}] for number in range(min(fixed(part.extent), 2))]
+    return af.stack(spectrum(parts, time, bins, inverse), part.name).order(x.axes.names)
 
 
 @converts("DFT")
@@ -47,7 +42,7 @@ def _dft(
         wide = wide * af.where(twice > length, 0, af.where((twice == 0) | (twice == length), 1, 2))
     y = _transform(wide, time.name, length, length // 2 + 1 if onesided and not inverse else length, bool(inverse))
     y = y[{x.axes[-1].name: slice(1)}] if to_real else y
-    return narrow(y / length if inverse else y, x)
+    return narrow(y, x)
 
 
 @converts("STFT")
@@ -63,3 +58,16 @@ def _stft(
     frames = frames.order("N", "T", tap, "C").rename({tap: "F"})
     frames = frames if window is None else frames * named(window, "F")
     return narrow(_transform(frames, "F", size, size // 2 + 1 if onesided else size), x)
+
+
+@converts("MelWeightMatrix")
+def _mel_weight_matrix(call: Call, *numbers: Tensor, output_datatype: int) -> Tensor:
+    """Triangles between frequencies that are evenly spaced in mels, each rounded down to a bin."""
+    (count, points, rate, lowest, highest), dtype = (call.numbers(x)[0] for x in numbers), element_type(output_datatype)
+    low, high = (2595 * math.log10(1 + hertz / 700) for hertz in (lowest, highest))
+    mels = low + np.arange(count + 2) * (high - low) / (count + 2)
+    edges = ((points + 1) * 700 * (10 ** (mels / 2595) - 1) // rate).astype("float32")
+    start, peak, end = (leaf(edges[first : first + count].copy(), ["M"]) for first in range(3))
+    at = af.iota({"F": points // 2 + 1, "M": count}, "F", "float32")
+    slope = af.where(at < peak, (at - start) / (peak - start), (end - at) / (end - peak))
+    return af.where(at == peak, 1, af.where((at > start) & (at < end), slope, 0)).astype(dtype)

@@ -53,8 +53,8 @@ class Geometry:
         taps, stride, dilation, pad = (dict[str, Any](zip(sliding.names, column)) for column in columns)
         self = Geometry(taps, stride, dilation, pad, auto_pad if auto_pad.startswith("SAME") else None)
         for axis in sliding if self.automatic else ():
-            length, step = fixed(axis.extent), stride[axis.name]
-            pad[axis.name] = self.halves(max((length - 1) // step * step + self.span(axis.name) - length, 0))
+            last = fixed((axis.extent - 1) % stride[axis.name])  # so a program serves the lengths of one remainder
+            pad[axis.name] = self.halves(max(self.span(axis.name) - 1 - last, 0))
         return self
 
     def span(self, name: str) -> int:
