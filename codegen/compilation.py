@@ -28,7 +28,7 @@ _ROUND = attrgetter("round")
 class Compilation:
     """The stages, groups and kernels, all tied to the graph. Making one needs no device and allocates nothing.
 
-    `roots` are the outputs, the measured lengths, any exchanges between ranks, and the next values of `context.updated`.
+    `roots` are the outputs, the measured lengths, the exchanges, and the next values of `context.updated`.
     """
 
     @collector_paused()

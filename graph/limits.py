@@ -21,5 +21,6 @@ def check_limits(nodes: Sequence[Tensor]) -> None:
             raise Error(f"the op made at {node.origin} has {len(node.axes)} axes, and the limit is {MOST_AXES}.")
         if None not in node.shape and typical_count(node) > MOST_ELEMENTS:
             raise Error(
-                f"{node!r}, made at {node.origin}, has {typical_count(node):,} elements, and the limit is {MOST_ELEMENTS:,}."
+                f"{node!r}, made at {node.origin}, has {typical_count(node):,} elements, "
+                f"and the limit is {MOST_ELEMENTS:,}."
             )

@@ -49,7 +49,7 @@ class Options(NamedTuple):
 
 
 class Trace:
-    """Those of `lengths` that have a typical value stay open. Without `measures`, those that the data decides do not."""
+    """Those of `lengths` that have a typical value stay open, and with `measures` so do those that data decides."""
 
     @collector_paused()
     def __init__(

@@ -20,7 +20,7 @@ from axfuse.passes.target import Target
 
 
 class Overlap(NamedTuple):
-    """The counter `name` is `min(wanted, last)`: the last piece of a loop overlaps the one before, in place of a tail."""
+    """The counter `name` is `min(wanted, last)`: in place of a tail, the last piece overlaps the one before."""
 
     name: str
     wanted: Index

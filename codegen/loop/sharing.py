@@ -48,7 +48,7 @@ class Teams:
     def __init__(
         self, positions: Size, steps: int, lanes_inner: bool, most: int, shared_bytes: int, alone: bool, target: Target
     ) -> None:
-        """A work-group has at `most` so many work-items, and exactly so many unless the kernel has its launch `alone`."""
+        """A work-group has `most` work-items, or fewer if the kernel has its launch `alone`."""
         items, size = typical(positions), _power_below(min(target.max_group, most))
         if alone:
             size = min(size, _power_below(target.local_bytes // max(shared_bytes, 1)))

@@ -46,7 +46,7 @@ def scan(
 
 
 def while_loop(condition: Callable[[Tree], Tensor], body: Callable[[Tree], Tree], state: Tree) -> Tree:
-    """Replace `state` by `body(state)` for as long as `condition(state)` holds, and give the last. It has no gradient."""
+    """Replace `state` by `body(state)` while `condition(state)` holds, and give the last. It has no gradient."""
     firsts, structure = _leaves(state)
     going = _predicate(condition(structure.rebuild(firsts)), "the condition of a while_loop")
     loop = Loop(None)

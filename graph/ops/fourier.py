@@ -31,7 +31,7 @@ class _Names(NamedTuple):
 
 
 def fft(real: Tensor, imag: Tensor | None, over: str, inverse: bool = False) -> tuple[Tensor, Tensor]:
-    """The discrete Fourier transform along `over`, as its real and imaginary parts. The inverse divides by the length."""
+    """The discrete Fourier transform along `over`, as `(real, imag)`. The inverse divides by the length."""
     check_tensors("transform", real, *([] if imag is None else [imag]))
     length = real.axes[real.axes.position(over, "transform along")].extent
     return spectrum([real] if imag is None else [real, imag], over, length, inverse)

@@ -1,4 +1,4 @@
-"""The gradient of a loop is a loop in the other direction, which reads the carries and products that the first saved."""
+"""The gradient of a loop is a loop in the other direction, which reads what the first saved."""
 
 from __future__ import annotations
 

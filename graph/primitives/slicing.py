@@ -85,7 +85,7 @@ def _replaced(x: Tensor, selection: Mapping[str, Any], value: Operand) -> Tensor
 
 
 def _parted(x: Tensor, selection: Mapping[str, Any]) -> tuple[dict[str, Any], dict[str, Tensor]]:
-    """The integers and slices, with tensors among their bounds as measured lengths, and the tensors that are positions."""
+    """The integers and slices, whose tensor bounds become measured lengths, and the tensors that are positions."""
     if not isinstance(selection, Mapping):
         region(x.axes, selection)  # raises
     x.axes.positions(selection, "slice")

@@ -153,11 +153,18 @@ def reshape(g, x):
 
 @step(1)
 def chain_of_views(g, x):
-    """Lengths that do not divide each other make the deepest index expressions."""
+    """Twenty views or more of a new input. Lengths that do not divide each other make the deepest indices."""
     require(g.random.random() < 0.25)
-    for _ in range(g.random.integers(10, 15)):
-        x = reshape(g, x)
-        x = transpose(g, x) if len(x.shape) > 1 else x
+    primes = [2, 2, 3, 3, 5, g.pick(2, 3, 5), g.pick(1, 2, 3, 5)]
+
+    def shape():
+        return [int(part.prod()) for part in np.array_split(g.random.permutation(primes), 4)]
+
+    first, other, order = shape(), shape(), g.random.permutation(4).tolist()
+    x = g.input([first] * CALLS, x.dtype)
+    for _ in range(g.random.integers(7, 13)):
+        turned = g.add("Transpose", g.add("Reshape", x, integers(g, other)), perm=order)
+        x = g.add("Reshape", turned, integers(g, first))
 
 
 @step(1)

@@ -81,7 +81,7 @@ def _loop(
 def _kept_loop(
     call: Call, trips: Tensor | None, condition: Tensor | None, carried: Sequence[Any], body: Graph
 ) -> tuple[Tensor, ...] | None:
-    """A stack needs its length first, so a loop that ends itself and stacks values runs once more, to count its trips."""
+    """A stack needs its length first, so a loop that ends itself and stacks values is run twice."""
     going = af.full((), True, BOOL) if condition is None else scalar(condition)
     first = af.full((), 0, INT64), going, list(carried)
 
