@@ -14,6 +14,7 @@ import axfuse as af
 from axfuse._assumptions import fixed
 from axfuse._positional import axis_at, make_axes, named, position, scalar, usual_names
 from axfuse.graph.dtypes import BOOL, INT64, is_float
+from axfuse.graph.lengths import typical
 from axfuse.graph.primitives.leaves import Placeholder
 from axfuse.graph.primitives.loops import Carried
 from axfuse.graph.tensor import Tensor, typical_count
@@ -21,6 +22,7 @@ from axfuse.graph.walk import in_order
 from axfuse.onnx.model import Graph, ValueInfo
 from axfuse.onnx.registry import Call, Value, converts
 
+_MOST_TRIPS = 2**24
 _TRIP = "trip"
 _SCAN_LAYOUT = ("scan_input_axes", "scan_input_directions", "scan_output_axes", "scan_output_directions")
 
@@ -106,7 +108,8 @@ def _kept_loop(
     # Trying a short scan first spares a loop that has to be written out the measuring of its length.
     if call.attempt(lambda: af.scan(step, first, af.iota({_TRIP: 1}, _TRIP), _TRIP)) is None:
         return None
-    count = call.folder.length(total)
+    if typical(count := call.folder.length(total)) > _MOST_TRIPS:
+        raise af.Error(f"it makes {count:,} trips, and the limit is {_MOST_TRIPS:,}.")
     (_, _, lasts), stacks = call.attempt(lambda: af.scan(step, first, af.iota({_TRIP: count}, _TRIP), _TRIP))
     return *lasts, *(_placed(stack, 0) for stack in stacks)
 
