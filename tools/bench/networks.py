@@ -35,6 +35,10 @@ class Layers(ABC):
     @abstractmethod
     def relu(self, x: Any, limit: float | None = None) -> Any: ...
     @abstractmethod
+    def silu(self, x: Any) -> Any: ...
+    @abstractmethod
+    def gate(self, x: Any, logits: Any) -> Any: ...
+    @abstractmethod
     def max_pool(self, x: Any) -> Any: ...
     @abstractmethod
     def average(self, x: Any) -> Any: ...
@@ -87,6 +91,29 @@ def mobilenet_v2(net: Layers, x: Any) -> Any:
     return net.linear("head", net.average(net.relu(net.conv_norm("last", x, 1280, 1), 6)), 1000)
 
 
+def efficientnet_b0(net: Layers, x: Any) -> Any:
+    """Depthwise convolutions with squeeze and excitation."""
+    x, channels = net.silu(net.conv_norm("stem", x, 32, 3, 2)), 32
+    stages = [
+        (16, 1, 3, 1),
+        (24, 2, 3, 2),
+        (40, 2, 5, 2),
+        (80, 3, 3, 2),
+        (112, 3, 5, 1),
+        (192, 4, 5, 2),
+        (320, 1, 3, 1),
+    ]
+    for stage, (width, count, size, stride) in enumerate(stages):
+        for block in range(count):
+            name, wide = f"{width}_{block}", channels * (6 if stage else 1)
+            y = net.silu(net.conv_norm(f"{name}_expand", x, wide, 1)) if stage else x
+            y = net.silu(net.conv_norm(f"{name}_filter", y, wide, size, 1 if block else stride, depthwise=True))
+            squeezed = net.silu(net.linear(f"{name}_squeeze", net.average(y), channels // 4))
+            y = net.conv_norm(f"{name}_project", net.gate(y, net.linear(f"{name}_excite", squeezed, wide)), width, 1)
+            x, channels = x + y if block else y, width
+    return net.linear("head", net.average(net.silu(net.conv_norm("last", x, 1280, 1))), 1000)
+
+
 def encoder(layers: int, width: int, heads: int) -> Network:
     """A stack of BERT's layers."""
 
@@ -108,6 +135,7 @@ NETWORKS: dict[str, tuple[Network, dict[str, int]]] = {
     "resnet18": (resnet((2, 2, 2, 2), bottleneck=False), _IMAGE),
     "resnet50": (resnet((3, 4, 6, 3), bottleneck=True), _IMAGE),
     "mobilenet": (mobilenet_v2, _IMAGE),
+    "efficientnet": (efficientnet_b0, _IMAGE),
     "bert": (encoder(12, 768, 12), {"T": 128, "C": 768}),
     "minilm": (encoder(6, 384, 12), {"T": 128, "C": 384}),
     "vit": (encoder(12, 768, 12), {"T": 197, "C": 768}),

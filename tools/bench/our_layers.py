@@ -33,6 +33,12 @@ class OurLayers(Layers):
     def relu(self, x: af.Tensor, limit: float | None = None) -> af.Tensor:
         return af.relu(x) if limit is None else af.clip(x, 0, limit)
 
+    def silu(self, x: af.Tensor) -> af.Tensor:
+        return af.silu(x)
+
+    def gate(self, x: af.Tensor, logits: af.Tensor) -> af.Tensor:
+        return x * af.sigmoid(logits)
+
     def max_pool(self, x: af.Tensor) -> af.Tensor:
         return af.max_pool(x, {"H": 3, "W": 3}, stride=2, pad=1)
 

@@ -5,6 +5,7 @@ from __future__ import annotations
 import io
 import warnings
 from collections.abc import Callable, Sequence
+from dataclasses import replace
 from typing import Any
 
 import numpy as np
@@ -29,6 +30,8 @@ def torch_device(device: af.Device, precision: str) -> str:
 
 
 def to_torch(array: np.ndarray, device: str, layout: Any = torch.contiguous_format) -> Any:
+    if array.dtype.name == "bfloat16":
+        return to_torch(array.astype(np.float32), device, layout).bfloat16()
     tensor = torch.from_numpy(np.ascontiguousarray(array)).to(device)
     return tensor.contiguous(memory_format=layout) if tensor.ndim == 4 else tensor
 
@@ -38,7 +41,7 @@ def eager(call: Callable[[], Sequence[Any]], device: str) -> Runner:
     return Runner(call, wait, lambda results: [result.detach().float().cpu().numpy() for result in results])
 
 
-def graphed(call: Callable[[], Sequence[Any]], device: str) -> Runner:
+def graphed(call: Callable[[], Sequence[Any]], device: str, label: str = "") -> Runner:
     """In a CUDA graph on a GPU, and eager on a CPU."""
     if device == "cpu":
         return eager(call, device)
@@ -50,7 +53,8 @@ def graphed(call: Callable[[], Sequence[Any]], device: str) -> Runner:
     torch.cuda.synchronize()
     with torch.cuda.graph(graph, stream=stream):
         results = call()
-    return eager(lambda: (graph.replay(), results, call)[1], device)  # `call` keeps the weights alive
+    replayed = eager(lambda: (graph.replay(), results, call)[1], device)  # `call` keeps the weights alive
+    return replace(replayed, label=label)
 
 
 def compiled(model: Any, x: Any) -> Runner:
@@ -61,7 +65,7 @@ def compiled(model: Any, x: Any) -> Runner:
     with torch._inductor.config.patch(freezing=True), torch.no_grad():
         fast = torch.compile(model)
         fast(x)
-        return graphed(torch.no_grad()(lambda: [fast(x)]), x.device.type)
+        return graphed(torch.no_grad()(lambda: [fast(x)]), x.device.type, "torch.compile")
 
 
 def export(model: Any, x: np.ndarray) -> bytes:
@@ -110,6 +114,12 @@ class TorchModel(torch.nn.Module, Layers):
 
     def relu(self, x: Any, limit: float | None = None) -> Any:
         return F.relu(x, inplace=True) if limit is None else F.hardtanh(x, 0.0, float(limit), inplace=True)
+
+    def silu(self, x: Any) -> Any:
+        return F.silu(x, inplace=True)
+
+    def gate(self, x: Any, logits: Any) -> Any:
+        return x * torch.sigmoid(logits)[:, :, None, None]
 
     def max_pool(self, x: Any) -> Any:
         return F.max_pool2d(x, 3, 2, 1)

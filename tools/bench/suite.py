@@ -52,7 +52,12 @@ def suite(base: Setting) -> Entries:
         yield from network("resnet50", 64, "fp32 tf32 half")
         yield from network("resnet50", 1, "fp32 half")
         yield from network("mobilenet", 64, "fp32")
+        yield from network("efficientnet", 64, "half")
+        yield from network("efficientnet", 1, "half")
         yield from network("bert", 32, "half")
+        yield from network("vit", 32, "half")
+        yield from network("vit", 1, "half")
+        yield from each("causal-attention-4096", workloads.causal_attention, "bfloat16", 4, 16, 4096, 64)
         yield from each("train-resnet18-b64", workloads.training, "fp32 mixed", "resnet18", 64)
         for layer in _LAYERS:
             yield from each(f"layer-{'x'.join(map(str, layer))}", workloads.conv_layer, "fp32 half", *layer)

@@ -23,6 +23,7 @@ class Runner:
     call: Callable[[], Any]
     wait: Callable[[], Any] = lambda: None
     to_numpy: Callable[[Any], Sequence[np.ndarray]] = list
+    label: str = ""  # reported if this is the fastest variant of a peer
 
 
 @dataclass(frozen=True)
@@ -92,8 +93,10 @@ def compete(contest: Contest | Outcome, settle: bool) -> Outcome:
             rounds[-1].append(_time(runner, count))
     medians = iter([statistics.median(times) for times in zip(*rounds)])
     seconds = next(medians)
-    peers = {name: min([next(medians) for _ in variants]) for name, variants in contest.peers.items()}
-    return Outcome(seconds, {**peers, **contest.bounds}, max(errors, default=0.0), contest.notes)
+    best = {name: min([(next(medians), each.label) for each in variants]) for name, variants in contest.peers.items()}
+    peers = {name: time for name, (time, _) in best.items()}
+    notes = {**contest.notes, **{f"for {name}": label for name, (_, label) in best.items() if label}}
+    return Outcome(seconds, {**peers, **contest.bounds}, max(errors, default=0.0), notes)
 
 
 def _wait_for_idle_threads() -> None:

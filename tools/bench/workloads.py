@@ -3,14 +3,16 @@
 from __future__ import annotations
 
 import copy
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
+from functools import partial
 from typing import Any
 
 import numpy as np
 import pyopencl as cl
 import torch
 import torch.nn.functional as F
+from torch.nn.attention import SDPBackend, sdpa_kernel
 
 import axfuse as af
 from axfuse.runtime.build import builder
@@ -24,13 +26,13 @@ from axfuse.tools.onnx_input import onnx_graph
 @dataclass(frozen=True)
 class Setting:
     device: af.Device
-    precision: str = "fp32"  # "tf32", "half", or "mixed": bfloat16 with float32 weights
+    precision: str = "fp32"  # "tf32", "half", "bfloat16", or "mixed": bfloat16 with float32 weights
     tune: float = 0
     with_compile: bool = False
 
     @property
     def dtype(self) -> str:
-        return "float16" if self.precision == "half" else "float32"
+        return {"half": "float16", "bfloat16": "bfloat16"}.get(self.precision, "float32")
 
     @property
     def tolerance(self) -> float:
@@ -40,9 +42,11 @@ class Setting:
     def torch_device(self) -> str:
         return peers.torch_device(self.device, self.precision)
 
-    @property
-    def peer(self) -> str:
-        return "PyTorch" if self.device.is_cpu else "PyTorch, CUDA graph"
+    def rivals(self, plain: list[Runner], compiled: Callable[[], Runner]) -> dict[str, list[Runner]]:
+        """On a GPU the peer is the fastest of PyTorch's libraries and `torch.compile`, all in CUDA graphs."""
+        if not self.device.is_cpu:
+            return {"PyTorch": [*plain, compiled()]}
+        return {"PyTorch": plain, **({"torch.compile": [compiled()]} if self.with_compile else {})}
 
     def executor(self, outputs: Sequence[af.Tensor], *inputs: af.Tensor, **options: Any) -> af.Executor:
         precision = "tf32" if self.precision == "tf32" else "fp32"
@@ -53,7 +57,7 @@ def product(setting: Setting, size: int) -> Contest:
     arrays = [seeded(name, (size, size)).astype(setting.dtype) for name in "ab"]
     a, b = (af.placeholder(dict.fromkeys(axes, size), setting.dtype) for axes in ("MK", "KN"))
     left, right = (peers.to_torch(array, setting.torch_device) for array in arrays)
-    variants = [peers.eager(lambda: [left @ right], setting.torch_device)]
+    variants = [peers.graphed(lambda: [left @ right], setting.torch_device)]
     variants += [Runner(lambda: [arrays[0] @ arrays[1]])] * setting.device.is_cpu
     name = "NumPy or PyTorch" if setting.device.is_cpu else "cuBLAS"
     return Contest(our_runner(setting.executor([af.dot(a, b, "K")], a, b), arrays), {name: variants}, setting.tolerance)
@@ -69,18 +73,20 @@ def reference_case(setting: Setting) -> Contest:
     arrays = [rng.uniform(-0.5, 0.5, each.shape).astype("float32") for each in (x, w, b, delta)]  # type: ignore[arg-type]
     ours = our_runner(setting.executor([y, *af.grad(y, [x, w, b], delta)], x, w, b, delta), arrays)
 
-    def variant(layout: Any) -> Runner:
+    def variant(layout: Any, compiled: bool = False) -> Runner:
+        convolve = torch.compile(lambda *leaves: F.conv2d(*leaves)) if compiled else F.conv2d
         last_first = [array[:, 0].transpose(3, 0, 1, 2) if array.ndim > 1 else array for array in arrays]
         *leaves, upstream = (peers.to_torch(array, device, layout).requires_grad_() for array in last_first)
 
         def call() -> list[Any]:
-            out = F.conv2d(*leaves)
+            out = convolve(*leaves)
             results = [out, *torch.autograd.grad(out, leaves, upstream)]
             return [each.detach().permute(1, 2, 3, 0)[:, None] if each.ndim > 1 else each for each in results]
 
-        return peers.graphed(call, device)
+        return peers.graphed(call, device, "torch.compile" if compiled else "cuDNN")
 
-    return Contest(ours, {setting.peer: [variant(layout) for layout in peers.FORMATS]}, 1e-4)
+    plain = [variant(layout) for layout in peers.FORMATS]
+    return Contest(ours, setting.rivals(plain, lambda: variant(torch.channels_last, compiled=True)), 1e-4)
 
 
 def conv_layer(setting: Setting, batch: int, channels: int, side: int, filters: int, size: int, stride: int) -> Contest:
@@ -95,11 +101,39 @@ def conv_layer(setting: Setting, batch: int, channels: int, side: int, filters: 
     y = af.conv(x, af.variable(weights, tuple("KCRS")), "C", {"H": "R", "W": "S"}, stride, size // 2)
     ours = our_runner(setting.executor([af.relu(y + af.variable(bias, "K"))], x), [data.transpose(0, 2, 3, 1).copy()])
 
-    def variant(layout: Any) -> Runner:
+    def variants(layout: Any) -> list[Runner]:
         operands = [peers.to_torch(array, device, layout) for array in (data, weights, bias)]
-        return peers.eager(lambda: [F.conv2d(*operands, stride, size // 2).relu_().permute(0, 2, 3, 1)], device)
+        geometry = (stride, stride), (size // 2, size // 2), (1, 1), 1
+        calls = {
+            "cuDNN": lambda: [F.conv2d(*operands, *geometry).relu_().permute(0, 2, 3, 1)],
+            "fused cuDNN": lambda: [torch.cudnn_convolution_relu(*operands, *geometry).permute(0, 2, 3, 1)],
+        }
+        return [peers.graphed(call, device, label) for label, call in calls.items()]
 
-    return Contest(ours, {"PyTorch": [variant(layout) for layout in peers.FORMATS]}, setting.tolerance)
+    def compiled() -> Runner:
+        given, *fixed = (peers.to_torch(array, device, torch.channels_last) for array in (data, weights, bias))
+        return peers.compiled(lambda x: F.conv2d(x, *fixed, stride, size // 2).relu().permute(0, 2, 3, 1), given)
+
+    plain = [variant for layout in peers.FORMATS for variant in variants(layout)]
+    return Contest(ours, setting.rivals(plain, compiled), setting.tolerance)
+
+
+def causal_attention(setting: Setting, batch: int, heads: int, length: int, features: int) -> Contest:
+    arrays = [seeded(name, (batch, heads, length, features)).astype(setting.dtype) for name in "qkv"]
+    q, k, v = (af.placeholder({"N": batch, "H": heads, time: length, "D": features}, setting.dtype) for time in "TSS")
+    plane = [q.axes["T"], k.axes["S"]]
+    y = af.attention(q, k, v, "D", "S", mask=af.iota(plane, "S") <= af.iota(plane, "T"))
+    queries, keys, values = (peers.to_torch(array, setting.torch_device) for array in arrays)
+
+    def call() -> list[Any]:
+        return [F.scaled_dot_product_attention(queries, keys, values, is_causal=True)]
+
+    def variant(backend: Any, label: str) -> Runner:
+        with sdpa_kernel(backend):
+            return peers.graphed(call, setting.torch_device, label)
+
+    variants = [variant(SDPBackend.CUDNN_ATTENTION, "cuDNN"), variant(SDPBackend.FLASH_ATTENTION, "FlashAttention")]
+    return Contest(our_runner(setting.executor([y], q, k, v), arrays), {"PyTorch": variants}, setting.tolerance)
 
 
 def inference(setting: Setting, name: str, batch: int) -> Contest:
@@ -108,20 +142,18 @@ def inference(setting: Setting, name: str, batch: int) -> Contest:
     data = seeded("x", (batch, *axes.values())).astype(setting.dtype)
     executor = setting.executor([network(OurLayers(), x)], x)
     model = peers.TorchModel(network, data).eval().requires_grad_(False)
-    rivals: dict[str, list[Runner]] = {setting.peer: [], "PyTorch": []}
+    rivals: dict[str, list[Runner]] = {}
     if setting.device.is_cpu:
         rivals["ONNX Runtime"] = [
             peers.onnx_runtime(peers.export(model, data), {"x": data}, setting.device.target.units)
         ]
+    plain = []
     for layout in peers.FORMATS if data.ndim == 4 else peers.FORMATS[:1]:
         given = peers.to_torch(data, device, layout)
         placed = copy.deepcopy(model).to(device, given.dtype, memory_format=layout)
         call = torch.no_grad()(lambda placed=placed, given=given: [placed(given)])
-        rivals["PyTorch"].append(peers.eager(call, device))
-        if not setting.device.is_cpu:
-            rivals[setting.peer].append(peers.graphed(call, device))
-    if setting.with_compile:
-        rivals["torch.compile"] = [peers.compiled(placed, given)]
+        plain.append(peers.graphed(call, device, "cuDNN and cuBLAS"))
+    rivals = setting.rivals(plain, lambda: peers.compiled(placed, given)) | rivals
     return Contest(
         our_runner(executor, [data]), rivals, setting.tolerance, notes={"kernels": len(executor.plan.kernels)}
     )
@@ -146,42 +178,57 @@ def training(setting: Setting, name: str, batch: int) -> Contest:
         updates[w] = w - rate * updates[velocity]
     executor = setting.executor([loss], x, labels, updates=updates)
 
-    def variant(layout: Any, compiled: bool = False) -> Runner:
+    def step(layout: Any, compiled: bool = False) -> tuple[Callable[[], list[Any]], Callable[[], None]]:
+        """A step, and a function that goes back to before the first."""
         model = peers.TorchModel(network, data).train().to(device, memory_format=layout)
-        model = torch.compile(model) if compiled else model
-        optimiser = torch.optim.SGD(model.parameters(), rate, momentum)
+        optimiser = torch.optim.SGD(model.parameters(), rate, momentum, fused=device == "cuda" or None)
         given, wanted = peers.to_torch(data, device, layout), peers.to_torch(classes, device).long()
+        start = {name: value.to("cpu", copy=True) for name, value in model.state_dict().items()}
+
+        def forward() -> Any:
+            with torch.autocast(device, torch.bfloat16, enabled=mixed, cache_enabled=False):
+                return F.cross_entropy(model(given), wanted)
+
+        if compiled:
+            torch._dynamo.reset()
+        loss_of_batch = torch.compile(forward) if compiled else forward
 
         def call() -> list[Any]:
             optimiser.zero_grad()
-            with torch.autocast(device, torch.bfloat16, enabled=mixed):
-                result = F.cross_entropy(model(given), wanted)
+            result = loss_of_batch()
             result.backward()
             optimiser.step()
             return [result.detach()]
 
-        return peers.eager(call, device)
+        def restart() -> None:
+            model.load_state_dict(start)
+            for state in optimiser.state.values():
+                state["momentum_buffer"].zero_()
+
+        return call, restart
+
+    def variant(layout: Any, compiled: bool = False) -> Runner:
+        call, restart = step(layout, compiled)
+        runner = peers.graphed(call, device, "torch.compile" if compiled else "cuDNN and cuBLAS")
+        restart()  # capturing a graph takes a few steps first
+        return runner
 
     notes = {"kernels": len(executor.plan.kernels), "MB": executor.plan.peak_bytes // 10**6}
     if device == "cuda":
-        notes["PyTorch MB"] = (
-            min(_cuda_peak(lambda layout=layout: variant(layout)) for layout in peers.FORMATS) // 10**6
-        )
-    rivals = {"PyTorch": [variant(layout) for layout in peers.FORMATS]}
-    if setting.with_compile:
-        torch._dynamo.reset()
-        rivals["torch.compile"] = [variant(torch.channels_last, compiled=True)]
+        notes["PyTorch MB"] = min(_cuda_peak(partial(step, layout)) for layout in peers.FORMATS) // 10**6
+    plain = [variant(layout) for layout in peers.FORMATS]
+    rivals = setting.rivals(plain, lambda: variant(torch.channels_last, compiled=True))
     return Contest(our_runner(executor, [data, classes]), rivals, setting.tolerance, notes=notes, checked_calls=3)
 
 
 def _cuda_peak(make: Any) -> int:
     """The most that a step holds once cuDNN's search for algorithms is over."""
     before = torch.cuda.memory_allocated()
-    runner = make()
+    call, _ = make()
     for _ in range(2):
-        runner.call()
+        call()
     torch.cuda.reset_peak_memory_stats()
-    runner.call()
+    call()
     return int(torch.cuda.max_memory_allocated() - before)
 
 
