@@ -6,7 +6,7 @@ import json
 import os
 import statistics
 from collections.abc import Sequence
-from dataclasses import asdict, dataclass
+from dataclasses import asdict, dataclass, field
 from typing import Any
 
 import numpy as np
@@ -16,6 +16,8 @@ from tqdm import tqdm
 from axfuse.codegen.emit.kernel import GroupKernel
 from axfuse.codegen.program import TEMPORARY
 from axfuse.graph.errors import DeviceError, Error
+from axfuse.passes.lowered.attention import AttentionTile
+from axfuse.passes.tiling.gpu_tiles import TensorTile
 from axfuse.runtime.compiler import Compiler
 from axfuse.runtime.device import memory
 from axfuse.runtime.device.devices import Device, check_process
@@ -56,6 +58,7 @@ class Profile:
     repeats: int
     seconds: float  # from the start of the first kernel to the end of the last
     kernels: list[KernelTime]  # in the order in which they run
+    tensor_gflops: dict[str, float] = field(default_factory=dict)  # the limits of tensor cores, by the operands' type
 
     def table(self, top: int | None = 20) -> str:
         """The `top` slowest kernels, or all of them for None."""
@@ -65,7 +68,8 @@ class Profile:
         rows += [_row(kernel, total) for kernel in slowest[:top]]
         lines = [
             f"{self.device}: measured limits {self.peak_gflops:,.0f} GFLOP/s and {self.peak_gbytes:,.1f} GB/s "
-            f"({self.cached_gbytes:,.1f} in cache)",
+            f"({self.cached_gbytes:,.1f} in cache)"
+            + "".join(f"; {limit:,.0f} GFLOP/s in {kind}" for kind, limit in self.tensor_gflops.items()),
             f"{counted(len(self.kernels), 'kernel')} took {time_text(total)}, and the gaps between them "
             f"{time_text(max(self.seconds - total, 0))} (medians of {counted(self.repeats, 'call')})",
             "",
@@ -97,7 +101,9 @@ class Profile:
             for each in self.kernels
             if each.flops and each.bytes_moved
         ]
-        write_text(path, plot(self.device, self.peak_gflops, self.peak_gbytes, self.cached_gbytes, points))
+        write_text(
+            path, plot(self.device, self.peak_gflops, self.peak_gbytes, self.cached_gbytes, points, self.tensor_gflops)
+        )
 
     def __repr__(self) -> str:
         return self.table()
@@ -137,7 +143,8 @@ def profile(compiler: Compiler, arrays: Sequence[np.ndarray], device: Device, re
         peak.bytes_per_second / 1e9,
         peak.bytes_per_second_for(0) / 1e9,
     )
-    return Profile(device.name, gflops, gbytes, cached, repeats, seconds, kernels)
+    tensor_gflops = {"half" if size == 2 else "TF32": limit / 1e9 for size, limit in peak.tensor_flops.items()}
+    return Profile(device.name, gflops, gbytes, cached, repeats, seconds, kernels, tensor_gflops)
 
 
 def warmed_up(compiler: Compiler, arrays: Sequence[np.ndarray], device: Device) -> Replay:
@@ -188,7 +195,10 @@ def _kernel_time(
     parts = KernelSummary(kernel, lengths)
     seconds = max(statistics.median(end - start for start, end in spans), 1e-9)
     flops, moved = parts.flops, parts.bytes_moved
-    computing, moving = flops / peak.flops_per_second, moved / peak.bytes_per_second_for(moved)
+    computing, moving = (
+        flops / peak.flops_per_second_for(_tensor_core_itemsize(kernel)),
+        moved / peak.bytes_per_second_for(moved),
+    )
     return KernelTime(
         number=number,
         name=kernel.name,
@@ -203,3 +213,12 @@ def _kernel_time(
         ops=parts.labels,
         lines=parts.lines,
     )
+
+
+def _tensor_core_itemsize(kernel: GroupKernel) -> int | None:
+    """The bytes of an element of the operands, if the kernel multiplies on tensor cores."""
+    anchor = kernel.groups[0].anchor
+    tile = None if anchor is None else getattr(anchor.op, "tile", None)
+    if anchor is not None and (isinstance(tile, TensorTile) or (isinstance(tile, AttentionTile) and tile.tensor_cores)):
+        return anchor.inputs[0].dtype.itemsize
+    return None

@@ -1,4 +1,4 @@
-"""A device's two limits, arithmetic and memory traffic, as small kernels measure them."""
+"""A device's limits, of arithmetic and memory traffic, as small kernels measure them."""
 
 from __future__ import annotations
 
@@ -9,11 +9,15 @@ from typing import NamedTuple
 import numpy as np
 import pyopencl as cl
 
+from axfuse.codegen.emit.kernel import render
+from axfuse.codegen.program import WRITTEN, Kernel
+from axfuse.runtime.build.binaries import binaries_for
 from axfuse.runtime.device.devices import Device
 
 _CHAINS = 12  # independent, so that the latency of one multiply-add hides behind the others
 _STEPS = 2048
 _TRIES = 8
+_TENSOR_TYPES = {2: "f16", 4: "tf32"}
 
 _SOURCE = """
 kernel void arithmetic(global {T} *out, float a, float b) {{
@@ -39,6 +43,10 @@ kernel void traffic(global const {V} *restrict in, global {V} *restrict out) {{
 class Limits(NamedTuple):
     flops_per_second: float  # in float32, without tensor cores
     copies: dict[int, float]  # bytes read and written, to bytes for each second
+    tensor_flops: dict[int, float]  # for each second on tensor cores, by the bytes of an operand's element
+
+    def flops_per_second_for(self, tensor_core_itemsize: int | None) -> float:
+        return self.tensor_flops.get(tensor_core_itemsize or 0, self.flops_per_second)
 
     @property
     def bytes_per_second(self) -> float:
@@ -80,17 +88,25 @@ def _measure(device: Device) -> Limits:
         cl.enqueue_fill_buffer(queue, buffer, np.float32(0), 0, size)
         return buffer
 
-    def best_seconds(name: str, work_items: int, *arguments: object) -> float:
-        kernel = cl.Kernel(program, name)
+    def best_seconds(kernel: cl.Kernel, work_items: int, group: tuple[int] | None, *arguments: object) -> float:
         events = [kernel(queue, (work_items,), group, *arguments) for _ in range(_TRIES)]
         queue.finish()
         return float(max(min(event.profile.end - event.profile.start for event in events), 1) * 1e-9)
 
     items = units * (512 if cpu else 16384)
-    computing = best_seconds("arithmetic", items, zeros(4 * width * (items + 1)), np.float32(0.5), np.float32(1))
+    arithmetic, traffic = cl.Kernel(program, "arithmetic"), cl.Kernel(program, "traffic")
+    computing = best_seconds(arithmetic, items, group, zeros(4 * width * (items + 1)), np.float32(0.5), np.float32(1))
     size = 2 ** (min(2**28, device.largest_buffer, device.memory // 16).bit_length() - 1)
     buffers, copies = (zeros(size), zeros(size)), {}
     while size >= 2**16:
-        copies[2 * size] = 2 * size / best_seconds("traffic", size // (4 * copy_width * run), *buffers)
+        copies[2 * size] = 2 * size / best_seconds(traffic, size // (4 * copy_width * run), group, *buffers)
         size //= 2
-    return Limits(2 * items * width * _CHAINS * _STEPS / computing, copies)
+    tensor_flops, warps = {}, 48 * units
+    for itemsize, kind in _TENSOR_TYPES.items() if device.target.tensor_cores else ():
+        source = render("contraction/peak", type=kind, steps=_STEPS, hopper=device.target.tensor_cores != "mma")
+        code = Kernel(f"multiply_{kind}", source, WRITTEN, 128, False)
+        seconds = best_seconds(
+            cl.Kernel(binaries_for([code], device)[code.name], code.name), 32 * warps, (128,), zeros(128 * warps + 4)
+        )
+        tensor_flops[itemsize] = 2 * warps * _STEPS * 16 * 128 * (32 // itemsize) / seconds
+    return Limits(2 * items * width * _CHAINS * _STEPS / computing, copies, tensor_flops)

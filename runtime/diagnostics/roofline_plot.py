@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from html import escape
 from typing import NamedTuple
 
@@ -34,11 +34,19 @@ class _Scale:
         return round(self._start + (math.log10(value) - self.decades[0]) * self._step, 1)
 
 
-def plot(device: str, peak_gflops: float, peak_gbytes: float, cached_gbytes: float, points: Sequence[Point]) -> str:
-    ridge = peak_gflops / peak_gbytes
+def plot(
+    device: str,
+    peak_gflops: float,
+    peak_gbytes: float,
+    cached_gbytes: float,
+    points: Sequence[Point],
+    tensor_gflops: Mapping[str, float],
+) -> str:
+    highest = max([peak_gflops, *tensor_gflops.values()])
+    ridge = highest / peak_gbytes
     x = _Scale([peak_gflops / cached_gbytes / 2, ridge * 2, *(point.intensity for point in points)], _LEFT, _RIGHT)
     least = 10.0 ** x.decades[0]
-    y = _Scale([peak_gbytes * least, peak_gflops, *(point.gflops for point in points)], _BOTTOM, _TOP)
+    y = _Scale([peak_gbytes * least, highest, *(point.gflops for point in points)], _BOTTOM, _TOP)
     heading = f"{printable(device)}: {peak_gflops:,.0f} GFLOP/s, {peak_gbytes:,.1f} GB/s (dashed: in cache)"
     parts = [
         f'<svg xmlns="http://www.w3.org/2000/svg" width="{_WIDTH}" height="{_HEIGHT}" font-family="sans-serif" '
@@ -56,6 +64,10 @@ def plot(device: str, peak_gflops: float, peak_gbytes: float, cached_gbytes: flo
     for gbytes, style in ((peak_gbytes, 'stroke-width="2"'), (cached_gbytes, 'stroke-dasharray="4"')):
         roof = f"M{_LEFT} {y(gbytes * least)}L{x(peak_gflops / gbytes)} {y(peak_gflops)}H{_RIGHT}"
         parts.append(f'<path d="{roof}" fill="none" stroke="#222" {style}/>')
+    for kind, gflops in tensor_gflops.items():
+        roof = f"M{x(peak_gflops / peak_gbytes)} {y(peak_gflops)}L{x(gflops / peak_gbytes)} {y(gflops)}H{_RIGHT}"
+        parts.append(f'<path d="{roof}" fill="none" stroke="#222"/>')
+        parts.append(f'<text x="{_RIGHT}" y="{y(gflops) - 4}" text-anchor="end">tensor cores, {kind}</text>')
     slowest = sorted(points, key=lambda point: -point.seconds)
     for rank, point in enumerate(slowest):
         across, up = x(point.intensity), y(point.gflops)
