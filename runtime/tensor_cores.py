@@ -16,13 +16,15 @@ from axfuse.graph.primitives.contraction import Contract, dot
 from axfuse.graph.primitives.leaves import placeholder
 from axfuse.graph.tensor import Tensor
 from axfuse.graph.walk import in_order
+from axfuse.passes.analysis.loop_nest import LoopNest
 from axfuse.passes.context import Context
 from axfuse.passes.target import Target
+from axfuse.passes.tiling.gpu_tiles import tensor_tiles
 from axfuse.runtime.compiler import Compiler
 from axfuse.runtime.device.devices import Device
 from axfuse.runtime.launch.quantities import Values
 
-_FALLBACK = {"wgmma": "mma", "mma": ""}
+_FALLBACK = {"bulk": "wgmma", "wgmma": "mma", "mma": ""}
 
 
 def proven_target(device: Device, roots: Iterable[Tensor], precision: str) -> Target:
@@ -40,15 +42,28 @@ def proven_target(device: Device, roots: Iterable[Tensor], precision: str) -> Ta
 
 
 def _failure(device: Device) -> str:
-    """Small integers multiply exactly in every type. The operands lie one way in half, and the other in TF32."""
-    lengths = {"M": 136, "N": 128, "K": 392}
-    a, b = (np.arange(n * 392).reshape(n, 392) ** 2 % prime - 2 for n, prime in ((136, 5), (128, 3)))
-    orders = [("MK", "float16"), ("KN", "float16"), ("MK", "float32"), ("NK", "float32")]
-    inputs = [placeholder({name: lengths[name] for name in order}, dtype) for order, dtype in orders]
-    arrays = [np.ascontiguousarray(array, x.dtype) for array, x in zip((a, b.T, a, b), inputs)]
+    compiler, arrays, wanted = known_products(device.target)
     try:
-        graph = BoundGraph([dot(inputs[n], inputs[n + 1], "K") for n in (0, 2)], inputs)
-        results = Compiler(graph, Context(device.target, "tf32")).cached_runnable(device).call(arrays, Values())
+        results = compiler.cached_runnable(device).call(arrays, Values())
     except (DeviceError, cl.Error) as error:
         return str(error)
-    return "" if all(np.array_equal(result, a @ b.T) for result in results) else "it computed a known product wrongly."
+    return "" if all(map(np.array_equal, results, wanted)) else "it computed a known product wrongly."
+
+
+def known_products(target: Target) -> tuple[Compiler, list[np.ndarray], list[np.ndarray]]:
+    """A program with each kernel that the target has, its inputs and its results.
+
+    Small integers multiply exactly in every type. The operands lie one way in half, and the other in TF32.
+    """
+    inputs: list[Tensor] = []
+    products, arrays, wanted, tiles = [], [], [], {}
+    for rows, bulk in {136: "", 264: "128x128/1x2"}.items() if target.tensor_cores == "bulk" else [(136, "")]:
+        a, b = (np.arange(n * 392).reshape(n, 392) ** 2 % prime - 2 for n, prime in ((rows, 5), (128, 3)))
+        for dtype, order, right in (("float16", "KN", b.T), ("float32", "NK", b)):
+            inputs += [placeholder(dict(zip(names, x.shape)), dtype) for names, x in (("MK", a), (order, right))]
+            arrays += [np.ascontiguousarray(x, dtype) for x in (a, right)]
+            products.append(dot(inputs[-2], inputs[-1], "K"))
+            wanted.append(a @ b.T)
+            nest = LoopNest(products[-1])
+            tiles[nest.signature] = replace(tensor_tiles(nest.extents, np.dtype(dtype).itemsize, target)[0], bulk=bulk)
+    return Compiler(BoundGraph(products, inputs), Context(target, "tf32", tiles=tiles)), arrays, wanted

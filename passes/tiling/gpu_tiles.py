@@ -10,6 +10,7 @@ from typing import TypeVar
 from axfuse.graph.lengths import ceil_div
 from axfuse.passes.analysis.loop_nest import Extents
 from axfuse.passes.target import Target
+from axfuse.passes.tiling.bulk_tiles import BULK_TILES, Load, bulk_cycles, comparable_cycles
 
 
 @dataclass(frozen=True)
@@ -44,6 +45,7 @@ class TensorTile:
     instruction: str = "mma"  # or "wgmma"
     depth: int = 64
     parts: int = 1
+    bulk: str = ""  # the tile with bulk copies to take instead, if the operands allow: a name, or "best"
 
     @property
     def threads(self) -> int:
@@ -108,11 +110,25 @@ def gpu_tiles(extents: Extents, target: Target) -> list[GpuTile]:
     return sorted(_with_parts(fitting, extents, target), key=lambda tile: _gpu_cycles(tile, extents, target))
 
 
-def tensor_tiles(extents: Extents, itemsize: int, target: Target) -> list[TensorTile]:
-    hopper = target.tensor_cores == "wgmma"
+def tensor_tiles(extents: Extents, itemsize: int, target: Target, filter_gradient: bool = False) -> list[TensorTile]:
+    hopper = target.tensor_cores in ("wgmma", "bulk")
     tiles = _WGMMA_TILES if hopper else [tile for tile in _MMA_TILES if tile.local_bytes <= target.local_bytes]
     tiles = [replace(tile, depth=128 // itemsize) for tile in tiles]
-    return sorted(_with_parts(tiles, extents, target), key=lambda tile: _tensor_cycles(tile, extents, target))
+
+    def cycles(tile: TensorTile) -> float:
+        return tensor_cycles(tile, extents, target) + _adding_cycles(tile, extents, target)
+
+    ranked = sorted(_with_parts(tiles, extents, target), key=cycles)
+    if target.tensor_cores != "bulk":
+        return ranked
+    best, (batch, m, n, k) = ranked[0], extents
+    whole = next((tile for tile in ranked if tile.parts == 1), best)
+    if best.parts > whole.parts and batch == 1 and k % best.depth == 0 and not filter_gradient:
+        # Bulk copies can probably read these operands, and they keep fewer work-groups busy enough.
+        loads = {x: Load(ceil_div(m, x.rows) * ceil_div(n, x.columns), k / best.depth) for x in BULK_TILES}
+        if min(bulk_cycles(*each, target) for each in loads.items()) < 0.9 * comparable_cycles(cycles(best), 0, target):
+            best = whole
+    return [*(replace(best, bulk=name) for name in ("best", *(tile.name for tile in BULK_TILES))), *ranked]
 
 
 def _with_parts(tiles: Iterable[AnyTile], extents: Extents, target: Target) -> Iterator[AnyTile]:
@@ -125,12 +141,16 @@ def _with_parts(tiles: Iterable[AnyTile], extents: Extents, target: Target) -> I
             yield replace(tile, parts=parts)
 
 
-def _load(tile: GpuTile | TensorTile, extents: Extents, target: Target) -> tuple[int, int, float]:
-    """The work-groups of the busiest compute unit, the slices of each, and the cycles that adding up parts takes."""
+def _load(tile: GpuTile | TensorTile, extents: Extents, target: Target) -> tuple[int, int]:
+    """The work-groups of the busiest compute unit, and the slices of each."""
     batch, m, n, k = extents
     groups = batch * tile.parts * ceil_div(m, tile.rows) * ceil_div(n, tile.columns)
-    adding = _LAUNCH_CYCLES + batch * m * n * tile.parts / (3 * target.units) if tile.parts > 1 else 0
-    return ceil_div(groups, target.units), ceil_div(ceil_div(k, tile.depth), tile.parts), adding
+    return ceil_div(groups, target.units), ceil_div(ceil_div(k, tile.depth), tile.parts)
+
+
+def _adding_cycles(tile: GpuTile | TensorTile, extents: Extents, target: Target) -> float:
+    """For the kernel that adds up the parts."""
+    return _LAUNCH_CYCLES + math.prod(extents[:3]) * tile.parts / (3 * target.units) if tile.parts > 1 else 0
 
 
 # Both models set the time that a compute unit is busy against the time that its work-groups would take if nothing
@@ -139,20 +159,20 @@ def _load(tile: GpuTile | TensorTile, extents: Extents, target: Target) -> tuple
 
 
 def _gpu_cycles(tile: GpuTile, extents: Extents, target: Target) -> float:
-    turns, slices, adding = _load(tile, extents, target)
+    turns, slices = _load(tile, extents, target)
     patch = tile.patch_rows * tile.patch_columns
     waves = ceil_div(turns, min(65536 // (tile.threads * (patch + 64)), 32))
     loads = 0.15 * (tile.patch_rows + tile.patch_columns) / patch + 8 / tile.rows + 14 / tile.columns
     busy = turns * tile.rows * tile.columns * (slices * tile.depth * (1 + loads) + tile.threads / 8) / 128
     alone = waves * (slices * (450 + tile.depth * (35 + 0.15 * patch)) + 700 + 90 * patch)
-    return math.hypot(busy, alone) + adding
+    return math.hypot(busy, alone) + _adding_cycles(tile, extents, target)
 
 
-def _tensor_cycles(tile: TensorTile, extents: Extents, target: Target) -> float:
-    turns, slices, adding = _load(tile, extents, target)
+def tensor_cycles(tile: TensorTile, extents: Extents, target: Target) -> float:
+    turns, slices = _load(tile, extents, target)
     area, patch = tile.rows * tile.columns, tile.warp_rows * tile.warp_columns // 32
     local_bytes = tile.local_bytes * min(slices, tile.stages) // tile.stages + 2048
     waves = ceil_div(turns, max(min(65536 // (tile.threads * (patch + 56)), _HOPPER_LOCAL_BYTES // local_bytes), 1))
     busy = turns * (slices * max(area / 45, 3 * (tile.rows + tile.columns)) + 0.25 * area)
     alone = waves * (500 + slices * (1300 / (tile.stages - 1) + area / 64) + 100 * patch)
-    return math.hypot(busy, alone) + adding
+    return math.hypot(busy, alone)

@@ -10,10 +10,13 @@ from axfuse.codegen.compilation import Compilation
 from axfuse.graph.binding import BoundGraph
 from axfuse.passes.context import Context
 from axfuse.passes.target import Target
+from axfuse.passes.tiling import choice
+from axfuse.passes.tiling.bulk_tiles import BULK_TILES
 from axfuse.passes.tiling.gpu_tiles import TensorTile
 from axfuse.runtime import tensor_cores
 
 TYPES = [("float16", "fp32"), ("bfloat16", "fp32"), ("float32", "tf32"), ("float32", "fp16"), ("float32", "bf16")]
+HOPPER = Target(gpu=True, units=132, max_group=1024, local_bytes=49152, cuda_capability=90, tensor_cores="bulk")
 WINDOW = {"H": "R", "W": "S"}
 
 
@@ -51,19 +54,44 @@ def together(cases):
     return [y for each in outputs for y in each], [x for each in inputs for x in each]
 
 
+def epilogues(dtype):
+    """More tiles than the device has units, with reads along the rows and the columns, and results of two types."""
+    for m, n, k in [(9000, 328, 136), (2100, 1001, 72)]:
+        a, b = af.placeholder({"M": m, "K": k}, dtype), af.placeholder({"N": n, "K": k}, dtype)
+        bias, scale, residual = (af.placeholder(axes, dtype) for axes in ({"N": n}, {"M": m}, {"M": m, "N": n}))
+        y = af.relu(af.dot(a, b, "K") + bias) * scale + residual
+        yield [y, y.astype("float32") * 2, y > 3], [a, b, bias, scale, residual]
+
+
+def check_exact(outputs, inputs, instruction, **options):
+    rng = np.random.default_rng(1)
+    arrays = [rng.integers(-1, 2, x.shape).astype(x.dtype) for x in inputs]
+    f = af.executor(outputs, *inputs, **options)
+    assert any(f"{instruction}." in kernel.source for kernel in f.plan.kernels)
+    for number, (got, wanted) in enumerate(zip(f(*arrays), af.reference(outputs, *inputs)(*arrays))):
+        assert np.array_equal(got, wanted.astype(got.dtype)), f"output {number}"
+
+
 @pytest.mark.parametrize("cases", [products, convolutions])
 @pytest.mark.parametrize(("dtype", "precision"), TYPES)
 @pytest.mark.parametrize("instruction", ["mma", "wgmma"])
 def test_small_integers_multiply_exactly(device, instruction, dtype, precision, cases):
-    if instruction not in ("mma" * bool(device.target.tensor_cores), device.target.tensor_cores):
+    if device.target.tensor_cores not in (instruction, "wgmma", "bulk"):
         pytest.skip(f"the device has no {instruction}")
-    outputs, inputs = together(cases(dtype))
-    rng = np.random.default_rng(1)
-    arrays = [rng.integers(-1, 2, x.shape).astype(x.dtype) for x in inputs]
-    f = af.executor(outputs, *inputs, device=device.imitating(tensor_cores=instruction), precision=precision)
-    assert any(f"{instruction}." in kernel.source for kernel in f.plan.kernels)
-    for number, (got, wanted) in enumerate(zip(f(*arrays), af.reference(outputs, *inputs)(*arrays))):
-        assert np.array_equal(got, wanted.astype(got.dtype)), f"output {number}"
+    check_exact(
+        *together(cases(dtype)), instruction, device=device.imitating(tensor_cores=instruction), precision=precision
+    )
+
+
+@pytest.mark.parametrize(("dtype", "precision"), [("float16", "fp32"), ("float32", "tf32")])
+@pytest.mark.parametrize("name", [tile.name for tile in BULK_TILES])
+def test_every_tile_with_bulk_copies_multiplies_exactly(device, monkeypatch, name, dtype, precision):
+    if device.target.tensor_cores != "bulk":
+        pytest.skip("the device has no bulk copies")
+    ranked = choice.tensor_tiles
+    monkeypatch.setattr(choice, "tensor_tiles", lambda *given: [replace(ranked(*given)[0], bulk=name)])
+    cases = [*products(dtype), *convolutions(dtype), *epilogues(dtype)]
+    check_exact(*together(cases), "cp.async.bulk", device=device, precision=precision)
 
 
 @pytest.mark.parametrize(("dtype", "precision"), [*TYPES, ("float32", "fp32")])
@@ -75,12 +103,30 @@ def test_only_strict_float32_keeps_off_tensor_cores(dtype, precision):
 
 
 def test_a_path_that_fails_its_proof_is_not_used(device, monkeypatch):
-    claiming = device.imitating(gpu=True, max_group=256, tensor_cores="wgmma")
+    claiming = device.imitating(gpu=True, max_group=256, tensor_cores="bulk")
     if device.target.tensor_cores:
         monkeypatch.setattr(tensor_cores, "_failure", lambda device: "it computed a known product wrongly.")
     a, b = af.placeholder({"M": 5, "K": 7}), af.placeholder({"K": 7, "N": 6})
     with pytest.warns(UserWarning, match="mma is not used") as warned:
         f = af.executor(af.dot(a, b, "K"), a, b, device=claiming, precision="tf32")
-    assert len(warned) == 2
+    assert len(warned) == 3
     assert f.plan.compiler.context.target == replace(claiming.target, tensor_cores="")
     assert np.array_equal(f(np.ones((5, 7)), np.ones((7, 6))), np.full((5, 6), 7))
+
+
+def test_the_proof_runs_both_of_hoppers_kernels():
+    compiler, _, _ = tensor_cores.known_products(HOPPER)
+    sources = [kernel.source for kernel in compiler.compilation.kernels]
+    assert sorted("cp.async.bulk" in source for source in sources if "wgmma" in source) == [False, False, True, True]
+
+
+@pytest.mark.parametrize(("dtype", "precision"), [("float16", "fp32"), ("float32", "tf32")])
+def test_a_profile_judges_a_product_by_the_limit_of_its_type(device, dtype, precision):
+    if not device.target.tensor_cores:
+        pytest.skip("the device has no tensor cores")
+    a, b = (af.placeholder({name: 2048, "K": 2048}, dtype) for name in "MN")
+    f = af.executor(af.dot(a, b, "K"), a, b, device=device, precision=precision)
+    profile = f.profile(*[np.ones((2048, 2048), dtype)] * 2)
+    [kernel], limit = profile.kernels, profile.tensor_gflops["half" if dtype == "float16" else "TF32"]
+    assert kernel.share_of_limit >= kernel.gflops / limit * 0.999
+    assert kernel.bound == "memory" or kernel.share_of_limit == pytest.approx(kernel.gflops / limit)

@@ -1,0 +1,113 @@
+"""The hooks of contraction/bulk.cl.j2: tensor cores fed by Hopper's copy engine, where the operands allow that."""
+
+from __future__ import annotations
+
+from contextlib import suppress
+
+from axfuse.codegen.contraction.boxes import LINE_BYTES, Cut, NoBox, TensorMap, is_guarded, plainest
+from axfuse.codegen.contraction.description import Contraction, Operand
+from axfuse.codegen.contraction.staged import StagedEpilogue
+from axfuse.codegen.contraction.tensor import TensorContraction
+from axfuse.codegen.emit.kernel import Writer, render
+from axfuse.codegen.emit.loops import declare, extent
+from axfuse.graph.dtypes import BFLOAT16, FLOAT16, FLOAT32
+from axfuse.graph.tensor import count
+from axfuse.passes.fusion.groups import Group
+from axfuse.passes.tiling.bulk_tiles import BULK_TILES, BulkTile, Load, bulk_cycles, comparable_cycles
+from axfuse.passes.tiling.gpu_tiles import TensorTile, tensor_cycles
+
+_WIDEST_BAND = 2048  # columns that go together down the rows, so that tiles which run at once share their operands
+_WORKING_REGISTERS = 48  # that a work-item needs besides its sums
+_MOST_PADDING = 1.6
+
+
+def tensor_contraction(group: Group, writer: Writer, tile: TensorTile) -> BulkContraction | TensorContraction:
+    """The fastest skeleton for `tile`. Only now is it known how the operands lie, and what the epilogue costs."""
+    options: list[BulkContraction] = []
+    for shape in BULK_TILES if group.bias_gradient is None else ():
+        if tile.bulk in ("best", shape.name) and shape.threads <= writer.target.max_group:
+            with suppress(NoBox):
+                options.append(BulkContraction(group, writer, shape))
+    best = min(options, key=lambda option: option.cycles, default=None)
+    if best is not None and (tile.bulk != "best" or best.beats(tile)):
+        return best
+    return TensorContraction(group, writer, tile)
+
+
+class BulkContraction(Contraction):
+    def __init__(self, group: Group, writer: Writer, tile: BulkTile) -> None:
+        super().__init__(group, writer)
+        if not all(isinstance(length, int) for length in self.nest.lengths):
+            raise NoBox
+        self.tile, dtype = tile, self.left.tensor.dtype
+        self.type = {FLOAT16: "f16", BFLOAT16: "bf16", FLOAT32: "tf32"}[dtype]
+        terms, operands = plainest(self.summed, [self.left, self.right], "term")
+        rows, operands = plainest(self.rows, operands, "row")
+        columns, operands = plainest(self.columns, operands, "column")
+        left, right = (operand.at(self.in_batch) for operand in operands)
+        self.terms = Cut.along_last(terms, LINE_BYTES // dtype.itemsize)
+        row_cut = (Cut.fewest if left.offset.stride(terms[-1]) == 1 else Cut.along_last)(rows, tile.rows)
+        self.row_cut, self.column_cut = row_cut, Cut.along_last(columns, tile.columns)
+        if self.terms.tiles < self.parts:
+            raise NoBox
+        self.a = _Side(left, row_cut, self.terms, start=0)
+        self.b = _Side(right, self.column_cut, self.terms, start=tile.rows * LINE_BYTES)
+        self.origin = row_cut.origin | self.column_cut.origin | self.terms.origin
+        self.epilogue = StagedEpilogue(writer, self.stores, self.position, row_cut, self.column_cut)
+        self.epilogue.read_early(tile.blocks, tile.registers - tile.sums - _WORKING_REGISTERS)
+
+        self.items = extent(self.batch_loops) * self.parts * row_cut.tiles * self.column_cut.tiles
+        self.groups = min(self.items, writer.target.units)
+        self.group_size, self.work_items = tile.threads, self.groups * tile.threads
+        self.load = self._load()
+        self.cycles = bulk_cycles(tile, self.load, writer.target)
+
+    def _load(self) -> Load:
+        (batch, m, n, k), epilogue = self.nest.extents, self.epilogue
+        operands = min(count(self.left.tensor), batch * m * k) + min(count(self.right.tensor), batch * n * k)
+        return Load(
+            tiles=self.items,
+            slices=self.terms.tiles / self.parts,
+            padding=self.terms.tiles * self.terms.spans[-1] / k,
+            memory_bytes=operands * self.left.tensor.dtype.itemsize + batch * m * n * self.parts * epilogue.bytes_moved,
+            work=epilogue.work,
+            bytes_moved=epilogue.bytes_moved,
+            late_reads=epilogue.late_reads,
+        )
+
+    def beats(self, other: TensorTile) -> bool:
+        """Whether this is faster than that tile without bulk copies, which can fill a slice from several taps."""
+        target, load = self.writer.target, self.load
+        if len(self.terms.loops) > 1 and load.padding > _MOST_PADDING:
+            return False
+        theirs = tensor_cycles(other, self.nest.extents, target)
+        return self.cycles < comparable_cycles(theirs, load.memory_bytes, target)
+
+    def body(self) -> str:
+        return render("contraction/bulk", kernel=self, tile=self.tile, index=self.writer.index_type)
+
+    def decode_item(self) -> str:
+        rows, columns = self.row_cut, self.column_cut
+        band = max(n for n in range(1, _WIDEST_BAND // self.tile.columns + 1) if columns.tiles % n == 0)
+        counts = {"batch": extent(self.batch_loops), "part": self.parts, "band": columns.tiles // band}
+        counts |= {"row_block": rows.tiles, "in_band": band}
+        lines = [
+            declare(self.writer, "item", counts),
+            f"const {self.writer.index_type} column_block = band * {band} + in_band;",
+            declare(self.writer, "row_block", rows.blocks),
+            declare(self.writer, "column_block", columns.blocks),
+        ]
+        return "\n".join(lines)
+
+    def decode_slice(self) -> str:
+        return declare(self.writer, "slice", self.terms.blocks)
+
+
+class _Side:
+    """One operand's slice in a stage. Its lines run along the sum, or for 16-bit operands along its `own` side."""
+
+    def __init__(self, operand: Operand, own: Cut, terms: Cut, start: int) -> None:
+        self.start, self.along_k = start, operand.offset.stride(terms.loops[-1]) == 1
+        if is_guarded(operand, terms.loops[-1]) or not (self.along_k or operand.tensor.dtype.itemsize == 2):
+            raise NoBox
+        self.map = TensorMap(operand, terms, own) if self.along_k else TensorMap(operand, own, terms)

@@ -1,0 +1,208 @@
+"""Tiles for Hopper's kernels with bulk copies, and a small model of which is fastest."""
+
+from __future__ import annotations
+
+from abc import ABC, abstractmethod
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import NamedTuple
+
+from axfuse.graph.index import Index, ceil_div
+from axfuse.graph.primitives.leaves import Leaf
+from axfuse.passes.analysis.access import Access
+from axfuse.passes.lowered.attention import AttentionSize
+from axfuse.passes.target import Target
+
+_LOCAL_BYTES = 227 * 1024
+_SPARE_BYTES = 1024 + 256  # for alignment and barriers
+_STAGING_BYTES = 8 * 288  # of a warp: see codegen/contraction/staged.cl.j2
+_MOST_STAGES = 8
+# By the number of warp groups that multiply: the registers of their work-items, and of those that copy.
+_REGISTERS = {1: (255, 255), 2: (232, 40), 3: (160, 32), 4: (112, 32)}
+
+
+class WarpRoles(ABC):
+    """A work-group with one group of four warps that copies, and `multipliers` more."""
+
+    @property
+    @abstractmethod
+    def multipliers(self) -> int: ...
+
+    @property
+    def threads(self) -> int:
+        return 128 * (1 + self.multipliers)
+
+    @property
+    def registers(self) -> int:
+        return _REGISTERS[self.multipliers][0]
+
+    @property
+    def producer_registers(self) -> int:
+        return _REGISTERS[self.multipliers][1]
+
+    @property
+    def staging_bytes(self) -> int:
+        return 4 * self.multipliers * _STAGING_BYTES
+
+    @property
+    @abstractmethod
+    def stage_bytes(self) -> int: ...
+
+    @property
+    def other_bytes(self) -> int:
+        return self.staging_bytes + _SPARE_BYTES
+
+    @property
+    def stages(self) -> int:
+        return min((_LOCAL_BYTES - self.other_bytes) // self.stage_bytes, _MOST_STAGES)
+
+    @property
+    def local_bytes(self) -> int:
+        return self.stages * self.stage_bytes + self.other_bytes
+
+
+@dataclass(frozen=True)
+class BulkTile(WarpRoles):
+    """Each of `teams` takes a tile of its own, with `warp_groups` sharing its rows. A slice is 128 bytes deep."""
+
+    rows: int
+    columns: int
+    warp_groups: int
+    teams: int
+
+    @property
+    def name(self) -> str:
+        return f"{self.rows}x{self.columns}/{self.warp_groups}x{self.teams}"
+
+    @property
+    def multipliers(self) -> int:
+        return self.warp_groups * self.teams
+
+    @property
+    def blocks(self) -> int:
+        """Of 64 rows, for each warp group."""
+        return self.rows // (64 * self.warp_groups)
+
+    @property
+    def sums(self) -> int:
+        """Of each work-item."""
+        return self.blocks * self.columns // 2
+
+    @property
+    def stage_bytes(self) -> int:
+        return 128 * (self.rows + self.columns)
+
+
+BULK_TILES = (
+    BulkTile(128, 256, 2, 1),
+    BulkTile(256, 128, 2, 1),
+    BulkTile(128, 192, 2, 1),
+    BulkTile(128, 128, 2, 1),
+    BulkTile(128, 128, 1, 2),
+    BulkTile(128, 128, 2, 2),
+    BulkTile(64, 256, 1, 2),
+    BulkTile(256, 64, 2, 2),
+    BulkTile(128, 64, 2, 2),
+    BulkTile(64, 128, 1, 2),
+    BulkTile(64, 64, 1, 2),
+    BulkTile(192, 128, 3, 1),
+    BulkTile(192, 192, 3, 1),
+)
+
+
+@dataclass(frozen=True)
+class BulkAttentionTile(WarpRoles):
+    """Each warp group takes 64 queries. A stage holds either keys or values."""
+
+    warp_groups: int
+    keys: int
+    features: int
+    columns: int
+
+    @property
+    def multipliers(self) -> int:
+        return self.warp_groups
+
+    @property
+    def rows(self) -> int:
+        return 64 * self.warp_groups
+
+    @property
+    def stage_bytes(self) -> int:
+        return 2 * self.keys * max(self.features, self.columns)
+
+    @property
+    def query_bytes(self) -> int:
+        return 2 * self.rows * self.features
+
+    @property
+    def query_stages(self) -> int:
+        return 2 if self.features == 64 else 1
+
+    @property
+    def other_bytes(self) -> int:
+        return super().other_bytes + self.query_stages * self.query_bytes
+
+
+class Load(NamedTuple):
+    """What a contraction asks of the device. The defaults suit a plain product whose operands are in the cache."""
+
+    tiles: int
+    slices: float  # of each tile
+    padding: float = 1  # the terms that the slices hold, for each that is real
+    memory_bytes: int = 0
+    work: int = 0  # of the epilogue, in additions for each result
+    bytes_moved: int = 2  # by the epilogue, for each result
+    late_reads: int = 0  # of the epilogue, which it has no registers to make early
+
+
+# The constants are fitted to 60 products and convolutions on an H100, where the kernel that they pick was on average
+# within 3% of the fastest one tried.
+
+
+def bulk_cycles(tile: BulkTile, load: Load, target: Target) -> float:
+    turns, area = ceil_div(load.tiles, target.units), tile.rows * tile.columns
+    copying = (1.9 * tile.rows * min(load.padding, 2) + 2.5 * tile.columns) * min(load.tiles / target.units, 1)
+    summing = load.slices * _longer(area / 35, copying)
+    storing = area * (34 + 10 * load.work + 33 * load.bytes_moved + 185 * load.late_reads) / 1000
+    hidden = 0.32 * min(summing, storing) * (turns - 1) if tile.teams > 1 else 0
+    return 11500 + _longer(turns * (summing + storing) - hidden, load.memory_bytes / (13.8 * target.units))
+
+
+def comparable_cycles(cycles_without_bulk: float, memory_bytes: int, target: Target) -> float:
+    """What `tensor_cycles` says of a kernel, on the scale of `bulk_cycles`. It knows nothing of launches or memory."""
+    return 9300 + _longer(0.73 * cycles_without_bulk, memory_bytes / (12.7 * target.units))
+
+
+def _longer(first: float, second: float) -> float:
+    """The time of two things that mostly overlap."""
+    return float((first**4 + second**4) ** 0.25)
+
+
+def bulk_attention_tile(size: AttentionSize, target: Target) -> BulkAttentionTile | None:
+    """None where a tile would be mostly padding, or there is too little work to repay setting up the copies."""
+    features, columns = (ceil_div(length, 64) * 64 for length in (size.features, size.columns))
+    keys = 16 * ceil_div(size.keys, 16 * ceil_div(size.keys, 128))
+    slight = max(size.features, size.columns) <= 32 or size.batch * ceil_div(size.rows, 64) <= target.units
+    if target.max_group < 512 or columns > 128 or size.keys < 64 or (size.keys <= 256 and slight):
+        return None
+
+    def cycles(warp_groups: int) -> float:
+        return ceil_div(size.batch * ceil_div(size.rows, 64 * warp_groups), target.units) * (warp_groups + 2.2)
+
+    most = 3 if columns == 64 else 2  # a third has no registers for more
+    return BulkAttentionTile(min(range(1, most + 1), key=cycles), keys, features, columns)
+
+
+def can_share_keys(
+    size: AttentionSize, keys: Access, values: Access, in_lines: Sequence[Index], target: Target
+) -> bool:
+    """Whether an attention on tensor cores is sure of the kernel that can share its keys among work-groups.
+
+    That holds for a cache of keys and values that is read as it lies, with the loops `in_lines` innermost.
+    """
+    if target.tensor_cores != "bulk" or not all(isinstance(length, int) for length in size):
+        return False
+    aligned = [keys.index[-1], values.index[-1]] == list(in_lines) and size.features % 8 == size.columns % 8 == 0
+    as_given = all(isinstance(x.base.op, Leaf) and not x.guards for x in (keys, values))
+    return aligned and as_given and bulk_attention_tile(size, target) is not None
