@@ -7,11 +7,11 @@ from dataclasses import replace
 from functools import reduce
 from typing import Protocol
 
+from axfuse.codegen.attention.bulk import gpu_attention
 from axfuse.codegen.attention.cpu import CpuAttention
-from axfuse.codegen.attention.gpu import GpuAttention
+from axfuse.codegen.contraction.bulk import tensor_contraction
 from axfuse.codegen.contraction.cpu import CpuContraction
 from axfuse.codegen.contraction.gpu import GpuContraction
-from axfuse.codegen.contraction.tensor import TensorContraction
 from axfuse.codegen.emit.kernel import GroupKernel, Writer, Zeros, render
 from axfuse.codegen.loop.loop_kernel import LoopKernel
 from axfuse.codegen.loop.merge import MergeKernel
@@ -30,7 +30,11 @@ from axfuse.passes.lowered.attention import Attention, CpuAttentionTile
 from axfuse.passes.target import Target
 from axfuse.passes.tiling.choice import CpuTile, GpuTile, TensorTile
 
-_CONTRACTIONS = {CpuTile: CpuContraction, GpuTile: GpuContraction, TensorTile: TensorContraction}
+_CONTRACTIONS: dict[type, Callable[..., Skeleton]] = {
+    CpuTile: CpuContraction,
+    GpuTile: GpuContraction,
+    TensorTile: tensor_contraction,
+}
 
 
 class Skeleton(Protocol):
@@ -131,7 +135,7 @@ def _skeleton(group: Group, writer: Writer) -> Skeleton:
         return (
             CpuAttention(group, writer, tile)
             if isinstance(tile, CpuAttentionTile)
-            else GpuAttention(group, writer, tile)
+            else gpu_attention(group, writer, tile)
         )
     if isinstance(op, MergeRuns):
         return MergeKernel(group, writer, op)

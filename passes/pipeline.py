@@ -23,12 +23,14 @@ from axfuse.passes.rewrites.fold_batch_norm import fold_batch_norm
 from axfuse.passes.rewrites.fuse_attention import fuse_attention
 from axfuse.passes.rewrites.fuse_conv_bias import fuse_conv_bias
 from axfuse.passes.rewrites.join_gradients import join_gradients
+from axfuse.passes.rewrites.join_products import join_products
 from axfuse.passes.rewrites.lower_folds import lower_folds
 from axfuse.passes.rewrites.round_operands import round_operands
 from axfuse.passes.rewrites.simplify import simplify
 from axfuse.passes.rewrites.sparse_updates import sparse_updates
 from axfuse.passes.rewrites.split_sums import split_sums
 from axfuse.passes.rewrites.store_live_parts import store_live_parts
+from axfuse.passes.rewrites.survey_masks import survey_masks
 from axfuse.passes.rewrites.thin_contractions import thin_contractions
 from axfuse.passes.rewrites.trim_loops import trim_loops
 from axfuse.passes.rewrites.unfold_channels import unfold_channels
@@ -50,6 +52,8 @@ PIPELINE: tuple[Pass, ...] = (
     store_live_parts,
     round_operands,
     fuse_attention,
+    survey_masks,
+    join_products,
     winograd,
     widen_filters,
     unfold_channels,

@@ -54,7 +54,7 @@ class Target:
     emulated_fma: bool = False  # so a product and a sum are far faster
     watchdog: bool = False  # the system resets the device if one launch takes seconds
     cuda_capability: int = 0  # 90 on Hopper; 0 without inline PTX
-    tensor_cores: str = ""  # "mma" or "wgmma", where the device has them
+    tensor_cores: str = ""  # where the device has them: "mma", "wgmma", or "bulk" for that with bulk copies
     quirks: tuple[str, ...] = ()  # of its driver, by their names in runtime/device/quirks.py
 
     @cached_property

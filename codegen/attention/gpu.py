@@ -6,6 +6,7 @@ from collections.abc import Iterator
 from typing import NamedTuple
 
 from axfuse.codegen.attention.description import AttentionKernel
+from axfuse.codegen.attention.survey import Survey
 from axfuse.codegen.contraction.description import Operand
 from axfuse.codegen.emit.block import Block, lane_of
 from axfuse.codegen.emit.kernel import Writer, render
@@ -21,7 +22,7 @@ from axfuse.passes.lowered.attention import AttentionTile
 class GpuAttention(AttentionKernel):
     def __init__(self, group: Group, writer: Writer, tile: AttentionTile) -> None:
         super().__init__(group, writer)
-        self.tile = tile
+        self.tile, self.survey = tile, Survey(self._score)
         spans = {"m": tile.rows, "n": tile.columns, "key": tile.keys, "feature": tile.features}
         self.blocks = {name: ceil_div(self.lengths[name], span) for name, span in spans.items()}
         self.ragged = {name for name, span in spans.items() if self.lengths[name] % span}

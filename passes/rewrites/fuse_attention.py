@@ -36,6 +36,7 @@ from axfuse.passes.lowered.attention import (
 )
 from axfuse.passes.rewrites.round_operands import TO_TF32
 from axfuse.passes.target import Target
+from axfuse.passes.tiling.bulk_tiles import can_share_keys
 from axfuse.passes.tiling.choice import uses_tensor_cores
 
 _MOST_NODES = 40  # between the two contractions
@@ -122,8 +123,14 @@ def _fused(between: Sequence[Tensor], last: LoopNest, context: Context) -> Tenso
     size = size._replace(rows=max(size.rows, least_rows))
     dtypes, target = {x.base.dtype for x in (q, k, v)}, context.target
     tile = attention_tile(size, dtypes, target) if target.has.work_groups else cpu_attention_tile(size, target)
-    if tile is None or not _pays(tile, size, any(uses_tensor_cores(x, context) for x in (first, last)), target):
+    if tile is None:
         raise _Mismatch
+    shares_keys = (
+        isinstance(tile, AttentionTile)
+        and tile.tensor_cores
+        and can_share_keys(size, k, v, [feature, *columns], target)
+    )
+    _require(shares_keys or _pays(tile, size, any(uses_tensor_cores(x, context) for x in (first, last)), target))
     inputs = [
         q.as_node([*batch, *rows, feature]),
         k.as_node([*batch, key, feature]),

@@ -7,7 +7,6 @@ from __future__ import annotations
 
 import os
 import pickle
-import re
 import subprocess
 import sys
 import tempfile
@@ -21,11 +20,11 @@ import pyopencl as cl
 from axfuse.codegen.program import Kernel
 from axfuse.graph.errors import DeviceError
 from axfuse.runtime.build.entry_points import program_text, shared_entry_point
+from axfuse.runtime.build.hidden_ptx import HIDDEN, uncovered
 from axfuse.runtime.device.devices import Device, devices
 
 _WORTH_A_PROCESS = 60_000  # characters of source, which take about as long to build as a process does to start
 _MOST_PROCESSES = 12
-_HIDDEN = "//@"  # marks PTX that only the target sm_90a accepts: see templates/emit/nvidia.cl.j2
 
 
 def options(device: Device) -> list[str]:
@@ -82,10 +81,7 @@ def _built(program: cl.Program, device: Device) -> cl.Program:
 def _from_source(text: str, device: Device) -> cl.Program:
     try:
         program = _built(cl.Program(device.context, text), device)
-        if _HIDDEN not in text:
-            return program
-        ptx = re.sub(rb"\.target sm_90\b", b".target sm_90a", bytes(program.binaries[0]))
-        return from_binary(ptx.replace(_HIDDEN.encode(), b""), device)
+        return from_binary(uncovered(bytes(program.binaries[0])), device) if HIDDEN in text else program
     except cl.Error as error:
         raise DeviceError(f"{device.name} could not build a kernel. {_kept(text)}\n{error}") from None
 

@@ -176,7 +176,7 @@ def _describe(device: cl.Device) -> Target:
         max_arguments=device.max_parameter_size // 8,
         fp64="cl_khr_fp64" in device.extensions,
         cuda_capability=capability,
-        tensor_cores="wgmma" if capability == 90 else "mma" if capability >= 80 else "",
+        tensor_cores="bulk" if capability == 90 else "mma" if capability >= 80 else "",
         # Only NVIDIA's driver tells. The others reset a GPU that is busy for long, with or without a display.
         watchdog=bool(device.kernel_exec_timeout_nv) if nvidia else ranking.kind_of(device) == ranking.GPU,
         quirks=quirks_of(device),
