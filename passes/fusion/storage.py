@@ -6,12 +6,13 @@ from collections import defaultdict
 from collections.abc import Mapping, Sequence
 from typing import NamedTuple
 
+from axfuse.graph.dtypes import FLOAT32, HALVES
 from axfuse.graph.primitives.contraction import BiasGradient, Contract
 from axfuse.graph.primitives.indexing import Gather, Scatter
 from axfuse.graph.primitives.leaves import Leaf
 from axfuse.graph.primitives.loops import Carried, Handover, Repeat, Result, Scope
 from axfuse.graph.primitives.reductions import Reduce
-from axfuse.graph.primitives.scalar import Map
+from axfuse.graph.primitives.scalar import CAST, Map
 from axfuse.graph.primitives.sorting import MergeRuns
 from axfuse.graph.primitives.views import View
 from axfuse.graph.tensor import Tensor, typical_count
@@ -87,8 +88,17 @@ def stored_nodes(
             and not isinstance(node.op, Transform)
             and (node in leaves_hoisted or _worth_storing(node, expression, evaluations[node], read_by))
         ):
-            stored.add(node)
+            narrow = node.inputs[0] if _widens(node) and node not in hoisted and node not in stored else None
+            if narrow is not None and isinstance(narrow.op, Map) and narrow not in stored:
+                stored.add(narrow)  # half the bytes, and its readers widen it
+                inlined[node] = _combine(node, [as_operand(narrow)])
+            else:
+                stored.add(node)
     return stored
+
+
+def _widens(node: Tensor) -> bool:
+    return node.op == Map(CAST) and node.dtype == FLOAT32 and node.inputs[0].dtype in HALVES
 
 
 def _beneath_views(node: Tensor, stored: set[Tensor]) -> Tensor:
@@ -124,9 +134,13 @@ def _too_large(expression: _Expression) -> bool:
 
 
 def _worth_storing(node: Tensor, expression: _Expression, times: float, read_by: dict[Tensor, set[Tensor]]) -> bool:
+    large = [buffer for buffer in expression.buffers if 4 * typical_count(buffer) > typical_count(node)]
+    if len(large) == 1 and isinstance(large[0].op, Contract) and read_by[large[0]] <= expression.nodes:
+        narrows = node.op == Map(CAST) and node.dtype.itemsize < large[0].dtype.itemsize
+        if narrows and typical_count(node) <= typical_count(large[0]):
+            return True  # in place of the wider result
     if times <= 1.001:
         return False
-    large = [buffer for buffer in expression.buffers if 4 * typical_count(buffer) > typical_count(node)]
     if len(large) == 1 and node.dtype.itemsize > large[0].dtype.itemsize and expression.work <= 2:
         return False  # a mere widening: storing it would only double the bytes
     # Storing this node in place of a result that nothing else reads is free.

@@ -78,3 +78,13 @@ def test_buffers_are_reused_along_a_chain():
         return sum(slot.size for slot in planned(y).slots)
 
     assert peak(12) == peak(4)
+
+
+def test_the_half_side_of_a_cast_is_the_one_stored():
+    new = Leaves()
+    x, weights = new.data("float16", T=32, C=16), new.weight("float16", K=16, C=16)
+    normed = af.normalize(af.dot(x, weights, "C") + x.rename(C="K"), "K")
+    narrowed = af.dot(x.astype("float32"), weights.astype("float32"), "C").astype("float16")
+    for y in (normed, af.max_pool(narrowed, {"T": 2})):
+        *_, first, second = planned(y, target=GPU).kernels
+        assert [tensor.dtype.name for tensor in first.outputs.intersection(second.arguments)] == ["float16"]
