@@ -31,6 +31,8 @@ from axfuse.passes.lowered.values import (
 
 _SLOW_BUILTINS = re.compile(r"\b(exp|erf|erfc)\(")  # see emit/helpers.cl.j2
 _ALWAYS_INLINED = re.compile(r"\b(erfc)\(")
+# A correctly rounded division takes as long as all the rest of these. NVIDIA's own errs by two last places.
+_ON_NVIDIA = {scalar.SIGMOID: "native_recip(1.0f + exp(-{0}))", scalar.SILU: "native_divide({0}, 1.0f + exp(-{0}))"}
 
 
 class Term(NamedTuple):
@@ -205,6 +207,8 @@ class Block:
         text = scalar_expression(op, texts, operand_type, width)
         if operand_type != FLOAT64:
             inlined = _SLOW_BUILTINS if self.writer.target.has.slow_builtins else _ALWAYS_INLINED
+            if self.writer.target.cuda_capability and op in _ON_NVIDIA:
+                text = _ON_NVIDIA[op].format(*texts)
             text = inlined.sub(lambda call: self._inlined(call[1], width) + "(", text)
         if op.compares:
             text = f"convert_int{width}({text})" if width > 1 and operand_type.itemsize == 8 else text
