@@ -10,12 +10,13 @@ import numpy as np
 from axfuse.codegen.attention.description import AttentionKernel
 from axfuse.codegen.attention.gpu import GpuAttention
 from axfuse.codegen.attention.survey import Survey
-from axfuse.codegen.contraction.boxes import Cut, NoBox, TensorMap, is_guarded, plainest
+from axfuse.codegen.contraction.boxes import Cut, NoBox, TensorMap, fixed, is_guarded, plainest
 from axfuse.codegen.contraction.staged import StagedEpilogue
 from axfuse.codegen.emit.block import Block
 from axfuse.codegen.emit.kernel import Writer, render
 from axfuse.codegen.emit.loops import declare
 from axfuse.graph.dtypes import FLOAT16, FLOAT32
+from axfuse.graph.lengths import Size
 from axfuse.graph.primitives import scalar
 from axfuse.passes.fusion.groups import Group
 from axfuse.passes.lowered.attention import AttentionSize, AttentionTile
@@ -35,12 +36,13 @@ def gpu_attention(group: Group, writer: Writer, tile: AttentionTile) -> BulkAtte
 
 
 class BulkAttention(AttentionKernel):
+    work_items: Size
+
     def __init__(self, group: Group, writer: Writer) -> None:
         super().__init__(group, writer)
-        self.survey, lengths = Survey(self._score), self.lengths
-        size = AttentionSize(*(lengths[name] for name in ("batch", "m", "key", "feature", "n")))
-        fixed = all(isinstance(length, int) for length in size)
-        if not fixed or (tile := bulk_attention_tile(size, writer.target)) is None:
+        self.survey = Survey(self._score)
+        self.size = size = AttentionSize(*(fixed(self.lengths[name]) for name in ("batch", "m", "key", "feature", "n")))
+        if (tile := bulk_attention_tile(size, writer.target)) is None:
             raise NoBox
         q, k, v = (operand.at(self.position()) for operand in self._operands)
         rows, (q,) = plainest(self._loops["m"], [q], "row")
@@ -62,9 +64,9 @@ class BulkAttention(AttentionKernel):
 
         self.type = "f16" if v.tensor.dtype == FLOAT16 else "bf16"
         self.pair = writer.helper(f"to_{v.tensor.dtype}_x", 2)
-        self.score_width = 2 - lengths["key"] % 2
+        self.score_width = 2 - size.keys % 2
         self.scale = _scale_of(self.survey.plain_score)
-        self.tile_rows, blocks = math.prod(self.row_cut.spans), lengths["batch"] * self.row_cut.tiles
+        self.tile_rows, blocks = math.prod(self.row_cut.spans), size.batch * self.row_cut.tiles
         self.parts = max(min(writer.target.units // blocks, self.key_cut.tiles // _FEWEST_TILES, _MOST_PARTS), 1)
         self.items = blocks * self.parts
         self.groups = min(self.items, writer.target.units)
@@ -77,9 +79,9 @@ class BulkAttention(AttentionKernel):
         """Under a mask, blocks of rows differ in their work. It usually rises or falls along the rows, so the blocks
         are dealt out in order, forwards and backwards by turns, and a section of the batch at a time.
         """
-        kind, batch, blocks = self.writer.index_type, self.lengths["batch"], self.row_cut.tiles
+        kind, batch, blocks = self.writer.index_type, self.size.batch, self.row_cut.tiles
         if self.survey.made:
-            each = 2 * self.lengths["key"] * (self.lengths["feature"] + self.lengths["n"])
+            each = 2 * self.size.keys * (self.size.features + self.size.columns)
             section = max(n for n in range(1, max(_CACHED_BYTES // each, 1) + 1) if batch % n == 0)
             counts = {"section": batch // section, "place": blocks, "in_section": section, "part": self.parts}
             lines = [

@@ -4,7 +4,9 @@ from __future__ import annotations
 
 from axfuse.codegen.attention.description import AttentionKernel
 from axfuse.codegen.emit.block import Block
+from axfuse.codegen.emit.kernel import Writer
 from axfuse.graph.index import counter
+from axfuse.graph.lengths import Size
 from axfuse.passes.lowered.values import Apply, Value
 from axfuse.passes.rewrites.survey_masks import CELL, SURVEYED, Cell
 
@@ -31,17 +33,18 @@ class Survey:
             return lines[0]
         block = Block(writer, position(m=counter("m", lengths["m"]), key=counter("key", lengths["key"])))
         *tame, cell = (block.value(finding).text for finding in self._findings)
-        lines += _each_cell("m", first_row, rows, lengths["m"], writer.index_type)
-        lines += _each_cell("key", first_key, keys, lengths["key"], writer.index_type)
+        lines += _each_cell("m", first_row, rows, lengths["m"], writer)
+        lines += _each_cell("key", first_key, keys, lengths["key"], writer)
         skippable = " & ".join([f"({cell} == {Cell.HIDDEN:d})", *dict.fromkeys(tame)])
         lines += [str(block), f"hidden &= {skippable};", f"plain &= {cell} == {Cell.PLAIN:d};", "}", "}"]
         return "\n".join(lines)
 
 
-def _each_cell(name: str, first: str, span: int, length: int, kind: str) -> list[str]:
+def _each_cell(name: str, first: str, span: int, length: Size, writer: Writer) -> list[str]:
     """Opens a loop that puts `name` in each cell of a tile. It ends at the tile's last place, maybe in one more."""
+    kind, last = writer.index_type, writer.size(length - 1)
     return [
         "#pragma unroll",
         f"for (int {name}_step = 0; {name}_step < {span + CELL - 1}; {name}_step += {CELL}) {{",
-        f"const {kind} {name} = min({first} + min({name}_step, {span - 1}), ({kind}){length - 1});",
+        f"const {kind} {name} = min({first} + min({name}_step, {span - 1}), ({kind}){last});",
     ]

@@ -15,7 +15,8 @@ from axfuse.codegen.contraction.description import Operand
 from axfuse.codegen.emit.block import Block
 from axfuse.codegen.emit.kernel import Writer
 from axfuse.codegen.emit.loops import Reshaper, all_forms
-from axfuse.graph.index import Guard, Index, Var, as_index, assign, ceil_div, counter, flatten, weighted_sum
+from axfuse.graph.index import Guard, Index, Var, as_index, assign, counter, flatten, weighted_sum
+from axfuse.graph.lengths import Size, ceil_div
 
 LINE_BYTES = 128
 _ALIGNMENT = 16  # bytes, of every address and stride
@@ -26,6 +27,13 @@ _LONGEST_STEP = 8
 
 class NoBox(Exception):
     """The copy engine cannot read this operand."""
+
+
+def fixed(size: Size | float) -> int:
+    """A tensor map is written for lengths that are known when the kernel is."""
+    if not isinstance(size, int):
+        raise NoBox
+    return size
 
 
 class Cut(NamedTuple):
@@ -44,11 +52,12 @@ class Cut(NamedTuple):
 
         def boxes(loops: Sequence[Var], room: int) -> Iterator[tuple[int, ...]]:
             *outer, last = loops
-            widest = min(last.size, room)
+            length = fixed(last.size)
+            widest = min(length, room)
             if not outer:
                 yield (widest,)
                 return
-            for span in sorted({ceil_div(last.size, ceil_div(last.size, n)) for n in range(1, widest + 1)})[::-1]:
+            for span in sorted({ceil_div(length, ceil_div(length, n)) for n in range(1, widest + 1)})[::-1]:
                 yield from ((*spans, span) for spans in boxes(outer, room // span))
 
         return min((cls(loops, spans) for spans in boxes(loops, most)), key=lambda cut: cut.tiles)
@@ -58,13 +67,13 @@ class Cut(NamedTuple):
         """The largest box of at most `most` positions that follow each other in the loops' order."""
         spans: list[int] = []
         for loop in reversed(loops):
-            spans.insert(0, min(loop.size, most))
+            spans.insert(0, min(fixed(loop.size), most))
             most //= spans[0]
         return cls(loops, spans)
 
     @property
     def blocks(self) -> dict[str, int]:
-        return {f"{loop.name}_block": ceil_div(loop.size, span) for loop, span in zip(self.loops, self.spans)}
+        return {f"{loop.name}_block": ceil_div(fixed(loop.size), span) for loop, span in zip(self.loops, self.spans)}
 
     @property
     def tiles(self) -> int:
@@ -85,7 +94,7 @@ def plainest(loops: Sequence[Var], operands: Sequence[Operand], name: str) -> tu
         raise NoBox
 
     def renamed(loops: Sequence[Var], operands: Sequence[Operand]) -> tuple[list[Var], list[Operand]]:
-        named = [Var(f"{name}{number}", loop.size) for number, loop in enumerate(loops)]
+        named = [Var(f"{name}{number}", fixed(loop.size)) for number, loop in enumerate(loops)]
         return named, [operand.at(assign(loops, named)) for operand in operands]
 
     loops, operands = renamed(loops, operands)
@@ -125,11 +134,11 @@ class TensorMap:
         self.dimensions = [_dimension(operand, loop, span) for loop, span in spans.items()]
         bounds = {guard for loop, _ in lines for guard in _guards_on(operand, loop)[:1]}
         rest = operand.offset - weighted_sum((each.coordinate, each.stride) for each in self.dimensions)
-        self.start = int(rest.low)
+        self.start = fixed(rest.low)
         if rest.terms:  # the loops outside the box share one dimension
-            stride = math.gcd(*(coefficient for _, coefficient in rest.terms))
+            stride = math.gcd(*(fixed(coefficient) for _, coefficient in rest.terms))
             self.dimensions.append(
-                Dimension((rest - self.start) // stride, int(rest.high - rest.low) // stride + 1, stride)
+                Dimension((rest - self.start) // stride, (fixed(rest.high) - self.start) // stride + 1, stride)
             )
         first, *others = self.dimensions
         strides = [self.start, *(each.stride for each in others)]
@@ -166,8 +175,8 @@ def _dimension(operand: Operand, loop: Var, span: int) -> Dimension:
     """A guard on the loop, as for a convolution's padding, becomes the bounds of its dimension."""
     guards = _guards_on(operand, loop)
     position, length = guards[0] if guards else (loop, loop.size)
-    step, distance = position.stride(loop) or 0, operand.offset.stride(loop) or 0
+    step, distance = fixed(position.stride(loop) or 0), fixed(operand.offset.stride(loop) or 0)
     if not 0 < step <= _LONGEST_STEP or distance <= 0 or distance % step or span * step > _LONGEST_SIDE:
         raise NoBox
-    reached = min(as_index(length).constant, int(position.high) + 1)  # what lies beyond may be outside the buffer
+    reached = min(fixed(as_index(length).constant), fixed(position.high) + 1)  # the buffer may end there
     return Dimension(position, reached, distance // step, span, step)

@@ -4,14 +4,16 @@ from __future__ import annotations
 
 from contextlib import suppress
 
-from axfuse.codegen.contraction.boxes import LINE_BYTES, Cut, NoBox, TensorMap, is_guarded, plainest
+from axfuse.codegen.contraction.boxes import LINE_BYTES, Cut, NoBox, TensorMap, fixed, is_guarded, plainest
 from axfuse.codegen.contraction.description import Contraction, Operand
 from axfuse.codegen.contraction.staged import StagedEpilogue
 from axfuse.codegen.contraction.tensor import TensorContraction
 from axfuse.codegen.emit.kernel import Writer, render
-from axfuse.codegen.emit.loops import declare, extent
+from axfuse.codegen.emit.loops import declare
 from axfuse.graph.dtypes import BFLOAT16, FLOAT16, FLOAT32
-from axfuse.graph.tensor import count
+from axfuse.graph.lengths import Size
+from axfuse.graph.tensor import typical_count
+from axfuse.passes.analysis.inverse import extent
 from axfuse.passes.fusion.groups import Group
 from axfuse.passes.tiling.bulk_tiles import BULK_TILES, BulkTile, Load, bulk_cycles, comparable_cycles
 from axfuse.passes.tiling.gpu_tiles import TensorTile, tensor_cycles
@@ -35,10 +37,11 @@ def tensor_contraction(group: Group, writer: Writer, tile: TensorTile) -> BulkCo
 
 
 class BulkContraction(Contraction):
+    work_items: Size
+
     def __init__(self, group: Group, writer: Writer, tile: BulkTile) -> None:
         super().__init__(group, writer)
-        if not all(isinstance(length, int) for length in self.nest.lengths):
-            raise NoBox
+        self.batch = fixed(extent(self.batch_loops))
         self.tile, dtype = tile, self.left.tensor.dtype
         self.type = {FLOAT16: "f16", BFLOAT16: "bf16", FLOAT32: "tf32"}[dtype]
         terms, operands = plainest(self.summed, [self.left, self.right], "term")
@@ -56,7 +59,7 @@ class BulkContraction(Contraction):
         self.epilogue = StagedEpilogue(writer, self.stores, self.position, row_cut, self.column_cut)
         self.epilogue.read_early(tile.blocks, tile.registers - tile.sums - _WORKING_REGISTERS)
 
-        self.items = extent(self.batch_loops) * self.parts * row_cut.tiles * self.column_cut.tiles
+        self.items = self.batch * self.parts * row_cut.tiles * self.column_cut.tiles
         self.groups = min(self.items, writer.target.units)
         self.group_size, self.work_items = tile.threads, self.groups * tile.threads
         self.load = self._load()
@@ -64,7 +67,9 @@ class BulkContraction(Contraction):
 
     def _load(self) -> Load:
         (batch, m, n, k), epilogue = self.nest.extents, self.epilogue
-        operands = min(count(self.left.tensor), batch * m * k) + min(count(self.right.tensor), batch * n * k)
+        operands = min(typical_count(self.left.tensor), batch * m * k) + min(
+            typical_count(self.right.tensor), batch * n * k
+        )
         return Load(
             tiles=self.items,
             slices=self.terms.tiles / self.parts,
@@ -89,7 +94,7 @@ class BulkContraction(Contraction):
     def decode_item(self) -> str:
         rows, columns = self.row_cut, self.column_cut
         band = max(n for n in range(1, _WIDEST_BAND // self.tile.columns + 1) if columns.tiles % n == 0)
-        counts = {"batch": extent(self.batch_loops), "part": self.parts, "band": columns.tiles // band}
+        counts = {"batch": self.batch, "part": self.parts, "band": columns.tiles // band}
         counts |= {"row_block": rows.tiles, "in_band": band}
         lines = [
             declare(self.writer, "item", counts),

@@ -128,6 +128,7 @@ def _fused(between: Sequence[Tensor], last: LoopNest, context: Context) -> Tenso
     shares_keys = (
         isinstance(tile, AttentionTile)
         and tile.tensor_cores
+        and None not in last.node.shape
         and can_share_keys(size, k, v, [feature, *columns], target)
     )
     _require(shares_keys or _pays(tile, size, any(uses_tensor_cores(x, context) for x in (first, last)), target))

@@ -12,6 +12,7 @@ from typing import NamedTuple
 
 from axfuse.graph.axes import numbered
 from axfuse.graph.index import Var
+from axfuse.graph.lengths import Size
 from axfuse.graph.origin import inheriting
 from axfuse.graph.primitives import scalar
 from axfuse.graph.primitives.contraction import Contract
@@ -62,7 +63,7 @@ def _only_multiplied(node: Tensor, read_by: Mapping[Tensor, Sequence[Tensor]], r
 
 def _layer(node: Tensor, fixed: set[Tensor]) -> _Layer | None:
     nest, (data, weights, *biases) = LoopNest(node), node.inputs
-    if not all(isinstance(length, int) for length in nest.lengths) or len(nest.columns) != 1:
+    if len(nest.columns) != 1 or None in weights.shape:
         return None
     stored = access(weights, through=lambda x: isinstance(x.op, View) or x.op == Map(scalar.CAST)).base
     if stored.inputs or stored.dtype.itemsize < weights.dtype.itemsize:  # a joint copy would be larger than they are
@@ -92,7 +93,8 @@ def _joined(layers: Sequence[_Layer]) -> dict[Tensor, Tensor]:
         loops = [Var(f"i{axis}", length) for axis, length in enumerate(lengths)]
         inputs.append(Access(side_by_side(biases, 0), (loops[column],)).as_node(loops))
     whole = Tensor(first.op, inputs, numbered(lengths), first.dtype)
-    slices, start = {}, 0
+    slices = {}
+    start: Size = 0
     for node, *_ in layers:
         index = list(own_loops(node))
         index[column] += start

@@ -17,7 +17,8 @@ import numpy as np
 
 from axfuse.graph.axes import numbered
 from axfuse.graph.dtypes import FLOAT32, INT32
-from axfuse.graph.index import Guard, Index, Var, assign, ceil_div, counter, flatten, unflatten
+from axfuse.graph.index import Guard, Index, Var, assign, counter, flatten, unflatten
+from axfuse.graph.lengths import ceil_div, typical
 from axfuse.graph.primitives import scalar
 from axfuse.graph.primitives.elementwise import cast
 from axfuse.graph.primitives.leaves import Fill
@@ -26,7 +27,7 @@ from axfuse.graph.primitives.scalar import Map, ScalarOp
 from axfuse.graph.tensor import Tensor, sizes
 from axfuse.graph.walk import rewrite
 from axfuse.passes.analysis.access import Access, access
-from axfuse.passes.analysis.inverse import variables
+from axfuse.passes.analysis.inverse import extent, variables
 from axfuse.passes.context import Context
 from axfuse.passes.lowered.attention import Attention, AttentionLoopNest, Step
 
@@ -54,9 +55,9 @@ def survey_masks(roots: list[Tensor], context: Context) -> tuple[list[Tensor], i
         op = node.op
         if not isinstance(op, Attention):
             return None
-        lengths = [*sizes(node.inputs[0])[:-1], sizes(node.inputs[1])[-2]]
-        if not all(isinstance(length, int) for length in lengths):
+        if None in node.shape or None in node.inputs[1].shape:
             return None
+        lengths = [typical(length) for length in (*sizes(node.inputs[0])[:-1], sizes(node.inputs[1])[-2])]
         long = min(math.prod(lengths[op.batch : -1]), lengths[-1]) >= _SHORTEST
         return _surveyed(node, op) if long and math.prod(lengths) >= _FEWEST_SCORES else None
 
@@ -155,7 +156,7 @@ def _surveyed(node: Tensor, op: Attention) -> Tensor | None:
     batch, rows, key = variables(nest.batch), variables(nest.rows), variables([nest.key])
     in_scores = (*nest.batch, *nest.rows, nest.key)
     used = access(masking.mask, in_scores).variables
-    if used.isdisjoint(key) or (used.isdisjoint(rows) and math.prod(x.size for x in rows) < _FEWEST_ALIKE_ROWS):
+    if used.isdisjoint(key) or (used.isdisjoint(rows) and typical(extent(rows)) < _FEWEST_ALIKE_ROWS):
         return None
     marks = cast(~masking.hides, INT32) + cast(masking.leaves, INT32)
     marked, terms = _by_cells(Access(marks, in_scores), used, batch, [rows, key], scalar.ADD)
@@ -203,4 +204,4 @@ def _by_cells(
     terms = read.as_node([*kept, *within])
     over = tuple(range(len(kept), len(terms.axes)))
     total = Tensor(Reduce(combine, over), [terms], numbered(sizes(terms)[: len(kept)]), terms.dtype)
-    return Access(total, tuple(index)), math.prod(loop.size for loop in within)
+    return Access(total, tuple(index)), typical(extent(within))

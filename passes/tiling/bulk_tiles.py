@@ -7,7 +7,8 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import NamedTuple
 
-from axfuse.graph.index import Index, ceil_div
+from axfuse.graph.index import Index
+from axfuse.graph.lengths import ceil_div
 from axfuse.graph.primitives.leaves import Leaf
 from axfuse.passes.analysis.access import Access
 from axfuse.passes.lowered.attention import AttentionSize
@@ -201,8 +202,8 @@ def can_share_keys(
 
     That holds for a cache of keys and values that is read as it lies, with the loops `in_lines` innermost.
     """
-    if target.tensor_cores != "bulk" or not all(isinstance(length, int) for length in size):
+    if target.tensor_cores != "bulk":
         return False
     aligned = [keys.index[-1], values.index[-1]] == list(in_lines) and size.features % 8 == size.columns % 8 == 0
-    as_given = all(isinstance(x.base.op, Leaf) and not x.guards for x in (keys, values))
+    as_given = all(isinstance(x.base.op, Leaf) and not x.guards and None not in x.base.shape for x in (keys, values))
     return aligned and as_given and bulk_attention_tile(size, target) is not None

@@ -110,7 +110,7 @@ def gpu_tiles(extents: Extents, target: Target) -> list[GpuTile]:
     return sorted(_with_parts(fitting, extents, target), key=lambda tile: _gpu_cycles(tile, extents, target))
 
 
-def tensor_tiles(extents: Extents, itemsize: int, target: Target, filter_gradient: bool = False) -> list[TensorTile]:
+def tensor_tiles(extents: Extents, itemsize: int, target: Target, may_be_boxes: bool = True) -> list[TensorTile]:
     hopper = target.tensor_cores in ("wgmma", "bulk")
     tiles = _WGMMA_TILES if hopper else [tile for tile in _MMA_TILES if tile.local_bytes <= target.local_bytes]
     tiles = [replace(tile, depth=128 // itemsize) for tile in tiles]
@@ -123,7 +123,7 @@ def tensor_tiles(extents: Extents, itemsize: int, target: Target, filter_gradien
         return ranked
     best, (batch, m, n, k) = ranked[0], extents
     whole = next((tile for tile in ranked if tile.parts == 1), best)
-    if best.parts > whole.parts and batch == 1 and k % best.depth == 0 and not filter_gradient:
+    if best.parts > whole.parts and batch == 1 and k % best.depth == 0 and may_be_boxes:
         # Bulk copies can probably read these operands, and they keep fewer work-groups busy enough.
         loads = {x: Load(ceil_div(m, x.rows) * ceil_div(n, x.columns), k / best.depth) for x in BULK_TILES}
         if min(bulk_cycles(*each, target) for each in loads.items()) < 0.9 * comparable_cycles(cycles(best), 0, target):

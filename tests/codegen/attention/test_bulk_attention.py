@@ -1,10 +1,13 @@
 """Attention with Hopper's bulk copies. Running it needs that GPU; writing its kernels does not."""
 
+from dataclasses import asdict
+
 import numpy as np
 import pytest
 
 import axfuse as af
 from axfuse.codegen.compilation import Compilation
+from axfuse.graph.binding import BoundGraph
 from axfuse.passes.context import Context
 from axfuse.passes.target import Target
 
@@ -85,7 +88,25 @@ def test_a_mask_may_be_an_input(hopper):
 def test_its_kernel_is_written_for_hopper(shape):
     y, inputs = attention(shape, MASKS["causal"])
     [source] = [
-        kernel.source for kernel in Compilation([y], inputs, Context(HOPPER)).kernels if "queries" in kernel.source
+        kernel.source
+        for kernel in Compilation(BoundGraph([y], inputs), Context(HOPPER)).kernels
+        if "queries" in kernel.source
     ]
     assert "cp.async.bulk" in source
     assert ("hidden &=" in source) == (shape == SHAPES[3])
+
+
+@pytest.mark.parametrize("unknown", ["N", "T"])
+def test_open_lengths_get_the_other_kernels(device, unknown):
+    lengths = {"N": 2, "T": 1024} | {unknown: None}
+    x = af.placeholder({**lengths, "C": 128}, "float16")
+    weights = [af.variable(np.ones((128, 128)), ("K", "C"), dtype="float16") for _ in "qkv"]
+    q, k, v = (af.dot(x, w, "C") for w in weights)
+    k, v = k.rename(T="S"), v.rename(T="S")
+    plane = [q.axes["T"], k.axes["S"]]
+    y = af.attention(q, k, v, "K", "S", mask=af.iota(plane, "S") <= af.iota(plane, "T"))
+    hopper = device.imitating(**asdict(HOPPER))
+    hopper.proven = True
+    plan = af.executor(y, x, device=hopper).plan_for((20, 1024, 128) if unknown == "N" else (2, 4000, 128))
+    assert plan.rewrites["join_products"] == 3
+    assert ["cp.async.bulk" in kernel.source for kernel in plan.kernels if "mma" in kernel.source] == [False, False]

@@ -10,6 +10,7 @@ from axfuse.codegen.compilation import Compilation
 from axfuse.codegen.contraction.boxes import Cut, NoBox
 from axfuse.codegen.contraction.bulk import BulkContraction
 from axfuse.codegen.emit.kernel import Writer
+from axfuse.graph.binding import BoundGraph
 from axfuse.graph.index import Quotient, Var
 from axfuse.graph.tensor import count
 from axfuse.passes.context import Context
@@ -25,7 +26,7 @@ def data(**lengths):
 
 
 def kernel_of(y):
-    [group] = [x for x in Compilation([y], [], Context(HOPPER)).optimised.groups if x.anchor is not None]
+    [group] = [x for x in Compilation(BoundGraph([y], []), Context(HOPPER)).optimised.groups if x.anchor is not None]
     return BulkContraction(group, Writer(HOPPER, "int", lambda tensor: False), BulkTile(128, 128, 2, 1))
 
 
