@@ -65,7 +65,7 @@ class _Inference:
         self._graph, self._options, self._candidates = graph, options, candidates
         self._weights: dict[int, Weight] = {}
         self._packing: Program | None = None
-        self._lock = threading.Lock()
+        self._lock = threading.RLock()
 
     @functools.cached_property
     def _plain(self) -> Program:

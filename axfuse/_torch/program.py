@@ -48,7 +48,7 @@ class Program:
             self._ahead.remove(node)
         self._symbols = {node: found for node in self._ready if (found := places(example(node)))}
         self._dead = self._last_uses()
-        self._lock = threading.Lock()
+        self._lock = threading.RLock()
 
     def _place(self, node: Node) -> None:
         if node.op == "output":

@@ -55,8 +55,10 @@ def shared_array(tensor: torch.Tensor) -> np.ndarray:
     """The memory of a contiguous CPU tensor, to read. `.numpy()` would count as a write, and forbid resizing it."""
     if not tensor.numel():
         return np.empty(tensor.shape, DTYPES[tensor.dtype])
-    address = torch._C._data_address(tensor) + tensor.storage_offset() * tensor.itemsize
-    memory: Any = (ctypes.c_char * tensor.nbytes).from_address(address)
+    start, offset = torch._C._data_address(tensor), tensor.storage_offset() * tensor.itemsize
+    if not start or tensor.untyped_storage().nbytes() < offset + tensor.nbytes:
+        raise Error(f"a tensor of shape {tuple(tensor.shape)} has no memory for its values. Was its storage freed?")
+    memory: Any = (ctypes.c_char * tensor.nbytes).from_address(start + offset)
     memory.owner = tensor
     return np.ndarray(tensor.shape, DTYPES[tensor.dtype], memory)
 

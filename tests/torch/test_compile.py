@@ -252,3 +252,21 @@ def test_the_manuals_examples(tmp_path):
     assert blocks
     for block in blocks:
         subprocess.run([sys.executable, "-c", block], check=True, cwd=tmp_path)
+
+
+@pytest.mark.slow
+def test_a_position_may_change_its_sign_between_calls():
+    def function(x, place):
+        return torch.slice_scatter(x, torch.ones(4)[: x[place:].shape[0]], 0, place), x.select_scatter(x[0], 0, place)
+
+    ours, x = compiled(function, dynamic=True), torch.randn(4)
+    for place in (2, -3, 3):
+        close(ours(x, place), function(x, place))
+
+
+def test_equal_results_share_no_memory_and_a_freed_input_is_refused():
+    ours, x = compiled(lambda x: (x.clone(), x.clone(), x + 1, x + 1)), torch.ones(20000)
+    assert len({each.data_ptr() for each in (x, *ours(x))}) == 5
+    x.untyped_storage().resize_(0)
+    with pytest.raises(af.Error, match="no memory for its values"):
+        ours(x)

@@ -11,11 +11,11 @@ from axfuse._assumptions import fixed
 from axfuse._positional import expand, make_axes, named, position, reshape, stretch, transpose
 from axfuse._torch.registry import Call, converts, name_at, names_at, pull_back
 from axfuse._torch.symbols import is_dense
-from axfuse._torch.tensors import Unsupported, hint, inverse, memory_order
+from axfuse._torch.tensors import Unsupported, inverse, memory_order
 from axfuse.graph.axes import Axes, Axis
 from axfuse.graph.dtypes import BOOL, INT64
 from axfuse.graph.index import Guard, Index, as_index, counters
-from axfuse.graph.lengths import Length, Size, greatest, least, product, surely_at_least
+from axfuse.graph.lengths import Size, greatest, least, product, surely_at_least
 from axfuse.graph.primitives.leaves import formula
 from axfuse.graph.primitives.views import positions, view, view_by_name
 from axfuse.graph.tensor import Operand, Tensor
@@ -102,17 +102,14 @@ for _name, _mode in (("reflection", "reflect"), ("replication", "edge")):
     converts(*(f"{_name}_pad{rank}d_backward" for rank in (1, 2, 3)))(partial(_extended_backward, _mode))
 
 
-def _from_start(place: Size, example: Any, extent: Size) -> Size:
-    """A position that may count from the end. Tracing has put a guard on its sign."""
-    if isinstance(place, Length) and surely_at_least(place, 0):
-        return place
-    if hint(example) is None:
-        raise Unsupported("the data decides which end a position counts from")
-    return place + extent if hint(example) < 0 else place
+def _from_start(place: Size, extent: Size) -> Size:
+    """A position that counts from the end if it is negative, which it may be in one call and not in the next."""
+    is_negative = least(greatest(-place, 0), 1)
+    return place + extent * is_negative
 
 
-def _slice_start(start: Size | None, example: Any, axis: Axis) -> Size:
-    return 0 if start is None else least(greatest(_from_start(start, example, axis.extent), 0), axis.extent)
+def _slice_start(start: Size | None, axis: Axis) -> Size:
+    return 0 if start is None else least(greatest(_from_start(start, axis.extent), 0), axis.extent)
 
 
 @converts("slice.Tensor")
@@ -120,13 +117,13 @@ def _slice(call: Call, x: Tensor, dim: int, start: Size | None, end: Any, step: 
     axis, count = x.axes[name_at(x, dim)], call.extents()[dim]
     if count == axis.extent:
         return x
-    return stretch(x, axis, _slice_start(start, call.examples[2], axis), count, fixed(step))
+    return stretch(x, axis, _slice_start(start, axis), count, fixed(step))
 
 
 @converts("select.int")
 def _select(call: Call, x: Tensor, dim: int, place: Size) -> Tensor:
     axis = x.axes[name_at(x, dim)]
-    return view_by_name(x, x.axes.without(axis.name), {axis.name: _from_start(place, call.examples[2], axis.extent)})
+    return view_by_name(x, x.axes.without(axis.name), {axis.name: _from_start(place, axis.extent)})
 
 
 @converts("split_with_sizes")
@@ -144,7 +141,7 @@ def _written(x: Tensor, part: Tensor, index: Sequence[Index], guards: Sequence[G
 @converts("slice_scatter")
 def _write_slice(call: Call, x: Tensor, part: Tensor, dim: int, start: Size | None, end: Any, step: Size) -> Tensor:
     dim, index = position(dim, len(x.axes)), list(counters(x.axes.extents))
-    offset = index[dim] - _slice_start(start, call.examples[3], x.axes[dim])
+    offset = index[dim] - _slice_start(start, x.axes[dim])
     index[dim] = offset // fixed(step)
     return _written(x, part, index, [Guard(offset % fixed(step), 1)])
 
@@ -152,7 +149,7 @@ def _write_slice(call: Call, x: Tensor, part: Tensor, dim: int, start: Size | No
 @converts("select_scatter")
 def _write_one(call: Call, x: Tensor, part: Tensor, dim: int, place: Size) -> Tensor:
     index = list(counters(x.axes.extents))
-    offset = index.pop(dim) - _from_start(place, call.examples[3], x.axes[dim].extent)
+    offset = index.pop(dim) - _from_start(place, x.axes[dim].extent)
     return _written(x, part, index, [Guard(offset, 1)])
 
 
