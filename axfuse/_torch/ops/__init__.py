@@ -6,6 +6,7 @@ from axfuse._torch.ops import (  # noqa: F401
     elementwise,
     indexing,
     normalization,
+    ordering,
     products,
     reductions,
     sampling,
