@@ -10,6 +10,7 @@ import numpy as np
 import pytest
 
 import axfuse as af
+from axfuse.passes.pipeline import OPTIONAL, PIPELINE
 from axfuse.testing import assert_close
 from axfuse.tools.cli import main
 
@@ -30,7 +31,10 @@ def in_empty_folder(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
 
 
-@pytest.mark.parametrize("page", ["tutorial.md", "recipes.md", "api.md", "extending.md", "tools.md"])
+@pytest.mark.parametrize(
+    "page",
+    ["tutorial.md", "recipes.md", "api.md", "lengths-and-loops.md", "architecture.md", "extending.md", "tools.md"],
+)
 def test_python_examples(page):
     assert "af" in run_page(page)
 
@@ -69,3 +73,25 @@ def test_the_reference_has_every_public_name_with_its_true_signature():
             real = inspect.signature(function).parameters.values()
             written = inspect.signature(eval(f"lambda {parameters}: 0")).parameters.values()
             assert [(p.name, p.default) for p in written] == [(p.name, p.default) for p in real], name
+
+
+def test_the_readme_lists_every_page():
+    text = (DOCS.parent / "README.md").read_text("utf-8")
+    assert [page.name for page in DOCS.glob("*.md") if f"](docs/{page.name}) |" not in text] == []
+
+
+def test_links_lead_to_files_and_headings():
+    for page in [DOCS.parent / "README.md", *DOCS.glob("*.md")]:
+        for path, anchor in re.findall(r"\]\((?!http)([\w./-]*)#?([\w-]*)\)", page.read_text("utf-8")):
+            target = page.parent / path if path else page
+            assert target.exists(), (page.name, path)
+            if anchor:
+                headings = re.findall(r"^#+ (.*)", target.read_text("utf-8"), re.MULTILINE)
+                assert anchor in [re.sub(r"[^\w -]", "", each).lower().replace(" ", "-") for each in headings], page
+
+
+def test_the_table_of_passes_follows_the_pipeline():
+    table = (DOCS / "architecture.md").read_text("utf-8").partition("## Passes")[2].partition("###")[0]
+    names = dict.fromkeys([*(step.__name__ for step in PIPELINE), "fuse_kernels"])
+    rows = re.findall(r"^\| `(\w+)` (\*?)", table, re.MULTILINE)
+    assert rows == [(name, "" if name in OPTIONAL else "*") for name in names]
