@@ -11,6 +11,7 @@ from axfuse.graph.axes import Axes, Axis, Requirement
 from axfuse.graph.dtypes import BOOL, FLOAT32, FLOAT64, INT32, INT64, carried, is_float, promote
 from axfuse.graph.errors import Error
 from axfuse.graph.lengths import Length, Size, ceil_div, doublings
+from axfuse.graph.ops.numbers import isinf
 from axfuse.graph.primitives import scalar
 from axfuse.graph.primitives.elementwise import cast, floor, isnan, maximum, minimum, where
 from axfuse.graph.primitives.indexing import scatter, take
@@ -85,7 +86,7 @@ def quantile(x: Tensor, q: float | Tensor, over: str) -> Tensor:
     low, high, top = (cast(take(ranked, at, over), wide) for at in (below, minimum(below + 1, last), last))
     share = place - floor(place)
     between = where(share < 0.5, low + (high - low) * share, high - (high - low) * (1 - share))
-    return cast(where(isnan(top), top, where((share == 0) | (low == high), low, between)), dtype)
+    return cast(where(isnan(top), top, where((share == 0) | (isinf(low) & (low == high)), low, between)), dtype)
 
 
 def median(x: Tensor, over: str) -> Tensor:
