@@ -21,6 +21,8 @@ from axfuse.graph.tensor import Tensor
 from axfuse.onnx.registry import Call, Numbers, choose, converts
 
 _LONGEST_TABLE = 2**24
+_LONGEST_PERIOD = 256
+_PERIODIC = ("half_pixel", "asymmetric", "tf_half_pixel_for_nn")  # transformations that do not look at the lengths
 
 _ROUNDINGS: dict[str, Callable[[np.ndarray], np.ndarray]] = {
     "round_prefer_floor": lambda at: np.ceil(at - 0.5),
@@ -80,6 +82,17 @@ class _Stretch:
         picks = rounding(_Stretch(3, 3 * times, times).pinned().table(transformation, np.float32))
         return times * np.array_equal(np.clip(picks, 0, 2), np.arange(3 * times) // times)
 
+    def periodic(self, transformation: str, rounding: Callable[[np.ndarray], np.ndarray], name: str) -> Tensor | None:
+        """The nearest positions on an open length, if a short pattern of them repeats."""
+        above, below = float(self.scale or 0).as_integer_ratio()
+        is_short = above > 0 and max(above, below) <= _LONGEST_PERIOD
+        if isinstance(self.old, int) or transformation not in _PERIODIC or not is_short:
+            return None
+        pattern = rounding(_Stretch(below, above, self.scale).table(transformation, np.float32))
+        at = af.iota({name: self.new}, name, INT32)
+        picks = at // above * below + af.take(leaf(pattern.astype(np.int32), ["phase"]), at % above, "phase")
+        return af.minimum(af.maximum(picks, 0), formula(self.old - 1, (), INT32))
+
 
 def _either(condition: bool, then: Any, otherwise: Any) -> Any:
     return then if condition else otherwise
@@ -120,6 +133,9 @@ def _resize(
         if not radius and (times := stretch.repeats(transformation, rounding)):
             longer = y.axes.resized({name: stretch.new})
             y = view_by_name(y, longer, {name: positions(longer)[name] // times})
+            continue
+        if not radius and (picks := stretch.periodic(transformation, rounding, name)) is not None:
+            y = af.take(y, picks, name)
             continue
         if radius and not (crops or antialias) and not (isinstance(stretch.old, int) and isinstance(stretch.new, int)):
             sources = stretch.computed(transformation, name, y.dtype if is_float(y.dtype) else FLOAT32)
@@ -183,7 +199,7 @@ def _ratio(new: Size, old: Size, pins: bool) -> float | None:
 def _scaled(old: Size, factor: float) -> Size:
     """ONNX Runtime multiplies in float32, which is exact for a short binary fraction."""
     above, below = float(factor).as_integer_ratio()
-    if isinstance(old, Length) and max(above, below) <= 256:
+    if isinstance(old, Length) and max(above, below) <= _LONGEST_PERIOD:
         return old * above // below
     return int(np.float32(fixed(old)) * np.float32(factor))
 

@@ -134,7 +134,7 @@ def _slice(
 
 def _bound(bound: Size, axis: Axis, low: int, high: Size) -> Size:
     if axis.length is None and isinstance(bound, int) and abs(bound) >= _ENDLESS:
-        return high if bound > 0 else low
+        return high if bound > 0 else smaller(low, high)
     if not is_at_least(bound, 0):
         bound = bound + axis.extent
     return smaller(greater(bound, low), high)

@@ -1,0 +1,69 @@
+"""One session serves many shapes with few programs, and gives ONNX Runtime's answers."""
+
+import numpy as np
+import pytest
+from marks import slow
+
+import axfuse as af
+import axfuse.onnx
+
+ROWS, OR_NONE = (5, 2, 1, 7, 12, 3), (5, 2, 0, 1, 7, 12, 3)
+RANDOM = np.random.default_rng(0)
+CONSTANTS = {
+    **{name: np.array([n]) for name, n in {"zero": 0, "one": 1, "two": 2, "back": -2, "far": 2**62}.items()},
+    **{"start": np.array(0), "stride": np.array(2), "limit": np.array(500), "half": np.array(0.5, "float32")},
+    **{"pads": np.array([2, 0, 1, 1]), "scales": np.array([1.5, 2], "float32"), "yes": np.array(True)},
+    **{name: RANDOM.standard_normal((1, 12, n)).astype("float32") for name, n in {"w": 4, "r": 3}.items()},
+}
+LOOP = """y, z = Loop ({trips}, yes, x) <body = b (int64 i, bool c, float[n, 4] s) => (bool go, float[n, 4] t, row) {{
+    go = Less (i, limit)  shrunk = Mul (s, half)  t = Add (shrunk, x)  row = Identity (i) }}>"""
+GRAPHS = {
+    "Resize": ('y = Resize <mode = "linear"> (x, , scales)  z = Resize (x, , scales)', ROWS),
+    "Resize down": (
+        's = Mul (scales, half)  y = Resize <nearest_mode = "ceil"> (x, , s)  z = Resize (x, , s)',
+        (5, 2, 7, 12, 3),
+    ),
+    "Pad": ('y = Pad (x, pads, half)  z = Pad <mode = "edge"> (x, pads)', ROWS),
+    "Split": ("y, z = Split <num_outputs = 2> (x)", (5, 2, 7, 12, 3)),
+    "Slice": ("y = Slice (x, one, far, zero, two)  z = Slice (x, far, zero, zero, back)", ROWS),
+    "Slice back from the start": (
+        "n = Neg (far)  y = Slice (x, n, n, zero, back)  z = Slice (x, back, n, zero, back)",
+        (5, 0, 2, 7),
+    ),
+    "Range": ("s = Shape (x)  n = Gather (s, start)  y = Range (start, n, stride)  z = Add (y, n)", OR_NONE),
+    "NonZero": ("m = Greater (x, half)  y = NonZero (m)  t = Transpose (y)  z = GatherND (x, t)", ROWS),
+    "Unique": ("k = Round (x)  y, at, back_at, z = Unique (k)", ROWS),
+    "TopK": ("y, z = TopK <axis = 0> (x, two)", (5, 2, 7, 12, 3)),
+    "NonMaxSuppression": (
+        """boxes = Unsqueeze (x, zero)  t = Transpose (x)  z = Unsqueeze (t, zero)  overlap = Mul (half, half)
+        y = NonMaxSuppression (boxes, z, two, overlap)""",
+        ROWS,
+    ),
+    "LSTM": ("xs = Unsqueeze (x, one)  y, z = LSTM <hidden_size = 3> (xs, w, r)", ROWS),
+    "Loop that ends itself": (LOOP.format(trips=""), OR_NONE),
+    "Loop over the rows": ("shape = Shape (x)  n = Gather (shape, start) " + LOOP.format(trips="n"), ROWS),
+    "If": (
+        """total = ReduceSum <keepdims = 0> (x)  z = Greater (total, half)
+        y = If (z) <then_branch = a () => (p) { p = Neg (x) }, else_branch = b () => (q) { q = Exp (x) }>""",
+        OR_NONE,
+    ),
+}
+QUICK = ("Slice", "NonZero", "Loop that ends itself", "If")
+
+
+@pytest.mark.parametrize("name", [name if name in QUICK else slow(name) for name in GRAPHS])
+def test_two_programs_serve_all_lengths(name, model, agrees, normal):
+    """A length of 1 has the second."""
+    nodes, lengths = GRAPHS[name]
+    proto = model(f"g (float[n, 4] x) => (y, z) {{ {nodes} }}", **CONSTANTS)
+    assert agrees(proto, *({"x": normal(n, 4)} for n in lengths)).compilations <= 2
+
+
+def test_a_loaded_graph_broadcasts_an_open_length_that_is_one(model, normal):
+    graph = axfuse.onnx.load(model("g (float[n, 4] a, float[m, 4] b) => (y) { y = Add (a, b) }"))
+    with af.executor(graph.outputs["y"], *graph.inputs.values()) as run:
+        for n, m in ((3, 3), (1, 5), (5, 1), (1, 1), (0, 1)):
+            a, b = normal(n, 4), normal(m, 4)
+            np.testing.assert_array_equal(run(a, b), a + b, strict=True)
+        with pytest.raises(af.AxisError):
+            run(normal(2, 4), normal(3, 4))
