@@ -8,6 +8,8 @@ from typing import Any, NamedTuple
 import numpy as np
 
 import axfuse as af
+from axfuse.graph.measured import Measured
+from axfuse.graph.primitives.views import view_by_name
 
 
 class Inputs:
@@ -158,6 +160,28 @@ def _open_lengths(new: Inputs) -> list[af.Tensor]:
     return [af.softmax(af.dot(x, new.weights(C=29, K=35), "C"), "T"), af.mean(x, "T")]
 
 
+def _loops(new: Inputs) -> list[af.Tensor]:
+    xs, w = new.open("T", T=11, N=3, C=19), new.floats(C=19, K=19)
+
+    def step(state: af.Tensor, x: af.Tensor) -> tuple[af.Tensor, af.Tensor]:
+        return af.tanh(0.2 * af.dot(state, w, "C").rename(K="C") + x), state * x
+
+    last, _ = af.scan(step, new.floats(N=3, C=19), xs, "T")
+    doubled = af.while_loop(lambda x: af.sum(x, "N") < 1e6, lambda x: 2 * x, abs(new.floats(N=37)))
+    return [*new.with_gradients(last, xs, w), doubled]
+
+
+def _sorting(new: Inputs) -> list[af.Tensor]:
+    return [af.argsort(new.floats(N=3, C=1031), "C"), *af.top_k(new.open("C", N=3, C=301), 5, "C")]
+
+
+def _measured_lengths(new: Inputs) -> list[af.Tensor]:
+    """The data decides how many rows take part."""
+    x, rows = new.floats(N=37, C=29), Measured(af.sum((new.floats(N=37) > 0).astype("int32"), "N"))
+    kept = view_by_name(af.tanh(x), x.axes.resized({"N": rows}), {})
+    return [af.dot(kept, new.weights(C=29, K=35), "C")]
+
+
 def _wide_products(dtype: str, rows: int, terms: int, columns: int) -> Callable[[Inputs], list[af.Tensor]]:
     """Rows that are whole vectors, which the fastest ways of loading a tile need."""
 
@@ -202,6 +226,9 @@ CASES = (
     Case("updates", _updates),
     Case("recurrence", _recurrence),
     Case("open lengths", _open_lengths),
+    Case("measured lengths", _measured_lengths),
+    Case("scans and while loops", _loops),
+    Case("sorting", _sorting),
     Case("attention", _attention("float32", 67, 131, 40)),
     Case("attention of one query", _attention("float32", 1, 203, 32)),
     Case("attention in float16", _attention("float16", 136, 200, 64)),

@@ -209,10 +209,11 @@ class Builder:
         return graph
 
 
-def random_graph(random, large=False, fp64=True, stretches=False):
+def random_graph(random, large=False, fp64=True, stretches=False, closing=0.0):
     """`large` graphs reach what small ones do not: layout copies, packing, split sums and several blocks of terms.
 
-    One that `stretches` has several open lengths, which no weight fixes.
+    One that `stretches` has several open lengths, which no weight fixes. `closing` is the chance that it ends in
+    a loop, a branch, a sort, a transform or a long chain of views.
     """
     b = Builder(random, large, fp64, stretches)
     if large:
@@ -235,6 +236,9 @@ def random_graph(random, large=False, fp64=True, stretches=False):
     # This choice takes nothing from `random`, so that the seeds that tests replay keep their graphs.
     if not b.special_values and np.random.default_rng([b.seed, 1]).random() < 0.04:
         b.grow(steps.recur)
+    if not large and np.random.default_rng([b.seed, 2]).random() < closing:
+        for step in (b.one_of(*steps.CLOSING), b.one_of(*steps.CLOSING, *choices)):
+            b.grow(step)
     return b.finish()
 
 

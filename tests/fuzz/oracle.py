@@ -4,6 +4,8 @@ No fixed tolerance suits a random graph: it may cancel, or branch on a rounded v
 close to the reference is judged by how far the reference itself moves when each op is given a rounding error.
 """
 
+from unittest import mock
+
 import ml_dtypes
 import numpy as np
 
@@ -15,8 +17,8 @@ from axfuse.graph.primitives.reductions import Reduce
 from axfuse.graph.primitives.scalar import Map
 from axfuse.graph.primitives.views import Fold
 from axfuse.graph.tensor import count, sizes
-from axfuse.graph.walk import in_order
-from axfuse.runtime.reference import RULES, evaluate
+from axfuse.runtime import reference
+from axfuse.runtime.reference import RULES
 
 _OPERAND_ERROR = {"fp32": 0.0, "tf32": 2.0**-10, "fp16": 2.0**-10, "bf16": 2.0**-7}
 _MOST_TRIALS = 24
@@ -30,7 +32,7 @@ class WrongAnswer(AssertionError):
 class Oracle:
     def __init__(self, roots, given, precision="fp32"):
         self.roots, self.given, self.precision = roots, given, precision
-        self.expected = evaluate(roots, given)
+        self.expected = reference.evaluate(roots, given)
         self.spreads = [0.0] * len(roots)
         self.trials = 0
         self.excused = 0  # results so sensitive to rounding that they say little
@@ -58,31 +60,29 @@ class Oracle:
         """Trials come in pairs of opposite errors, so that one of the two crosses a threshold that is near."""
         numbers, sign = np.random.default_rng(self.trials // 2), (-1) ** self.trials
         self.trials += 1
-        values = {}
-        with np.errstate(all="ignore"):
-            for node in in_order(self.roots):
-                inputs = [values[source] for source in node.inputs]
-                if node.op in (Map(scalar.EQUAL), Map(scalar.NOT_EQUAL)):  # near values can round to the same one
-                    inputs = [x.astype(source.dtype) for x, source in zip(inputs, node.inputs)]
-                if node in self.given:
-                    value = self.given[node]
-                else:
-                    value = inputs[0] if node.op.transparent else RULES[type(node.op)](node.op, node, *inputs)
-                value = np.broadcast_to(
-                    np.asarray(value, np.float64 if is_float(node.dtype) else node.dtype), sizes(node)
-                )
-                if is_float(node.dtype) and count(node) and (error := self._rounding(node, inputs, value)) is not None:
-                    value = value + np.nan_to_num(error, posinf=0) * sign * numbers.uniform(-1, 1, value.shape)
-                    info = ml_dtypes.finfo(node.dtype)
-                    value = np.where(abs(value) > float(info.max), value * np.inf, value)
-                    value = np.where(abs(value) < float(info.smallest_normal) * (sign < 0), 0, value)
-                values[node] = value
-        for number, (root, expected) in enumerate(zip(self.roots, self.expected)):
-            self.spreads[number] = max(self.spreads[number], _distances(values[root], expected).max(initial=0))
 
-    def _rounding(self, node, inputs, value):
+        def disturbed(op, node, *inputs):
+            if op in (Map(scalar.EQUAL), Map(scalar.NOT_EQUAL)):  # near values can round to the same one
+                inputs = [x.astype(source.dtype) for x, source in zip(inputs, node.inputs)]
+            value = RULES[type(op)](op, node, *inputs)
+            if not is_float(node.dtype) or not count(node):
+                return value
+            value = np.broadcast_to(np.asarray(value, np.float64), sizes(node))
+            if (error := self._rounding(op, node, inputs, value)) is None:
+                return value
+            value = value + np.nan_to_num(error, posinf=0) * sign * numbers.uniform(-1, 1, value.shape)
+            info = ml_dtypes.finfo(node.dtype)
+            value = np.where(abs(value) > float(info.max), value * np.inf, value)
+            return np.where(abs(value) < float(info.smallest_normal) * (sign < 0), 0, value)
+
+        with mock.patch.object(reference, "RULES", dict.fromkeys(RULES, disturbed)):
+            values = reference.evaluate(self.roots, self.given)
+        for number, (value, expected) in enumerate(zip(values, self.expected)):
+            self.spreads[number] = max(self.spreads[number], _distances(value, expected).max(initial=0))
+
+    def _rounding(self, op, node, inputs, value):
         """A generous size for the error of each element, or None if the op is exact."""
-        op, least = node.op, float(ml_dtypes.finfo(node.dtype).smallest_subnormal)
+        least = float(ml_dtypes.finfo(node.dtype).smallest_subnormal)
         stored = _epsilon(node.dtype) * abs(value) + least * (value != 0)
         carried = min(_epsilon(node.dtype), 2.0**-23)
         if isinstance(op, Map):

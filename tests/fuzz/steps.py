@@ -353,6 +353,72 @@ def attention(b, x):
     return af.attention(x, b.leaf(axes, x.dtype.name), b.leaf(axes, x.dtype.name), name, "key", mask)
 
 
+# Loops, order and spectra
+
+
+def scan(b, x):
+    x, over = _floating(b, x), _names(b, x)[0]
+    if b.shape(x.axes)[over] > 40:
+        raise Unsuitable
+    rest = x.axes.without(over)
+    outer, mixed = b.leaf(b.some(rest, 0, 2), x.dtype.name), b.some(rest.names, 0, 1)
+
+    def step(carry, row):
+        state, before = carry
+        new = af.tanh(state * outer + row - (af.mean(before, mixed) if mixed else before) / 2)
+        return (new, state), b.one_of(new, state * row, row, outer)
+
+    first = b.leaf(rest, x.dtype.name)
+    (last, _), rows = af.scan(step, (first, b.one_of(first, af.full(rest, 0, x.dtype))), x, over, b.chance(0.3))
+    return b.shuffled([last, rows])
+
+
+def cond(b, x):
+    x, flag = _floating(b, x), b.leaf([], "bool", kinds=("placeholder",))
+    y = b.leaf(b.some(x.axes, 0, 2), x.dtype.name)
+    branches = [lambda: x, lambda: af.sin(x) * y, lambda: af.cond(~flag, lambda: x + y, lambda: -x)]
+    branches.append(lambda: x - af.sum(x, _names(b, x)))
+    return af.cond(flag, *b.some(branches, 2, 2))
+
+
+def while_loop(b, x):
+    x, name = af.stop_gradient(_floating(b, x)), _names(b, x)[0]
+    trips = b.leaf([], "int32", kinds=("placeholder", "constant"))
+
+    def body(state):
+        done, a, c = state
+        return done + 1, af.flip(c, name), af.sin(a) + x
+
+    _, *lasts = af.while_loop(lambda state: state[0] < trips, body, (0, x, -x))
+    return af.stop_gradient(b.one_of(*lasts))
+
+
+def sort(b, x):
+    name, kind = _names(b, x)[0], b.random.randrange(5)
+    if kind == 0:
+        return list(af.top_k(x, b.one_of(1, 2, 3), name))[::-1]
+    return af.cummax(x, name) if kind == 1 else (af.argsort if kind == 2 else af.sort)(x, name, b.chance(0.5))
+
+
+def fft(b, x):
+    x, name = _floating(b, x), _names(b, x)[0]
+    if b.special_values or b.shape(x.axes)[name] > 300:
+        raise Unsuitable
+    imag = b.leaf(x.axes, x.dtype.name) if b.chance(0.5) else None
+    return af.rfft(x, name) if b.chance(0.3) else af.fft(x, imag, name, b.chance(0.5))
+
+
+def chain_of_views(b, x):
+    """Twenty views or more of a new leaf. Lengths that do not divide each other make the deepest indices."""
+    x = b.leaf({"A": 6, "B": 10, "C": 21}, x.dtype.name)
+    for _ in range(b.random.randint(7, 10)):
+        p = b.shuffled([2, 2, 3, 3, 5, 7])
+        flat = af.merge(x, b.shuffled("ABC"), "A")
+        x = af.flip(af.split(flat, "A", {"A": p[0] * p[1], "B": p[2] * p[3], "C": p[4] * p[5]}), b.one_of(*"ABC"))
+    return x
+
+
+CLOSING = (scan, scan, scan, cond, cond, while_loop, sort, sort, fft, chain_of_views)
 _ELEMENTWISE = (unary, unary, unary, binary, binary, binary, binary, choose, cast, bias, position, dropout)
 _VIEWS = (reorder, reorder, rename, subscript, subscript, set_slice, pad, merge, merge, split, split, repeat, concat)
 _REDUCTIONS = (reduce, reduce, reduce_merged, cumsum, softmax, normalize, batch_norm, pool, pool, upsample)

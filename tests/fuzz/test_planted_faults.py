@@ -31,7 +31,8 @@ NEEDS = {
     "winograd": (CPU, Setting(convolution="winograd")),
     "unfold_channels": (GPU, Setting(copies=True)),
 }
-UNREACHED = ("survey_masks", "join_products")  # random graphs lack their patterns; their own tests check each stage
+# Random graphs lack the patterns of these. Their own tests check them.
+UNREACHED = ("survey_masks", "join_products", "store_live_parts")
 # Only to save time: seeds at which the rarer passes fired when these were noted.
 FIRST_SEED = {
     "join_gradients": 30,
@@ -46,8 +47,10 @@ FIRST_SEED = {
 }
 
 
-def graphs(number, large=False, first=0):
-    return (random_graph(random.Random(seed), large, fp64=False) for seed in range(first, first + number))
+def graphs(number, large=False, first=0, closing=0.0):
+    return (
+        random_graph(random.Random(seed), large, fp64=False, closing=closing) for seed in range(first, first + number)
+    )
 
 
 def off_by_one(step):
@@ -86,7 +89,7 @@ def test_in_a_pass(step, monkeypatch):
     target, setting = NEEDS.get(name, (CPU, Setting(copies=True)))
     large = name == "split_sums"
     with pytest.raises(WrongAnswer, match=f"after {name}"):
-        for graph in graphs(1000, large, FIRST_SEED.get(name, 0)):
+        for graph in graphs(1000, large, FIRST_SEED.get(name, 0), closing=float(name == "trim_loops")):
             if fires(name, graph, target, setting):
                 with monkeypatch.context() as patch:
                     patch.setattr(pipeline, "PIPELINE", faulty)

@@ -444,6 +444,12 @@ evaluated(
     orders=0,
 )
 evaluated("OneHot (b, depth, a)", "2", Integers("NC", 3, -3), depth=3, skip=("not finite",))
+evaluated(
+    "MelWeightMatrix (bins, points, rate, low, high)",
+    "1",
+    **{"bins": 10, "points": 64, "rate": 8000, "low": np.float32(100), "high": np.float32(3800)},
+    orders=0,
+)
 for op in ("HannWindow", "HammingWindow", "BlackmanWindow"):
     evaluated(f"{op} (size)", "1", size=9, orders=0, floor=OF_THE_ROW)
 row(

@@ -361,3 +361,108 @@ row(
     Given(1),
     floor=SAMPLING_ERROR,
 )
+row(
+    "random_categorical",
+    lambda x: statistics(af.random_categorical(af.broadcast(x, DRAWS), "P", 0)),
+    lambda x: (1.0, 0.5),
+    Given(np.log([1, 2, 1])),
+    floor=SAMPLING_ERROR,
+    orders=0,
+)
+
+
+def stable_sort(x, descending):
+    return x.sort(dim=1, descending=descending, stable=True)
+
+
+for down in (False, True):
+    row(f"sort {down}", lambda x, down=down: af.sort(x, "L", down), lambda x, down=down: stable_sort(x, down)[0], "NLK")
+    row(
+        f"argsort {down}",
+        lambda x, down=down: af.argsort(x, "L", down),
+        lambda x, down=down: stable_sort(x, down)[1],
+        "NL",
+    )
+row(
+    "top_k",
+    lambda x: af.top_k(x, 3, "L"),
+    lambda x: [each.narrow(1, 0, 3) for each in stable_sort(x, True)],
+    "NL",
+)
+row("median", lambda x: af.median(x, "C"), lambda x: x.quantile(0.5, 1), "NC", skip=("not finite",))
+row(
+    "quantile",
+    lambda x: af.quantile(x, 0.3, "H"),
+    lambda x: x.quantile(0.3, 1),
+    "NH",
+    skip=("not finite",),
+)
+row("cummax", lambda x: af.cummax(x, "L"), lambda x: x.cummax(1).values, "NL")
+for side in ("left", "right"):
+    row(
+        f"searchsorted {side}",
+        lambda table, x, side=side: af.searchsorted(af.sort(table, "L"), x, "L", side),
+        lambda table, x, side=side: torch.searchsorted(table.sort().values, x, side=side),
+        *("NL", "NW"),
+        skip=("not finite",),  # PyTorch's search does not count NaN as the greatest, though its sort does
+    )
+row("bincount", lambda at: af.bincount(at, "L", 5), lambda at: at.bincount(minlength=5), Integers("L", 5))
+row(
+    "bincount weighted",
+    lambda x, at: af.bincount(at, "L", 5, x),
+    lambda x, at: x.new_zeros(5).index_add(0, at, x),
+    *("L", Integers("L", 5)),
+)
+
+
+def parts(z):
+    return z.real, z.imag.resolve_neg()
+
+
+SPECTRAL = {"skip": ("not finite", "offset", "tails"), "floor": OF_THE_ROW * 4}  # errors go with the greatest term
+row("fft", lambda a, b: af.fft(a, b, "L"), lambda a, b: parts(torch.fft.fft(a + 1j * b)), "NL", "NL", **SPECTRAL)
+row("fft inverse", lambda x: af.fft(x, None, "W", True), lambda x: parts(torch.fft.ifft(x)), "NW", **SPECTRAL)
+row("rfft", lambda x: af.rfft(x, "H"), lambda x: parts(torch.fft.rfft(x)), "NH", **SPECTRAL)
+row(
+    "ctc_loss",
+    lambda x, labels: af.ctc_loss(af.log_softmax(x, "C"), labels, "C", "W"),
+    lambda x, labels: F.ctc_loss(x.log_softmax(2), labels, [len(x)] * len(labels), [2] * len(labels), reduction="none"),
+    *("WNC", Integers("N2", "C", 1)),
+    orders=1,
+    floor=OF_THE_ROW,
+    skip=("all ones", "no columns", "not finite", "float16", "bfloat16"),
+)
+
+
+def recurrence(xs, w, state, reverse):
+    rows = state.new_zeros(len(xs), *state.shape)
+    for t in sorted(range(len(xs)), reverse=reverse):
+        rows = rows.select_scatter(state * xs[t], 0, t)
+        state = torch.maximum(state * w, xs[t] + 0.25)
+    return state, rows
+
+
+for reverse in (False, True):
+    row(
+        f"scan {reverse}",
+        lambda xs, w, first, reverse=reverse: af.scan(
+            lambda state, x: (af.maximum(state * w, x + 0.25), state * x), first, xs, "C", reverse
+        ),
+        lambda *tensors, reverse=reverse: recurrence(*tensors, reverse),
+        *("CNK", "K", "NK"),
+        skip=("float16", "bfloat16"),  # each trip rounds
+    )
+row(
+    "while_loop",
+    lambda x, trips: af.while_loop(lambda s: s[0] < trips, lambda s: (s[0] + 1, s[1] * -2), (trips * 0, x))[1],
+    lambda x, trips: x * (-2) ** trips,
+    *("NC", Integers("", 12, 9)),
+    orders=0,
+)
+for chosen in (False, True):
+    row(
+        f"cond {chosen}",
+        lambda x, y, flag: af.cond(flag, lambda: x * y, lambda: x - y),
+        lambda x, y, flag: x * y if flag else x - y,
+        *("NC", "C", Given(chosen, "bool")),
+    )

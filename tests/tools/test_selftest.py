@@ -9,7 +9,7 @@ from compiling import CPU, GPU
 import axfuse as af
 from axfuse.codegen.compilation import Compilation
 from axfuse.codegen.emit import kernel
-from axfuse.graph.binding import BoundGraph
+from axfuse.graph.binding import bind_graph
 from axfuse.graph.computation import Computation
 from axfuse.passes.context import Context
 from axfuse.runtime import tensor_cores
@@ -26,9 +26,10 @@ def test_the_cases_reach_every_template_and_every_pass():
     for target in (CPU, GPU, *(replace(nvidia, tensor_cores=name) for name in tensor_cores._FALLBACK)):
         for case in CASES:
             computation = Computation(case.build(new := Inputs()), list(new.feeds), new.updates)
-            roots, inputs, *_ = computation.bind([array.shape for array in new.feeds.values()])
+            lengths = computation.lengths([array.shape for array in new.feeds.values()])
+            graph = bind_graph(computation.roots, computation.inputs, lengths)
             context = Context(target, case.precision, computation.updates.keys(), case.convolution)
-            rewrites.update(Compilation(BoundGraph(roots, inputs), context).rewrites)
+            rewrites.update(Compilation(graph, context).rewrites)
     reached = {name for _, name in templates.cache}
     of_graphs = {name for name in templates.list_templates() if name.endswith(".j2") and "peak" not in name}
     assert of_graphs - reached == set()
