@@ -91,11 +91,12 @@ class _Solver:
         while found := next((pair for pair in divisions(forms) if self._shifted_unknown(pair[0])), None):
             operand, divisor = found
             (unknown,) = operand.variables
-            coarse = counter(f"{unknown.name}q", ceil_div(unknown.size + operand.constant, divisor))
+            shift = operand.constant % divisor
+            coarse = counter(f"{unknown.name}q", ceil_div(unknown.size + shift, divisor))
             fine = counter(f"{unknown.name}r", divisor)
             self.open.remove(unknown)
             self.open += variables([coarse, fine])
-            self.known[unknown] = coarse * divisor + fine - operand.constant
+            self.known[unknown] = coarse * divisor + fine - shift
             forms = [self.resolve(form) for form in forms]
         return forms
 

@@ -10,6 +10,7 @@ from axfuse.graph.index import Index, counters
 from axfuse.graph.lengths import Size, product, typical
 from axfuse.graph.primitives import scalar
 from axfuse.graph.primitives.contraction import Contract
+from axfuse.graph.primitives.elementwise import cast
 from axfuse.graph.primitives.scalar import Map
 from axfuse.graph.tensor import Tensor, sizes
 from axfuse.passes.analysis.access import Access, access
@@ -57,7 +58,8 @@ class LoopNest:
         """What stands for this node, given what stands for its product."""
         if not self.op.biased:
             return product
-        return Tensor(Map(scalar.ADD), [product, self.node.inputs[2]], self.node.axes, self.node.dtype)
+        bias = cast(self.node.inputs[2], self.node.dtype)
+        return Tensor(Map(scalar.ADD), [product, bias], self.node.axes, self.node.dtype)
 
     @property
     def extents(self) -> Extents:

@@ -86,3 +86,12 @@ def test_a_long_chain_of_reshapes_is_right_and_compiles():
         wanted = wanted.reshape(rows, -1).T.ravel()
     found, back = af.executor([y, af.grad(y, x, y)], x)(data)
     assert np.array_equal(found, wanted) and np.array_equal(back, data)
+
+
+def test_the_gradient_to_a_strided_slice_that_starts_from_an_open_end():
+    x = af.placeholder({"A": None})
+    value = af.placeholder(x[{"A": slice(-2, None, -2)}].axes)
+    gradient = af.grad(af.set_slice(x, {"A": slice(-2, None, -2)}, value), value, x)
+    run = af.executor(gradient, x, value)
+    for data in map(normal, (40, 41)):
+        np.testing.assert_array_equal(run(data, data[-2::-2]), data[-2::-2])
