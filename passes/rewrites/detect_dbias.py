@@ -84,6 +84,8 @@ def _summed_by_filter_gradient(node: Tensor) -> _Summed | None:
     nest, loops = LoopNest(node), (op.left, op.right)[op.weight]
     if any(loop < nest.rank and loop not in op.channels and nest.size([loop]) > 1 for loop in loops):
         return None
+    if any(loop not in loops and not isinstance(nest.lengths[loop], int) for loop in range(nest.rank)):
+        return None  # in a call where the filter is empty, its kernel does not run
     return _summed(_delta(node.inputs[op.weight], nest.at(loops)), nest.at(nest.summed))
 
 

@@ -8,7 +8,7 @@ from __future__ import annotations
 from dataclasses import dataclass
 
 from axfuse.graph.axes import numbered
-from axfuse.graph.origin import Origin
+from axfuse.graph.origin import Origin, inheriting
 from axfuse.graph.primitives import scalar
 from axfuse.graph.primitives.indexing import Gather, Scatter
 from axfuse.graph.primitives.leaves import Fill, iota
@@ -34,20 +34,24 @@ def sparse_updates(roots: list[Tensor], context: Context) -> tuple[list[Tensor],
     result = list(roots)
     for position, variable in enumerate(context.updated, first):
         new = roots[position]
-        op, alone = new.op, not read_by[new] and sum(root is new for root in roots) == 1
-        sparse = None
-        if isinstance(op, Patched) and new.inputs[1] is variable and new.dtype == variable.dtype:
-            sparse = _scattered(
-                new, ScatterInPlace(op.batch, op.rows, adds=False), variable, new.inputs[2], new.inputs[3], new.origin
-            )
-        elif alone and type(op) is Scatter and new.inputs[0] is variable:
-            sparse = _scattered(
-                new, ScatterInPlace(op.batch, op.rows, op.adds), variable, new.inputs[1], new.inputs[2], new.origin
-            )
-        elif alone:
-            sparse = _descent(new, variable)
+        with inheriting(new.origin):
+            sparse = _in_place(new, variable, alone=not read_by[new] and sum(root is new for root in roots) == 1)
         result[position] = new if sparse is None else sparse
     return result, sum(new is not old for new, old in zip(result, roots))
+
+
+def _in_place(new: Tensor, variable: Tensor, alone: bool) -> Tensor | None:
+    """What else reads a patched value goes on to compute it, as far as it needs it."""
+    op = new.op
+    if isinstance(op, Patched) and new.inputs[1] is variable and new.dtype == variable.dtype:
+        return _scattered(
+            new, ScatterInPlace(op.batch, op.rows, adds=False), variable, new.inputs[2], new.inputs[3], new.origin
+        )
+    if alone and type(op) is Scatter and new.inputs[0] is variable:
+        return _scattered(
+            new, ScatterInPlace(op.batch, op.rows, op.adds), variable, new.inputs[1], new.inputs[2], new.origin
+        )
+    return _descent(new, variable) if alone else None
 
 
 def _descent(new: Tensor, variable: Tensor) -> Tensor | None:

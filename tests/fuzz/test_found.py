@@ -73,7 +73,7 @@ def test_a_product_that_skips_masked_slices(device):
 
 
 def test_a_bundled_reduction_that_keeps_values_across_a_barrier():
-    """Only Intel's CPU runtime gets this GPU kernel wrong. See docs/architecture.md."""
+    """Only Intel's CPU runtime gets this GPU kernel wrong. See docs/kernels.md."""
     others = [each for each in af.devices() if "Intel" not in each.platform]
     if not others:
         pytest.skip("there is no other runtime")

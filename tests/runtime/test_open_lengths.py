@@ -95,3 +95,10 @@ def test_the_gradient_to_a_strided_slice_that_starts_from_an_open_end():
     run = af.executor(gradient, x, value)
     for data in map(normal, (40, 41)):
         np.testing.assert_array_equal(run(data, data[-2::-2]), data[-2::-2])
+
+
+def test_a_bias_has_its_gradient_where_the_weights_are_empty():
+    x, bias = af.placeholder({"N": 9, "C": None}), af.variable(normal(5), "K")
+    w = af.placeholder([x.axes["C"], af.Axis("K", 5)])
+    run = af.executor(af.grad(af.sum(af.dot(x, w, "C") + bias, ("N", "K")), [w, bias]), x, w)
+    assert list(run(normal(9, 0), normal(0, 5))[1]) == [9] * 5

@@ -14,12 +14,12 @@ from functools import partial
 
 import axfuse as af
 from axfuse.runtime.diagnostics.report_text import time_text
-from axfuse.tools.bench import algorithms, inductor, scaling, scaling_out
+from axfuse.tools.bench import algorithms, inductor, scaling, scaling_out, streams
 from axfuse.tools.bench.timing import Entry, Outcome, compete, joined
 from axfuse.tools.onnx_input import add_input_arguments
 from axfuse.tools.programs import add_device_argument
 
-_STUDIES = {"conv": algorithms, "scaling": scaling, "ranks": scaling_out, "torch": inductor}
+_STUDIES = {"conv": algorithms, "scaling": scaling, "ranks": scaling_out, "torch": inductor, "streams": streams}
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -27,7 +27,8 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         "workloads",
         nargs="*",
         help="the starts of names, patterns such as '*-half', or ONNX files (default: all). "
-        "Or one study: conv (algorithms), scaling (graph size), ranks (MPI), torch (beside Inductor)",
+        "Or one study: conv (algorithms), scaling (graph size), ranks (MPI), torch (beside Inductor), "
+        "streams (new shapes)",
     )
     add_device_argument(parser)
     parser.add_argument("--versus", metavar="DEVICE", help="also time axfuse on this device, as one more peer")

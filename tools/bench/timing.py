@@ -87,7 +87,7 @@ def compete(contest: Contest | Outcome, settle: bool) -> Outcome:
         rounds.append([])
         for runner, count in zip(runners, calls):
             if settle:
-                _wait_for_idle_threads()
+                wait_for_idle_threads()
                 if count > 1:  # waking up would show in a short call
                     runner.call()
             rounds[-1].append(_time(runner, count))
@@ -99,7 +99,7 @@ def compete(contest: Contest | Outcome, settle: bool) -> Outcome:
     return Outcome(seconds, {**peers, **contest.bounds}, max(errors, default=0.0), notes)
 
 
-def _wait_for_idle_threads() -> None:
+def wait_for_idle_threads() -> None:
     """A rival's threads go on spinning after its call: OpenBLAS's for over 100 ms."""
     for _ in range(_MOST_NAPS):
         before = time.process_time()
