@@ -40,6 +40,8 @@ class Slot:
     def room_for(self, size: int, turns: range) -> int | None:
         """The lowest offset at which `size` bytes are free during all of `turns`."""
         offset, wanted = 0, _bits(turns)
+        if self.busy.get((0, typical(self.sizes[0])), 0) & wanted:
+            return None
         for start, stop in sorted(taken for taken, launches in self.busy.items() if launches & wanted):
             if start - offset >= size:
                 break

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import difflib
+import math
 import operator
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
@@ -56,7 +57,12 @@ class Axes(tuple[Axis, ...]):
             raise AxisError(f'{self} has the name "{repeated}" twice. Rename one of them.')
         return self
 
-    @property
+    @cached_property
+    def _count(self) -> Size:
+        """The number of elements."""
+        return math.prod(self.extents)  # type: ignore[arg-type]
+
+    @cached_property
     def names(self) -> tuple[str, ...]:
         return tuple([axis.name for axis in self])
 

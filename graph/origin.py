@@ -5,7 +5,7 @@ from __future__ import annotations
 import os
 import sys
 import warnings
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from contextvars import ContextVar
 from types import FrameType
@@ -58,6 +58,16 @@ def inheriting(origin: Origin) -> Iterator[None]:
     token = _inherited.set(origin)
     try:
         yield
+    finally:
+        _inherited.reset(token)
+
+
+@contextmanager
+def inheriting_each() -> Iterator[Callable[[Origin], object]]:
+    """For a walk over many nodes: each call of the function that it gives does what entering `inheriting` does."""
+    token = _inherited.set(_inherited.get())
+    try:
+        yield _inherited.set
     finally:
         _inherited.reset(token)
 

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import itertools
-import math
+import operator
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, replace
 from typing import Any, ClassVar, Self, TypeAlias, cast
@@ -169,7 +169,7 @@ def sizes(node: Tensor) -> tuple[Size, ...]:
 
 def count(node: Tensor) -> Size:
     """The number of elements."""
-    return math.prod(node.axes.extents)  # type: ignore[arg-type]
+    return node.axes._count
 
 
 def open_lengths(node: Tensor) -> list[Length]:
@@ -183,7 +183,7 @@ def is_open(node: Tensor) -> bool:
 
 def typical_count(node: Tensor) -> int:
     """The number of elements for which choices of speed are made."""
-    return typical(count(node))
+    return typical(node.axes._count)
 
 
 def fixed_shape(node: Tensor) -> tuple[int, ...]:
@@ -198,6 +198,6 @@ def with_op(node: Tensor, **attributes: Any) -> Tensor:
 
 def with_inputs(node: Tensor, inputs: Sequence[Tensor]) -> Tensor:
     """`node` reading other inputs."""
-    if len(inputs) == len(node.inputs) and all(new is old for new, old in zip(inputs, node.inputs)):
+    if len(inputs) == len(node.inputs) and all(map(operator.is_, inputs, node.inputs)):
         return node
     return Tensor(node.op, inputs, node.axes, node.dtype, node.origin)

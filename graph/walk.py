@@ -5,7 +5,7 @@ from collections.abc import Callable, Iterable, Mapping, Sequence
 from operator import attrgetter
 from typing import TypeVar
 
-from axfuse.graph.origin import inheriting
+from axfuse.graph.origin import inheriting_each
 from axfuse.graph.tensor import Tensor, with_inputs
 
 Node = TypeVar("Node")
@@ -23,9 +23,11 @@ def post_order(
         for node in pending[-1]:
             if node not in seen:
                 seen.add(node)
-                path.append(node)
-                pending.append(iter(sources(node)))
-                break
+                if below := sources(node):
+                    path.append(node)
+                    pending.append(iter(below))
+                    break
+                ordered.append(node)
         else:
             pending.pop()
             if path:
@@ -54,12 +56,16 @@ def rewrite(roots: Sequence[Tensor], rule: Callable[[Tensor, Tensor], Tensor | N
     """
     rebuilt: dict[Tensor, Tensor] = {}
     count = 0
-    for original in in_order(roots):
-        node = with_inputs(original, [rebuilt[source] for source in original.inputs])
-        with inheriting(original.origin):
+    changed = False
+    with inheriting_each() as inherit:
+        for original in in_order(roots):
+            node = with_inputs(original, [rebuilt[source] for source in original.inputs]) if changed else original
+            inherit(original.origin)
             replacement = rule(node, original)
-        count += replacement is not None and replacement is not node
-        rebuilt[original] = node if replacement is None else replacement
+            if replacement is None or replacement is node:
+                rebuilt[original] = node
+            else:
+                rebuilt[original], count, changed = replacement, count + 1, True
     return [rebuilt[root] for root in roots], count
 
 

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import operator
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
 
@@ -67,6 +68,8 @@ def access(
 ) -> Access:
     """`node` at the position `at`, seen through the views that `through` accepts."""
     index = own_loops(node) if at is None else tuple(at)
+    if not through(node):
+        return Access(node, index)
     guards: list[Guard] = []
     first = node
     while through(node):
@@ -95,6 +98,8 @@ def reindex(x: Tensor, axes: Axes, index: Iterable[IndexLike], guards: Iterable[
 
 def permute(x: Tensor, order: Sequence[int]) -> Tensor:
     """`x` with the axis `order[i]` at position `i`."""
+    if not isinstance(x.op, View) and all(map(operator.eq, order, range(len(order)))):
+        return x
     axes = Axes(x.axes[axis] for axis in order)
     loops = counters(axes.extents)
     return reindex(x, axes, [loops[order.index(axis)] for axis in range(len(order))])

@@ -72,13 +72,17 @@ class Group:
     results: list[Tensor] = field(default_factory=list)  # of a loop, whose group stands for it and has no kernel
     boundaries: list[Boundary] = field(default_factory=list)  # one for each read of another group's result
 
+    _inputs: tuple[list[Value], list[Tensor]] = field(default_factory=lambda: ([], []), repr=False)  # found last
+
     @property
     def values(self) -> list[Value]:
         return [*self.operands, *(store.value for store in self.stores)]
 
     @property
     def inputs(self) -> list[Tensor]:
-        return list(dict.fromkeys(read.tensor for read in reads(self.values)))
+        if (values := self.values) != self._inputs[0]:
+            self._inputs = values, list(dict.fromkeys(read.tensor for read in reads(values)))
+        return self._inputs[1]
 
     @property
     def outputs(self) -> list[Tensor]:
