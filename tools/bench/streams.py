@@ -31,7 +31,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         metavar="AXIS=LOW:HIGH[:STEP]",
         help="for streams: the range of an open length, by the model's name for it or by its position",
     )
-    parser.add_argument("--calls", type=int, default=30, help="for streams: how many shapes")
+    parser.add_argument("--stream-length", type=int, default=30, help="for streams: how many shapes")
 
 
 def run(args: argparse.Namespace) -> int:
@@ -48,7 +48,9 @@ def run(args: argparse.Namespace) -> int:
     peer = onnxruntime.InferenceSession(args.model, options)
     with tempfile.TemporaryDirectory() as folder, mock.patch.dict(os.environ, AXFUSE_CACHE_DIR=folder):
         ours = Session(args.model, device=device)
-        first, fresh = ([_feeds(ours.get_inputs(), ranges, random) for _ in range(args.calls)] for _ in range(2))
+        first, fresh = (
+            [_feeds(ours.get_inputs(), ranges, random) for _ in range(args.stream_length)] for _ in range(2)
+        )
         cold = _seconds(ours.run, first)
         rounds = [[_seconds(each.run, fresh) for each in (ours, peer)] for _ in range(_ROUNDS)]
         error = max(relative_error(ours.run(None, feeds)[0], peer.run(None, feeds)[0]) for feeds in fresh[:3])
@@ -57,9 +59,11 @@ def run(args: argparse.Namespace) -> int:
         _seconds(exact.run, few)
         beside = [[_seconds(each.run, few) for each in (ours, exact)] for _ in range(3 * _ROUNDS)]
     (own, theirs), (general, special) = ([statistics.median(x) for x in zip(*each)] for each in (rounds, beside))
-    print(f"{args.calls} shapes from an empty cache: {time_text(cold)}; {ours.compilations} compilations in all")
     print(
-        f"{args.calls} more: {time_text(own)}; ONNX Runtime {time_text(theirs)} ({theirs / own:.2f}); error {error:.0e}"
+        f"{args.stream_length} shapes from an empty cache: {time_text(cold)}; {ours.compilations} compilations in all"
+    )
+    print(
+        f"{args.stream_length} more: {time_text(own)}; ONNX Runtime {time_text(theirs)} ({theirs / own:.2f}); error {error:.0e}"
     )
     print(f"3 of them: {time_text(general)}; with specialize=True {time_text(special)} ({special / general:.2f})")
     return 0

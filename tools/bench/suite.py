@@ -6,7 +6,7 @@ from collections.abc import Callable, Iterator
 from dataclasses import replace
 from functools import partial
 
-from axfuse.tools.bench import workloads
+from axfuse.tools.bench import sequences, workloads
 from axfuse.tools.bench.memory_bound import OPS, memory_bound
 from axfuse.tools.bench.startup import startup
 from axfuse.tools.bench.timing import Contest, Entry
@@ -44,6 +44,12 @@ def suite(base: Setting) -> Entries:
         for name, batch in ((name, batch) for name, batches in networks.items() for batch in batches):
             yield from network(name, batch, "fp32")
         yield from each("train-resnet18-b16", workloads.training, "fp32", "resnet18", 16)
+        yield "lstm-2x256-t50-b8", partial(sequences.lstm, base, 2, 256, 50, 8)
+        for size in (1000, 8400):
+            yield f"suppression-{size}", partial(sequences.suppression, base, size)
+        for size in (400, 2048):
+            yield f"spectrogram-{size}", partial(sequences.spectrogram, base, size)
+        yield "histogram", partial(sequences.histogram, base, 10**6, 256)
         yield "startup-cold", partial(startup, base, warm=False)
         yield "startup-warm", partial(startup, base, warm=True)
     else:
@@ -61,6 +67,8 @@ def suite(base: Setting) -> Entries:
         yield from each("train-resnet18-b64", workloads.training, "fp32 mixed", "resnet18", 64)
         for layer in _LAYERS:
             yield from each(f"layer-{'x'.join(map(str, layer))}", workloads.conv_layer, "fp32 half", *layer)
+    yield "argsort", partial(sequences.argsort, base, 10**6)
+    yield "top-k", partial(sequences.top_k, base, 50, 150_000)
     yield "one-kernel", partial(workloads.one_kernel, base)
     for name in OPS:
         yield f"op-{name}", partial(memory_bound, base, name)
