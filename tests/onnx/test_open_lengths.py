@@ -67,3 +67,8 @@ def test_a_loaded_graph_broadcasts_an_open_length_that_is_one(model, normal):
             np.testing.assert_array_equal(run(a, b), a + b, strict=True)
         with pytest.raises(af.AxisError):
             run(normal(2, 4), normal(3, 4))
+
+
+def test_a_backward_slice_ends_where_the_data_says(model, agrees, normal):
+    proto = model("g (float[5] x, int64[1] k) => (y) { n = Neg (k)  y = Slice (x, zero, n, zero, back) }", **CONSTANTS)
+    agrees(proto, *({"x": normal(5), "k": np.array([k])} for k in (-1, 7)))

@@ -119,10 +119,11 @@ def pieces(x: Tensor, axis: Axis, lengths: Sequence[Size]) -> list[Tensor]:
 def _slice(
     call: Call, x: Tensor, starts: Numbers, ends: Numbers, axes: Numbers | None = None, steps: Tensor | None = None
 ) -> Tensor:
-    firsts, lasts = call.extents(starts), call.extents(ends)
+    strides = [] if steps is None else call.ints(steps)
+    # Going backwards, a measured bound can drop out of the formulas, and then nothing notices that it is negative.
+    firsts, lasts = map(call.numbers if any(step < 0 for step in strides) else call.extents, (starts, ends))
     chosen = call.axes(x, range(len(firsts)) if axes is None else axes)
-    strides = [1] * len(firsts) if steps is None else call.ints(steps)
-    for axis, first, last, step in zip(chosen, firsts, lasts, strides, strict=True):
+    for axis, first, last, step in zip(chosen, firsts, lasts, strides or [1] * len(firsts), strict=True):
         if step == 0:
             raise af.Error("its step is 0.")
         top = axis.extent if step > 0 else axis.extent - 1
