@@ -59,6 +59,11 @@ def test_two_programs_serve_all_lengths(name, model, agrees, normal):
     assert agrees(proto, *({"x": normal(n, 4)} for n in lengths)).compilations <= 2
 
 
+def test_a_computed_zero_in_a_shape_copies_the_length(model, agrees, normal):
+    proto = model("g (float[n, 2] x, int64[2] given) => (y) { shape = Abs (given)  y = Reshape (x, shape) }")
+    agrees(proto, *({"x": normal(n, 2), "given": np.array(shape)} for n, shape in ((3, [2, 3]), (0, [0, 0]))))
+
+
 def test_a_loaded_graph_broadcasts_an_open_length_that_is_one(model, normal):
     graph = axfuse.onnx.load(model("g (float[n, 4] a, float[m, 4] b) => (y) { y = Add (a, b) }"))
     with af.executor(graph.outputs["y"], *graph.inputs.values()) as run:

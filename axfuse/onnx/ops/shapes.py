@@ -24,6 +24,7 @@ from axfuse._positional import (
 from axfuse.graph.axes import Axis, Requirement, require
 from axfuse.graph.index import counters
 from axfuse.graph.lengths import Size, ceil_div, product
+from axfuse.graph.measured import Measured
 from axfuse.graph.primitives.leaves import formula
 from axfuse.graph.primitives.views import positions, view, view_by_name
 from axfuse.graph.tensor import Tensor
@@ -40,6 +41,9 @@ def _identity(call: Call, x: Value) -> Value:
 @converts("Reshape")
 def _reshape(call: Call, x: Tensor, shape: Tensor, *, allowzero: int = 0) -> Tensor:
     wanted = call.extents(shape)
+    if measured := [n for n in wanted[: len(x.axes)] if isinstance(n, Measured) and not allowzero]:
+        no_zeros = [Requirement(n, 1, "a 0 in the shape copies a length.", at_least=True) for n in measured]
+        x = view_by_name(x, x.axes, {}, requirements=no_zeros)
     extents = [axis_at(x, axis).extent if n == 0 and not allowzero else n for axis, n in enumerate(wanted)]
     if -1 in extents:
         place = extents.index(-1)
