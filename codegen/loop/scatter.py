@@ -40,6 +40,8 @@ class ScatterKernel:
         padded = ceil_div(vectors, self.group_size) * self.group_size if self.scans_together else self.stretches
         wanted = (1024 if target.has.work_groups else 4) * target.units
         bands = min(ceil_div(wanted, typical(extent(batch) * padded)), typical(self.rows))
+        if not target.has.work_groups and not features and typical(self.rows) <= 4 * typical(self.picks):
+            bands = 1  # telling whether a pick is in a band would cost more than applying it
         # Where a GPU's rows are narrow the bands take turns, so that neighbouring work-items write neighbours.
         take_turns = target.has.work_groups and not self.scans_together
         self.band = 0 if take_turns else ceil_div(self.rows, bands)

@@ -120,13 +120,15 @@ def on_device(variable: Changing, device: Device) -> DeviceVariable:
     return values
 
 
-def constant_buffer(constant: Fixed, device: Device, keep: bool = True) -> cl.Buffer:
-    """Unless it is kept, the buffer goes with its last use, as that of a weight does once it has been packed."""
+def constant_buffer(constant: Fixed, device: Device) -> cl.Buffer:
     if (buffer := device.constants.get(constant)) is None:
-        buffer = upload(device, constant.array)
-        _let_pages_go(constant.array)
-    if keep:
-        device.constants[constant] = buffer
+        buffer = device.constants[constant] = upload_constant(constant, device)
+    return buffer
+
+
+def upload_constant(constant: Fixed, device: Device, buffer: cl.Buffer | None = None) -> cl.Buffer:
+    buffer = upload(device, constant.array, buffer)
+    _let_pages_go(constant.array)
     return buffer
 
 

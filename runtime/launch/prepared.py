@@ -16,6 +16,7 @@ from axfuse.runtime.device import memory
 from axfuse.runtime.device.devices import Device
 from axfuse.runtime.launch.arguments import Arguments
 
+_MOST_SPARE = 2
 _serial = itertools.count()
 
 
@@ -78,17 +79,25 @@ class Prepared:
     def _run(self, turns: Sequence[int], launch: Callable[[int], object]) -> None:
         unread = Counter(number for turn in turns for number in self.passing.intersection(self._reads[turn]))
         uploaded: set[int] = set()
+        staged: dict[int, cl.Buffer] = {}
+        spare: list[cl.Buffer] = []  # writing to new memory takes several times as long
         for turn in turns:
             constants = self.passing.intersection(self._reads[turn])
             for number in constants - uploaded:
                 constant = self._leaves[self._program.buffers[number].place]
-                self._arguments.bind(number, memory.constant_buffer(constant, self._device, keep=False))
+                if (buffer := self._device.constants.get(constant)) is None:
+                    fitting = [each for each in spare if each.size >= constant.array.nbytes]
+                    reused = spare.pop(spare.index(fitting[0])) if fitting else None
+                    buffer = staged[number] = memory.upload_constant(constant, self._device, reused)
+                self._arguments.bind(number, buffer)
             uploaded |= constants
             launch(turn)
             unread.subtract(constants)
             for number in constants:
                 if not unread[number]:
                     self._arguments.release(number)
+                    spare += [staged.pop(number)] if number in staged else []
+            spare = sorted(spare, key=lambda each: each.size)[-_MOST_SPARE:]
 
     def _recipes(self, with_versions: bool) -> dict[int, str]:
         """For each result, a digest of the kernels and the leaves behind it."""

@@ -62,9 +62,7 @@ def run(args: argparse.Namespace) -> int:
     print(
         f"{args.stream_length} shapes from an empty cache: {time_text(cold)}; {ours.compilations} compilations in all"
     )
-    print(
-        f"{args.stream_length} more: {time_text(own)}; ONNX Runtime {time_text(theirs)} ({theirs / own:.2f}); error {error:.0e}"
-    )
+    print(f"as many more: {time_text(own)}; ONNX Runtime {time_text(theirs)} ({theirs / own:.2f}); error {error:.0e}")
     print(f"3 of them: {time_text(general)}; with specialize=True {time_text(special)} ({special / general:.2f})")
     return 0
 
