@@ -9,6 +9,7 @@ from typing import Any
 from axfuse.codegen import program
 from axfuse.codegen.compilation import Compilation
 from axfuse.codegen.emit.kernel import GroupKernel, Zeros
+from axfuse.codegen.emit.reach import envelope
 from axfuse.codegen.memory_plan import byte_size
 from axfuse.codegen.nesting import Body, Item, bodies_in
 from axfuse.codegen.program import (
@@ -32,7 +33,7 @@ from axfuse.codegen.program import (
 )
 from axfuse.codegen.scalars import ScalarTable
 from axfuse.graph.collector import collector_paused
-from axfuse.graph.lengths import Size, Trip, bind, ceil_div, envelope, last_round, typical, unknowns_in
+from axfuse.graph.lengths import Size, Trip, bind, ceil_div, last_round, typical, unknowns_in
 from axfuse.graph.origin import Origin
 from axfuse.graph.primitives.indexing import Gather, Scatter
 from axfuse.graph.primitives.leaves import Constant, Placeholder, State

@@ -280,24 +280,6 @@ def separate(size: Size, divisor: Size) -> tuple[Size, Size]:
     return whole + times, rest - times * divisor
 
 
-def magnitude(size: Size) -> Size:
-    """At least the absolute value of `size`, and of each part that it is summed from."""
-    if not isinstance(size, Length):
-        return abs(size)
-    terms = (math.prod([x if x.low >= 0 else greatest(x, -x) for x in atoms], start=abs(c)) for atoms, c in size.terms)  # type: ignore[arg-type]
-    return sum(terms, abs(size.constant))
-
-
-def envelope(left: Size, right: Size) -> Size:
-    """At least as great as both, which are magnitudes. Unlike `greatest`, it stays short however many it covers."""
-    if isinstance(left, int) and isinstance(right, int):
-        return max(left, right)
-    coefficients = dict(_all_terms(left))
-    for atoms, coefficient in _all_terms(right):
-        coefficients[atoms] = max(coefficients.get(atoms, 0), coefficient)
-    return _polynomial(coefficients)
-
-
 def exact_quotient(size: Size, divisor: Size) -> Size | None:
     """`size / divisor`, if the divisor is a single term that divides every term."""
     whole, rest = _split(size, divisor)

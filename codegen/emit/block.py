@@ -10,9 +10,10 @@ from typing import NamedTuple
 from axfuse.codegen.emit.blends import blended, padded_read
 from axfuse.codegen.emit.c_types import component, literal, memory_type, register_type, vector
 from axfuse.codegen.emit.kernel import Writer
+from axfuse.codegen.emit.reach import reach_of
 from axfuse.graph.dtypes import BOOL, FLOAT64, HALVES, INT32, INT64, DType, is_float
 from axfuse.graph.index import Division, Guard, Index, IndexLike, Remainder, Var, as_index, counter, needed
-from axfuse.graph.lengths import Size, ceil_div, envelope, greatest, magnitude, surely_at_least, typical
+from axfuse.graph.lengths import Size, ceil_div, greatest, surely_at_least, typical
 from axfuse.graph.primitives import scalar
 from axfuse.graph.tensor import Tensor
 from axfuse.passes.lowered.values import (
@@ -106,7 +107,7 @@ class Block:
     def index(self, form: IndexLike) -> str:
         """A form over C variables, as an expression."""
         form = as_index(form)
-        self.writer.reaches(_reach(form))
+        self.writer.reaches(reach_of(form))
         terms: list[tuple[Index | None, Size]] = [*sorted(form.terms, key=lambda term: -abs(typical(term[1])))]
         terms += [(None, form.constant)] * bool(form.constant or not terms)
         text = "".join(self._term(atom, coefficient) for atom, coefficient in terms)
@@ -124,7 +125,7 @@ class Block:
         assert isinstance(atom, Division)
         writer, kind, divisor, low = self.writer, self.writer.index_type, atom.divisor, atom.operand.low
         # C rounds towards zero, so a numerator that may be negative is lifted by whole multiples first.
-        lift = ceil_div(_reach(atom.operand) if isinstance(low, float) else greatest(-low, 0), divisor)
+        lift = ceil_div(reach_of(atom.operand) if isinstance(low, float) else greatest(-low, 0), divisor)
         numerator = f"(u{kind})({self.index(atom.operand + lift * divisor)})"
         quotient = writer.quotient(numerator, divisor)
         if not isinstance(atom, Remainder):
@@ -386,18 +387,6 @@ class Block:
 
     def fault(self, node: Tensor, position: str) -> str:
         return f"vstore2((long2)(1, {position}), 0, {self.writer.fault_slot(node)});"
-
-
-def _reach(form: Index) -> Size:
-    """At least the absolute value of `form`, and of each sum on the way to it."""
-    total = magnitude(form.constant)
-    for atom, coefficient in form.terms:
-        if isinstance(atom.low, float) or isinstance(atom.high, float):
-            assert isinstance(atom, Division)
-            total += magnitude(coefficient) * _reach(atom.operand)
-        else:
-            total += magnitude(coefficient) * envelope(magnitude(atom.low), magnitude(atom.high))
-    return total
 
 
 def scalar_expression(op: scalar.ScalarOp, operands: list[str], dtype: DType, width: int) -> str:

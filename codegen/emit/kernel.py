@@ -11,11 +11,12 @@ from typing import TYPE_CHECKING, Any
 
 from axfuse.codegen import program
 from axfuse.codegen.emit.c_types import memory_type
+from axfuse.codegen.emit.reach import envelope, magnitude
 from axfuse.codegen.program import Kernel
 from axfuse.graph.digest import digest
 from axfuse.graph.dtypes import FLOAT32, FLOAT64, DType
 from axfuse.graph.errors import DeviceError
-from axfuse.graph.lengths import Formula, Length, Size, envelope, magnitude, surely_at_least, typical
+from axfuse.graph.lengths import Formula, Length, Size, surely_at_least, typical
 from axfuse.graph.tensor import Op, Tensor
 from axfuse.passes.fusion.groups import Group
 from axfuse.passes.pipeline import operations

@@ -40,7 +40,7 @@ def conv(
         f'cannot convolve {x.axes} with {w.axes}: "{over}" has length {{left}} in the data, but the filter '
         f"covers {{right}}{f' in {groups} groups' if groups > 1 else ''}. The filter was made at {w.origin}."
     )
-    fits.append(Requirement(x.axes[over].extent, (per_group * groups), message))
+    fits.append(Requirement(x.axes[over].extent, per_group * groups, message))
 
     taps, group = _inner_axes(x, w, windows, groups)
     w = rename(w, dict(zip(window.values(), taps.names)))

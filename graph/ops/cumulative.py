@@ -45,7 +45,7 @@ def _scan(x: Tensor, over: str, exclusive: bool, levels: int) -> Tensor:
     axis, place = x.axes[over], x.axes.position(over)
     if levels == 0 if axis.length is None else axis.length <= 2 * _BLOCK:
         return _masked_sums(x, over, exclusive)
-    block = Axis(x.axes.fresh_name("block"), ((axis.extent + _BLOCK - 1) // _BLOCK))
+    block = Axis(x.axes.fresh_name("block"), (axis.extent + _BLOCK - 1) // _BLOCK)
     axes = Axes([*x.axes[:place], block, Axis(over, _BLOCK), *x.axes[place + 1 :]])
     at = positions(axes)
     blocks = view_by_name(x, axes, {over: at[block.name] * _BLOCK + at[over]})
