@@ -12,7 +12,7 @@ from contextvars import ContextVar
 
 from axfuse.graph.axes import Requirement
 from axfuse.graph.errors import Error
-from axfuse.graph.lengths import Atom, Size, bind, differ, greatest, least, opened, surely_at_least
+from axfuse.graph.lengths import Atom, Size, bind, differ, greatest, least, opened, surely_at_least, unknowns_in
 
 
 class NeedsShapes(Error):
@@ -41,9 +41,9 @@ def assuming(assumptions: Assumptions | None) -> Iterator[None]:
 
 
 def is_known(size: Size) -> bool:
-    """Whether the call at hand gives it a value."""
+    """Whether the call at hand gives each of its unknowns a value, as an assumption about it would need."""
     current = _CURRENT.get()
-    return isinstance(bind(size, current.values if current else {}), int)
+    return all(current and unknown in current.values for unknown in unknowns_in(size))
 
 
 def fixed(size: Size) -> int:
@@ -81,7 +81,7 @@ def greater(left: Size, right: Size) -> Size:
 
 def _value(size: Size) -> int:
     current = _CURRENT.get()
-    if not isinstance(value := bind(size, current.values if current else {}), int):
+    if not is_known(size) or not isinstance(value := bind(size, current.values if current else {}), int):
         raise NeedsShapes
     return value
 

@@ -14,6 +14,7 @@ from axfuse.graph.binding import BoundGraph
 from axfuse.graph.collector import collector_paused
 from axfuse.graph.lengths import last_round
 from axfuse.graph.primitives.loops import Handover
+from axfuse.graph.tensor import sizes
 from axfuse.graph.walk import in_order
 from axfuse.passes.context import Context
 from axfuse.passes.fusion.bundles import bundle
@@ -63,7 +64,7 @@ class Compilation:
         temporary = {x for x in written - {*self.roots, *self.prepared} if not isinstance(x.op, Handover)}
         self.lifetimes = lifetimes(self.launches, temporary, [kernels_in(body.items) for body in bodies_in(self.items)])
         # A caller cannot supply the memory of a result whose size is not known yet.
-        late = [*self.measures.values(), *(x for x in self.outputs if last_round(byte_size(x)))]
+        late = [*self.measures.values(), *(x for x in self.outputs if any(map(last_round, sizes(x))))]
         self.slots = [*share_slots(self.lifetimes), *(Slot([byte_size(x)], {x: 0}) for x in late)]
 
     def commits(self, kernel: GroupKernel) -> bool:

@@ -125,7 +125,8 @@ class Unknown(Atom):
     def __init__(self, name: str | None = None, typical: int = 2, round: int = 0) -> None:
         self.round = round  # 0 if the inputs' shapes give it, or else that in which it is read back
         self.name = name or f"?{_PROCESS}{next(self._serial):09}"
-        self._become(f"{self.name}~{typical}", 0, math.inf, typical, frozenset())
+        # Graphs reuse names and share caches, so the key holds all that tells two unknowns apart.
+        self._become(f"{self.name}~{typical}" + f"@{round}" * bool(round), 0, math.inf, typical, frozenset())
         self.unknowns = frozenset([self])
 
 

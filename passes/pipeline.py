@@ -62,6 +62,7 @@ PIPELINE: tuple[Pass, ...] = (
     insert_contiguous,
     split_sums,
     simplify,
+    trim_loops,  # a stack that has lost its readers since has no memory for its rows
 )
 REQUIRED = ("trim_loops", "store_live_parts", "lower_folds", "simplify", "thin_contractions", "split_sums")
 OPTIONAL = (*{step.__name__: None for step in PIPELINE if step.__name__ not in REQUIRED}, "fuse_kernels")

@@ -77,3 +77,20 @@ def test_a_loaded_graph_broadcasts_an_open_length_that_is_one(model, normal):
 def test_a_backward_slice_ends_where_the_data_says(model, agrees, normal):
     proto = model("g (float[5] x, int64[1] k) => (y) { n = Neg (k)  y = Slice (x, zero, n, zero, back) }", **CONSTANTS)
     agrees(proto, *({"x": normal(5), "k": np.array([k])} for k in (-1, 7)))
+
+
+@pytest.mark.parametrize(
+    "nodes",
+    [
+        "y = Slice (x, zero, k, one)",
+        "cut = Slice (x, zero, k, zero)  y = Slice (cut, zero, zero, one)",
+        """n = Gather (k, start)
+        last, rows = Loop (n, yes, half) <body = b (int64 i, bool c, float s) => (c, t, row) {
+            t = Neg (s) row = Abs (s) }>
+        none = Slice (rows, zero, zero)  kept = Unsqueeze (last, zero)  y = Concat <axis = 0> (none, kept)""",
+    ],
+    ids=["of an empty input", "beside a fixed 0", "in a stack of which nothing is read"],
+)
+def test_a_length_that_the_data_decides(nodes, model, agrees, normal):
+    proto = model(f"g (float[n, m] x, int64[1] given) => (y) {{ k = Abs (given) {nodes} }}", **CONSTANTS)
+    agrees(proto, *({"x": normal(*shape), "given": np.array([5])} for shape in ((0, 0), (3, 4))))

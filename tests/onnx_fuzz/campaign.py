@@ -14,8 +14,6 @@ from onnx_fuzz.steps import random_graph
 
 import axfuse.onnx
 
-_BATCH = 25  # graphs in one model, which share the cost of a build
-
 
 def joined(graphs):
     def gathered(part):
@@ -58,11 +56,15 @@ def main():
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("--first", type=int, default=0, help="the first seed")
     parser.add_argument("--graphs", type=int, default=5000)
+    parser.add_argument("--open", type=float, default=0.5, help="the share of graphs that have open lengths")
+    parser.add_argument(
+        "--batch", type=int, default=4, help="graphs in one model; with few, one program serves more calls"
+    )
     parser.add_argument("--show", action="store_true", help="print the graphs")
     args = parser.parse_args()
     seeds, failures = range(args.first, args.first + args.graphs), 0
-    for start in range(0, len(seeds), _BATCH):
-        graphs = [random_graph(seed) for seed in seeds[start : start + _BATCH]]
+    for start in range(0, len(seeds), args.batch):
+        graphs = [random_graph(seed, args.open) for seed in seeds[start : start + args.batch]]
         if args.show:
             print(onnx.printer.to_text(joined(graphs)))
         found = faults(graphs)

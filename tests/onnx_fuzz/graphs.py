@@ -12,7 +12,7 @@ import onnxruntime
 from onnx import helper
 
 OPSET = 21
-CALLS = 2  # sets of inputs for each graph, which differ in their open lengths
+CALLS = 5  # sets of inputs for each graph, which differ in their open lengths
 
 _MOST_ELEMENTS = 6000
 _NOISE = {"float16": 2.0**-10, "float32": 2.0**-21, "float64": 2.0**-24}  # ONNX Runtime's float64 has float32 constants
@@ -92,7 +92,9 @@ class Graph:
         """An input with a shape for each call. A length that differs among them is open."""
         arrays = [self.draw(shape, dtype) for shape in shapes]
         value = Value(next(self._names), arrays, arrays)
-        lengths = [each[0] if len(set(each)) == 1 else f"g{self.seed}_n{each[0]}_{each[1]}" for each in zip(*shapes)]
+        lengths = [
+            each[0] if len(set(each)) == 1 else "_".join(map(str, (f"g{self.seed}", *each))) for each in zip(*shapes)
+        ]
         self.declared.append(_declared(value, lengths))
         self.inputs.append(value)
         return value

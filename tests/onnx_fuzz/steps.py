@@ -4,7 +4,7 @@ import contextlib
 import math
 
 import numpy as np
-from onnx import helper
+from onnx import TensorProto, ValueInfoProto, helper
 from onnx_fuzz.graphs import CALLS, Graph, Unfit
 
 _TYPES = ["float32"] * 7 + ["float16"] * 4 + ["int32", "int32", "int64", "int64", "float64", "uint8", "int8", "bool"]
@@ -23,14 +23,17 @@ def step(weight):
     return enter
 
 
-def random_graph(seed):
+def random_graph(seed, open_share=0.5):
     g = Graph(seed)
     shapes = [[int(g.pick(*_LENGTHS)) for _ in range(g.pick(1, 2, 2, 3, 3, 4, 4, 4))]] * CALLS
     while math.prod(shapes[0]) > 1500:
         shapes[0][np.argmax(shapes[0])] //= 2
-    if g.random.random() < 0.5:
+    if g.random.random() < open_share:
         opened = {g.pick(0, 0, len(shapes[0]) - 1), g.pick(0, 0, len(shapes[0]) // 2)}
-        shapes[1] = [int(g.pick(1, 2, 3, 5, 10)) if axis in opened else n for axis, n in enumerate(shapes[0])]
+        least = g.pick(0, 1, 1, 2)  # many ops take no empty operand, so not every graph gets one
+        for call in range(1, CALLS):
+            lengths = (least, least, 3) if call == 2 else (2, 3, 4, 5, 7, 10)
+            shapes[call] = [int(g.pick(*lengths)) if axis in opened else n for axis, n in enumerate(shapes[0])]
     first, wanted = g.input(shapes, g.pick(*_TYPES)), g.random.integers(3, 12)
     for _ in range(100):
         values = [first, *g.values]
@@ -64,7 +67,8 @@ def partner(g, x, dtype=None):
         return g.pick(*earlier)
     kept = [g.random.random() < 0.7 for _ in x.shape[g.random.integers(len(x.shape) + 1) :]]
     shapes = [[n if keep else 1 for n, keep in zip(a.shape[a.ndim - len(kept) :], kept)] for a in x.arrays]
-    return g.constant(g.draw(shapes[0], dtype)) if shapes[0] == shapes[1] and g.pick(0, 1) else g.input(shapes, dtype)
+    is_fixed = all(shape == shapes[0] for shape in shapes)
+    return g.constant(g.draw(shapes[0], dtype)) if is_fixed and g.pick(0, 1) else g.input(shapes, dtype)
 
 
 def weights(g, x, *shape):
@@ -271,3 +275,35 @@ def resize(g, x):
     scales = g.constant([1, 1, g.pick(1, 2, 1.5), g.pick(2, 3, 0.5)], "float32")
     mode, where = g.pick("nearest", "linear"), g.pick("half_pixel", "asymmetric", "pytorch_half_pixel")
     g.add("Resize", x, None, scales, mode=mode, coordinate_transformation_mode=where, rounds=mode == "linear")
+
+
+@step(4)
+def select(g, x):
+    """The data decides a length."""
+    op, axis = g.pick("Compress", "Compress", "NonZero", "Unique", "Slice", "Slice"), axis_of(g, x)
+    require(all(each.size for each in x.arrays) or op == "Slice")
+    if op == "Compress":
+        g.add(op, x, g.input([[each.shape[axis]] for each in x.arrays], "bool"), axis=axis)
+    elif op == "Slice":
+        first, last = (g.add("Neg", g.input([[1]] * CALLS, "int64")) for _ in range(2))
+        bounds = g.pick((first, last), (first, integers(g, [2**62])), (integers(g, [0]), last))
+        g.add(op, x, *bounds, integers(g, [axis]), integers(g, [g.pick(1, 1, 2, -1)]))
+    else:
+        g.add(op, x, jumps=True, **({"sorted": g.pick(0, 1), "outputs": g.pick(1, 4)} if op == "Unique" else {}))
+
+
+@step(2)
+def loop(g, x):
+    """The inputs give the number of trips. Each takes the greater of two carried values, and negates one."""
+    code, name = helper.np_dtype_to_tensor_dtype(x.dtype), f"g{g.seed}_body{len(g.nodes)}_"
+    trip, going, a, b, greater, negated, row, still = (name + each for each in "tgabcdrs")
+    nodes = [("Max", [a, b], greater), ("Neg", [a], negated), ("Abs", [b], row), ("Identity", [going], still)]
+    kinds = [(trip, TensorProto.INT64, []), (going, TensorProto.BOOL, []), (a, code, None), (b, code, None)]
+    body = helper.make_graph(
+        [helper.make_node(op, operands, [result]) for op, operands, result in nodes],
+        "body",
+        [helper.make_tensor_value_info(*each) for each in kinds],
+        [ValueInfoProto(name=each) for each in (still, negated, greater, row)],
+    )
+    trips = g.add("Add", g.add("Abs", g.input([[]] * CALLS, "int64")), integers(g, 1))
+    g.add("Loop", trips, g.constant(True), x, x, body=body, outputs=3)

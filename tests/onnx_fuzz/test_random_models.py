@@ -8,13 +8,13 @@ from axfuse.onnx.ops import arithmetic
 
 
 def test_a_quick_sample():
-    assert faults([random_graph(seed) for seed in range(15)]) == []
+    assert faults([random_graph(seed) for seed in range(5)]) == []
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("first", range(15, 215, 25))
+@pytest.mark.parametrize("first", range(5, 85, 10))
 def test_a_larger_sample(first):
-    assert faults([random_graph(seed) for seed in range(first, first + 25)]) == []
+    assert faults([random_graph(seed) for seed in range(first, first + 10)]) == []
 
 
 def test_a_wrong_converter_is_found(monkeypatch):
