@@ -22,6 +22,7 @@ from axfuse.graph.primitives import scalar
 from axfuse.passes.analysis.inverse import extent, typical_extent, variables
 from axfuse.passes.fusion.groups import Group
 from axfuse.passes.lowered.values import (
+    Apply,
     Blend,
     Cases,
     Read,
@@ -53,7 +54,8 @@ class LoopKernel:
         outer, inner, self._unrolled, stores, self.lanes, strip = arranged
         if self.lanes.loop in outer and self.lanes.loop and self.lanes.loop.size % self.lanes.width:
             self.lanes = self.lanes if writer.assume(self.lanes.loop.size, self.lanes.width) else Lanes()
-        self._cases = [value for value in walk(store.value for store in stores) if isinstance(value, Cases)]
+        values = walk(store.value for store in stores)
+        self._cases = [value for value in values if isinstance(value, Cases)]
         self.sweeps, self.stores = _sweeps(stores, inner)
         self.width, self.lanes_inner = self.lanes.width, self.lanes.loop in inner
         self.positions: dict[Index, IndexLike] = {}  # of the loops that vectors run along
@@ -63,7 +65,7 @@ class LoopKernel:
         self.totals: dict[Value, Term] = {}
         self._names = {total: writer.fresh("total") for sweep in self.sweeps for total in sweep.totals}
         self.items, self.steps = extent(self.outer), extent(self.inner)
-        self.share = self._share()
+        self.share = self._share(sum(value.op.cost for value in values if isinstance(value, Apply)))
         self.work_items, self.group_size = self.share.work_items, self.share.group_size
         if isinstance(self.share, Rows) and self.share.run_loop:
             self._look_ahead(stores, inner, self.share.run_loop)
@@ -109,10 +111,11 @@ class LoopKernel:
         self.positions[self.lanes.loop] = step * self.width + lane_of(self.width)
         return [*(loop for loop in loops if loop != self.lanes.loop), *variables([step])]
 
-    def _share(self) -> Rows | Teams:
+    def _share(self, cost: int) -> Rows | Teams:
         steps = typical(self.steps)
         if not self.target.has.work_groups:
-            return Rows(self.outer, steps * typical_extent(self._unrolled) * self.width, bool(self.sweeps), self.target)
+            work = steps * typical_extent(self._unrolled) * self.width * max(cost // 16, 1)
+            return Rows(self.outer, work, bool(self.sweeps), self.target)
         shared_bytes = sum(max(total.dtype.itemsize, 4) for total in self._names) * self.total_width
         most, alone = 128 if self._unrolled else 256, self.first_group is None
         return Teams(self.items, steps, self.lanes_inner, most, shared_bytes, alone, self.target)

@@ -9,7 +9,7 @@ from dataclasses import dataclass
 
 from axfuse.graph.primitives.contraction import BiasGradient
 from axfuse.graph.primitives.leaves import Leaf
-from axfuse.graph.primitives.loops import Carried, Result, scopes
+from axfuse.graph.primitives.loops import Carried, Result, Scope, scopes
 from axfuse.graph.tensor import Tensor, typical_count
 from axfuse.graph.walk import in_order
 from axfuse.passes.analysis.access import Contiguous
@@ -21,6 +21,7 @@ from axfuse.passes.fusion.storage import stored_nodes
 from axfuse.passes.lowered.exchange import Exchange, rounds_awaited, rounds_measured
 from axfuse.passes.target import Target
 
+_MOST_NEIGHBOURS = 8
 _JOINED_ANOTHER = "joined the kernel that makes another of its operands, and an op joins only one"
 _DISABLED = "stays apart, because fuse_kernels is disabled"
 
@@ -45,6 +46,7 @@ def fuse_kernels(roots: Sequence[Tensor], context: Context, fuse: bool = True) -
     awaited, measured = rounds_awaited(nodes), rounds_measured(nodes)
     made_by: dict[Tensor, _Slot] = {}
     read_by: dict[Tensor, list[_Slot]] = defaultdict(list)
+    in_scope: dict[Scope, list[_Slot]] = defaultdict(list)
 
     for node in nodes:
         if node not in stored or isinstance(node.op, Leaf | Carried) or not typical_count(node):
@@ -68,10 +70,13 @@ def fuse_kernels(roots: Sequence[Tensor], context: Context, fuse: bool = True) -
         work = max(typical_count(x) for x in (node, *node.inputs))
         siblings = [slot for x in inputs if 16 * typical_count(x) >= work for slot in read_by[x][-4:]]
         siblings = [] if isinstance(node.op, Contiguous) and node.op.purpose else siblings  # it is made anew on purpose
+        if group.scope and not group.inner:  # each trip pays for its launches, so even unrelated maps share one
+            siblings = [*in_scope[group.scope][-_MOST_NEIGHBOURS:], *siblings]
         hosts = dict.fromkeys([*sorted(producers, key=lambda slot: -slot.turn), *reversed(siblings)]) if fuse else {}
         slot, reasons = _join_first(hosts, group, awaited[node], producers, context.target)
         if slot is None:
             slot = _Slot(group, next(turns), awaited[node])
+            in_scope[group.scope].append(slot)
         elif any(producer.turn > slot.turn for producer in producers):
             slot.turn = next(turns)
         for producer in producers - {slot}:

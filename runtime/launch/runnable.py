@@ -16,6 +16,7 @@ from axfuse.runtime.device.devices import Device, check_process
 from axfuse.runtime.launch.footprint import Footprint
 from axfuse.runtime.launch.quantities import Shapes, Values, values_for
 from axfuse.runtime.launch.replay import Replay
+from axfuse.runtime.launch.short_loops import with_short_loops_written_out
 from axfuse.runtime.launch.transfer import Transfer
 
 MakeReplay = Callable[[Program, Sequence[Any], Mapping[str, cl.Program], Device], Replay]
@@ -24,8 +25,16 @@ FAILURES = (cl.Error, MemoryError)
 _OUT_OF_MEMORY = (cl.status_code.MEM_OBJECT_ALLOCATION_FAILURE, cl.status_code.OUT_OF_HOST_MEMORY)
 
 
+def _quickest_replay(
+    program: Program, leaves: Sequence[Any], binaries: Mapping[str, cl.Program], device: Device
+) -> Replay:
+    return Replay(with_short_loops_written_out(program), leaves, binaries, device)
+
+
 class Runnable:
-    def __init__(self, program: Program, leaves: Sequence[Any], device: Device, replay: MakeReplay = Replay) -> None:
+    def __init__(
+        self, program: Program, leaves: Sequence[Any], device: Device, replay: MakeReplay = _quickest_replay
+    ) -> None:
         self.program, self.leaves, self.device, self._make_replay = program, leaves, device, replay
         self.footprint = Footprint(program)
         self._binaries: Mapping[str, cl.Program] | None = None

@@ -135,3 +135,13 @@ def test_errors_name_their_cause():
     af.scan(lambda h, x: (h, escaped.append(x)), 0.0, xs, "T")
     with pytest.raises(af.Error, match="inside a loop"):
         af.executor(escaped, xs)
+
+
+@pytest.mark.parametrize("length", [7, 700])
+def test_a_loop_of_fixed_length_may_be_short_or_long(length):
+    xs = af.placeholder({"T": length, "C": 3})
+    last, ys = af.scan(lambda total, x: (total + x, total), af.full({"C": 3}, 0.0), xs, "T", reverse=True)
+    data = RNG.integers(9, size=(length, 3))
+    run = af.executor([last, ys], xs)
+    for scale in (1, 2):
+        assert_agree(run(scale * data), [scale * data.sum(0), scale * (data[::-1].cumsum(0)[::-1] - data)], 0)

@@ -200,7 +200,6 @@ def test_initializers_have_their_variance_and_follow_the_seed(init, variance):
         (lambda x: nn.GroupNorm({"C": 4}, 3, "H"), "3 groups"),
         (lambda x: nn.Embedding(5, {"C": 4})(x.astype("int32")), 'uses the axis "C"'),
         (lambda x: nn.MultiHeadAttention(4, 3), "must divide"),
-        (lambda x: nn.LSTM(4, 4)(af.placeholder({"T": None, "C": 4})), "known length"),
         (lambda x: nn.Dropout(1.5, af.RandomState(0)), "from 0 to 1"),
         (lambda x: nn.Sequential([af.relu]), "its own argument"),
         (lambda x: nn.Module()(x), "no forward"),

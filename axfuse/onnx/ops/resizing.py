@@ -10,9 +10,9 @@ from typing import Any
 import numpy as np
 
 import axfuse as af
-from axfuse._assumptions import fixed
+from axfuse._assumptions import fixed, is_known
 from axfuse._positional import leaf
-from axfuse.graph.dtypes import FLOAT32, INT32, DType, is_float
+from axfuse.graph.dtypes import FLOAT32, INT32, INT64, DType, is_float
 from axfuse.graph.lengths import Length, Size, exact_quotient
 from axfuse.graph.primitives.elementwise import widen
 from axfuse.graph.primitives.leaves import formula
@@ -184,7 +184,7 @@ def _stretches(
         if factor != 1 or region != (0, 1):
             if factor is not None and factor <= 0:
                 raise af.Error(f"a scale must be above 0, but got {factor}.")
-            new = _scaled(axis.extent, factor) if length is None else length
+            new = _scaled(call, axis.extent, factor) if length is None else length
             found[axis.name] = _Stretch(axis.extent, new, factor, region)
     return found
 
@@ -196,11 +196,13 @@ def _ratio(new: Size, old: Size, pins: bool) -> float | None:
     return fixed(new) / fixed(old) if pins or (isinstance(new, int) and isinstance(old, int)) else None
 
 
-def _scaled(old: Size, factor: float) -> Size:
+def _scaled(call: Call, old: Size, factor: float) -> Size:
     """ONNX Runtime multiplies in float32, which is exact for a short binary fraction."""
     above, below = float(factor).as_integer_ratio()
-    if isinstance(old, Length) and max(above, below) <= _LONGEST_PERIOD:
+    if isinstance(old, Length) and (below == 1 or max(above, below) <= _LONGEST_PERIOD):
         return old * above // below
+    if isinstance(old, Length) and not is_known(old):
+        return call.folder.length((formula(old, (), FLOAT32) * float(factor)).astype(INT64))
     return int(np.float32(fixed(old)) * np.float32(factor))
 
 
