@@ -16,16 +16,15 @@ from axfuse.graph.ops.randomness import RandomState
 from axfuse.graph.origin import Origin, inheriting
 from axfuse.graph.tensor import Tensor
 from axfuse.onnx.converters import CONVERTERS
+from axfuse.onnx.element_types import CODES
 from axfuse.onnx.folding import Folder
 from axfuse.onnx.model import Graph, Inherited, Model, Node, default_attributes, find_schema, parse_function
-from axfuse.onnx.reading import DTYPES
 from axfuse.onnx.registry import NEWEST_OPSET, Call, Value
 from axfuse.onnx.support import check_size, problems
 
 _MOST_ELEMENTS = 2**33  # in one tensor: a few bytes of file can declare any size
 _MOST_AXES = 32
 _INVALID = (ValueError, TypeError, LookupError, AttributeError, ArithmeticError, onnx.shape_inference.InferenceError)
-_TYPE_CODES = {dtype: code for code, dtype in DTYPES.items()}
 
 
 class _Scope(NamedTuple):
@@ -142,7 +141,7 @@ def _types(node: Node, inputs: Sequence[Value]) -> tuple[bytes, ...]:
             return onnx.helper.make_sequence_type_proto(describe(value[0] if value else None))
         if value is None:
             return onnx.TypeProto()
-        return onnx.helper.make_tensor_type_proto(_TYPE_CODES[value.dtype], value.shape)
+        return onnx.helper.make_tensor_type_proto(CODES[value.dtype], value.shape)
 
     padded = [*inputs, *[None] * (len(node.inputs) - len(inputs))]
     return tuple(describe(value).SerializeToString() for value in padded) if node.source else ()

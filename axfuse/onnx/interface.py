@@ -11,6 +11,8 @@ import numpy as np
 from axfuse.graph.axes import suggestion
 from axfuse.graph.dtypes import DType, as_dtype, convert
 from axfuse.graph.errors import AxisError, Error
+from axfuse.onnx.resident import Resident
+from axfuse.onnx.values import unwrapped
 
 Feed: TypeAlias = "np.ndarray | list[np.ndarray] | None"
 
@@ -49,14 +51,14 @@ def check_names(names: Iterable[str], declared: Sequence[ValueInfo], what: str) 
             raise Error(f'the model has no {what} "{name}". It has {listed}.{suggestion([str(name)], known)}')
 
 
-def check_feeds(model: Interface, feeds: Mapping[str, Any]) -> dict[str, Feed]:
-    """The feeds as arrays, in the order of the inputs."""
+def check_feeds(model: Interface, feeds: Mapping[str, Any], resident: bool = False) -> dict[str, Feed]:
+    """The feeds as arrays, in the order of the inputs. With `resident`, those on the device stay there."""
     if not isinstance(feeds, Mapping):
         raise Error(f"feeds are a dict of arrays by input name, but got {type(feeds).__name__}.")
     check_names(feeds, model.inputs, "input")
     checked: dict[str, Feed] = {}
     for info in model.inputs:
-        data = feeds.get(info.name)
+        data = unwrapped(feeds.get(info.name))
         if data is None:
             if info.name in model.defaults:
                 continue
@@ -66,18 +68,20 @@ def check_feeds(model: Interface, feeds: Mapping[str, Any]) -> dict[str, Feed]:
         elif "seq(" in info.type:
             if not isinstance(data, list | tuple):
                 raise Error(f'input "{info.name}" is a sequence, so it takes a list of arrays.')
-            checked[info.name] = [_as_array(info, item) for item in data]
+            checked[info.name] = [_as_array(info, item, resident) for item in data]
         else:
-            checked[info.name] = array = _as_array(info, data)
+            checked[info.name] = array = _as_array(info, data, resident)
             check_shape(info, array.shape)
     return checked
 
 
-def _as_array(info: ValueInfo, data: Any) -> np.ndarray:
+def _as_array(info: ValueInfo, data: Any, resident: bool) -> Any:
     """Python's numbers and lists take the input's type. An array must have it, as in ONNX Runtime."""
-    typed = isinstance(data, np.ndarray | np.generic)
+    typed = isinstance(data, np.ndarray | np.generic | Resident)
     if typed and info.dtype is not None and data.dtype != info.dtype and data.dtype.name != info.dtype.name:
         raise Error(f'input "{info.name}" takes {info.dtype}, but got {data.dtype}. Use .astype("{info.dtype}").')
+    if resident and isinstance(data, Resident):
+        return data
     return convert(data, as_dtype(data.dtype) if typed else info.dtype, f'input "{info.name}"')
 
 

@@ -16,8 +16,11 @@ from axfuse._positional import leaf
 from axfuse.graph.errors import Error
 from axfuse.graph.origin import Origin, inheriting
 from axfuse.graph.tensor import Tensor
+from axfuse.onnx.element_types import DTYPES
 from axfuse.onnx.interface import Interface, ValueInfo
-from axfuse.onnx.reading import DTYPES, read_array, read_model, read_sparse_array, type_name
+from axfuse.onnx.metadata import ModelMetadata
+from axfuse.onnx.outline import inferred_outputs, metadata_of, outline_of
+from axfuse.onnx.reading import read_array, read_model, read_sparse_array, type_name
 from axfuse.onnx.source import ModelFiles
 
 
@@ -87,6 +90,8 @@ class Graph:
 class Model:
     graph: Graph
     functions: dict[tuple[str, str, str], Graph]
+    metadata: ModelMetadata
+    outline: onnx.ModelProto | None  # kept for `infer_outputs`, if an output's type or shape is left open
 
     @property
     def interface(self) -> Interface:
@@ -94,6 +99,11 @@ class Model:
         return Interface(
             graph.inputs, graph.outputs, [info.name for info in graph.inputs if info.name in graph.weights]
         )
+
+    def infer_outputs(self) -> None:
+        """Complete what the outputs declare. Only for a model whose size and depth have been checked."""
+        if self.outline is not None:
+            self.graph.outputs, self.outline = list(map(_info, inferred_outputs(self.outline))), None
 
     def function(self, node: Node) -> Graph | None:
         """The body of the model's own function that `node` calls."""
@@ -110,7 +120,8 @@ def parse_model(files: ModelFiles) -> Model:
         (_domain(each.domain), each.name, each.overload): parse_function(each, opsets, files)
         for each in proto.functions
     }
-    return Model(graph, functions)
+    declared = all(info.ranked and all(isinstance(length, int) for length in info.shape) for info in graph.outputs)
+    return Model(graph, functions, metadata_of(proto), None if declared else outline_of(proto, raw))
 
 
 def parse_function(proto: onnx.FunctionProto, opsets: Mapping[str, int], files: ModelFiles | None = None) -> Graph:

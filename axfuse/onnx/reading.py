@@ -12,18 +12,12 @@ import onnx
 from google.protobuf.message import DecodeError
 from onnx import TensorProto, numpy_helper
 
-from axfuse.graph.dtypes import BFLOAT16, DType
+from axfuse.graph.dtypes import DType
 from axfuse.graph.errors import Error
+from axfuse.onnx.element_types import DTYPES
 from axfuse.onnx.source import MAIN, ModelFiles
 from axfuse.onnx.wire import parse_without_weights
 
-_SAME_NAME = "bool int8 int16 int32 int64 uint8 uint16 uint32 uint64 float16".split()  # noqa: SIM905
-DTYPES: dict[int, DType] = {
-    TensorProto.FLOAT: np.dtype("float32"),
-    TensorProto.DOUBLE: np.dtype("float64"),
-    TensorProto.BFLOAT16: BFLOAT16,
-    **{TensorProto.DataType.Value(name.upper()): np.dtype(name) for name in _SAME_NAME},
-}
 _MOST_SPARSE_ELEMENTS = 2**26  # a few bytes of file can declare any size
 
 

@@ -10,7 +10,8 @@ import numpy as np
 
 from axfuse.codegen.program import PREPARED, RESULT
 from axfuse.graph.errors import AxisError
-from axfuse.runtime.launch.quantities import Shapes
+from axfuse.onnx.resident import call_resident
+from axfuse.runtime.launch.quantities import Shapes, Values
 from axfuse.runtime.launch.runnable import Runnable
 
 
@@ -31,27 +32,36 @@ class Request:
     draws: Draws
     seed: int
     number: int  # of the calls before it
+    resident: bool = False  # whether the arrays may lie on the device, and the results stay there
     probed: dict[tuple[bytes, ...], np.ndarray] = field(default_factory=dict)  # by the values of the earlier probes
 
-    def run(self, runnable: Runnable) -> list[np.ndarray]:
-        values = runnable.values_for(self.shapes)
-        assert values is not None
-        if not values.fit_indices(runnable.program):
-            raise AxisError("these lengths need a program of their own.")
+    def build(self, runnable: Runnable) -> None:
+        runnable.build(self._values(runnable))
+
+    def run(self, runnable: Runnable) -> list[Any]:
+        values = self._values(runnable)
+        call = call_resident if self.resident else Runnable.call
         if self.draws not in runnable.leaves:
-            return runnable.call(self.arrays, values)
+            return call(runnable, self.arrays, values)
         runnable.build(values)
         with runnable.device.lock:  # every program of one call sees the same draws
             generator = np.random.Generator(np.random.PCG64(self.seed).advance(self.number))
             self.draws.values = generator.integers(2**32, size=2, dtype=np.uint32)
             self.draws.version += 1
-            return runnable.call(self.arrays, values)
+            return call(runnable, self.arrays, values)
 
     def probe(self, source: Runnable | int, earlier: tuple[bytes, ...]) -> np.ndarray:
         """Routes that agree so far ask for the same value next, so it is computed once."""
         if earlier not in self.probed:
-            self.probed[earlier] = self.arrays[source] if isinstance(source, int) else self.run(source)[0]
+            self.probed[earlier] = np.asarray(self.arrays[source] if isinstance(source, int) else self.run(source)[0])
         return self.probed[earlier]
+
+    def _values(self, runnable: Runnable) -> Values:
+        values = runnable.values_for(self.shapes)
+        assert values is not None
+        if not values.fit_indices(runnable.program):
+            raise AxisError("these lengths need a program of their own.")
+        return values
 
 
 class Probe(NamedTuple):

@@ -11,7 +11,9 @@ from typing import TYPE_CHECKING, Any, Self
 
 from axfuse.graph.errors import AxisError, DeviceError, Error
 from axfuse.graph.size_classes import Given, class_key, classed
-from axfuse.onnx.interface import Feed, ValueInfo, check_feeds, check_names, flatten
+from axfuse.onnx.inference_api import InferenceApi
+from axfuse.onnx.interface import Feed, check_feeds, check_names, flatten
+from axfuse.onnx.metadata import ModelMetadata, remembered_metadata
 from axfuse.onnx.route import Request, Route
 from axfuse.onnx.source import ModelFiles, Source
 from axfuse.onnx.stored import Store
@@ -19,6 +21,7 @@ from axfuse.runtime.build import cache
 from axfuse.runtime.device.devices import device as find_device
 from axfuse.runtime.fallbacks import RECOVERABLE, Concessions
 from axfuse.runtime.options import PRECISIONS
+from axfuse.runtime.progress import Progress
 from axfuse.runtime.recent import Recent
 
 if TYPE_CHECKING:
@@ -27,20 +30,21 @@ if TYPE_CHECKING:
 _MEMORY_SHARE = 0.25  # of the device's, for the kept programs; each may hold its own packed copy of the weights
 
 
-class Session:
+class Session(InferenceApi):
     """An ONNX model. A few programs serve all the lengths that it leaves open.
 
     `model` is a path, bytes or a ModelProto. `device`, `precision`, `disable` and `specialize` are those of
     `af.executor`. The programs of the last `cache_size` kinds of call are kept, as far as they fit a quarter of the
     device's memory, and `compilations` counts those that were compiled or loaded. `seed` decides the draws of random
-    ops. `sess_options` and `providers` are ONNX Runtime's, and have no effect.
+    ops. The other arguments are ONNX Runtime's: `path_or_bytes` is its name for `model`, and the rest have no effect.
     """
 
     def __init__(
         self,
-        model: Source,
+        model: Source | None = None,
         sess_options: object = None,
         providers: object = None,
+        provider_options: object = None,
         *,
         device: Any = None,
         precision: str = "fp32",
@@ -48,13 +52,18 @@ class Session:
         cache_size: int = 32,
         seed: int = 0,
         specialize: bool = False,
+        path_or_bytes: Source | None = None,
+        **others: object,
     ) -> None:
+        super().__init__(sess_options, others)
+        if model is not None and path_or_bytes is not None:
+            raise Error("give the model once, as model or as path_or_bytes.")
         for name, number, least in (("cache_size", cache_size, 1), ("seed", seed, 0)):
             if not isinstance(number, Integral) or number < least:
                 raise Error(f"{name} is an integer from {least} up, but got {number!r}.")
         if precision not in PRECISIONS:
             raise Error(f'the precision "{precision}" is not supported. These are: {", ".join(PRECISIONS)}.')
-        self._files, self._parsing = ModelFiles(model), threading.Lock()
+        self._files, self._parsing = ModelFiles(path_or_bytes if model is None else model), threading.Lock()
         self._store = Store(self._files)
         self._parsed: Model | None = None
         self._interface = self._store.interface() or self._model().interface
@@ -68,30 +77,20 @@ class Session:
         )
         self._latest: tuple[Hashable, Route] | None = None
 
-    def get_inputs(self) -> list[ValueInfo]:
-        """The inputs that `run` needs, each with `.name`, `.shape` and `.type`."""
-        return self._interface.required_inputs
+    def get_modelmeta(self) -> ModelMetadata:
+        """The model's producer, version and descriptions, and its own `custom_metadata_map`."""
+        return remembered_metadata(self._files, lambda: self._model().metadata)
 
-    def get_outputs(self) -> list[ValueInfo]:
-        """The outputs, each with `.name`, `.shape` and `.type`."""
-        return list(self._interface.outputs)
-
-    def get_overridable_initializers(self) -> list[ValueInfo]:
-        """The inputs that have a default in the model."""
-        return [info for info in self._interface.inputs if info.name in self._interface.defaults]
-
-    def run(
-        self, output_names: Sequence[str] | None, input_feed: Mapping[str, Any], run_options: object = None
-    ) -> list[Any]:
-        """The named outputs, or all for None, for a dict of arrays by input name."""
+    def _run(self, output_names: Sequence[str] | None, input_feed: Mapping[str, Any], resident: bool) -> list[Any]:
         if isinstance(output_names, str | Mapping):
             raise Error('run takes a list of output names or None, then the feeds: run(None, {"x": array}).')
         names = tuple(output_names or [info.name for info in self._interface.outputs])
         if output_names:
             check_names(names, self._interface.outputs, "output")
-        feeds = check_feeds(self._interface, input_feed)
+        feeds = check_feeds(self._interface, input_feed, resident)
         arrays = flatten(feeds.values())
-        call = arrays, tuple([array.shape for array in arrays]), self._store.draws, self._seed, next(self._calls)
+        shapes = tuple([array.shape for array in arrays])
+        call = arrays, shapes, self._store.draws, self._seed, next(self._calls), resident
         while True:
             tried = self._concessions
             try:
@@ -125,6 +124,7 @@ class Session:
         with self._parsing:
             if self._parsed is None:
                 check_support(parsed := parse_model(self._files))
+                parsed.infer_outputs()
                 self._store.save_interface(parsed.interface)
                 self._parsed, self._files.proto = parsed, None
             return self._parsed
@@ -144,7 +144,11 @@ class Session:
             entry = key, self._setting()
             route = next((x for x in self._store.routes(entry, self._device) if x.serving(request)), None)
             if route is None:
-                self._store.save_route(entry, route := self._traced(names, feeds, request, lengths, general))
+                with Progress("Compiling", "optimising the graph") as progress:
+                    self._store.save_route(entry, route := self._traced(names, feeds, request, lengths, general))
+                    if route.last is not None:
+                        progress.stage = f"building {len(route.last.program.kernels)} kernels"
+                        request.build(route.last)
             self.compilations += len(route.runnables)
             return route
 

@@ -21,7 +21,7 @@ MAIN = ""  # stands for the model's own file, among the locations of its weights
 class ModelFiles:
     """Each file is read once, so that a model stays as it was when it was opened."""
 
-    def __init__(self, source: Source) -> None:
+    def __init__(self, source: Source | None) -> None:
         self.read: dict[str, Contents] = {}
         self.path: Path | None = None
         self.proto: onnx.ModelProto | None = None

@@ -8,8 +8,9 @@ import onnx
 
 from axfuse.graph.errors import Error
 from axfuse.onnx.converters import CONVERTERS
+from axfuse.onnx.element_types import DTYPES
 from axfuse.onnx.model import Graph, Inherited, Model, Node, Unreadable, default_attributes, find_schema
-from axfuse.onnx.reading import DTYPES, type_name
+from axfuse.onnx.reading import type_name
 from axfuse.onnx.registry import NEWEST_OPSET
 
 MOST_NODES = 200_000  # with functions expanded and loops unrolled
@@ -79,11 +80,22 @@ def problems(node: Node) -> Iterator[str]:
     elif converter and not schema and node.full_op in _UNOFFICIAL_OPS:
         yield from _attribute_problems(node, converter.attributes)
     elif not (converter and (schema or node.domain)) and not _is_function(node):
-        yield node.full_op
+        yield _unknown(node)
     elif converter and not node.domain and not _has_known_meaning(node):
         yield f"{node.op} of opset {node.opset} ({_OLDEST_OPSET} to {NEWEST_OPSET} are supported)"
     else:
         yield from _attribute_problems(node, converter.attributes if converter else frozenset(schema.attributes))
+
+
+def _unknown(node: Node) -> str:
+    """Names an op that has no meaning here, and its opset if that is the reason."""
+    if node.opset is None and not node.domain:
+        return f"{node.full_op}, for whose domain the model names no opset"
+    if node.schema is None and node.opset is not None:
+        later = range(max(node.opset, 0) + 1, onnx.defs.onnx_opset_version() + 1)
+        if first := next((opset for opset in later if find_schema(node.op, node.domain, opset)), None):
+            return f"{node.full_op} in opset {node.opset} (ONNX defines it from opset {first})"
+    return node.full_op
 
 
 def _is_function(node: Node) -> bool:
