@@ -1,0 +1,72 @@
+"""The keys and values of earlier tokens, and the two programs that attend to them and add to them."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Sequence
+
+import numpy as np
+
+import axfuse as af
+from axfuse.llm._network import Network, attention, visible
+
+FEWEST_TOKENS = 16  # a shorter run is padded, since one program serves all lengths from here up
+
+
+class Cache:
+    """Room for `capacity` positions, of which the first are those of `smaller`."""
+
+    def __init__(
+        self, network: Network, compile: Callable[..., af.Executor], capacity: int, dtype: str, smaller: Cache | None
+    ) -> None:
+        self.capacity, self._network, self._compile = capacity, network, compile
+        design = network.weights.design
+        self._layers: list[af.Variable] = []
+        for number in range(len(design.windows)):
+            pairs = np.zeros((2, design.key_heads, capacity, design.head_width), dtype)
+            if smaller:
+                pairs[:, :, : smaller.capacity] = smaller._layers[number].numpy()
+            self._layers.append(af.variable(pairs, ("kv", "H", "P", "D")))
+        self._programs: dict[bool, af.Executor] = {}
+
+    def read(self, ids: Sequence[int], start: int) -> np.ndarray:
+        """Put `ids` at the positions from `start` on, and give what the last layer makes of each."""
+        is_single = len(ids) == 1
+        if is_single not in self._programs:
+            self._programs[is_single] = self._program(is_single)
+        padded = np.zeros(1 if is_single else max(len(ids), FEWEST_TOKENS), np.int32)
+        padded[: len(ids)] = ids
+        return self._programs[is_single](padded, np.int32(start))[: len(ids)]
+
+    def _program(self, is_single: bool) -> af.Executor:
+        ids, start = af.placeholder({"T": 1 if is_single else None}, "int32"), af.placeholder({}, "int32")
+        positions, windows = af.iota(ids.axes, "T") + start, self._network.weights.design.windows
+        every = af.iota({"P": self.capacity}, "P")
+
+        def as_length(position: af.Tensor) -> object:
+            """Slices that end at one length share it, so the host reads it back once and not for each layer."""
+            return every[{"P": slice(position)}].axes["P"].extent
+
+        end, updates = as_length(start), {}
+        firsts = {window: as_length(af.maximum(start - window + 1, 0)) if window else 0 for window in set(windows)}
+
+        def attend(layer: int, queries: af.Tensor, pairs: af.Tensor) -> af.Tensor:
+            kept, window = self._layers[layer], windows[layer]
+            pairs, earlier = pairs.astype(kept.dtype), kept[{"P": slice(firsts[window], end)}]
+            rows = af.broadcast(positions, [*kept.axes[:2], *ids.axes])  # so that the scatter is of `kept` as it lies
+            updates[kept] = af.scatter(kept, rows, pairs, "P")
+            seen = af.concat([earlier, pairs.rename(T="P")], "P").astype("float32")
+            if is_single:
+                return _attend_once(queries, seen)
+            own_places = af.iota(ids.axes, "T") + af.size(earlier, "P", "int32")
+            return attention(queries, seen, visible(own_places, af.iota([seen.axes["P"]], "P"), window))
+
+        hidden = self._network.hidden(ids, positions, attend)
+        return self._compile(hidden.order("T", "C"), ids, start, updates=updates)
+
+
+def _attend_once(queries: af.Tensor, pairs: af.Tensor) -> af.Tensor:
+    """Attention for one token, as plain sums. They read the cache where it lies, and a product would copy it."""
+    every = [*queries.axes.without("D"), pairs.axes["P"], queries.axes["D"]]
+    keys, values = (af.broadcast(pairs[{"kv": part}], every) for part in range(2))
+    scores = af.sum(keys * queries, "D") * af.rsqrt(af.size(queries, "D"))
+    return af.sum(values * af.softmax(scores, "P"), "P")
