@@ -18,6 +18,7 @@ COMMANDS = {
     "selftest": ("check every kernel template against NumPy on a device", "axfuse selftest --device 0"),
     "dump": ("show a graph before and after each pass, and its kernels", "axfuse dump model.onnx -o graph.html"),
     "run": ("run an ONNX model", "axfuse run model.onnx"),
+    "chat": ("talk with a language model", "axfuse chat HuggingFaceTB/SmolLM2-135M-Instruct --weights q8_0"),
     "profile": ("time each kernel of a model on the device", "axfuse profile model.onnx --trace trace.json"),
     "bench": ("time workloads beside their peers", "axfuse bench resnet18"),
     "tune": ("search for the fastest tiles on this device, and keep them", "axfuse tune model.onnx"),

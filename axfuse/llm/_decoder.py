@@ -54,7 +54,9 @@ class Decoder:
             if is_limited not in self._samplers:
                 self._samplers[is_limited] = self._sampler(is_limited)
             top_k = min(sampling.top_k or 2**31, self.network.weights.vocabulary)
-            return int(self._samplers[is_limited](hidden[-1], sampling.temperature, top_k, sampling.top_p, random.random()))
+            return int(
+                self._samplers[is_limited](hidden[-1], sampling.temperature, top_k, sampling.top_p, random.random())
+            )
 
     def _shared(self, ids: list[int]) -> int:
         if ids[: len(self._cached)] == self._cached:

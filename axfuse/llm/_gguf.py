@@ -86,7 +86,12 @@ class _Header:
 
     def _entry(self) -> tuple[str, tuple[int, ...], str, int]:
         name, shape = self._text(), [self._number("Q") for _ in range(self._length("I", _MOST_AXES))]
-        return name, tuple(reversed(shape)), gguf.GGMLQuantizationType(self._number("I")).name.lower(), self._number("Q")
+        return (
+            name,
+            tuple(reversed(shape)),
+            gguf.GGMLQuantizationType(self._number("I")).name.lower(),
+            self._number("Q"),
+        )
 
 
 def read_gguf(path: Path) -> Source:

@@ -109,7 +109,10 @@ def _design(settings: dict[str, Any]) -> Design:
 
 
 def _windows(settings: dict[str, Any]) -> tuple[int | None, ...]:
-    layers, is_mistral = count(settings, "num_hidden_layers", most=_source.MOST_LAYERS), settings["model_type"] == "mistral"
+    layers, is_mistral = (
+        count(settings, "num_hidden_layers", most=_source.MOST_LAYERS),
+        settings["model_type"] == "mistral",
+    )
     if not settings.get("sliding_window") or not (is_mistral or settings.get("use_sliding_window")):
         return (None,) * layers
     first, kinds = 0 if is_mistral else settings.get("max_window_layers", 0), settings.get("layer_types")

@@ -111,7 +111,13 @@ class Model:
         return Model(Decoder(network, self.device, self.precision), self._text, self._stops)
 
     def _tokens(
-        self, prompt: list[int], most: int | None, sampling: Sampling, seed: int | None, stops: frozenset[int], reuse: bool
+        self,
+        prompt: list[int],
+        most: int | None,
+        sampling: Sampling,
+        seed: int | None,
+        stops: frozenset[int],
+        reuse: bool,
     ) -> Iterator[int]:
         ids, random = list(prompt), np.random.default_rng(seed)
         end = self.context if most is None else min(self.context, len(prompt) + most)

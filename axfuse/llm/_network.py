@@ -34,7 +34,7 @@ class Network:
             x = x + self._product(f"{number}.out", layer.out, af.merge(mixed, ("H", "G", "D"), "C")).rename(K="C")
 
             both = self._product(f"{number}.gate_up", layer.gate_up, af.rms_norm(x, "C", eps, layer.feed_forward_norm))
-            both = af.split(both, "K", {"side": 2, "C": both.shape[both.axes.position("K")] // 2})
+            both = af.split(both, "K", {"side": 2, "C": layer.hidden})
             gated = af.silu(both[{"side": 0}]) * both[{"side": 1}]
             x = x + self._product(f"{number}.down", layer.down, gated).rename(K="C")
         return x
@@ -63,7 +63,9 @@ class Network:
         angles = af.broadcast(positions.astype("float32"), [*positions.axes, *signed.axes]) * signed
         return af.cos(angles), af.sin(angles)
 
-    def _heads(self, qkv: af.Tensor, layer: Layer, rotation: tuple[af.Tensor, af.Tensor]) -> tuple[af.Tensor, af.Tensor]:
+    def _heads(
+        self, qkv: af.Tensor, layer: Layer, rotation: tuple[af.Tensor, af.Tensor]
+    ) -> tuple[af.Tensor, af.Tensor]:
         """The queries, and the keys with the values."""
         design, (cos, sin) = self.weights.design, rotation
         turning = design.heads + design.key_heads

@@ -35,6 +35,7 @@ class Layer(NamedTuple):
     feed_forward_norm: af.Tensor
     gate_up: Linear
     down: Linear
+    hidden: int  # the width between those two
 
 
 class Weights:
@@ -70,6 +71,7 @@ class Weights:
             self._scale(prefix + "ffn_norm"),
             self._linear({prefix + "ffn_gate": hidden, prefix + "ffn_up": hidden}, design.width),
             self._linear({prefix + "ffn_down": design.width}, hidden),
+            hidden,
         )
 
     def _scale(self, name: str) -> af.Tensor:
@@ -90,9 +92,9 @@ class Weights:
             values = np.concatenate([part.values() for part in parts])
             if format in FLOATS:
                 return af.constant(values.astype(FLOATS[format]), ("K", "C"))
-            return af.quantize(values, ("K", "C"), "C", format)
+            return af.quantize(values, ("K", "C"), "C", format)  # type: ignore
         data = np.concatenate([part.data for part in parts]) if len(parts) > 1 else stored.data
-        return af.constant(data, ("K", "C")) if format in FLOATS else af.quantized(data, ("K", "C"), "C", format)
+        return af.constant(data, ("K", "C")) if format in FLOATS else af.quantized(data, ("K", "C"), "C", format)  # type: ignore
 
     def _format_for(self, stored: Stored) -> str:
         wanted = [self._format, _SHORTER_BLOCKS.get(self._format, self._format)] if self._format else []

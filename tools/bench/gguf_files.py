@@ -29,7 +29,7 @@ def write_gguf(
         writer.add_tokenizer_model("none")
     else:
         _add_vocabulary(writer, tokenizer)
-    names = gguf.get_tensor_name_map(gguf.MODEL_ARCH[family.upper()], config["num_hidden_layers"])
+    names = gguf.get_tensor_name_map(gguf.MODEL_ARCH.QWEN3, config["num_hidden_layers"])
     for name, array in tensors.items():
         if name == "lm_head.weight" and config["tie_word_embeddings"]:
             continue

@@ -1,4 +1,4 @@
-"""One side of `axfuse bench llm`. It is run as a script with a task, a GGUF file and settings, and prints its figures."""
+"""One side of `axfuse bench llm`: a script that takes a task, a GGUF file and settings, and prints its figures."""
 
 from __future__ import annotations
 
