@@ -23,6 +23,7 @@ from axfuse.graph.ops.ordering import argsort, bincount, cummax, median, quantil
 from axfuse.graph.ops.padding import pad, roll
 from axfuse.graph.ops.patches import sliding_windows
 from axfuse.graph.ops.pooling import avg_pool, max_pool, max_pool_with_indices, max_unpool
+from axfuse.graph.ops.quantized import quantize, quantized
 from axfuse.graph.ops.randomness import RandomState, dropout, random_categorical, random_normal, random_uniform
 from axfuse.graph.ops.resampling import upsample
 from axfuse.graph.ops.rotary import rotary_embedding
@@ -176,6 +177,8 @@ __all__ = [
     "prelu",
     "prod",
     "quantile",
+    "quantize",
+    "quantized",
     "random_categorical",
     "random_normal",
     "random_uniform",

@@ -24,7 +24,7 @@ from axfuse.runtime.reference import evaluate, reference
 __all__ = ["Mismatch", "assert_close", "check_gradient", "compare"]
 
 _TOLERANCES = {"float64": 1e-10, "float32": 1e-4, "float16": 1e-2, "bfloat16": 5e-2}
-_ROUNDS_AS = {"tf32": "float16", "fp16": "float16", "bf16": "bfloat16"}
+_ROUNDS_AS = {"tf32": "float16", "fp16": "float16", "bf16": "bfloat16", "int8": "bfloat16"}
 _STEP = 1e-6
 _DIFFERENCE_ERROR = 1e-6  # what a central difference with that step can be trusted to
 

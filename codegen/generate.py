@@ -12,6 +12,7 @@ from axfuse.codegen.attention.cpu import CpuAttention
 from axfuse.codegen.contraction.bulk import tensor_contraction
 from axfuse.codegen.contraction.cpu import CpuContraction
 from axfuse.codegen.contraction.gpu import GpuContraction
+from axfuse.codegen.contraction.packed import PackedKernel
 from axfuse.codegen.emit.kernel import GroupKernel, Writer, Zeros, render
 from axfuse.codegen.loop.loop_kernel import LoopKernel
 from axfuse.codegen.loop.merge import MergeKernel
@@ -27,6 +28,7 @@ from axfuse.graph.primitives.sorting import MergeRuns
 from axfuse.graph.tensor import Tensor
 from axfuse.passes.fusion.groups import Group
 from axfuse.passes.lowered.attention import Attention, CpuAttentionTile
+from axfuse.passes.lowered.packed import PackedProduct
 from axfuse.passes.target import Target
 from axfuse.passes.tiling.choice import CpuTile, GpuTile, TensorTile
 
@@ -137,6 +139,8 @@ def _skeleton(group: Group, writer: Writer) -> Skeleton:
             if isinstance(tile, CpuAttentionTile)
             else gpu_attention(group, writer, tile)
         )
+    if isinstance(op, PackedProduct):
+        return PackedKernel(group, writer, op)
     if isinstance(op, MergeRuns):
         return MergeKernel(group, writer, op)
     return ScatterKernel(group, writer, op) if isinstance(op, Scatter) else LoopKernel(group, writer)

@@ -8,8 +8,11 @@ from typing import Any
 
 from axfuse.graph.primitives.leaves import Placeholder
 from axfuse.graph.primitives.loops import Handover
+from axfuse.graph.primitives.scalar import Map
+from axfuse.graph.primitives.views import View
 from axfuse.graph.tensor import Tensor, is_open
 from axfuse.passes.lowered.exchange import Exchange
+from axfuse.passes.lowered.packed import Packed
 from axfuse.passes.target import Target
 
 BEYOND_CACHE = 2**18  # elements that no second-level cache of a CPU holds
@@ -25,10 +28,19 @@ class Context:
 
     def fixed(self, nodes: Iterable[Tensor]) -> set[Tensor]:
         """Those of `nodes`, given in order, that stay the same from call to call until a variable is assigned."""
+        return self.fixed_and_decoded(nodes)[0]
+
+    def fixed_and_decoded(self, nodes: Iterable[Tensor]) -> tuple[set[Tensor], set[Tensor]]:
+        """The maps and views of packed weights do not count as fixed, since they are larger than those."""
         fixed: set[Tensor] = set()
+        decoded: set[Tensor] = set()
         updated = set(self.updated)
         for node in nodes:
-            changes = isinstance(node.op, Placeholder | Exchange | Handover) or node in updated
-            if not changes and all(source in fixed for source in node.inputs) and not is_open(node):
-                fixed.add(node)
-        return fixed
+            if isinstance(node.op, Placeholder | Exchange | Handover) or node in updated:
+                continue
+            if all(x in fixed or x in decoded for x in node.inputs) and not is_open(node):
+                if not any(x in decoded or isinstance(x.op, Packed) for x in node.inputs):
+                    fixed.add(node)
+                elif isinstance(node.op, Map | View):
+                    decoded.add(node)
+        return fixed, decoded

@@ -25,6 +25,7 @@ from axfuse.passes.rewrites.fuse_conv_bias import fuse_conv_bias
 from axfuse.passes.rewrites.join_gradients import join_gradients
 from axfuse.passes.rewrites.join_products import join_products
 from axfuse.passes.rewrites.lower_folds import lower_folds
+from axfuse.passes.rewrites.pack_weights import pack_weights
 from axfuse.passes.rewrites.round_operands import round_operands
 from axfuse.passes.rewrites.simplify import simplify
 from axfuse.passes.rewrites.sparse_updates import sparse_updates
@@ -43,6 +44,7 @@ PIPELINE: tuple[Pass, ...] = (
     trim_loops,
     sparse_updates,
     lower_folds,
+    pack_weights,
     join_gradients,
     detect_dbias,
     simplify,

@@ -10,6 +10,7 @@ from typing import Any, Self
 
 import numpy as np
 
+from axfuse.graph.axes import numbered
 from axfuse.graph.binding import bind_graph
 from axfuse.graph.computation import Computation
 from axfuse.graph.dtypes import BOOL, FLOAT64, DType, convert, is_float, limits
@@ -20,7 +21,7 @@ from axfuse.graph.primitives import scalar
 from axfuse.graph.primitives.contraction import BiasGradient, Contract
 from axfuse.graph.primitives.indexing import Gather, Scatter
 from axfuse.graph.primitives.joining import Concat
-from axfuse.graph.primitives.leaves import Constant, Fill, Iota, State, Variable
+from axfuse.graph.primitives.leaves import Constant, Fill, Iota, State, Variable, placeholder
 from axfuse.graph.primitives.loops import Carried, Handover, Repeat, Result, Role, Scope, Within, handovers, scopes
 from axfuse.graph.primitives.reductions import Reduce
 from axfuse.graph.primitives.scalar import Map
@@ -30,6 +31,7 @@ from axfuse.graph.tensor import Tensor, fixed_shape, is_open
 from axfuse.graph.trees import Tree
 from axfuse.graph.walk import in_order
 from axfuse.passes.lowered.attention import Attention, unfused
+from axfuse.passes.lowered.packed import Packed, PackedProduct, unpack_codes
 from axfuse.passes.lowered.transform import Transform
 from axfuse.passes.rewrites.sparse_updates import ScatterInPlace
 
@@ -102,7 +104,7 @@ def _value(node: Tensor, values: MutableMapping[Tensor, Any], inside: Mapping[Te
         found = values[node.inputs[0]][op]
         return _typed(np.array(found).reshape(fixed_shape(node)), node)
     inputs = [values[source] for source in node.inputs]
-    if op.transparent or isinstance(op, Handover | Within):
+    if op.transparent or isinstance(op, Handover | Within | Packed):
         return _typed(inputs[0], node)
     op = op.bind(lambda size: bind(size, at)) if at and is_open(node) else op
     return _typed(RULES[type(op)](op, node, *inputs), node)
@@ -253,6 +255,14 @@ def _attention(op: Attention, node: Tensor, *operands: np.ndarray) -> np.ndarray
     return evaluate([result], dict(zip(inputs, operands)))[0]
 
 
+def _packed_product(op: PackedProduct, node: Tensor, left: np.ndarray, *parts: np.ndarray) -> np.ndarray:
+    planes, terms = [placeholder(x.axes, x.dtype) for x in node.inputs[4:]], left.shape[-1]
+    unpacked = unpack_codes(planes, op.bits, numbered([fixed_shape(node)[-1], terms]))
+    (codes,) = evaluate([unpacked], dict(zip(planes, parts[3:])))
+    zero, scale, shift = (np.repeat(part, op.block, axis=1)[:, :terms] for part in parts[:3])
+    return left @ ((codes - zero) * scale + shift).T
+
+
 RULES: dict[type, Callable[..., Any]] = {
     State: lambda op, node: node.numpy(),
     Constant: lambda op, node: op.array,
@@ -263,6 +273,7 @@ RULES: dict[type, Callable[..., Any]] = {
     Fold: _fold,
     Reduce: _reduce,
     Contract: _contract,
+    PackedProduct: _packed_product,
     BiasGradient: _bias_gradient,
     Attention: _attention,
     Transform: lambda op, node, x: np.moveaxis(np.tensordot(op.matrix, x, (1, op.axis)), 0, op.axis),

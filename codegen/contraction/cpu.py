@@ -34,7 +34,7 @@ class CpuContraction(Contraction):
 
         self._column_tile = counter("column_tile", ceil_div(self.n, tile.columns))
         self.gathers = self._right_at(self._vector_of_columns(0)).offset.stride(lane_of(self.width)) != 1
-        self.packs = not self._reads_panels()
+        self.packs = self.right.decoded is not None or not self._reads_panels()
 
         # Long steps cross many pages and fall into few cache sets, and halves are slow to widen: better done once.
         half, side_by_side = self.left.tensor.dtype != FLOAT32, self._across_rows().offset.stride(lane_of(self.width))

@@ -13,10 +13,11 @@ from axfuse.graph.dtypes import FLOAT32
 from axfuse.graph.index import Guard, Index, IndexLike, counter, flatten, needed
 from axfuse.graph.lengths import Size, typical
 from axfuse.graph.tensor import Tensor, sizes
+from axfuse.passes.analysis.access import Access
 from axfuse.passes.analysis.inverse import extent, variables
 from axfuse.passes.analysis.loop_nest import LoopNest
 from axfuse.passes.fusion.groups import Group
-from axfuse.passes.lowered.values import Choose, Literal, Product, Read, Store, Value, choose, walk
+from axfuse.passes.lowered.values import Choose, Literal, Product, Read, Store, Value, choose, substituted, walk
 
 Position = dict[Index, IndexLike]
 
@@ -27,10 +28,14 @@ class Operand(NamedTuple):
     tensor: Tensor
     offset: Index
     guards: tuple[Guard, ...]
+    decoded: Value | None = (
+        None  # a quantised weight has no buffer, but this formula, and `offset` only orders its loads
+    )
 
     def at(self, position: Mapping[Index, IndexLike], *extra: Guard) -> Operand:
         guards = needed([*(guard.substitute(position) for guard in self.guards), *extra])
-        return Operand(self.tensor, self.offset.substitute(position), guards)
+        decoded = self.decoded and substituted([self.decoded], position)[0]
+        return Operand(self.tensor, self.offset.substitute(position), guards, decoded)
 
     def given(self, known: tuple[Guard, ...]) -> Operand:
         """Without the guards that are known to hold."""
@@ -39,7 +44,8 @@ class Operand(NamedTuple):
     @property
     def value(self) -> Value:
         dtype = self.tensor.dtype
-        return choose(self.guards, Read(dtype, (), self.tensor, (self.offset,)), Literal(dtype, (), 0.0))
+        element = self.decoded or Read(dtype, (), self.tensor, (self.offset,))
+        return choose(self.guards, element, Literal(dtype, (), 0.0))
 
 
 class Contraction:
@@ -52,8 +58,8 @@ class Contraction:
         self.batch_loops, self.rows, self.columns = (
             variables(nest.at(x)) for x in (nest.batch, nest.rows, nest.columns)
         )
-        left, right = (_operand(value) for value in with_offsets(group.operands))
-        reshaper = Reshaper(all_forms([left.value, right.value]))
+        left, right = map(_operand, with_offsets(group.operands), map(nest.operand, (0, 1)))
+        reshaper = Reshaper(all_forms(each._replace(decoded=None).value for each in (left, right)))
         self.summed = reshaper.merge(reshaper.split(variables(nest.at(nest.summed))))
         self.left, self.right = (reduce(Operand.at, reshaper.changes, operand) for operand in (left, right))
         self.stores = flat_stores(group.stores)
@@ -122,7 +128,8 @@ class Contraction:
         return str(block)
 
 
-def _operand(value: Value) -> Operand:
-    read, guards = (value.operands[0], value.guards) if isinstance(value, Choose) else (value, ())
-    assert isinstance(read, Read)
-    return Operand(read.tensor, read.index[0], guards)
+def _operand(value: Value, read: Access) -> Operand:
+    padded = isinstance(value, Choose) and bool(read.guards)
+    element, guards = (value.operands[0], value.guards) if isinstance(value, Choose) and padded else (value, ())
+    stored = isinstance(element, Read) and element.tensor is read.base
+    return Operand(read.base, flatten(read.index, sizes(read.base)), guards, None if stored else element)

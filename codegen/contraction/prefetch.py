@@ -27,7 +27,7 @@ class Prefetching:
             large and not kernel.packs and typical(kernel.m) <= 1024 and kernel.run >= 16 and kernel.unroll == 4
         )
         streams = kernel.packs and not kernel.gathers and not right.guards and kernel.run >= 16
-        self._while_packing = streams and typical_count(right.tensor) >= BEYOND_CACHE
+        self._while_packing = streams and right.decoded is None and typical_count(right.tensor) >= BEYOND_CACHE
         self.sums = kernel.revisits and tile.block_rows * tile.block_columns >= _LARGE
         self.streams = self._epilogue_streams()
         self.tile = self.sums or bool(self.streams)

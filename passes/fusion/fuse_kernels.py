@@ -39,9 +39,10 @@ class _Slot:
 def fuse_kernels(roots: Sequence[Tensor], context: Context, fuse: bool = True) -> list[Group]:
     """The kernels that compute `roots`, which are distinct and not leaves, in an order in which they can run."""
     nodes = in_order(roots)
-    hoisted = _hoisted(nodes, roots, context)
+    fixed, decoded = context.fixed_and_decoded(nodes)
+    hoisted = _hoisted(nodes, roots, fixed)
     inside = scopes(nodes)
-    stored = stored_nodes(nodes, roots, hoisted, inside, fuse)
+    stored = stored_nodes(nodes, roots, hoisted, decoded, inside, fuse)
     lowering, turns = Lowering(stored), itertools.count()
     awaited, measured = rounds_awaited(nodes), rounds_measured(nodes)
     made_by: dict[Tensor, _Slot] = {}
@@ -92,9 +93,8 @@ def fuse_kernels(roots: Sequence[Tensor], context: Context, fuse: bool = True) -
     return _without_unread_stores(groups, roots)
 
 
-def _hoisted(nodes: Sequence[Tensor], roots: Sequence[Tensor], context: Context) -> set[Tensor]:
+def _hoisted(nodes: Sequence[Tensor], roots: Sequence[Tensor], fixed: set[Tensor]) -> set[Tensor]:
     """The fixed nodes on the way to one that is not. They are computed once, and again after a variable changes."""
-    fixed = context.fixed(nodes)
     hoisted: set[Tensor] = set()
     for node in reversed(nodes):
         if node in hoisted or node not in fixed:

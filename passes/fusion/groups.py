@@ -25,6 +25,7 @@ from axfuse.passes.analysis.inverse import variables
 from axfuse.passes.analysis.loop_nest import LoopNest
 from axfuse.passes.lowered.attention import Attention, AttentionLoopNest
 from axfuse.passes.lowered.exchange import Exchange
+from axfuse.passes.lowered.packed import Packed, PackedProduct
 from axfuse.passes.lowered.transform import Transform
 from axfuse.passes.lowered.values import (
     Apply,
@@ -112,6 +113,9 @@ class Lowering:
         if isinstance(op, Attention):
             nest = AttentionLoopNest(node)
             return Group(variables(loops), (), [nest.store], [], node, nest.values(self._value))
+        if isinstance(op, PackedProduct):
+            operands = tuple(self._value(x, own_loops(x)) for x in node.inputs)
+            return Group(variables(loops), (), [Store(node, loops, Product(node.dtype, ()))], [], node, operands)
         if isinstance(op, Scatter):
             return self._scatter(node, op)
         if isinstance(op, Repeat):
@@ -134,7 +138,8 @@ class Lowering:
         operands = []
         for position in (0, 1):
             read = nest.operand(position)
-            element = Read(read.base.dtype, (), read.base, read.index)
+            stored = read.base in self._stored
+            element = Read(read.base.dtype, (), read.base, read.index) if stored else self._value(read.base, read.index)
             operands.append(choose(read.guards, element, Literal(element.dtype, (), 0.0)))
         index = nest.loops[: nest.rank]
         result: Value = Product(wide, ())
@@ -170,7 +175,7 @@ class Lowering:
             return Apply(dtype, tuple([self._value(x, at) for x in node.inputs]), op.scalar)
         if isinstance(op, Fill):
             return Literal(dtype, (), op.value)
-        if isinstance(op, Contiguous | Exchange | Handover | Within):
+        if isinstance(op, Contiguous | Packed | Exchange | Handover | Within):
             return self._value(node.inputs[0], at)
         if isinstance(op, Concat):
             return self._concat(node.inputs, op.axis, at)

@@ -16,6 +16,7 @@ from axfuse.passes.analysis.loop_nest import LoopNest
 from axfuse.passes.context import BEYOND_CACHE
 from axfuse.passes.fusion.groups import Group
 from axfuse.passes.lowered.attention import Attention
+from axfuse.passes.lowered.packed import PackedProduct
 from axfuse.passes.lowered.values import (
     Read,
     Store,
@@ -51,7 +52,7 @@ def check_kinds(host: Group, guest: Group) -> None:
         raise Refusal("waits for other lengths to be read back than that kernel does")
     if guest.unrolled or guest.anchor is not None:
         raise Refusal(f"is {_kind(guest)}, which always starts a kernel of its own")
-    if host.anchor is not None and not isinstance(host.anchor.op, Contract | Attention):
+    if host.anchor is not None and not isinstance(host.anchor.op, Contract | PackedProduct | Attention):
         raise Refusal(f"would have to follow {_kind(host)}, whose results are not final until that kernel ends")
     if _is_tiled(host) and guest.inner:
         raise Refusal(f"is a reduction, and that kernel is {_kind(host)}, which has only one tile at hand at a time")
@@ -64,7 +65,9 @@ def check_kinds(host: Group, guest: Group) -> None:
 def _kind(tiled: Group) -> str:
     if tiled.anchor is None:
         return "a Winograd transform"
-    kinds = {Contract: "a contraction", Attention: "an attention", Repeat: "a loop", MergeRuns: "a step of a sort"}
+    if isinstance(tiled.anchor.op, Contract | PackedProduct):
+        return "a contraction"
+    kinds = {Attention: "an attention", Repeat: "a loop", MergeRuns: "a step of a sort"}
     return kinds.get(type(tiled.anchor.op), "a scatter")
 
 

@@ -19,12 +19,14 @@ from axfuse.graph.tensor import Tensor, typical_count
 from axfuse.passes.analysis.access import Contiguous, access
 from axfuse.passes.lowered.attention import Attention
 from axfuse.passes.lowered.exchange import Exchange
+from axfuse.passes.lowered.packed import Packed, PackedProduct
 from axfuse.passes.lowered.transform import Transform
+from axfuse.passes.tiling.choice import TensorTile
 
 _OF_LOOPS = Carried | Handover | Repeat | Result
-_ALWAYS_STORED = (
-    Leaf | Reduce | Contract | Attention | BiasGradient | Scatter | MergeRuns | Contiguous | Exchange | _OF_LOOPS
-)
+_PRODUCTS = Contract | PackedProduct
+_COPIES = Contiguous | Packed | Exchange
+_ALWAYS_STORED = Leaf | Reduce | _PRODUCTS | Attention | BiasGradient | Scatter | MergeRuns | _COPIES | _OF_LOOPS
 _MOST_OPS = 48
 _MOST_BUFFERS = 24
 _SPARE_WORK = 40  # additions that cost less than one element's trip to memory and back
@@ -40,14 +42,22 @@ class _Expression(NamedTuple):
 
 
 def stored_nodes(
-    nodes: Sequence[Tensor], roots: Sequence[Tensor], hoisted: set[Tensor], inside: Mapping[Tensor, Scope], fuse: bool
+    nodes: Sequence[Tensor],
+    roots: Sequence[Tensor],
+    hoisted: set[Tensor],
+    decoded: set[Tensor],
+    inside: Mapping[Tensor, Scope],
+    fuse: bool,
 ) -> set[Tensor]:
     """The nodes that are not inlined. Fusion may still keep them out of memory."""
     stored = {node for node in nodes if isinstance(node.op, _ALWAYS_STORED)}
     stored.update(roots)
     for node in nodes:
         if isinstance(node.op, Contract):
-            stored.update(access(operand).base for operand in node.inputs[:2])
+            left, right = (access(operand).base for operand in node.inputs[:2])
+            # Tensor cores copy their operands as they lie, so for them a layer's weights are decoded in each call.
+            decodes = right in decoded and not isinstance(node.op.tile, TensorTile) and not node.op.sums_right
+            stored.update([left] if decodes else [left, right])
         elif isinstance(node.op, Attention):
             stored.update(access(operand).base for operand in node.inputs[:3])
         elif isinstance(node.op, MergeRuns):
@@ -58,7 +68,7 @@ def stored_nodes(
                 stored.add(node)
             else:
                 stored.add(access(node.inputs[0]).base)
-        elif not fuse and node.inputs and not isinstance(node.op, View):
+        elif not fuse and node.inputs and not isinstance(node.op, View) and node not in decoded:
             stored.add(node)
     evaluations = _evaluations(nodes, stored)
     leaves_hoisted = {_beneath_views(x, stored) for node in nodes if node not in hoisted for x in node.inputs} & hoisted
@@ -86,6 +96,7 @@ def stored_nodes(
         if (
             expression.buffers
             and not isinstance(node.op, Transform)
+            and node not in decoded
             and (node in leaves_hoisted or _worth_storing(node, expression, evaluations[node], read_by))
         ):
             narrow = node.inputs[0] if _widens(node) and node not in hoisted and node not in stored else None
@@ -135,7 +146,7 @@ def _too_large(expression: _Expression) -> bool:
 
 def _worth_storing(node: Tensor, expression: _Expression, times: float, read_by: dict[Tensor, set[Tensor]]) -> bool:
     large = [buffer for buffer in expression.buffers if 4 * typical_count(buffer) > typical_count(node)]
-    if len(large) == 1 and isinstance(large[0].op, Contract) and read_by[large[0]] <= expression.nodes:
+    if len(large) == 1 and isinstance(large[0].op, _PRODUCTS) and read_by[large[0]] <= expression.nodes:
         narrows = node.op == Map(CAST) and node.dtype.itemsize < large[0].dtype.itemsize
         if narrows and typical_count(node) <= typical_count(large[0]):
             return True  # in place of the wider result
@@ -147,7 +158,7 @@ def _worth_storing(node: Tensor, expression: _Expression, times: float, read_by:
     results = [
         x
         for x in large
-        if isinstance(x.op, Contract | Attention | Reduce | Transform) and read_by[x] <= expression.nodes
+        if isinstance(x.op, _PRODUCTS | Attention | Reduce | Transform) and read_by[x] <= expression.nodes
     ]
     if results and all(read_by[step] <= expression.nodes for step in expression.nodes - {node}):
         return True

@@ -36,8 +36,9 @@ def insert_contiguous(roots: list[Tensor], context: Context) -> tuple[list[Tenso
 class _Arranger:
     def __init__(self, roots: list[Tensor], context: Context) -> None:
         nodes = in_order(roots)
-        self.context, self.fixed = context, context.fixed(nodes)
-        self.layouts = Layouts(nodes, roots, context)
+        self.context = context
+        self.fixed, self._decoded = context.fixed_and_decoded(nodes)
+        self.layouts = Layouts(nodes, roots, self._decoded, context)
         self._stored_first = {x for node in nodes if isinstance(node.op, ScatterInPlace) for x in node.inputs}
         self.copies: dict[Hashable, Tensor] = {}
         self.rebuilt: dict[Tensor, Tensor] = {}
@@ -48,6 +49,8 @@ class _Arranger:
 
     def _arranged(self, node: Tensor, original: Tensor) -> Tensor:
         op, order = node.op, self.layouts.orders[original]
+        if original in self._decoded:
+            return node
         if isinstance(op, BiasGradient):
             return self._bias_gradient(node, original)
         if isinstance(op, Contiguous):
@@ -63,7 +66,10 @@ class _Arranger:
             stored = _ordered_reduce(node, op, order, self.layouts.operand_orders[original])
         elif isinstance(op, Map | Concat):
             op = replace(op, axis=order.index(op.axis)) if isinstance(op, Concat) else op
-            operands = [self._streaming(permute(x, order)) for x in node.inputs]
+            operands = [
+                permute(x, order) if was in self._decoded else self._streaming(permute(x, order))
+                for x, was in zip(node.inputs, original.inputs)
+            ]
             stored = Tensor(op, operands, _taken(node.axes, order), node.dtype)
         else:
             return node
@@ -131,6 +137,8 @@ class _Arranger:
 
     def _should_pack(self, original: Tensor, nest: LoopNest, right: Access, tile: Tile) -> bool:
         """Fixed weights are packed, once. Others are if many tiles would each gather them from a poor order."""
+        if right.base in self._decoded:
+            return False
         if nest.op.sums_right or typical_count(nest.node.inputs[1]) > 4 * typical_count(right.base):
             return False
         if right.base in self.fixed and original not in self.fixed:

@@ -20,6 +20,7 @@ from axfuse.passes.analysis.access import Access, Contiguous, access, own_loops
 from axfuse.passes.analysis.inverse import variables
 from axfuse.passes.analysis.loop_nest import LoopNest
 from axfuse.passes.context import Context
+from axfuse.passes.lowered.packed import PackedProduct
 from axfuse.passes.lowered.transform import Transform
 
 Order: TypeAlias = tuple[int, ...]  # axes, outermost first
@@ -46,8 +47,10 @@ def spacing(offset: Index, loop: Index) -> float:
 class Layouts:
     """Orders flow forward: a result follows its largest operand, and a contraction puts its columns innermost."""
 
-    def __init__(self, nodes: Iterable[Tensor], roots: Iterable[Tensor], context: Context) -> None:
-        self.context = context
+    def __init__(
+        self, nodes: Iterable[Tensor], roots: Iterable[Tensor], decoded: set[Tensor], context: Context
+    ) -> None:
+        self.context, self._decoded = context, decoded
         self.orders: dict[Tensor, Order] = {}
         self.operand_orders: dict[Tensor, Order] = {}  # of reductions
         self.roles: dict[Tensor, Roles] = {}
@@ -70,7 +73,9 @@ class Layouts:
             order = self.operand_orders[node] = self._follow(node, node.inputs)
             kept = [axis for axis in range(len(order)) if axis not in op.over]
             return tuple(kept.index(axis) for axis in order if axis in kept)
-        if isinstance(op, Transform):
+        if node in self._decoded:
+            return natural
+        if isinstance(op, Transform | PackedProduct):
             self._from_contraction.add(node)
         return self._follow(node, node.inputs) if isinstance(op, Map | Concat) else natural
 
@@ -110,6 +115,9 @@ class Layouts:
 
     def _should_swap(self, nest: LoopNest) -> bool:
         """The weights give the columns, except that a CPU runs its vectors along data that lies that way already."""
+        left, right = (nest.operand(position).base in self._decoded for position in (0, 1))
+        if (left or right) and not nest.op.sums_right:
+            return not right
         if nest.op.sums_right or nest.op.filter_gradient or not self.context.target.has.caches:
             return nest.op.weight == 0
         data = nest.operand(1 - nest.op.weight)
@@ -154,7 +162,7 @@ class Layouts:
 
     def _is_free(self, node: Tensor) -> bool:
         computed = isinstance(node.op, Map | Reduce | Contract | Concat)
-        return computed and node not in self._pinned and node not in self._roots
+        return computed and node not in self._decoded and node not in self._pinned and node not in self._roots
 
     def _wants_padding(self, nest: LoopNest, left: Access, rows: Sequence[int], innermost: int) -> bool:
         """A CPU tests masks outside its innermost loop, so that loop must be long and free of them."""

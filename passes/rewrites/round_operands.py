@@ -55,7 +55,7 @@ def round_operands(roots: list[Tensor], context: Context) -> tuple[list[Tensor],
         halves = [_before_widening(operand) for operand in node.inputs[:2]]
         if halves[0].dtype == halves[1].dtype != FLOAT32:
             return with_inputs(node, [*halves, *node.inputs[2:]])
-        if context.precision != "fp32":
+        if context.precision not in ("fp32", "int8"):
             return with_inputs(node, [*map(rounded, node.inputs[:2], original.inputs), *node.inputs[2:]])
         return None
 

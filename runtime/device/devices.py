@@ -177,10 +177,19 @@ def _describe(device: cl.Device) -> Target:
         fp64="cl_khr_fp64" in device.extensions,
         cuda_capability=capability,
         tensor_cores="bulk" if capability == 90 else "mma" if capability >= 80 else "",
+        integer_dots=_integer_dots(width) if driver_of(device) in (INTEL_CPU, POCL_CPU) else "",
         # Only NVIDIA's driver tells. The others reset a GPU that is busy for long, with or without a display.
         watchdog=bool(device.kernel_exec_timeout_nv) if nvidia else ranking.kind_of(device) == ranking.GPU,
         quirks=quirks_of(device),
     )
+
+
+def _integer_dots(width: int) -> str:
+    """What the processor claims for vectors of this width. runtime/proofs.py tries it before it is used."""
+    needs = {8: {"quads": "avx_vnni", "pairs": "avx2"}, 16: {"quads": "avx512_vnni", "pairs": "avx512bw"}}.get(
+        width, {}
+    )
+    return next((kind for kind, feature in needs.items() if feature in _host_processor().split()), "")
 
 
 def _surely_has_fma(device: cl.Device) -> bool:

@@ -56,6 +56,15 @@ QUIRKS = {
         "It may ignore OpenCL's own prefetch, but builds clang's __builtin_prefetch. So that is used here, and nowhere "
         "else: Mesa's compiler is clang too, and ends the process when it meets it.",
     ),
+    "llvm_intrinsics": Quirk(
+        (INTEL_CPU,),
+        "It has no builtin for integer dot products, but calls any function that is declared under an LLVM intrinsic's "
+        "name. A wrong declaration ends the process, so a child process tries them first.",
+    ),
+    "inline_assembly": Quirk(
+        (POCL_CPU,),
+        "It has no builtin for integer dot products, but builds inline assembly, which a child process tries first.",
+    ),
     "limited_loops": Quirk(
         (LLVMPIPE,),
         "It silently ends a work-item's loops after 65,535 turns in all. So each kernel checks that its loops still "

@@ -25,7 +25,7 @@ from axfuse.runtime.launch.replay import Replay
 from axfuse.runtime.reference import evaluate
 
 _TOLERANCES = {"float64": 1e-10, "float32": 1e-4, "float16": 1e-2, "bfloat16": 5e-2}
-_ROUNDS_AS = {"tf32": "float16", "fp16": "float16", "bf16": "bfloat16"}
+_ROUNDS_AS = {"tf32": "float16", "fp16": "float16", "bf16": "bfloat16", "int8": "bfloat16"}
 _NUDGES = 3
 
 

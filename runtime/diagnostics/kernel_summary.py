@@ -12,11 +12,12 @@ from axfuse.graph.primitives.contraction import Contract
 from axfuse.graph.primitives.indexing import Gather, Scatter
 from axfuse.graph.primitives.reductions import Reduce
 from axfuse.graph.primitives.views import View
-from axfuse.graph.tensor import Tensor, count
+from axfuse.graph.tensor import Tensor, count, sizes
 from axfuse.graph.walk import in_order, readers
 from axfuse.passes.analysis.loop_nest import LoopNest
 from axfuse.passes.fusion.groups import Boundary
 from axfuse.passes.lowered.attention import Attention, AttentionLoopNest
+from axfuse.passes.lowered.packed import PackedProduct
 from axfuse.passes.pipeline import operations
 from axfuse.passes.rewrites.sparse_updates import ScatterInPlace
 
@@ -75,6 +76,8 @@ def _flops(node: Tensor) -> Size:
         return 2 * product(LoopNest(node).lengths)
     if isinstance(node.op, Attention):
         return AttentionLoopNest(node).flops
+    if isinstance(node.op, PackedProduct):
+        return 2 * count(node) * sizes(node.inputs[0])[-1]
     if isinstance(node.op, Scatter):
         return count(node.inputs[2])
     return count(node.inputs[0] if isinstance(node.op, Reduce) else node)

@@ -1,0 +1,106 @@
+"""How quantised weights lie on the device, and the product that reads them so.
+
+A matrix lies in panels of 16 rows, which are a product's columns, with those rows side by side. Codes lie in groups of
+32, in planes of 8, 4, 2 or 1 of their bits. A plane of `w` bits has `w` words for each group and row. Each word has four
+neighbouring codes in its four bytes, as the instructions for integer dot products want them, so a shift and a mask
+bring out a *quad*: quad `j` is in word `j % w`, from bit `w * (j // w)` of each byte.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Literal, NamedTuple
+
+from axfuse.graph.axes import Axes, numbered
+from axfuse.graph.dtypes import INT32
+from axfuse.graph.index import Guard, Index, counters, flatten, unflatten
+from axfuse.graph.lengths import ceil_div, product
+from axfuse.graph.ops.quantized import bits_of, shifted_left
+from axfuse.graph.primitives import scalar
+from axfuse.graph.primitives.reductions import Reduce
+from axfuse.graph.primitives.views import view
+from axfuse.graph.tensor import Op, Tensor, sizes
+
+PANEL, GROUP = 16, 32
+
+
+@dataclass(frozen=True)
+class Packed(Op):
+    """A copy in a buffer of its own, in just this order. If it is fixed, what is made from it is not kept."""
+
+
+@dataclass(frozen=True)
+class PackedProduct(Op):
+    """The inputs are a left operand (rows..., terms), then `zero`, `scale` and `shift` (columns, blocks), then planes.
+
+    A weight is `(code - zero) * scale + shift`. The result is (rows..., columns).
+    """
+
+    bits: int
+    block: int  # terms that share a zero, a scale and a shift: a group, or half of one
+    # The left operand is used as it is, or rounded to 8 bits in groups, or is integers of 8 bits. Those meet only
+    # the first `zero`, and give int32.
+    left: Literal["float", "rounded", "integer"]
+
+    @property
+    def label(self) -> str:
+        return f"contract_{self.bits}bit"
+
+
+class Plane(NamedTuple):
+    bits: int
+    low: int  # the place of its lowest bit in a code
+
+
+def planes_of(bits: int) -> list[Plane]:
+    widths = [width for width in (8, 4, 2, 1) if bits & width]
+    return [Plane(width, sum(widths[:place])) for place, width in enumerate(widths)]
+
+
+def packed(x: Tensor) -> Tensor:
+    return Tensor(Packed(), [x], x.axes, x.dtype)
+
+
+def in_panels(x: Tensor) -> Tensor:
+    """`x`, read from a copy in panels."""
+    rows, length = product(sizes(x)[:-1]), sizes(x)[-1]
+    axes = numbered([ceil_div(rows, PANEL), length, PANEL])
+    panel, along, lane = counters(axes.extents)
+    copy = packed(_as_matrix(x, axes, panel * PANEL + lane, along))
+    row, along = _row_and_position(x.axes)
+    return view(copy, x.axes, [row // PANEL, along, row % PANEL])
+
+
+def pack_codes(codes: Tensor, bits: int) -> list[Tensor]:
+    """The planes, each (panels, groups, words, lanes)."""
+    outer = [ceil_div(product(sizes(codes)[:-1]), PANEL), ceil_div(sizes(codes)[-1], GROUP)]
+    planes = []
+    for width, low in planes_of(bits):
+        words = [*outer, width, PANEL]
+        axes = numbered([*words, 8 // width, 4])
+        panel, group, word, lane, part, byte = counters(axes.extents)
+        spread = _as_matrix(codes, axes, panel * PANEL + lane, group * GROUP + (part * width + word) * 4 + byte)
+        placed = shifted_left(bits_of(spread, low, width), byte * 8 + part * width)
+        planes.append(packed(Tensor(Reduce(scalar.ADD, (4, 5)), [placed], numbered(words), INT32)))
+    return planes
+
+
+def unpack_codes(planes: Sequence[Tensor], bits: int, axes: Axes) -> Tensor:
+    row, along = _row_and_position(axes)
+    quad, parts = along % GROUP // 4, []
+    for plane, (width, low) in zip(planes, planes_of(bits)):
+        words = view(plane, axes, [row // PANEL, along // GROUP, quad % width, row % PANEL])
+        part = bits_of(words, along % 4 * 8 + quad // width * width, width)
+        parts.append(shifted_left(part, low) if low else part)
+    return sum(parts[1:], parts[0])
+
+
+def _as_matrix(x: Tensor, axes: Axes, row: Index, along: Index) -> Tensor:
+    outer = sizes(x)[:-1]
+    return view(x, axes, [*unflatten(row, outer), along], guards=[Guard(row, product(outer))])
+
+
+def _row_and_position(axes: Axes) -> tuple[Index, Index]:
+    *outer, along = counters(axes.extents)
+    return flatten(outer, axes.extents[:-1]), along
