@@ -16,7 +16,7 @@ from axfuse.runtime.device import devices
 from axfuse.runtime.device.devices import Device
 from axfuse.runtime.executor import Executor, Settings
 from axfuse.runtime.options import CONVOLUTIONS, PRECISIONS
-from axfuse.runtime.tensor_cores import proven_target
+from axfuse.runtime.proofs.targets import proven_target
 
 
 def executor(
@@ -36,7 +36,8 @@ def executor(
     """Compile `outputs`, a tensor or a tree of them, as a function of the placeholders `inputs`.
 
     Each call also gives the variables in `updates` their new values; every output and update reads the old ones.
-    `precision` other than "fp32" lets contractions round their operands to "tf32", "fp16" or "bf16". `disable` names
+    `precision` other than "fp32" lets contractions round their operands to "tf32", "fp16" or "bf16", and
+    "int8" lets those with quantised weights round their other operand to 8 bits, in blocks. `disable` names
     optional passes to turn off. `convolution` forces "direct" or "winograd" wherever it applies. `tune` searches that
     many seconds for faster tiles, for each new set of shapes; later executors on this device use the winners too.
     `debug="nan"` raises at the first op that makes a NaN, and `debug="compare"` at the first kernel or pass that

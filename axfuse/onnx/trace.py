@@ -34,7 +34,7 @@ from axfuse.runtime.device.devices import Device
 from axfuse.runtime.device.devices import device as find_device
 from axfuse.runtime.fallbacks import Concessions
 from axfuse.runtime.launch.runnable import Runnable
-from axfuse.runtime.tensor_cores import proven_target
+from axfuse.runtime.proofs.targets import proven_target
 from axfuse.runtime.tuning import stored_tiles
 
 _MOST_COMPUTED_PROBES = 64  # each is a program that starts again from the inputs

@@ -135,7 +135,7 @@ def _put_half(blocks: np.ndarray, start: int, values: np.ndarray) -> np.ndarray:
 
 
 def _put(blocks: np.ndarray, numbers: Numbers, values: np.ndarray) -> None:
-    rest = values.astype(np.int16).astype(np.uint8)
+    rest: np.ndarray = values.astype(np.int16).astype(np.uint8)
     for piece in numbers.pieces:
         places, shifts = piece.place(np.arange(values.shape[1]))
         for shift in np.unique(shifts).tolist():  # the numbers with one shift lie in different bytes

@@ -145,8 +145,8 @@ class _Blocks:
 
 
 def _format(name: str) -> Format:
-    if name not in FORMATS:
-        raise Error(f'there is no format "{name}". There are: {", ".join(FORMATS)}.{suggestion([str(name)], FORMATS)}')
+    if name not in (known := list(FORMATS)):
+        raise Error(f'there is no format "{name}". There are: {", ".join(known)}.{suggestion([str(name)], known)}')
     return FORMATS[name]
 
 

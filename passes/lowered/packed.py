@@ -1,7 +1,7 @@
 """How quantised weights lie on the device, and the product that reads them so.
 
 A matrix lies in panels of 16 rows, which are a product's columns, with those rows side by side. Codes lie in groups of
-32, in planes of 8, 4, 2 or 1 of their bits. A plane of `w` bits has `w` words for each group and row. Each word has four
+32, in planes of 8, 4, 2 or 1 of their bits. A plane of `w` bits has `w` words for each group and row. A word has four
 neighbouring codes in its four bytes, as the instructions for integer dot products want them, so a shift and a mask
 bring out a *quad*: quad `j` is in word `j % w`, from bit `w * (j // w)` of each byte.
 """

@@ -21,6 +21,7 @@ from axfuse.runtime.device.quirks import INTEL_CPU, LLVMPIPE, NVIDIA, POCL_CPU, 
 
 # These make a CPU runtime compile for another processor than the host's.
 _RETARGETING = ("CL_CONFIG_CPU_TARGET_ARCH", "POCL_LLVM_CPU_NAME", "POCL_KERNELLIB_NAME")
+_DOT_FEATURES = {8: {"quads": "avx_vnni", "pairs": "avx2"}, 16: {"quads": "avx512_vnni", "pairs": "avx512bw"}}
 
 
 class Device:
@@ -39,7 +40,7 @@ class Device:
         self.scratch: weakref.WeakSet[Any] = weakref.WeakSet()
         self.constants: weakref.WeakKeyDictionary[Any, Any] = weakref.WeakKeyDictionary()
         self.prepared: weakref.WeakValueDictionary[str, Any] = weakref.WeakValueDictionary()
-        self.proven = False  # whether the target's tensor cores have shown that they work
+        self.proven: set[str] = set()  # the fields of the target that runtime/proofs has tried
         # A binary goes with the last program that uses it, except that the latest few stay for the next executor.
         self.binaries: weakref.WeakValueDictionary[str, cl.Program] = weakref.WeakValueDictionary()
         self.latest_binaries: deque[cl.Program] = deque(maxlen=8)
@@ -185,11 +186,9 @@ def _describe(device: cl.Device) -> Target:
 
 
 def _integer_dots(width: int) -> str:
-    """What the processor claims for vectors of this width. runtime/proofs.py tries it before it is used."""
-    needs = {8: {"quads": "avx_vnni", "pairs": "avx2"}, 16: {"quads": "avx512_vnni", "pairs": "avx512bw"}}.get(
-        width, {}
-    )
-    return next((kind for kind, feature in needs.items() if feature in _host_processor().split()), "")
+    """What the processor claims for vectors of this width. runtime/proofs tries it before it is used."""
+    features = _host_processor().split()
+    return next((kind for kind, feature in _DOT_FEATURES.get(width, {}).items() if feature in features), "")
 
 
 def _surely_has_fma(device: cl.Device) -> bool:

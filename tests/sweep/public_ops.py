@@ -466,3 +466,13 @@ for chosen in (False, True):
         lambda x, y, flag: x * y if flag else x - y,
         *("NC", "C", Given(chosen, "bool")),
     )
+
+WHOLE = np.arange(32.0) % 16 - 8  # which q4_0 holds exactly
+BLOCK = np.array([0, 0x3C, *range(0, 256, 17)], np.uint8)  # the same, with a scale of 1
+for name, make in {"quantize": (af.quantize, WHOLE), "quantized": (af.quantized, BLOCK)}.items():
+    row(
+        name,
+        lambda x, make=make: x * make[0](make[1], "Q", "Q", "q4_0")[{"Q": 21}].astype(x.dtype),
+        lambda x: x * -3,
+        *ONE,
+    )

@@ -12,7 +12,7 @@ from axfuse.codegen.emit import kernel
 from axfuse.graph.binding import bind_graph
 from axfuse.graph.computation import Computation
 from axfuse.passes.context import Context
-from axfuse.runtime import tensor_cores
+from axfuse.runtime.proofs import tensor_cores
 from axfuse.tools import selftest
 from axfuse.tools.cli import main
 from axfuse.tools.selftest_cases import CASES, Case, Inputs

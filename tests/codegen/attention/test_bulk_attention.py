@@ -106,7 +106,7 @@ def test_open_lengths_get_the_other_kernels(device, unknown):
     plane = [q.axes["T"], k.axes["S"]]
     y = af.attention(q, k, v, "K", "S", mask=af.iota(plane, "S") <= af.iota(plane, "T"))
     hopper = device.imitating(**asdict(HOPPER))
-    hopper.proven = True
+    hopper.proven.add("tensor_cores")
     plan = af.executor(y, x, device=hopper).plan_for((20, 1024, 128) if unknown == "N" else (2, 4000, 128))
     assert plan.rewrites["join_products"] == 3
     assert ["cp.async.bulk" in kernel.source for kernel in plan.kernels if "mma" in kernel.source] == [False, False]

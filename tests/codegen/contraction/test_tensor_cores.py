@@ -13,7 +13,7 @@ from axfuse.passes.target import Target
 from axfuse.passes.tiling import choice
 from axfuse.passes.tiling.bulk_tiles import BULK_TILES
 from axfuse.passes.tiling.gpu_tiles import TensorTile
-from axfuse.runtime import tensor_cores
+from axfuse.runtime.proofs import tensor_cores
 
 TYPES = [("float16", "fp32"), ("bfloat16", "fp32"), ("float32", "tf32"), ("float32", "fp16"), ("float32", "bf16")]
 HOPPER = Target(gpu=True, units=132, max_group=1024, local_bytes=49152, cuda_capability=90, tensor_cores="bulk")

@@ -3,19 +3,16 @@
 from __future__ import annotations
 
 import warnings
-from collections.abc import Iterable
 from dataclasses import replace
 
 import numpy as np
 import pyopencl as cl
 
 from axfuse.graph.binding import BoundGraph
-from axfuse.graph.dtypes import HALVES
 from axfuse.graph.errors import DeviceError
-from axfuse.graph.primitives.contraction import Contract, dot
+from axfuse.graph.primitives.contraction import dot
 from axfuse.graph.primitives.leaves import placeholder
 from axfuse.graph.tensor import Tensor
-from axfuse.graph.walk import in_order
 from axfuse.passes.analysis.loop_nest import LoopNest
 from axfuse.passes.context import Context
 from axfuse.passes.target import Target
@@ -27,18 +24,13 @@ from axfuse.runtime.launch.quantities import Values
 _FALLBACK = {"bulk": "wgmma", "wgmma": "mma", "mma": ""}
 
 
-def proven_target(device: Device, roots: Iterable[Tensor], precision: str) -> Target:
-    """The device's description, with only tensor cores that work. A graph that cannot use them needs no proof."""
-    if not device.target.tensor_cores:
-        return device.target
-    if precision == "fp32" and not any(isinstance(x.op, Contract) and x.dtype in HALVES for x in in_order(roots)):
-        return device.target
+def prove_tensor_cores(device: Device) -> None:
+    """Leaves the device's description with only tensor cores that work."""
     with device.lock:
-        while device.target.tensor_cores and not device.proven and (reason := _failure(device)):
-            warnings.warn(f"{device.target.tensor_cores} is not used on {device.name}: {reason}", stacklevel=4)
+        while device.target.tensor_cores and "tensor_cores" not in device.proven and (reason := _failure(device)):
+            warnings.warn(f"{device.target.tensor_cores} is not used on {device.name}: {reason}", stacklevel=5)
             device.target = replace(device.target, tensor_cores=_FALLBACK[device.target.tensor_cores])
-        device.proven = True
-    return device.target
+        device.proven.add("tensor_cores")
 
 
 def _failure(device: Device) -> str:

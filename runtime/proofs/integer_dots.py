@@ -1,0 +1,72 @@
+"""A CPU's integer dot products are tried in a child process, since a driver that lacks one ends the process.
+
+Run as a module, this is that process. The verdict is cached.
+"""
+
+from __future__ import annotations
+
+import subprocess
+import sys
+import warnings
+from dataclasses import replace
+
+import numpy as np
+
+from axfuse.graph.binding import BoundGraph
+from axfuse.graph.digest import digest
+from axfuse.graph.ops.quantized import packed_codes
+from axfuse.graph.primitives.contraction import dot
+from axfuse.graph.primitives.elementwise import cast
+from axfuse.graph.primitives.leaves import constant, placeholder
+from axfuse.passes.context import Context
+from axfuse.runtime.build import cache
+from axfuse.runtime.compiler import Compiler
+from axfuse.runtime.device.devices import Device, devices
+from axfuse.runtime.launch.quantities import Values
+
+_FALLBACK = {"quads": "pairs", "pairs": ""}
+_PATIENCE = 120  # seconds
+
+
+def prove_integer_dots(device: Device) -> None:
+    """Leaves the device's description with only integer dot products that work."""
+    with device.lock:
+        while (kind := device.target.integer_dots) and "integer_dots" not in device.proven and not _works(device):
+            warnings.warn(f"integer dot products of {kind} failed their trial on {device.name}.", stacklevel=5)
+            device.target = replace(device.target, integer_dots=_FALLBACK[kind])
+        device.proven.add("integer_dots")
+
+
+def _works(device: Device) -> bool:
+    trial = [device.identity, device.target.integer_dots, str(device.target.vector_width)]
+    entry = digest(cache.source_digest(), *trial) + ".dots"
+    if cache.load(entry) is not None:
+        return True
+    if getattr(sys, "frozen", False):  # its executable is no Python
+        return False
+    try:
+        command = [sys.executable, "-P", "-m", __name__, *trial]
+        subprocess.run(command, stdin=subprocess.DEVNULL, capture_output=True, timeout=_PATIENCE, check=True)
+    except (OSError, subprocess.SubprocessError):
+        return False  # not cached, as the cause may pass
+    cache.save(entry, b"works")
+    return True
+
+
+def multiplies_rightly(device: Device) -> bool:
+    """Whole bytes and halves of them, which take different instructions, with the extremes that would saturate."""
+    left = (np.arange(64) ** 2 % 251 - 128).astype(np.int8)
+    right = (255 - np.arange(16 * 64).reshape(16, 64) ** 2 % 241).astype(np.uint8)
+    left[:32], right[0] = -128, 255
+    x, codes = placeholder({"K": 64}, "int8"), constant(right, ("N", "K"), "uint8")
+    products = [dot(cast(x, "int32"), w, "K") for w in (cast(codes, "int32"), packed_codes(codes, 4, 64))]
+    halves = np.stack([right & 15, right >> 4], -1).reshape(16, -1)[:, :64]
+    program = Compiler(BoundGraph(products, [x]), Context(device.target)).runnable(device)
+    wanted = [w.astype(np.int32) @ left for w in (right, halves)]
+    return all(map(np.array_equal, program.call([left], Values()), wanted))
+
+
+if __name__ == "__main__":
+    identity, dots, width = sys.argv[1:]
+    found = next(each for each in devices() if each.identity == identity)
+    sys.exit(not multiplies_rightly(found.imitating(integer_dots=dots, vector_width=int(width))))

@@ -1,0 +1,26 @@
+"""Which proofs a graph needs."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable
+
+from axfuse.graph.dtypes import HALVES
+from axfuse.graph.primitives.contraction import Contract
+from axfuse.graph.tensor import Tensor
+from axfuse.graph.walk import in_order
+from axfuse.passes.analysis.affine import holds_codes
+from axfuse.passes.target import Target
+from axfuse.runtime.device.devices import Device
+from axfuse.runtime.proofs.integer_dots import prove_integer_dots
+from axfuse.runtime.proofs.tensor_cores import prove_tensor_cores
+
+
+def proven_target(device: Device, roots: Iterable[Tensor], precision: str) -> Target:
+    """The device's description, with only instructions that work. A graph that cannot use them needs no proof."""
+    nodes = in_order(roots)
+    products = [node for node in nodes if isinstance(node.op, Contract)]
+    if device.target.tensor_cores and (precision not in ("fp32", "int8") or any(x.dtype in HALVES for x in products)):
+        prove_tensor_cores(device)
+    if device.target.integer_dots and any(map(holds_codes, in_order(products))):
+        prove_integer_dots(device)
+    return device.target

@@ -1,0 +1,132 @@
+"""Products with quantised weights, in each method and each skeleton."""
+
+import numpy as np
+import pytest
+from compiling import WINDOW, Leaves, check, planned, values
+from marks import one_in, slow
+
+import axfuse as af
+from axfuse.graph.ops.block_formats import FORMATS
+from axfuse.graph.ops.quantized import packed_codes
+from axfuse.graph.primitives.elementwise import cast
+from axfuse.runtime.proofs import integer_dots
+
+
+def weight(format, rows=37, length=512):
+    return af.quantize(values((rows, length)), ("N", "K"), "K", format)
+
+
+@pytest.fixture(params=["own", "quads", "pairs", "narrow"])
+def each_method(request, device):
+    """The instructions that the host lacks run in their portable form."""
+    if device.target.gpu:
+        pytest.skip("the packed skeleton needs a CPU")
+    if request.param == "own":
+        return device
+    if request.param == "narrow":
+        return device.imitating(integer_dots="", vector_width=4)
+    quirks = tuple(set(device.target.quirks) - {"llvm_intrinsics", "inline_assembly"})
+    width, registers = (16, 32) if request.param == "quads" else (8, 16)
+    other = device.imitating(integer_dots=request.param, quirks=quirks, vector_width=width, vector_registers=registers)
+    other.proven.add("integer_dots")
+    return other
+
+
+def integers(shape, dtype, seed=0):
+    limits = np.iinfo(dtype)
+    array = np.random.default_rng(seed).integers(limits.min, limits.max + 1, shape).astype(dtype)
+    array[0] = limits.min or limits.max
+    return array
+
+
+@pytest.mark.parametrize("format", one_in(3, list(FORMATS)))
+def test_float_products_round_nothing(format, each_skeleton):
+    make, w = Leaves(), weight(format)
+    check([af.relu(af.dot(make.data(M=m, K=512), w, "K") + make.weight(N=37)) for m in (1, 23)], each_skeleton)
+
+
+@pytest.mark.parametrize("format", one_in(4, ["q4_0", "q6_k", "q5_1", "q8_0", "q4_k", "q4_1", "q5_0", "q5_k"]))
+def test_int8_rounds_the_other_operand_in_blocks(format, each_method):
+    x, w = af.placeholder({"M": None, "K": 512}), weight(format)
+    f = af.executor(af.dot(x, w, "K"), x, precision="int8", device=each_method)
+    for rows in (1, 53):
+        data = values((rows, 16, 32))
+        data[0, 1] = 0
+        step = np.maximum(np.abs(data).max(-1, keepdims=True) / 127, 1e-30)
+        seen = np.rint(data / step) * step if each_method.target.integer_dots else data
+        wanted = seen.reshape(rows, -1) @ af.reference(w)().T
+        assert np.abs(f(data.reshape(rows, -1)) - wanted).mean() < 1e-4
+
+
+def test_int8_keeps_a_nan_in_its_row():
+    x, data = af.placeholder({"M": 2, "K": 512}), values((2, 512))
+    data[1, 70] = np.nan
+    found = af.executor(af.dot(x, weight("q4_0"), "K"), x, precision="int8")(data)
+    assert np.isfinite(found[0]).all() and np.isnan(found[1]).all()
+
+
+@pytest.mark.parametrize(
+    "left, right", [("uint8", "int8"), slow("uint8", "uint8"), slow("int8", "int8"), slow("int8", "uint8")]
+)
+def test_integer_products_are_exact(left, right, each_method):
+    a, b, zeros = integers((29, 75), left), integers((21, 75), right, 1), integers(21, right, 2)
+    x, zero = af.placeholder({"M": None, "K": 75}, left), af.placeholder({}, left)
+    w = cast(af.constant(b, ("N", "K"), right), "int32") - cast(af.constant(zeros, "N", right), "int32")
+    y = af.dot(cast(x, "int32") - cast(zero, "int32"), w, "K")
+    f = af.executor(y, x, zero, device=each_method)
+    for rows in (1, 29):
+        wanted = (a[:rows].astype(int) - 3) @ (b.astype(int) - zeros[:, None]).T
+        np.testing.assert_array_equal(f(a[:rows], np.array(3, left)), wanted)
+
+
+def dequantised(codes, zero, scale):
+    return cast(cast(codes, "int32") - zero, "float32") * scale
+
+
+def test_a_convolution_of_dequantised_values_runs_in_integers(each_skeleton):
+    make = Leaves()
+    x = dequantised(make.given(integers((2, 19, 9, 7), "uint8"), "N", "C", "H", "W"), 121, 0.01)
+    codes = af.constant(integers((21, 19, 3, 3), "int8"), ("K", "C", "R", "S"), "int8")
+    w = dequantised(codes, 0, af.constant(values((21,)) / 99, "K"))
+    y = af.relu(af.conv(x, w, "C", WINDOW, pad=1) + make.weight(K=21))
+    if each_skeleton.target.integer_dots and not each_skeleton.target.gpu:
+        assert planned(y, target=each_skeleton.target).rewrites["pack_weights"]
+    check(y, each_skeleton)
+
+
+@pytest.mark.parametrize("bits, block", [(4, 32), slow(4, 16), slow(2, 64), slow(8, 128), slow(4, 8)])
+def test_weights_spelt_as_codes_and_scales(bits, block, each_skeleton):
+    data = af.constant(integers((19, 128 * bits // 8), "uint8"), ("N", "K"), "uint8")
+    scales = af.constant(values((19, 128 // block)), ("N", "B"))
+    spread = af.merge(af.broadcast(scales, {"N": 19, "B": 128 // block, "I": block}), ("B", "I"), "K")
+    w = dequantised(packed_codes(data, bits, 128), 2 ** (bits - 1), spread)
+    check(af.dot(Leaves().data(M=3, K=128), w, "K"), each_skeleton)
+
+
+@pytest.mark.parametrize("format", ["q5_0", slow("q4_k")])
+def test_lookups_and_gradients_read_the_packed_weights(format, each_skeleton):
+    make, w = Leaves(), weight(format)
+    x, rows = make.data(M=9, K=512), make.given(np.array([36, 0, 17], np.int32), "T")
+    y = af.dot(x, w, "K")
+    check([y, af.grad(af.sum(y * y, ("M", "N")), x), af.take(w, rows, "N")], each_skeleton)
+
+
+def test_weights_take_their_own_size_on_the_device(each_skeleton):
+    x, w = af.placeholder({"M": 2, "K": 1024}), weight("q4_0", 256, 1024)
+    plan = af.executor(af.dot(x, w, "K"), x, device=each_skeleton).plan
+    assert plan.peak_bytes < 1.5 * 256 * 1024 * 18 / 32
+
+
+def test_integer_dots_that_fail_their_trial_are_not_used(device, monkeypatch, cache_folder):
+    monkeypatch.setattr(integer_dots.sys, "executable", "false")
+    other, x = device.imitating(gpu=False, integer_dots="quads"), af.placeholder({"K": 512})
+    with pytest.warns(UserWarning, match="failed their trial"):
+        f = af.executor(af.dot(x, weight("q4_0"), "K"), x, precision="int8", device=other)
+    assert not other.target.integer_dots
+    np.testing.assert_allclose(f(values((512,))), af.reference(weight("q4_0"))() @ values((512,)), atol=1e-4)
+
+
+def test_the_devices_own_integer_dots_pass_their_trial(device):
+    own = device.imitating()
+    integer_dots.prove_integer_dots(own)
+    assert own.target == device.target and integer_dots.multiplies_rightly(own)
