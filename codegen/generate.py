@@ -12,7 +12,8 @@ from axfuse.codegen.attention.cpu import CpuAttention
 from axfuse.codegen.contraction.bulk import tensor_contraction
 from axfuse.codegen.contraction.cpu import CpuContraction
 from axfuse.codegen.contraction.gpu import GpuContraction
-from axfuse.codegen.contraction.packed import PackedKernel
+from axfuse.codegen.contraction.packed_cpu import CpuPacked
+from axfuse.codegen.contraction.packed_gpu import GpuPacked
 from axfuse.codegen.emit.kernel import GroupKernel, Writer, Zeros, render
 from axfuse.codegen.loop.loop_kernel import LoopKernel
 from axfuse.codegen.loop.merge import MergeKernel
@@ -140,7 +141,7 @@ def _skeleton(group: Group, writer: Writer) -> Skeleton:
             else gpu_attention(group, writer, tile)
         )
     if isinstance(op, PackedProduct):
-        return PackedKernel(group, writer, op)
+        return (GpuPacked if writer.target.has.work_groups else CpuPacked)(group, writer, op)
     if isinstance(op, MergeRuns):
         return MergeKernel(group, writer, op)
     return ScatterKernel(group, writer, op) if isinstance(op, Scatter) else LoopKernel(group, writer)

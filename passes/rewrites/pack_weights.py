@@ -15,8 +15,10 @@ from axfuse.graph.primitives import scalar
 from axfuse.graph.primitives.contraction import Contract
 from axfuse.graph.primitives.elementwise import cast
 from axfuse.graph.primitives.fields import Field
+from axfuse.graph.primitives.joining import Concat
 from axfuse.graph.primitives.leaves import full
 from axfuse.graph.primitives.reductions import Reduce
+from axfuse.graph.primitives.scalar import Map
 from axfuse.graph.primitives.views import view
 from axfuse.graph.tensor import Tensor, count, is_open, sizes
 from axfuse.graph.walk import in_order, rewrite
@@ -25,8 +27,8 @@ from axfuse.passes.analysis.affine import Affine, as_affine, holds_codes, source
 from axfuse.passes.analysis.inverse import extent, variables
 from axfuse.passes.analysis.loop_nest import LoopNest, swap_operands
 from axfuse.passes.context import Context
-from axfuse.passes.lowered.packed import GROUP, PackedProduct, in_panels, pack_codes, packed, unpack_codes
-from axfuse.passes.tiling.packed_tiles import LONGEST_SUM
+from axfuse.passes.lowered.packed import GROUP, PANEL, PackedProduct, in_panels, pack_codes, packed, unpack_codes
+from axfuse.passes.tiling.packed_tiles import FEW_ROWS, LONGEST_SUM
 
 
 def pack_weights(roots: list[Tensor], context: Context) -> tuple[list[Tensor], int]:
@@ -83,11 +85,15 @@ class _Product:
         # A convolution's weights are few and its methods many, so those are decoded once.
         if nest.node.dtype != FLOAT32 or not (self._is_marked or len(nest.op.right) <= 2) or not self._block:
             return None
-        if not tiled:
+        left = nest.operand(0)
+        if target.has.work_groups and nest.size(nest.rows) <= FEW_ROWS and target.max_group >= PANEL:
+            # Every column reads it, so it is not computed there.
+            left = replace(left, base=packed(left.base)) if isinstance(left.base.op, Map | Concat) else left
+        elif not tiled:
             return self._with_decoded_weights()
-        rounds = self._context.precision == "int8" and target.integer_dots
+        rounds = self._context.precision == "int8" and tiled and target.integer_dots
         op = PackedProduct(self._weight.bits, self._block, "rounded" if rounds else "float")
-        return self._as_result(self._product(op, self._left(nest.operand(0)), FLOAT32))
+        return self._as_result(self._product(op, self._left(left), FLOAT32))
 
     @property
     def _is_marked(self) -> bool:

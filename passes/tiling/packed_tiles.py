@@ -10,6 +10,7 @@ from axfuse.passes.target import Target
 
 _LEFT_BYTES = 300_000  # of a work-item's own copy of its rows, which should stay in the second-level cache
 LONGEST_SUM = 2**16  # so that one row of that copy fits, and no sum of bytes overflows
+FEW_ROWS = 8  # up to which a GPU streams the weights past its rows, and needs no tiles of them
 _MOST_ROWS = 48
 _LEAST_WORK = 2**17  # multiply-adds that repay a work-item
 

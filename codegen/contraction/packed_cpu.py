@@ -1,0 +1,47 @@
+"""The hooks of contraction/packed_cpu.cl.j2: a CPU's product with quantised weights, decoded in registers."""
+
+from __future__ import annotations
+
+from axfuse.codegen.contraction.packed import PackedKernel
+from axfuse.codegen.emit.block import lane_of
+from axfuse.codegen.emit.kernel import Writer, render
+from axfuse.codegen.emit.loops import declare
+from axfuse.graph.lengths import ceil_div, typical
+from axfuse.passes.fusion.groups import Group
+from axfuse.passes.lowered.packed import PANEL, PackedProduct
+from axfuse.passes.tiling.packed_tiles import LEFT_TYPES, packed_tile
+
+
+class CpuPacked(PackedKernel):
+    group_size = 1
+
+    def __init__(self, group: Group, writer: Writer, op: PackedProduct) -> None:
+        super().__init__(group, writer, op)
+        self.width = writer.target.vector_width
+        self.tile = packed_tile(op, typical(self.m), self.n, self.k, writer.target)
+        self.left_type = LEFT_TYPES[self.tile.method][0]
+        self._items = {
+            "row_block": ceil_div(self.m, self.tile.block_rows),
+            "column_block": ceil_div(self.panels, self.tile.block_panels),
+        }
+        self.work_items = self._items["row_block"] * self._items["column_block"]
+        # Several tiles of rows share the work of decoding a panel, unless the codes are whole bytes already.
+        shared = self.tile.block_rows > self.tile.rows and (op.bits < 8 or op.left == "float")
+        self.stages = shared and self.k * PANEL * 4 <= 2**20
+        # Pairs of bytes add up in 16 bits, for so many quads.
+        self.chain = min(2**15 // (2 * 128 * (2**op.bits - 1)), op.block // 4)
+
+    def body(self) -> str:
+        return render("contraction/packed_cpu", kernel=self, index=self.writer.index_type)
+
+    # Hooks
+
+    def dot(self, method: str) -> str:
+        return self.writer.helper(f"dot_{method}_x", self.width)
+
+    def decode_item(self) -> str:
+        return declare(self.writer, "item", self._items)
+
+    def factors(self, part: int, vector: int) -> str:
+        """Declares `zero`, `scale` and `shift` with the vector's number, for one block of the group."""
+        return self._factors_at(part, str(vector), self.width, vector * self.width + lane_of(self.width))
