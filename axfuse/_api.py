@@ -25,6 +25,7 @@ from axfuse.graph.ops.patches import sliding_windows
 from axfuse.graph.ops.pooling import avg_pool, max_pool, max_pool_with_indices, max_unpool
 from axfuse.graph.ops.quantized import quantize, quantized
 from axfuse.graph.ops.randomness import RandomState, dropout, random_categorical, random_normal, random_uniform
+from axfuse.graph.ops.recomputation import recompute
 from axfuse.graph.ops.resampling import upsample
 from axfuse.graph.ops.rotary import rotary_embedding
 from axfuse.graph.ops.statistics import all, any, logsumexp, norm, rms_norm, std
@@ -182,6 +183,7 @@ __all__ = [
     "random_categorical",
     "random_normal",
     "random_uniform",
+    "recompute",
     "reference",
     "relu",
     "rfft",

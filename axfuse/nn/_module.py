@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import textwrap
+import functools
 from collections.abc import Callable, Iterator, Mapping
 from typing import Any, Self
 
@@ -131,6 +132,8 @@ def _parts(root: object, once: bool = True, inside_modules: bool = True) -> Iter
     stack: list[tuple[str, object, tuple[int, ...]]] = [("", root, ())]
     while stack:
         path, part, holders = stack.pop()
+        while isinstance(part, functools.partial) and hasattr(part, "__wrapped__"):  # as af.recompute gives a layer
+            part = part.__wrapped__
         if id(part) in (seen if once else holders):
             continue
         seen.add(id(part))

@@ -92,7 +92,7 @@ class _Follower:
 
     def follow(self, nodes: Sequence[Tensor]) -> None:
         for node in nodes:
-            sources = node.inputs[:1] if node.op.transparent else node.inputs
+            sources = node.inputs[:1] if node.op.transparent or node.op == Map(scalar.AFTER) else node.inputs
             if any(map(self._varies, sources)):
                 with inheriting(node.origin):
                     self._visit(node)

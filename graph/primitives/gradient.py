@@ -23,6 +23,20 @@ class StopGradient(Op):
     transparent = True
 
 
+@dataclass(frozen=True)
+class Forgetful(Op):
+    """Its first input. The gradient rules of the nodes beneath it read other nodes that have the same values."""
+
+    transparent = True
+
+    def gradient(self, node: Tensor, upstream: Tensor, position: int) -> Tensor | None:
+        return upstream if position == 0 else None
+
+    def stand_ins(self, node: Tensor, upstream: Tensor, earlier: Mapping[Tensor, Tensor]) -> dict[Tensor, Tensor]:
+        """Those other nodes, given the ones that are in force so far."""
+        raise NotImplementedError
+
+
 def stop_gradient(x: Tensor) -> Tensor:
     """`x`, treated as a constant by `grad`."""
     check_tensors("stop the gradient of", x)
@@ -59,6 +73,7 @@ def backpropagate(
 
     gradients = dict(seeds)
     of_results: dict[Tensor, dict[Op, Tensor]] = {}  # for each loop
+    stand_ins: dict[Tensor, Tensor] = {}
     for node in reversed(nodes):
         positions = [position for position, source in enumerate(node.inputs) if source in on_a_path]
         if not positions or (node not in gradients and node not in of_results):
@@ -69,10 +84,12 @@ def backpropagate(
             continue
         with inheriting(node.origin.noting(gradient_of=node.origin.gradient_of or node.op.label)):
             parts: Iterable[Tensor | None]
+            if isinstance(node.op, Forgetful):
+                stand_ins |= node.op.stand_ins(node, gradients[node], stand_ins)
             if node in of_results:
                 parts = loop_gradients(node, of_results[node], positions, backpropagate)
             else:
-                parts = node.op.gradients(node, gradients[node], positions)
+                parts = node.op.gradients(stand_ins.get(node, node), gradients[node], positions)
             for position, part in zip(positions, parts, strict=True):
                 if part is not None:
                     source = node.inputs[position]

@@ -117,6 +117,8 @@ def _power_gradients(g: Tensor, y: Tensor, a: Tensor, b: Tensor) -> tuple[Tensor
 CAST = ScalarOp("cast", "", np.asarray, lambda g, y, x: g.astype(x.dtype))
 WHERE = ScalarOp("where", "", np.where, lambda g, y, c, a, b: (None, _only(c, g), _only(~c, g)), exact=True)
 KEEP = ScalarOp("keep", "", lambda c, x: np.where(c, x, 0), lambda g, y, c, x: (None, _only(c, g)), exact=True)
+# The second operand only decides when the first is read.
+AFTER = ScalarOp("after", "{0}", lambda x, _: x, lambda g, y, x, _: (g, None), exact=True, cost=0)
 
 ADD = ScalarOp("add", "{0} + {1}", np.add, lambda g, y, a, b: (g, g))
 SUBTRACT = ScalarOp("subtract", "{0} - {1}", np.subtract, lambda g, y, a, b: (g, -g))

@@ -96,6 +96,7 @@ row(
     torch.exp,
     *ONE,
 )
+row("recompute", af.recompute(lambda x: af.tanh(x) * x), lambda x: torch.tanh(x) * x, *ONE)
 row("debug_print", af.debug_print, lambda x: x, Given(1))
 row("where", af.where, torch.where, mask("NC"), "NC", "C")
 
