@@ -2,8 +2,8 @@
 
 from __future__ import annotations
 
-import textwrap
 import functools
+import textwrap
 from collections.abc import Callable, Iterator, Mapping
 from typing import Any, Self
 

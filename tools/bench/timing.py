@@ -52,7 +52,7 @@ Entry = Callable[[], Contest | Outcome]  # sets a contest up
 def our_runner(executor: af.Executor, arrays: Sequence[np.ndarray]) -> Runner:
     """NumPy in and out on a CPU; on a GPU the arrays stay there. The executor has a list of outputs."""
     if executor.device.is_cpu:
-        return Runner(lambda: executor(*arrays))
+        return Runner(lambda: executor(*arrays), executor.device.queue.finish)  # updates in place outlast a call
     given = [pyopencl.array.to_device(executor.device.queue, np.asarray(array, order="C")) for array in arrays]
     out: list[Any] = []
 
