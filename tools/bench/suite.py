@@ -6,7 +6,7 @@ from collections.abc import Callable, Iterator
 from dataclasses import replace
 from functools import partial
 
-from axfuse.tools.bench import sequences, workloads
+from axfuse.tools.bench import sequences, transformer_training, workloads
 from axfuse.tools.bench.memory_bound import OPS, memory_bound
 from axfuse.tools.bench.startup import startup
 from axfuse.tools.bench.timing import Contest, Entry
@@ -37,6 +37,7 @@ def suite(base: Setting) -> Entries:
     def network(name: str, batch: int, precisions: str) -> Entries:
         return each(f"{name}-b{batch}", workloads.inference, precisions, name, batch)
 
+    attention, gpt = transformer_training.attention_gradients, transformer_training.gpt_step
     yield from each("reference", workloads.reference_case, "fp32")
     if base.device.is_cpu:
         yield from each("product-2048", workloads.product, "fp32", 2048)
@@ -44,6 +45,8 @@ def suite(base: Setting) -> Entries:
         for name, batch in ((name, batch) for name, batches in networks.items() for batch in batches):
             yield from network(name, batch, "fp32")
         yield from each("train-resnet18-b16", workloads.training, "fp32", "resnet18", 16)
+        yield from each("train-attention-1024", attention, "fp32", 2, 8, 1024, 64)
+        yield from each("train-gpt-6x384-b8", gpt, "fp32", transformer_training.SMALL, 8)
         yield "lstm-2x256-t50-b8", partial(sequences.lstm, base, 2, 256, 50, 8)
         for size in (1000, 8400):
             yield f"suppression-{size}", partial(sequences.suppression, base, size)
@@ -65,6 +68,8 @@ def suite(base: Setting) -> Entries:
         yield from network("vit", 1, "half")
         yield from each("causal-attention-4096", workloads.causal_attention, "bfloat16", 4, 16, 4096, 64)
         yield from each("train-resnet18-b64", workloads.training, "fp32 mixed", "resnet18", 64)
+        yield from each("train-attention-2048", attention, "bfloat16", 4, 16, 2048, 64)
+        yield from each("train-gpt2-b8", gpt, "mixed", transformer_training.GPT2, 8)
         for layer in _LAYERS:
             yield from each(f"layer-{'x'.join(map(str, layer))}", workloads.conv_layer, "fp32 half", *layer)
     yield "argsort", partial(sequences.argsort, base, 10**6)
