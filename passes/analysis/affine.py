@@ -5,11 +5,13 @@ from __future__ import annotations
 from collections.abc import Callable, Iterator, Sequence
 from typing import NamedTuple
 
+import numpy as np
+
 from axfuse.graph.dtypes import FLOAT32, INT32
 from axfuse.graph.index import Index, Var, assign
 from axfuse.graph.primitives import scalar
 from axfuse.graph.primitives.fields import Field
-from axfuse.graph.primitives.leaves import Fill
+from axfuse.graph.primitives.leaves import Constant, Fill
 from axfuse.graph.primitives.scalar import Map
 from axfuse.graph.primitives.views import View
 from axfuse.graph.tensor import Tensor, typical_count
@@ -75,6 +77,16 @@ def _parsed(node: Tensor, parts: int) -> Affine | None:
             elif op.scalar is scalar.SUBTRACT and parts >= 3 and x is a and (inner := _parsed(x, 2)):
                 found.append(inner._replace(shift=-other))
     return max(found, key=lambda each: typical_count(access(each.codes).base), default=None)
+
+
+def is_whole(node: Tensor) -> bool:
+    """Whether a zero point is surely integers, even if its type is a float."""
+    op = node.op
+    if isinstance(op, Fill | Constant) and node.dtype == FLOAT32:
+        numbers = np.asarray(op.value if isinstance(op, Fill) else op.array)
+        return bool(np.all((numbers == np.rint(numbers)) & (np.abs(numbers) < 256)))
+    passes_on = op.transparent or isinstance(op, View) or op == Map(scalar.CAST)
+    return node.dtype.kind in "iu" or (passes_on and is_whole(node.inputs[0]))
 
 
 def sources(node: Tensor, at: Sequence[Index], steps: int = _MOST_STEPS) -> Iterator[tuple[Tensor, Sequence[Index]]]:

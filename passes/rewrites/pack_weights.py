@@ -23,7 +23,7 @@ from axfuse.graph.primitives.views import view
 from axfuse.graph.tensor import Tensor, count, is_open, sizes
 from axfuse.graph.walk import in_order, rewrite
 from axfuse.passes.analysis.access import Access, access, own_loops, permute
-from axfuse.passes.analysis.affine import Affine, as_affine, holds_codes, sources, varies_with
+from axfuse.passes.analysis.affine import Affine, as_affine, holds_codes, is_whole, sources, varies_with
 from axfuse.passes.analysis.inverse import extent, variables
 from axfuse.passes.analysis.loop_nest import LoopNest, swap_operands
 from axfuse.passes.context import Context
@@ -160,7 +160,7 @@ class _Product:
         data = data and data.moved(lambda part: _node(access(part), own_loops(part)))
         if data is None or data.codes.dtype.itemsize != 1 or data.shift is not None or weight.shift is not None:
             return None
-        if any(part.zero is not None and part.zero.dtype != INT32 for part in (data, weight)):
+        if any(part.zero is not None and not is_whole(part.zero) for part in (data, weight)):
             return None
         of_data = frozenset().union(*(varies_with(part, read.index) for part in data[1:]))
         of_weight = frozenset().union(*(varies_with(part, (self._column, self._term)) for part in weight[1:]))
