@@ -17,7 +17,7 @@ from axfuse.graph.ops.cumulative import cumsum
 from axfuse.graph.ops.differentiation import custom_gradient, grad
 from axfuse.graph.ops.fourier import fft, rfft
 from axfuse.graph.ops.losses import mse_loss, svm_loss
-from axfuse.graph.ops.normalization import batch_norm, batch_norm_with_statistics, group_norm, lrn, normalize
+from axfuse.graph.ops.normalization import batch_norm, batch_norm_with_statistics, group_norm, lrn, normalize, rms_norm
 from axfuse.graph.ops.numbers import atan2, isfinite, isinf, log2
 from axfuse.graph.ops.ordering import argsort, bincount, cummax, median, quantile, searchsorted, sort, top_k
 from axfuse.graph.ops.padding import pad, roll
@@ -28,7 +28,7 @@ from axfuse.graph.ops.randomness import RandomState, dropout, random_categorical
 from axfuse.graph.ops.recomputation import recompute
 from axfuse.graph.ops.resampling import upsample
 from axfuse.graph.ops.rotary import rotary_embedding
-from axfuse.graph.ops.statistics import all, any, logsumexp, norm, rms_norm, std
+from axfuse.graph.ops.statistics import all, any, logsumexp, norm, std
 from axfuse.graph.ops.trigonometry import tan
 from axfuse.graph.primitives.contraction import dot
 from axfuse.graph.primitives.elementwise import absolute as abs

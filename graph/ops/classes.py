@@ -4,18 +4,33 @@ from __future__ import annotations
 
 import math
 from collections.abc import Mapping
+from dataclasses import dataclass
 from numbers import Integral, Real
 from typing import Any
 
 from axfuse.graph.axes import Axes, AxesLike
 from axfuse.graph.dtypes import INTEGERS, is_float, limits
 from axfuse.graph.errors import AxisError, Error
-from axfuse.graph.ops import losses
+from axfuse.graph.ops.losses import check_labels
 from axfuse.graph.primitives import indexing
-from axfuse.graph.primitives.elementwise import cast, narrow, where, widen
-from axfuse.graph.primitives.reductions import log_softmax, mean, size, sum
+from axfuse.graph.primitives.elementwise import cast, exp, log, narrow, where, widen
+from axfuse.graph.primitives.reductions import mean, peak, size, sum
 from axfuse.graph.primitives.views import within
-from axfuse.graph.tensor import Tensor, check_tensors
+from axfuse.graph.tensor import Op, Tensor, check_tensors
+
+
+@dataclass(frozen=True)
+class LogTotal(Op):
+    """Its first input, which is `log(sum(exp(logits - top)))` of the other two.
+
+    Its gradient reads the logits again, so that their powers need not be kept in float32.
+    """
+
+    transparent = True
+
+    def gradient(self, node: Tensor, upstream: Tensor, position: int) -> Tensor | None:
+        _, logits, top = node.inputs
+        return exp(logits - top - node) * upstream if position == 1 else None
 
 
 def one_hot(indices: Tensor, classes: AxesLike, dtype: Any = "float32") -> Tensor:
@@ -46,28 +61,34 @@ def cross_entropy(
     if ignore_index is not None and not (isinstance(ignore_index, Integral) and labels.dtype in INTEGERS):
         raise Error(f"ignore_index is an integer and needs integer labels, but got {ignore_index!r} and {labels!r}.")
     wide, share = widen(logits), float(label_smoothing)
-    if is_float(labels.dtype) and over in labels.axes:
-        return narrow(_soft_loss(wide, labels, over, weights, share), logits)
+    is_soft = is_float(labels.dtype) and over in labels.axes
+    if not is_soft:
+        check_labels(logits, labels, over)
+    top = peak(wide, over)
+    log_total = log(sum(exp(wide - top), over))
+    log_total = Tensor(LogTotal(), [log_total, wide, top], log_total.axes, log_total.dtype)
+    factors = None if weights is None else cast(within(weights, wide.axes, "weights"), wide.dtype)
+    costs = -(wide - top - log_total)  # the loss that each class would have as the label
+    costs = costs if factors is None else costs * factors
+    if is_soft:
+        return narrow(_soft_loss(costs, labels, over, share), logits)
 
     low, high = limits(labels.dtype)
     ignored = labels == int(ignore_index) if ignore_index is not None and low <= ignore_index <= high else None
-    loss = losses.cross_entropy(wide, labels if ignored is None else where(ignored, 0, labels), over, weights)
+    labels = labels if ignored is None else where(ignored, 0, labels)
+    loss = log_total - (indexing.take(wide, labels, over) - top)
+    if factors is not None:
+        loss = loss * indexing.take(factors, labels, over)
     if share:
-        loss = loss * (1 - share) + mean(_costs(wide, over, weights), over) * share
+        loss = loss * (1 - share) + mean(costs, over) * share
     return narrow(loss if ignored is None else where(~ignored, loss, 0).order(loss.axes.names), logits)
 
 
-def _soft_loss(logits: Tensor, labels: Tensor, over: str, weights: Tensor | None, share: float) -> Tensor:
-    if set(labels.axes.names) != set(logits.axes.names):
-        raise AxisError(f"probabilities for {logits.axes} need the same axes, but have {labels.axes}.")
-    wanted, costs = cast(labels, logits.dtype), _costs(logits, over, weights)
+def _soft_loss(costs: Tensor, labels: Tensor, over: str, share: float) -> Tensor:
+    if set(labels.axes.names) != set(costs.axes.names):
+        raise AxisError(f"probabilities for {costs.axes} need the same axes, but have {labels.axes}.")
+    wanted = cast(labels, costs.dtype)
     if share:
-        wanted = wanted * (1 - share) + share / size(logits, over, logits.dtype)
+        wanted = wanted * (1 - share) + share / size(costs, over, costs.dtype)
     ruled_out = (costs == math.inf) & (wanted == 0)  # a class that a logit of -inf masks costs 0, not NaN
     return sum(where(ruled_out, 0, costs) * wanted, over)
-
-
-def _costs(logits: Tensor, over: str, weights: Tensor | None) -> Tensor:
-    """The loss that each class would have as the label."""
-    costs = -log_softmax(logits, over)
-    return costs if weights is None else costs * cast(within(weights, logits.axes, "weights"), logits.dtype)

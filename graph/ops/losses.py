@@ -5,22 +5,10 @@ from __future__ import annotations
 from axfuse.graph.axes import AxisNames
 from axfuse.graph.dtypes import is_float, promote
 from axfuse.graph.errors import AxisError, Error
-from axfuse.graph.primitives.elementwise import cast, exp, log, narrow, relu, where, widen
-from axfuse.graph.primitives.indexing import one_hot, take
-from axfuse.graph.primitives.reductions import mean, peak, sum
-from axfuse.graph.primitives.views import within
+from axfuse.graph.primitives.elementwise import cast, narrow, relu, where, widen
+from axfuse.graph.primitives.indexing import one_hot
+from axfuse.graph.primitives.reductions import mean
 from axfuse.graph.tensor import Tensor, check_tensors
-
-
-def cross_entropy(logits: Tensor, labels: Tensor, over: str, weights: Tensor | None = None) -> Tensor:
-    """`-log_softmax(logits)[label]`, times the label's entry in `weights`. `labels` are integers below `over`."""
-    check_labels(logits, labels, over)
-    wide = widen(logits)
-    top = peak(wide, over)
-    loss = log(sum(exp(wide - top), over)) - (take(wide, labels, over) - top)
-    if weights is not None:
-        loss = loss * take(cast(within(weights, wide.axes, "weights"), wide.dtype), labels, over)
-    return narrow(loss, logits)
 
 
 def svm_loss(scores: Tensor, labels: Tensor, over: str, power: int = 1) -> Tensor:

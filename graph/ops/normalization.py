@@ -1,4 +1,4 @@
-"""Batch, instance, layer, group and local response normalisation."""
+"""Batch, instance, layer, RMS, group and local response normalisation."""
 
 from __future__ import annotations
 
@@ -13,7 +13,7 @@ from axfuse.graph.ops.pooling import pool_windows
 from axfuse.graph.ops.windows import positive, windowed
 from axfuse.graph.primitives.elementwise import cast, maximum, narrow, rsqrt, sqrt, where, widen
 from axfuse.graph.primitives.leaves import Variable, full
-from axfuse.graph.primitives.reductions import moments, size, sum
+from axfuse.graph.primitives.reductions import mean, moments, size, sum
 from axfuse.graph.primitives.views import align, merge, split, within
 from axfuse.graph.tensor import Op, Operand, Tensor, check_tensors
 
@@ -27,13 +27,14 @@ class Normalized(Op):
     """
 
     over: tuple[str, ...]
+    centred: bool = True  # or else the mean is a plain 0, as in an RMS norm
     transparent = True
 
     def gradient(self, node: Tensor, upstream: Tensor, position: int) -> Tensor | None:
         if position not in (_X, _SCALE, _BIAS):
             return None
         _, x, scale, bias, centre, inverse = node.inputs
-        unit = (x - centre) * inverse
+        unit = (x - centre if self.centred else x) * inverse
         uniform = [name for name in self.over if name not in scale.axes and name not in bias.axes]
         plain, weighted = sum(upstream, uniform), sum(upstream * unit, uniform)
         if position != _X:
@@ -41,8 +42,11 @@ class Normalized(Op):
             return sum(total, total.axes.without(node.inputs[position].axes.names).names)
         varying = [name for name in self.over if name not in uniform]
         count = size(x, self.over, x.dtype)
-        drift, spread = (sum(total * scale, varying) / count for total in (plain, weighted))
-        return (upstream * scale - drift - unit * spread) * inverse
+        scaled = upstream * scale
+        # Where `weighted` is as large as `x`, sharing it with the scale's gradient would mean storing it.
+        terms = (plain * scale, weighted * scale) if uniform else (scaled, scaled * unit)
+        drift, spread = (sum(each, varying) / count for each in terms)
+        return ((scaled - drift if self.centred else scaled) - unit * spread) * inverse
 
 
 def normalize(
@@ -74,6 +78,16 @@ def _normalize(
     result = result if bias is None else result + shift
     node = Tensor(Normalized(over), [result, wide, factor, shift, centre, inverse], result.axes, wide.dtype)
     return narrow(node, x), centre, variance, inverse
+
+
+def rms_norm(x: Tensor, over: AxisNames, eps: float = 1e-6, scale: Tensor | None = None) -> Tensor:
+    """`x / sqrt(mean(x * x) + eps) * scale`, with the mean along `over`. The result has the type of `x`."""
+    wide = widen(x)
+    inverse = rsqrt(mean(wide * wide, over) + eps)
+    factor, zero = _parameter(scale, wide, "the scale", 1), full({}, 0, wide.dtype)
+    result = wide * inverse if scale is None else wide * inverse * factor
+    op = Normalized(as_names(over), centred=False)
+    return narrow(Tensor(op, [result, wide, factor, zero, zero, inverse], result.axes, result.dtype), x)
 
 
 def batch_norm(

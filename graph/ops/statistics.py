@@ -9,9 +9,8 @@ from axfuse.graph.axes import AxisNames, as_names
 from axfuse.graph.errors import Error
 from axfuse.graph.ops.numbers import isfinite
 from axfuse.graph.primitives import scalar
-from axfuse.graph.primitives.elementwise import absolute, cast, exp, log, maximum, narrow, rsqrt, where, widen
-from axfuse.graph.primitives.reductions import mean, peak, reduce, root, sum, var
-from axfuse.graph.primitives.views import within
+from axfuse.graph.primitives.elementwise import absolute, cast, exp, log, maximum, narrow, where, widen
+from axfuse.graph.primitives.reductions import peak, reduce, root, sum, var
 from axfuse.graph.tensor import Tensor, check_tensors
 
 
@@ -54,12 +53,3 @@ def norm(x: Tensor, over: AxisNames, p: float = 2) -> Tensor:
     scale = where(isfinite(top) & (top > 0), top, 1)  # so that the powers neither overflow nor vanish
     scaled = (widen(x) if p == 2 else sizes) / scale
     return narrow(root(sum(scaled ** float(p), over), float(p)) * scale, x)
-
-
-def rms_norm(x: Tensor, over: AxisNames, eps: float = 1e-6, scale: Tensor | None = None) -> Tensor:
-    """`x / sqrt(mean(x * x) + eps) * scale`, with the mean along `over`. The result has the type of `x`."""
-    wide = widen(x)
-    result = wide * rsqrt(mean(wide * wide, over) + eps)
-    if scale is not None:
-        result = result * cast(within(scale, wide.axes, "the scale"), wide.dtype)
-    return narrow(result, x)
