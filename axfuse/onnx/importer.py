@@ -6,6 +6,7 @@ import math
 from collections import ChainMap
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager, nullcontext, suppress
+from dataclasses import replace
 from functools import lru_cache, partial
 from typing import Any, NamedTuple
 
@@ -19,12 +20,19 @@ from axfuse.onnx.converters import CONVERTERS
 from axfuse.onnx.element_types import CODES
 from axfuse.onnx.folding import Folder
 from axfuse.onnx.model import Graph, Inherited, Model, Node, default_attributes, find_schema, parse_function
-from axfuse.onnx.registry import NEWEST_OPSET, Call, Value
+from axfuse.onnx.registry import NEWEST_OPSET, Call, Converter, Value
 from axfuse.onnx.support import check_size, problems
+from axfuse.onnx.tiny import Tiny, codes_of
 
 _MOST_ELEMENTS = 2**33  # in one tensor: a few bytes of file can declare any size
 _MOST_AXES = 32
 _INVALID = (ValueError, TypeError, LookupError, AttributeError, ArithmeticError, onnx.shape_inference.InferenceError)
+# These never look at a value, so they work on the bits of a tiny type.
+_MEASURING = {"Shape", "Size"}
+_MOVING = {
+    *("Concat", "Constant", "ConstantOfShape", "Expand", "Flatten", "Gather", "Pad", "Reshape", "Slice", "Split"),
+    *("Squeeze", "TensorScatter", "Tile", "Transpose", "Unsqueeze"),
+}
 
 
 class _Scope(NamedTuple):
@@ -63,7 +71,7 @@ class _Importer:
                     raise Error(f"only its first {len(results)} outputs are supported.")
                 for name, result in zip(node.outputs, results):
                     if name:
-                        scope.values[name] = self._finish(result) if isinstance(result, Tensor) else result
+                        scope.values[name] = self._finish(result)
         return scope.values
 
     def _call(self, scope: _Scope, graph: Graph, arguments: Sequence[Value]) -> list[Value]:
@@ -90,8 +98,7 @@ class _Importer:
         if converter := CONVERTERS.get(node.full_op):
             call = Call(node, self._folder, partial(self._call, scope), self._reserve, self._random, self._attempt)
             understood = {name: value for name, value in attributes.items() if name in converter.attributes}
-            results = converter.function(call, *inputs, **understood)
-            return results if isinstance(results, tuple) else (results,)
+            return _applied(converter, call, inputs, understood)
         body = _expansion(node.op, node.domain, node.opset, _with_attributes(node, attributes), _types(node, inputs))
         return self._call(_Scope(ChainMap(), attributes, True), body, inputs)
 
@@ -100,13 +107,28 @@ class _Importer:
             return build()
         return None
 
-    def _finish(self, x: Tensor) -> Tensor:
+    def _finish(self, x: Any) -> Any:
+        if isinstance(x, Tiny):
+            return replace(x, codes=self._finish(x.codes))
+        if not isinstance(x, Tensor):
+            return x
         if len(x.axes) > _MOST_AXES or math.prod(length or 1 for length in x.shape) > _MOST_ELEMENTS:
             raise Error(f"its result, of shape {x.shape}, has over {_MOST_ELEMENTS:,} elements or {_MOST_AXES} axes.")
         return self._folder.simplify(x)
 
     def _reserve(self, steps: int) -> None:
         check_size(self._steps + steps)
+
+
+def _applied(converter: Converter, call: Call, inputs: Sequence[Value], attributes: Mapping[str, Any]) -> Sequence[Any]:
+    op, tiny = call.node.full_op, next((x for x in (*inputs, *attributes.values()) if isinstance(x, Tiny)), None)
+    if tiny is None or converter.tiny:
+        results = converter.function(call, *inputs, **attributes)
+        return results if isinstance(results, tuple) else (results,)
+    if op not in _MOVING | _MEASURING:
+        raise Error(f"it does not take the type {tiny.dtype}. Cast or dequantise that first.")
+    bits = _applied(converter, call, list(map(codes_of, inputs)), {name: codes_of(x) for name, x in attributes.items()})
+    return [Tiny(codes, tiny.dtype) for codes in bits] if op in _MOVING else bits
 
 
 @contextmanager

@@ -11,6 +11,7 @@ import numpy as np
 from axfuse.graph.axes import suggestion
 from axfuse.graph.dtypes import DType, as_dtype, convert
 from axfuse.graph.errors import AxisError, Error
+from axfuse.onnx.element_types import TINY_TENSORS
 from axfuse.onnx.resident import Resident
 from axfuse.onnx.values import unwrapped
 
@@ -24,7 +25,7 @@ class ValueInfo:
     name: str
     shape: list[int | str | None]
     type: str
-    dtype: DType | None = field(default=None, repr=False)  # None if it is not declared, or not supported
+    dtype: DType | None = field(default=None, repr=False)  # in the graph; None if undeclared or not supported
     ranked: bool = field(default=False, repr=False)  # whether `shape` is declared
 
 
@@ -78,6 +79,11 @@ def check_feeds(model: Interface, feeds: Mapping[str, Any], resident: bool = Fal
 def _as_array(info: ValueInfo, data: Any, resident: bool) -> Any:
     """Python's numbers and lists take the input's type. An array must have it, as in ONNX Runtime."""
     typed = isinstance(data, np.ndarray | np.generic | Resident)
+    if (tiny := TINY_TENSORS.get(info.type)) is not None and not (typed and data.dtype == info.dtype):
+        if not typed or data.dtype != tiny:
+            got = data.dtype if typed else type(data).__name__
+            raise Error(f'input "{info.name}" takes an array of ml_dtypes.{tiny}, or its bits as uint8, but got {got}.')
+        data = data.view(info.dtype)
     if typed and info.dtype is not None and data.dtype != info.dtype and data.dtype.name != info.dtype.name:
         raise Error(f'input "{info.name}" takes {info.dtype}, but got {data.dtype}. Use .astype("{info.dtype}").')
     if resident and isinstance(data, Resident):

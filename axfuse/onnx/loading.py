@@ -18,6 +18,7 @@ from axfuse.graph.ops.randomness import RandomState
 from axfuse.graph.primitives.leaves import Constant, Contents, Fill, Placeholder, State, Variable, placeholder
 from axfuse.graph.tensor import Tensor, check_tensors, fixed_shape
 from axfuse.graph.walk import in_order
+from axfuse.onnx.element_types import TINY_TENSORS
 from axfuse.onnx.folding import Folder
 from axfuse.onnx.importer import import_graph
 from axfuse.onnx.interface import ValueInfo, check_names, check_shape
@@ -81,7 +82,7 @@ def load(
     found = import_graph(parsed, {**made, **inputs, **weights}, Folder(_refuse_probe), RandomState(seed))
     values = {name: value for name, value in found.items() if isinstance(value, Tensor)}
     if others := [info.name for info in graph.outputs if info.name not in values]:
-        raise Error(f'the output "{others[0]}" is not a tensor. Run the model with a Session.')
+        raise Error(f'the output "{others[0]}" is not a tensor of an ordinary type. Run the model with a Session.')
     outputs = {
         info.name: name_output(info, values[info.name], [*made.values(), *inputs.values()]) for info in graph.outputs
     }
@@ -103,8 +104,8 @@ def _named_lengths(graph: Graph, shapes: Mapping[str, Sequence[Size | None]]) ->
 
 
 def _placeholder(info: ValueInfo, shape: Sequence[int | None] | None, lengths: dict[str, Size]) -> Tensor:
-    if info.dtype is None or not info.type.startswith("tensor"):
-        raise Error(f'the input "{info.name}" is not a tensor. Run the model with a Session.')
+    if info.dtype is None or not info.type.startswith("tensor") or info.type in TINY_TENSORS:
+        raise Error(f'the input "{info.name}" is not a tensor of an ordinary type. Run the model with a Session.')
     if shape is None and not info.ranked:
         raise Error(f'the model declares no shape for the input "{info.name}". Give one with shapes=.')
     shape = [None] * len(info.shape) if shape is None else shape

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import graphlib
+import math
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
 from functools import cache
@@ -12,16 +13,17 @@ import numpy as np
 import onnx
 from onnx import AttributeProto
 
-from axfuse._positional import leaf
+from axfuse._positional import leaf, reshape, usual_names
 from axfuse.graph.errors import Error
 from axfuse.graph.origin import Origin, inheriting
 from axfuse.graph.tensor import Tensor
-from axfuse.onnx.element_types import DTYPES
+from axfuse.onnx.element_types import DTYPES, TINY_BITS, TINY_TENSORS
 from axfuse.onnx.interface import Interface, ValueInfo
 from axfuse.onnx.metadata import ModelMetadata
 from axfuse.onnx.outline import inferred_outputs, metadata_of, outline_of
-from axfuse.onnx.reading import read_array, read_model, read_sparse_array, type_name
+from axfuse.onnx.reading import read_array, read_model, read_packed, read_sparse_array, type_name
 from axfuse.onnx.source import ModelFiles
+from axfuse.onnx.tiny import Tiny, unpacked
 
 
 class Unreadable(NamedTuple):
@@ -76,7 +78,7 @@ class Graph:
     inputs: list[ValueInfo]
     outputs: list[ValueInfo]
     nodes: list[Node]
-    weights: dict[str, Tensor | Unreadable]
+    weights: dict[str, Tensor | Tiny | Unreadable]
     defaults: dict[str, Any] = field(default_factory=dict)  # of a function's attributes
     captures: set[str] = field(init=False)  # the names that it reads from enclosing graphs
 
@@ -189,19 +191,25 @@ class _Parser:
 
     def tensor(
         self, proto: onnx.TensorProto, reader: Node | None = None, raw: memoryview | None = None
-    ) -> Tensor | Unreadable:
+    ) -> Tensor | Tiny | Unreadable:
         if proto.data_type not in DTYPES:
             return Unreadable(type_name(proto.data_type))
-        array = read_array(proto, self.files, raw)
         with inheriting(Origin(f'the model\'s tensor "{proto.name}"' if proto.name else "a constant of the model")):
-            return leaf(array, _weight_names(array, reader), proto.name)
+            dtype, names = DTYPES[proto.data_type], _weight_names(len(proto.dims), reader)
+            if dtype not in TINY_BITS:
+                return leaf(read_array(proto, self.files, raw), names, proto.name)
+            data, bits = read_packed(proto, self.files, raw)
+            if bits == 8:
+                return Tiny(leaf(data.reshape(proto.dims), names, proto.name), dtype)
+            codes = unpacked(leaf(data, name=proto.name), bits, math.prod(proto.dims))
+            return Tiny(reshape(codes, proto.dims, names or usual_names(len(proto.dims))), dtype, is_weight=True)
 
 
-def _weight_names(array: np.ndarray, reader: Node | None) -> Sequence[str] | None:
+def _weight_names(rank: int, reader: Node | None) -> Sequence[str] | None:
     op = reader.op if reader else None
-    if op in ("Conv", "ConvTranspose") and 3 <= array.ndim <= 5:
-        return ("KC" if op == "Conv" else "CK") + ("R", "RS", "TRS")[array.ndim - 3]
-    if reader and array.ndim == 2:
+    if op in ("Conv", "ConvTranspose") and 3 <= rank <= 5:
+        return ("KC" if op == "Conv" else "CK") + ("R", "RS", "TRS")[rank - 3]
+    if reader and rank == 2:
         return "VC" if op == "Gather" else "KC" if op == "Transpose" or reader.attributes.get("transB") else "CK"
     return None
 
@@ -227,7 +235,10 @@ def _info(proto: onnx.ValueInfoProto) -> ValueInfo:
         for dim in tensor.shape.dim
     ]
     spelling = pattern.format(f"tensor({type_name(tensor.elem_type)})") if tensor.elem_type else ""
-    return ValueInfo(proto.name, shape, spelling, DTYPES.get(tensor.elem_type), tensor.HasField("shape"))
+    dtype = DTYPES.get(tensor.elem_type)
+    if dtype in TINY_BITS:
+        dtype = np.dtype("uint8") if spelling in TINY_TENSORS else None
+    return ValueInfo(proto.name, shape, spelling, dtype, tensor.HasField("shape"))
 
 
 def _in_order(nodes: list[Node]) -> list[Node]:

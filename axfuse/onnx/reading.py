@@ -14,7 +14,7 @@ from onnx import TensorProto, numpy_helper
 
 from axfuse.graph.dtypes import DType
 from axfuse.graph.errors import Error
-from axfuse.onnx.element_types import DTYPES
+from axfuse.onnx.element_types import DTYPES, TINY_BITS
 from axfuse.onnx.source import MAIN, ModelFiles
 from axfuse.onnx.wire import parse_without_weights
 
@@ -25,10 +25,17 @@ def type_name(code: int) -> str:
     return TensorProto.DataType.Name(code).lower() if code in TensorProto.DataType.values() else f"number {code}"
 
 
-def element_type(code: int) -> DType:
+def any_type(code: int) -> DType:
     if code not in DTYPES:
         raise Error(f"the type {type_name(code)} is not supported.")
     return DTYPES[code]
+
+
+def element_type(code: int) -> DType:
+    """A type that a graph can compute in."""
+    if (dtype := any_type(code)) in TINY_BITS:
+        raise Error(f"the type {type_name(code)} is not supported here.")
+    return dtype
 
 
 class ModelFile(NamedTuple):
@@ -91,6 +98,19 @@ def read_array(tensor: TensorProto, files: ModelFiles | None, raw: memoryview | 
         raise Error(f'the data of "{tensor.name}" does not fit its shape {shape} and type {dtype}: {error}.') from None
     array.flags.writeable = False
     return array
+
+
+def read_packed(tensor: TensorProto, files: ModelFiles | None, raw: memoryview | None = None) -> tuple[np.ndarray, int]:
+    """The bytes of a tensor of a tiny type as they are stored, flat, and how many bits each value takes in them."""
+    bits, shape = TINY_BITS[DTYPES[tensor.data_type]], tuple(tensor.dims)
+    if min(shape, default=0) < 0:
+        raise Error(f'the shape {shape} of "{tensor.name}" has a negative length.')
+    if tensor.int32_data and 8 % bits:
+        bits = 8
+    as_bytes = TensorProto()
+    as_bytes.CopyFrom(tensor)
+    as_bytes.data_type, as_bytes.dims[:] = TensorProto.UINT8, [(math.prod(shape) * bits + 7) // 8]
+    return read_array(as_bytes, files, raw), bits
 
 
 def read_sparse_array(tensor: onnx.SparseTensorProto, files: ModelFiles | None) -> np.ndarray:

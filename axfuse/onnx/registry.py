@@ -23,10 +23,11 @@ from axfuse.graph.ops.randomness import RandomState
 from axfuse.graph.tensor import Tensor
 from axfuse.onnx.folding import Folder
 from axfuse.onnx.model import Graph, Node
+from axfuse.onnx.tiny import Tiny
 
 NEWEST_OPSET = 29  # the converters know no later meaning of an op
 
-Value: TypeAlias = "Tensor | list[Tensor] | None"  # a tensor, a sequence, or an optional without a value
+Value: TypeAlias = "Tensor | Tiny | list[Tensor] | None"  # a tensor, a sequence, or an optional without a value
 Numbers: TypeAlias = "Tensor | Sequence[float] | float"  # an input or an attribute
 _Function = TypeVar("_Function", bound=Callable[..., Any])
 
@@ -34,20 +35,21 @@ _Function = TypeVar("_Function", bound=Callable[..., Any])
 class Converter(NamedTuple):
     function: Callable[..., Any]  # gives a Value, or a tuple of them for several outputs
     attributes: frozenset[str]
+    tiny: bool  # whether it takes values of the tiny types
 
 
 CONVERTERS: dict[str, Converter] = {}
 
 
-def converts(*ops: str, also: Sequence[str] = ()) -> Callable[[_Function], _Function]:
+def converts(*ops: str, also: Sequence[str] = (), tiny: bool = False) -> Callable[[_Function], _Function]:
     """Enter a converter in the table. An op outside the standard domain is written "domain.Op".
 
-    `also` names the attributes that go to its `**` parameter.
+    `also` names the attributes that go to its `**` parameter. With `tiny`, any input may be a `Tiny`.
     """
 
     def register(function: _Function) -> _Function:
         attributes = frozenset([*inspect.signature(function).parameters, *also][1:])
-        CONVERTERS.update(dict.fromkeys(ops, Converter(function, attributes)))
+        CONVERTERS.update(dict.fromkeys(ops, Converter(function, attributes, tiny)))
         return function
 
     return register
@@ -97,3 +99,10 @@ def choose(options: dict[str, Any], key: str, what: str) -> Any:
     if key not in options:
         raise Error(f'{what} "{key}" is not supported. These are: {", ".join(options)}.')
     return options[key]
+
+
+def refuse(**features: object) -> None:
+    """Raise if the node uses one of these inputs or attributes."""
+    for name, value in features.items():
+        if isinstance(value, Tensor) or value:
+            raise Error(f"its {name} is not supported.")

@@ -75,7 +75,7 @@ class Probe(NamedTuple):
 class Route:
     probes: Sequence[Probe] = ()
     last: Runnable | None = None  # None says that these calls need programs for their exact shapes
-    layout: Sequence[int | bool] = ()  # for each output a sequence's length, or whether it has a value
+    layout: Sequence[int | bool | str] = ()  # for each output: a sequence's length, whether it is there, or a tiny type
 
     @property
     def runnables(self) -> list[Runnable]:
@@ -100,7 +100,10 @@ class Route:
     def outputs(self, request: Request) -> list[Any]:
         assert self.last is not None
         results = iter(request.run(self.last))
-        return [
-            (next(results) if kind else None) if isinstance(kind, bool) else [next(results) for _ in range(kind)]
-            for kind in self.layout
-        ]
+
+        def output(kind: int | bool | str) -> Any:
+            if isinstance(kind, str):
+                return next(results).view(np.dtype(kind))
+            return (next(results) if kind else None) if isinstance(kind, bool) else [next(results) for _ in range(kind)]
+
+        return [next(results) if kind is True else output(kind) for kind in self.layout]

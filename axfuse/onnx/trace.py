@@ -19,6 +19,7 @@ from axfuse.graph.origin import Origin, inheriting
 from axfuse.graph.primitives.leaves import Constant, Placeholder, placeholder
 from axfuse.graph.size_classes import Given
 from axfuse.graph.tensor import Tensor
+from axfuse.onnx.element_types import TINY_TENSORS
 from axfuse.onnx.folding import Folder
 from axfuse.onnx.importer import import_graph
 from axfuse.onnx.interface import Feed, ValueInfo, flatten
@@ -27,6 +28,7 @@ from axfuse.onnx.naming import input_axes
 from axfuse.onnx.narrowing import without_float64
 from axfuse.onnx.registry import Value
 from axfuse.onnx.route import Probe, Request, Route
+from axfuse.onnx.tiny import Tiny, codes_of
 from axfuse.passes.context import Context
 from axfuse.passes.pipeline import check_disabled
 from axfuse.runtime.compiler import Compiler
@@ -73,8 +75,7 @@ class Trace:
 
     def route(self, names: Sequence[str]) -> Route:
         outputs = [self.values[name] for name in names]
-        layout = [len(x) if isinstance(x, list) else x is not None for x in outputs]
-        return Route(self._probes, self._compiled(flatten(outputs)), layout)
+        return Route(self._probes, self._compiled(flatten(map(codes_of, outputs))), list(map(_kind, outputs)))
 
     def _compiled(self, outputs: Sequence[Tensor]) -> Runnable:
         wanted, precision, disable, weight, concessions = self._options
@@ -96,6 +97,8 @@ class Trace:
             extents: list[Size] = [unknowns.get((number, axis), length) for axis, length in enumerate(array.shape)]
             with inheriting(Origin(f'the model\'s input "{info.name}"')):
                 self.placeholders.append(placeholder(input_axes(info, extents, array.dtype), array.dtype, info.name))
+        if info.type in TINY_TENSORS:
+            return Tiny(self.placeholders[first], TINY_TENSORS[info.type])
         return self.placeholders[first:] if isinstance(feed, list) else next(iter(self.placeholders[first:]), None)
 
     def _probe(self, x: Tensor) -> np.ndarray:
@@ -109,3 +112,10 @@ class Trace:
         found = self._request.probe(source, tuple(probe.value for probe in self._probes))
         self._probes.append(Probe(source, found.tobytes()))
         return found.copy()
+
+
+def _kind(output: Value) -> int | bool | str:
+    """Its entry in a route's layout."""
+    if isinstance(output, Tiny):
+        return output.dtype.name
+    return len(output) if isinstance(output, list) else output is not None

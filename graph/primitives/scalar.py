@@ -232,6 +232,7 @@ COMPLEMENT = ScalarOp("complement", "~{0}", np.invert, domain="bits")
 LEFT_SHIFT = _bitwise("left_shift", "<<", np.left_shift)
 RIGHT_SHIFT = _bitwise("right_shift", ">>", np.right_shift)
 
-# A float's bits as an unsigned integer, for sorting.
+# A float's bits as an unsigned integer, and back. The second operand of the way back only names the type.
 BITS = ScalarOp("bits", "as_{U}({0})", lambda x: np.asarray(x, np.float32).view(np.uint32))
 BITS_OF_DOUBLE = ScalarOp("double_bits", "as_{L}({0})", lambda x: np.asarray(x, np.float64).view(np.uint64))
+FROM_BITS = ScalarOp("from_bits", "as_{T}({0})", lambda bits, _: np.asarray(bits).view(f"float{8 * bits.itemsize}"))

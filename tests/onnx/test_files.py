@@ -106,7 +106,7 @@ def test_one_error_lists_everything_unsupported(model):
         """g (float[3] x, bool c, string[1] s) => (y) {
             [first] a = local.Mystery (x)
             [second] b = Relu <novel = 1> (a)
-            [third] e = Cast <to = 17> (b)
+            [third] e = Cast <to = 14> (b)
             y = If (c) <then_branch = t () => (r) { [inner] r = local.Mystery (e) },
                         else_branch = f () => (r) { r = Invented (e) }>
         }"""
@@ -117,7 +117,7 @@ def test_one_error_lists_everything_unsupported(model):
         '  the type tensor(string): "s"',
         '  local.Mystery: node "first", node "inner"',
         '  Relu with the attribute "novel": node "second"',
-        '  the type float8e4m3fn: node "third"',
+        '  the type complex64: node "third"',
         '  Invented: the node that makes "r"',
     ]
 

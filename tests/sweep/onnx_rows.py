@@ -1,4 +1,4 @@
-"""What a row of the ONNX sweep is: a few nodes as text, judged by PyTorch or by ONNX's reference evaluator."""
+"""What a row of the ONNX sweep is: a few nodes as text, judged by PyTorch, ONNX's evaluator or ONNX Runtime."""
 
 import re
 from collections.abc import Callable
@@ -6,6 +6,7 @@ from dataclasses import dataclass
 
 import numpy as np
 import onnx
+import onnxruntime
 import torch
 from onnx.reference import ReferenceEvaluator
 from sweep.judging import Row, is_float
@@ -91,3 +92,49 @@ class SessionNodes(Nodes):
             return [[(y, y.dtype) for y in session.run(None, dict(zip(_INPUTS, arrays)))]]
 
         return run
+
+
+@dataclass(kw_only=True)
+class RuntimeNodes(SessionNodes):
+    """Nodes that only ONNX Runtime defines. It judges them, in float32."""
+
+    def judge(self, *tensors):
+        arrays = [(x.float() if is_float(x) else x).numpy() for x in tensors]
+        options = onnxruntime.SessionOptions()
+        options.log_severity_level, options.intra_op_num_threads = 4, 1
+        options.graph_optimization_level = onnxruntime.GraphOptimizationLevel.ORT_DISABLE_ALL
+        session = onnxruntime.InferenceSession(self.model(arrays).SerializeToString(), options)
+        return session.run(None, dict(zip(_INPUTS, arrays)))
+
+
+ROWS = []
+HALVES = ("float16", "bfloat16")
+
+
+def row(text, theirs, *operands, kind=Nodes, opset=24, orders=2, floor=0, skip=(), **constants):
+    """A float64 constant takes the type of the first operand."""
+    text = text if " = " in text.split("<")[0] else f"y = {text}"
+    types = sorted({each.dtype for each in operands if getattr(each, "dtype", None)})
+    name = " ".join([" ".join(text.split())[:90], *types])
+    options = {"orders": orders if theirs else min(orders, 1), "differenced": not theirs, "floor": floor, "skip": skip}
+    ROWS.append(
+        kind(name=name, text=text, theirs=theirs, operands=operands, opset=opset, constants=constants, **options)
+    )
+
+
+def evaluated(text, *operands, **options):
+    row(text, None, *operands, **options)
+
+
+def in_session(text, *operands, theirs=None, **options):
+    row(text, theirs, *operands, kind=SessionNodes, orders=0, **options)
+
+
+def float32(values):
+    return np.array(values, "float32")
+
+
+def by_runtime(text, *operands, skip=(), **options):
+    """ONNX Runtime's own rounding hides ours for hard values, and it does not check for empty operands."""
+    unjudged = ("float64", *HALVES, "tails", "offset", "not finite", "no rows", "no columns")
+    row(text, None, *operands, kind=RuntimeNodes, opset=21, orders=0, floor=1e-4, skip=(*unjudged, *skip), **options)

@@ -25,7 +25,7 @@ def test_every_onnx_op_has_a_row():
     schemas = (each for each in onnx.defs.get_all_schemas() if not each.domain)
     expanded = {each.name for each in schemas if each.has_function or each.has_context_dependent_function}
     covered = set().union(*(row.ops for row in converters.ROWS))
-    assert {*CONVERTERS, *expanded} - covered == set(), "add a row to tests/sweep/converters.py"
+    assert {*CONVERTERS, *expanded} - covered == set(), "add a row to tests/sweep/converters/"
 
 
 def test_the_formulas_of_elementwise_ops():

@@ -1,8 +1,9 @@
-"""PyTorch and ONNX Runtime, each set up to do its best."""
+"""PyTorch, ONNX Runtime and OpenVINO, each set up to do its best."""
 
 from __future__ import annotations
 
 import io
+import sys
 import warnings
 from collections.abc import Callable, Sequence
 from dataclasses import replace
@@ -83,6 +84,34 @@ def onnx_runtime(model: bytes | str, feeds: dict[str, np.ndarray], threads: int)
     options.intra_op_num_threads = threads
     session = onnxruntime.InferenceSession(model, options, providers=["CPUExecutionProvider"])
     return Runner(lambda: session.run(None, feeds))
+
+
+def open_vino(model: bytes, x: np.ndarray, threads: int, precision: str) -> list[Runner]:
+    """Its two ways to run one request: on threads that are pinned to cores, and on threads that are not."""
+    sys.modules.setdefault("openvino_telemetry", None)  # type: ignore[arg-type]  # or the import reports its use
+    try:
+        import openvino
+    except ImportError:
+        raise af.Error("this benchmark needs its peer: pip install openvino") from None
+    core = openvino.Core()
+
+    def variant(pinned: bool) -> Runner:
+        options = {
+            "PERFORMANCE_HINT": "LATENCY",
+            "INFERENCE_NUM_THREADS": threads,
+            "INFERENCE_PRECISION_HINT": {"fp32": "f32", "bf16": "bf16"}[precision],
+            "ENABLE_HYPER_THREADING": True,
+            "ENABLE_CPU_PINNING": pinned,
+        }
+        request = core.compile_model(core.read_model(model), "CPU", options).create_infer_request()
+        return Runner(lambda: request.infer([x], share_inputs=True, share_outputs=True).to_tuple())
+
+    return [variant(False), variant(True)]
+
+
+def has_bfloat16() -> bool:
+    """Whether the processor multiplies in it."""
+    return any(found for name, found in torch.cpu.get_capabilities().items() if "bf16" in name)
 
 
 class TorchModel(torch.nn.Module, Layers):

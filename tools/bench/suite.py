@@ -6,7 +6,8 @@ from collections.abc import Callable, Iterator
 from dataclasses import replace
 from functools import partial
 
-from axfuse.tools.bench import sequences, transformer_training, workloads
+from axfuse.tools.bench import peers, sequences, transformer_training, workloads
+from axfuse.tools.bench.int8 import int8_inference
 from axfuse.tools.bench.memory_bound import OPS, memory_bound
 from axfuse.tools.bench.startup import startup
 from axfuse.tools.bench.timing import Contest, Entry
@@ -44,6 +45,10 @@ def suite(base: Setting) -> Entries:
         networks = {"resnet18": (1, 16), "resnet50": (1, 16), "mobilenet": (1,), "minilm": (8,), "vit": (1,)}
         for name, batch in ((name, batch) for name, batches in networks.items() for batch in batches):
             yield from network(name, batch, "fp32")
+        for name, batch in (("resnet50", 1), ("minilm", 8), ("vit", 1)) if peers.has_bfloat16() else ():
+            yield from network(name, batch, "bf16")
+        for name, batch in (("resnet50", 1), ("minilm", 8)):
+            yield f"{name}-b{batch}-int8", partial(int8_inference, base, name, batch)
         yield from each("train-resnet18-b16", workloads.training, "fp32", "resnet18", 16)
         yield from each("train-attention-1024", attention, "fp32", 2, 8, 1024, 64)
         yield from each("train-gpt-6x384-b8", gpt, "fp32", transformer_training.SMALL, 8)

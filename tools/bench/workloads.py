@@ -16,6 +16,7 @@ from torch.nn.attention import SDPBackend, sdpa_kernel
 
 import axfuse as af
 from axfuse.runtime.build import builder
+from axfuse.runtime.options import PRECISIONS
 from axfuse.tools.bench import peers
 from axfuse.tools.bench.networks import NETWORKS, filter_weights, seeded
 from axfuse.tools.bench.our_layers import OurLayers
@@ -26,7 +27,7 @@ from axfuse.tools.onnx_input import onnx_graph
 @dataclass(frozen=True)
 class Setting:
     device: af.Device
-    precision: str = "fp32"  # "tf32", "half", "bfloat16", or "mixed": bfloat16 with float32 weights
+    precision: str = "fp32"  # "tf32", "bf16"; the types "half", "bfloat16"; "mixed": bfloat16 with float32 weights
     tune: float = 0
     with_compile: bool = False
 
@@ -49,7 +50,7 @@ class Setting:
         return {"PyTorch": plain, **({"torch.compile": [compiled()]} if self.with_compile else {})}
 
     def executor(self, outputs: Sequence[af.Tensor], *inputs: af.Tensor, **options: Any) -> af.Executor:
-        precision = "tf32" if self.precision == "tf32" else "fp32"
+        precision = self.precision if self.precision in PRECISIONS else "fp32"
         return af.executor(outputs, *inputs, device=self.device, precision=precision, tune=self.tune, **options)
 
 
@@ -144,9 +145,9 @@ def inference(setting: Setting, name: str, batch: int) -> Contest:
     model = peers.TorchModel(network, data).eval().requires_grad_(False)
     rivals: dict[str, list[Runner]] = {}
     if setting.device.is_cpu:
-        rivals["ONNX Runtime"] = [
-            peers.onnx_runtime(peers.export(model, data), {"x": data}, setting.device.target.units)
-        ]
+        exported, threads = peers.export(model, data), setting.device.target.units
+        rivals["ONNX Runtime"] = [peers.onnx_runtime(exported, {"x": data}, threads)]
+        rivals["OpenVINO"] = peers.open_vino(exported, data, threads, setting.precision)
     plain = []
     for layout in peers.FORMATS if data.ndim == 4 else peers.FORMATS[:1]:
         given = peers.to_torch(data, device, layout)

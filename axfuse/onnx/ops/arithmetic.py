@@ -1,9 +1,8 @@
-"""Converters for elementwise arithmetic, logic and casts."""
+"""Converters for elementwise arithmetic and logic."""
 
 from __future__ import annotations
 
 import functools
-import math
 from collections.abc import Callable
 
 import axfuse as af
@@ -13,7 +12,6 @@ from axfuse.graph.ops import trigonometry
 from axfuse.graph.primitives import elementwise, scalar
 from axfuse.graph.primitives.elementwise import narrow, widen
 from axfuse.graph.tensor import Tensor
-from axfuse.onnx.reading import element_type
 from axfuse.onnx.registry import Call, choose, converts
 
 
@@ -64,7 +62,6 @@ _ELEMENTWISE: dict[str, Callable[..., Tensor]] = {
     "Floor": af.floor,
     "Greater": lambda a, b: a > b,
     "GreaterOrEqual": lambda a, b: a >= b,
-    "IsNaN": af.isnan,
     "Less": elementwise.less,
     "LessOrEqual": elementwise.less_equal,
     "Log": af.log,
@@ -134,27 +131,3 @@ def _bit_shift(call: Call, x: Tensor, count: Tensor, *, direction: str) -> Tenso
 def _clip(call: Call, x: Tensor, min: Tensor | float | None = None, max: Tensor | float | None = None) -> Tensor:
     low, high = (together(x, bound)[1] if isinstance(bound, Tensor) else bound for bound in (min, max))
     return af.clip(x, low, high)
-
-
-@converts("IsInf")
-def _is_inf(call: Call, x: Tensor, *, detect_negative: int, detect_positive: int) -> Tensor:
-    return ((x == -math.inf) & bool(detect_negative)) | ((x == math.inf) & bool(detect_positive))
-
-
-# `saturate` and `round_mode` apply only to the 8-bit floats, which are refused.
-@converts("Cast")
-def _cast(call: Call, x: Tensor, *, to: int, saturate: int = 1, round_mode: str = "up") -> Tensor:
-    return x.astype(element_type(to))
-
-
-@converts("CastLike")
-def _cast_like(call: Call, x: Tensor, like: Tensor, *, saturate: int = 1, round_mode: str = "up") -> Tensor:
-    return x.astype(like.dtype)
-
-
-@converts("BitCast")
-def _bit_cast(call: Call, x: Tensor, *, to: int) -> Tensor:
-    dtype = element_type(to)
-    if dtype != x.dtype and (is_float(dtype) or is_float(x.dtype) or dtype.itemsize != x.dtype.itemsize):
-        raise af.Error(f"only integers of one width can be reinterpreted, not {x.dtype} as {dtype}.")
-    return x.astype(dtype)

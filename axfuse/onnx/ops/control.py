@@ -27,7 +27,7 @@ _TRIP = "trip"
 _SCAN_LAYOUT = ("scan_input_axes", "scan_input_directions", "scan_output_axes", "scan_output_directions")
 
 
-@converts("If")
+@converts("If", tiny=True)
 def _if(call: Call, condition: Tensor, *, then_branch: Graph, else_branch: Graph) -> tuple[Value, ...]:
     def branches() -> list[Tensor]:
         taken: list[Any] = []
@@ -57,7 +57,7 @@ def _alike(values: Sequence[Any], models: Sequence[Tensor]) -> list[Tensor]:
     return [named(x, model.axes.names) for x, model in zip(values, models)]
 
 
-@converts("Loop")
+@converts("Loop", tiny=True)
 def _loop(
     call: Call, trips: Tensor | None = None, condition: Tensor | None = None, *carried: Value, body: Graph
 ) -> tuple[Value, ...]:

@@ -32,7 +32,7 @@ def _wrapped(indices: Tensor, axis: Axis) -> Tensor:
     return af.where((indices < 0) & (from_end >= 0), from_end, indices)
 
 
-def _apart(names: tuple[str, ...], taken: tuple[str, ...]) -> tuple[str, ...]:
+def names_apart(names: tuple[str, ...], taken: tuple[str, ...]) -> tuple[str, ...]:
     """`names`, numbered where they are in `taken`."""
     return make_axes([*taken, *names], [1] * (len(taken) + len(names))).names[len(taken) :]
 
@@ -48,7 +48,7 @@ def _gather(call: Call, x: Tensor, indices: Tensor, *, axis: int) -> Tensor:
         step = int(picks[1] - picks[0]) if picks.size > 1 else 1
         if (np.diff(picks) == step).all() and picks.min() >= 0 and picks.max() < rows.length:
             return stretch(x, rows, int(picks[0]), picks.size, step)
-    indices = named(indices, _apart(indices.axes.names, x.axes.without(rows.name).names))
+    indices = named(indices, names_apart(indices.axes.names, x.axes.without(rows.name).names))
     return af.take(x, _wrapped(indices, rows) if known is None or (known < 0).any() else indices, rows.name)
 
 
@@ -63,7 +63,9 @@ def _gather_elements(call: Call, x: Tensor, indices: Tensor, *, axis: int) -> Te
 
 def _flat_indices(x: Tensor, indices: Tensor, batch: int) -> tuple[Tensor, Tensor, str]:
     """`x` with the axes that the tuples in `indices` address merged into one, and the tuples as positions on it."""
-    indices = named(indices, [*x.axes.names[:batch], *_apart(indices.axes.names[batch:], x.axes.names)]).astype(INT64)
+    indices = named(indices, [*x.axes.names[:batch], *names_apart(indices.axes.names[batch:], x.axes.names)]).astype(
+        INT64
+    )
     *picks, tuples = indices.axes
     addressed = [axis_at(x, batch + number) for number in range(fixed(tuples.extent))]
     flat, valid = af.full(picks, 0, INT64), af.full(picks, True, BOOL)
@@ -114,7 +116,7 @@ def _scatter(base: Tensor, indices: Tensor, updates: Tensor, rows: str, reductio
     if combine:
         # Each update is combined with all that share its place, so it does not matter which of them is written last.
         picks = indices.axes.without(base.axes.without(rows).names).names
-        twins = dict(zip(picks, _apart(picks, updates.axes.names)))
+        twins = dict(zip(picks, names_apart(picks, updates.axes.names)))
         others = indices.rename(twins)
         same = af.broadcast(updates.astype(carried(updates.dtype)).rename(twins), updates.axes)
         same = af.where(af.broadcast(indices, others.axes) == others, same, Reduce(combine, ()).identity(base.dtype))

@@ -4,100 +4,154 @@ from __future__ import annotations
 
 from typing import Any
 
+import ml_dtypes
+import numpy as np
+
 import axfuse as af
 from axfuse._positional import along, axis_at, expand, scalar
-from axfuse.graph.dtypes import FLOAT32, INT32, DType, limits
-from axfuse.graph.lengths import product
+from axfuse.graph.dtypes import FLOAT32, INT32, DType, is_float
+from axfuse.graph.lengths import ceil_div, product
 from axfuse.graph.primitives.elementwise import widen
+from axfuse.graph.primitives.fields import field
 from axfuse.graph.primitives.views import positions, view
 from axfuse.graph.tensor import Tensor
+from axfuse.onnx.element_types import TINY_BITS
 from axfuse.onnx.ops.products import matmul
 from axfuse.onnx.ops.windows import WINDOW_ATTRIBUTES, conv
-from axfuse.onnx.reading import element_type
+from axfuse.onnx.reading import any_type, element_type
 from axfuse.onnx.registry import Call, converts
+from axfuse.onnx.tiny import Tiny, decoded, encoded, is_tiny_integer
+
+_UINT8 = np.dtype("uint8")
 
 
-def _spread(parameter: Tensor, x: Tensor, axis: int, block_size: int = 0) -> Tensor:
+def spread(parameter: Tensor, x: Tensor, axis: int, block_size: int = 0) -> Tensor:
     """A scale or zero point for the whole of `x`, for each position on `axis`, or for each block on it."""
     if product(parameter.axes.extents) == 1:
         return scalar(parameter)
     if not block_size:
         return along(parameter, axis_at(x, axis)) if len(parameter.axes) == 1 else expand(parameter, x.axes)
-    blocked = axis_at(x, axis)
-    parameter = expand(parameter, x.axes.resized({blocked.name: (blocked.extent + block_size - 1) // block_size}))
-    return view(
-        parameter, x.axes, [at // block_size if name == blocked.name else at for name, at in positions(x.axes).items()]
-    )
+    blocked, at = axis_at(x, axis), positions(x.axes)
+    blocks = expand(parameter, x.axes.resized({blocked.name: ceil_div(blocked.extent, block_size)}))
+    return view(blocks, x.axes, [at[name] // block_size if name == blocked.name else at[name] for name in at])
 
 
-def _centred(x: Tensor, zero: Tensor | None, axis: int, block_size: int = 0) -> Tensor:
-    return x.astype(INT32) if zero is None else x.astype(INT32) - _spread(zero, x, axis, block_size).astype(INT32)
+def in_steps(x: Tensor | Tiny, zero: Tensor | None) -> tuple[Tensor, Tensor | None]:
+    """The numbers of `x` and their zero point, spelt so that a weight of a tiny integer type stays packed."""
+    if not (isinstance(x, Tiny) and x.is_weight and is_tiny_integer(x.dtype)):
+        return decoded(x), zero
+    offset = -int(ml_dtypes.iinfo(x.dtype).min)
+    codes = field(x.codes.astype(INT32) ^ offset, TINY_BITS[x.dtype])
+    return codes, af.full((), offset, INT32) if zero is None else zero + offset
 
 
-def _quantized(steps: Tensor, zero: Tensor | None, dtype: DType) -> Tensor:
-    steps = af.round(widen(steps))
-    return af.clip(steps if zero is None else steps + zero, *limits(dtype)).astype(dtype)
+def centred(x: Tensor, zero: Tensor | None, axis: int) -> Tensor:
+    """An operand of an exact integer product."""
+    return x.astype(INT32) if zero is None else x.astype(INT32) - spread(zero, x, axis).astype(INT32)
 
 
-@converts("QuantizeLinear", "com.microsoft.QuantizeLinear")
+def dequantized(x: Tensor, scale: Tensor, zero: Tensor | None, axis: int = 1, block_size: int = 0) -> Tensor:
+    """In float32 at least."""
+    exact = FLOAT32 if is_float(x.dtype) else INT32  # the compiler multiplies in integers only with an integer zero
+    steps = x.astype(exact) if zero is None else x.astype(exact) - spread(zero, x, axis, block_size).astype(exact)
+    return widen(steps) * widen(spread(scale, x, axis, block_size))
+
+
+def quantized(steps: Tensor, zero: Tensor | None, dtype: DType) -> Tensor:
+    """`steps` rounded, moved by `zero`, and saturated. A tiny integer comes out in 8 bits."""
+    steps, bounds = af.round(widen(steps)), ml_dtypes.iinfo(dtype)
+    steps = af.clip(steps if zero is None else steps + zero, int(bounds.min), int(bounds.max))
+    return steps.astype("int8" if is_tiny_integer(dtype) else dtype)
+
+
+def quantized_dynamically(x: Tensor) -> tuple[Tensor, Tensor, Tensor]:
+    """As uint8, with the scale and the zero point that fit the values and 0 into it."""
+    x = widen(x)
+    low, high = af.minimum(af.min(x, x.axes.names), 0), af.maximum(af.max(x, x.axes.names), 0)
+    scale = af.where(high == low, 1, (high - low) / 255)
+    zero = quantized(-low / scale, None, _UINT8)
+    return quantized(x / scale, zero, _UINT8), scale, zero
+
+
+def _values(call: Call, parameter: Tensor | Tiny) -> Tensor:
+    return call.folder.simplify(decoded(parameter))
+
+
+@converts("QuantizeLinear", "com.microsoft.QuantizeLinear", tiny=True)
 def _quantize(
     call: Call,
     x: Tensor,
-    scale: Tensor,
-    zero: Tensor | None = None,
+    scale: Tensor | Tiny,
+    zero: Tensor | Tiny | None = None,
     *,
     axis: int = 1,
     block_size: int = 0,
     output_dtype: int = 0,
     precision: int = 0,
     saturate: int = 1,
-) -> Tensor:
-    dtype = zero.dtype if zero is not None else element_type(output_dtype or 2)
+) -> Tensor | Tiny:
+    dtype, scale = zero.dtype if zero is not None else any_type(output_dtype or 2), _values(call, scale)
     divided_in = element_type(precision) if precision else scale.dtype
-    steps = x.astype(divided_in) / _spread(scale, x, axis, block_size).astype(divided_in)
-    return _quantized(steps, None if zero is None else _spread(zero, x, axis, block_size), dtype)
+    steps = x.astype(divided_in) / spread(scale, x, axis, block_size).astype(divided_in)
+    return _stored(steps, None if zero is None else spread(_values(call, zero), x, axis, block_size), dtype, saturate)
 
 
-@converts("DequantizeLinear", "com.microsoft.DequantizeLinear")
+def _stored(steps: Tensor, zero: Tensor | None, dtype: DType, saturate: int = 1) -> Tensor | Tiny:
+    if dtype not in TINY_BITS or is_tiny_integer(dtype):
+        return encoded(quantized(steps, zero, dtype), dtype)
+    return encoded(steps if zero is None else steps + zero, dtype, bool(saturate))
+
+
+@converts("DequantizeLinear", "com.microsoft.DequantizeLinear", tiny=True)
 def _dequantize(
     call: Call,
-    x: Tensor,
-    scale: Tensor,
-    zero: Tensor | None = None,
+    x: Tensor | Tiny,
+    scale: Tensor | Tiny,
+    zero: Tensor | Tiny | None = None,
     *,
     axis: int = 1,
     block_size: int = 0,
     output_dtype: int = 0,
 ) -> Tensor:
-    result = _centred(x, zero, axis, block_size) * widen(_spread(scale, x, axis, block_size))
+    scale, (steps, zero) = _values(call, scale), in_steps(x, None if zero is None else _values(call, zero))
+    result = dequantized(steps, scale, zero, axis, block_size)
     return result.astype(element_type(output_dtype) if output_dtype else scale.dtype)
 
 
+@converts("DynamicQuantizeLinear")
+def _quantize_dynamically(call: Call, x: Tensor) -> tuple[Tensor, ...]:
+    """The standard's own body divides by zero if all the values are zero."""
+    return quantized_dynamically(x)
+
+
 @converts("MatMulInteger")
-def _matmul_integer(
+def matmul_integer(
     call: Call, a: Tensor, b: Tensor, a_zero: Tensor | None = None, b_zero: Tensor | None = None
 ) -> Tensor:
-    return matmul(call, _centred(a, a_zero, -2), _centred(b, b_zero, -1))
+    return matmul(call, centred(a, a_zero, -2), centred(b, b_zero, -1))
 
 
-@converts("QLinearMatMul")
-def _linear_matmul(call: Call, *inputs: Tensor) -> Tensor:
-    a, a_scale, a_zero, b, b_scale, b_zero, scale, zero = inputs
-    y = _matmul_integer(call, a, b, a_zero, b_zero)
-    steps = y.astype(FLOAT32) * _spread(a_scale, y, -2) * _spread(b_scale, y, -1) / _spread(scale, y, -2)
-    return _quantized(steps, _spread(zero, y, -2), zero.dtype)
+@converts("QLinearMatMul", tiny=True)
+def _linear_matmul(call: Call, *inputs: Tensor | Tiny) -> Tensor | Tiny:
+    a, a_scale, a_zero, b, b_scale, b_zero, scale, zero = map(decoded, inputs)
+    if is_float(a.dtype) or is_float(b.dtype):
+        y = matmul(call, widen(a) - spread(a_zero, a, -2), widen(b) - spread(b_zero, b, -1))
+    else:
+        y = matmul_integer(call, a, b, a_zero, b_zero)
+    steps = y.astype(FLOAT32) * spread(a_scale, y, -2) * spread(b_scale, y, -1) / spread(scale, y, -2)
+    return _stored(steps, spread(zero, y, -2), inputs[-1].dtype)
 
 
 @converts("ConvInteger", also=("group", *WINDOW_ATTRIBUTES))
 def _conv_integer(
     call: Call, x: Tensor, w: Tensor, x_zero: Tensor | None = None, w_zero: Tensor | None = None, **window: Any
 ) -> Tensor:
-    return conv(call, _centred(x, x_zero, 1), _centred(w, w_zero, 0), **window)
+    return conv(call, centred(x, x_zero, 1), centred(w, w_zero, 0), **window)
 
 
 @converts("QLinearConv", also=("group", *WINDOW_ATTRIBUTES))
-def _linear_conv(call: Call, *inputs: Tensor, **window: Any) -> Tensor:
+def linear_conv(call: Call, *inputs: Tensor, **window: Any) -> Tensor:
     x, x_scale, x_zero, w, w_scale, w_zero, scale, zero, *bias = inputs
-    y = conv(call, _centred(x, x_zero, 1), _centred(w, w_zero, 0), *bias, **window)
-    factor = _spread(w_scale, y, 1) * scalar(x_scale) / scalar(scale)
-    return _quantized(y.astype(FLOAT32) * factor, scalar(zero), zero.dtype)
+    y = conv(call, centred(x, x_zero, 1), centred(w, w_zero, 0), *bias, **window)
+    factor = spread(w_scale, y, 1) * scalar(x_scale) / scalar(scale)
+    return quantized(y.astype(FLOAT32) * factor, scalar(zero), zero.dtype)

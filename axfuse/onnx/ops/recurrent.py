@@ -12,6 +12,7 @@ from axfuse.graph.ops.activations import softsign
 from axfuse.graph.primitives.elementwise import widen
 from axfuse.graph.tensor import Tensor
 from axfuse.onnx.ops.gathering import reverse_sequences
+from axfuse.onnx.ops.quantization import dequantized, quantized_dynamically
 from axfuse.onnx.registry import Call, choose, converts
 
 Activation = Callable[[Tensor], Tensor]
@@ -44,9 +45,10 @@ class _Cell:
     clip: float | None
     input_forget: bool
     linear_before_reset: bool
+    rounded: Activation  # what becomes of the operand of a product
 
     def _recur(self, hidden: Tensor, gates: slice | int = slice(None)) -> Tensor:
-        return af.dot(hidden.rename(H="J"), self.recurrence[{"G": gates}], "J") + self.bias[{"G": gates}]
+        return af.dot(self.rounded(hidden).rename(H="J"), self.recurrence[{"G": gates}], "J") + self.bias[{"G": gates}]
 
     def _activate(self, number: int, x: Tensor) -> Tensor:
         return self.activations[number](x if self.clip is None else af.clip(x, -self.clip, self.clip))
@@ -102,7 +104,9 @@ def _recurrent(
     input_forget: int = 0,
     linear_before_reset: int = 0,
 ) -> tuple[Tensor, ...]:
-    step, gates, state_count, usual = _LAYERS[call.node.op]
+    is_quantized = call.node.op not in _LAYERS
+    step, gates, state_count, usual = _LAYERS["LSTM" if is_quantized else call.node.op]
+    rounded = _rounded_to_bytes if is_quantized else widen
     reversals = choose({"forward": [False], "reverse": [True], "bidirectional": [False, True]}, direction, "direction")
     functions = named_activations(activations or usual * len(reversals), activation_alpha, activation_beta)
     data, state_names = widen(named(x, "NTC" if layout else "TNC")), "NDH" if layout else "DNH"
@@ -125,17 +129,39 @@ def _recurrent(
             clip,
             bool(input_forget),
             bool(linear_before_reset),
+            rounded,
         )
         zeros = af.full([data.axes["N"], recurrence.axes["H"]], 0, data.dtype)
         states = [
             zeros if first is None else widen(named(first, state_names))[{"D": number}]
             for first in (first_hidden, first_cell)[:state_count]
         ]
-        projected = af.dot(_reversed(data, lengths) if reverse else data, part(w, "DGC", gates), "C")
+        projected = af.dot(rounded(_reversed(data, lengths) if reverse else data), part(w, "DGC", gates), "C")
         history, states = _recurred(step, cell, projected + biases[{"G": slice(gates)}], states, lengths)
         runs.append([_reversed(history, lengths) if reverse else history, *states])
     history, *states = (af.stack(each, "D").astype(x.dtype) for each in zip(*runs))
     return history.order(*("NTDH" if layout else "TDNH")), *(state.order(*state_names) for state in states)
+
+
+@converts(
+    "com.microsoft.DynamicQuantizeLSTM",
+    also=("hidden_size", "activations", "activation_alpha", "activation_beta", "clip", "input_forget"),
+)
+def _quantized_lstm(
+    call: Call, x: Tensor, *inputs: Any, direction: str = "forward", **options: Any
+) -> tuple[Tensor, ...]:
+    """Its weights come transposed, with a scale and a zero for each direction, or for each direction and column."""
+
+    def weights(codes: Tensor, *parameters: Tensor) -> Tensor:
+        scale, zero = (widen(named(each, "DG"[: len(each.axes)])) for each in parameters)
+        return ((widen(named(codes, "DCG")) - zero) * scale).order("D", "G", "C")
+
+    w, r = weights(inputs[0], *inputs[7:9]), weights(inputs[1], *inputs[9:])
+    return _recurrent(call, x, w, r, *inputs[2:7], direction=direction, **options)
+
+
+def _rounded_to_bytes(x: Tensor) -> Tensor:
+    return dequantized(*quantized_dynamically(x))
 
 
 def _recurred(

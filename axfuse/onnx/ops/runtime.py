@@ -6,11 +6,11 @@ from collections.abc import Sequence
 from typing import Any
 
 import axfuse as af
-from axfuse._positional import expand
+from axfuse._positional import expand, transpose
 from axfuse.graph.primitives.elementwise import narrow, widen
 from axfuse.graph.tensor import Tensor
 from axfuse.onnx.ops.normalization import layer_norm, rms_norm
-from axfuse.onnx.ops.products import gemm, scaled_product, swap_last
+from axfuse.onnx.ops.products import gemm, matmul, scaled_product, swap_last
 from axfuse.onnx.ops.recurrent import named_activations
 from axfuse.onnx.ops.windows import WINDOW_ATTRIBUTES, conv
 from axfuse.onnx.registry import Call, converts
@@ -42,9 +42,18 @@ def _fused_matmul(
     transBatchA: int = 0,
     transBatchB: int = 0,
 ) -> Tensor:
-    if transBatchA or transBatchB:
-        raise af.Error("transposed batch axes are not supported.")
+    a, b = _rows_moved_in(a) if transBatchA else a, _rows_moved_in(b) if transBatchB else b
     return narrow(scaled_product(call, swap_last(a) if transA else a, swap_last(b) if transB else b, alpha), a)
+
+
+def _rows_moved_in(x: Tensor) -> Tensor:
+    """The first axis becomes the last but one."""
+    return transpose(x, [*range(1, len(x.axes) - 1), 0, -1])
+
+
+@converts("com.microsoft.GemmFastGelu")
+def _gemm_gelu(call: Call, x: Tensor, w: Tensor, bias: Tensor | None = None) -> Tensor:
+    return narrow(af.gelu(_plus(matmul(call, widen(x), widen(w)), bias), approximate=True), x)
 
 
 def _activated(x: Tensor, name: str, parameters: Sequence[float]) -> Tensor:

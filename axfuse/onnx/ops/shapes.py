@@ -33,7 +33,7 @@ from axfuse.onnx.registry import Call, Numbers, Value, choose, converts
 _ENDLESS = 2**31 - 1  # exporters write "to the end" as the greatest int32 or int64
 
 
-@converts("Identity", "MemcpyFromHost", "MemcpyToHost")
+@converts("Identity", "MemcpyFromHost", "MemcpyToHost", tiny=True)
 def _identity(call: Call, x: Value) -> Value:
     return x
 

@@ -8,7 +8,7 @@ from typing import Any
 
 import axfuse as af
 from axfuse._assumptions import fixed
-from axfuse._positional import along, make_axes, named, reshape, with_units
+from axfuse._positional import along, make_axes, named, reshape, transpose, with_units
 from axfuse.graph.dtypes import INT64
 from axfuse.graph.index import counters, flatten
 from axfuse.graph.lengths import Size, product
@@ -82,6 +82,14 @@ def _biased(y: Tensor, x: Tensor, bias: Tensor | None) -> Tensor:
     return y if bias is None else y + along(bias, y.axes[1])
 
 
+def channels_first(x: Tensor) -> Tensor:
+    return transpose(x, [0, -1, *range(1, len(x.axes) - 1)])
+
+
+def channels_last_again(x: Tensor) -> Tensor:
+    return transpose(x, [0, *range(2, len(x.axes)), 1])
+
+
 @converts("Conv", also=WINDOW_ATTRIBUTES)
 def conv(call: Call, x: Tensor, w: Tensor, bias: Tensor | None = None, *, group: int, **window: Any) -> Tensor:
     channels, outputs, taps, geometry = _filter(x, w, window)
@@ -132,8 +140,13 @@ def _max_pool(
     return values, indices + formula(first, planes, INT64)
 
 
+@converts("com.microsoft.NhwcMaxPool", also=(*WINDOW_ATTRIBUTES, "ceil_mode"))
+def _channels_last_max_pool(call: Call, x: Tensor, **window: Any) -> Tensor:
+    return channels_last_again(_max_pool(call, channels_first(x), **window)[0])
+
+
 @converts("AveragePool", also=WINDOW_ATTRIBUTES)
-def _average_pool(call: Call, x: Tensor, *, count_include_pad: int, ceil_mode: int = 0, **window: Any) -> Tensor:
+def average_pool(call: Call, x: Tensor, *, count_include_pad: int, ceil_mode: int = 0, **window: Any) -> Tensor:
     geometry = Geometry.of(x.axes[2:], **window)
     return af.avg_pool(x, geometry.taps, ceil=bool(ceil_mode), count_pad=bool(count_include_pad), **geometry.arguments)
 
