@@ -9,6 +9,8 @@ from typing import Protocol
 
 from axfuse.codegen.attention.bulk import gpu_attention
 from axfuse.codegen.attention.cpu import CpuAttention
+from axfuse.codegen.attention.cpu_gradient import CpuAttentionGradient
+from axfuse.codegen.attention.gpu_gradient import GpuAttentionGradient
 from axfuse.codegen.contraction.bulk import tensor_contraction
 from axfuse.codegen.contraction.cpu import CpuContraction
 from axfuse.codegen.contraction.gpu import GpuContraction
@@ -29,6 +31,7 @@ from axfuse.graph.primitives.sorting import MergeRuns
 from axfuse.graph.tensor import Tensor
 from axfuse.passes.fusion.groups import Group
 from axfuse.passes.lowered.attention import Attention, CpuAttentionTile
+from axfuse.passes.lowered.attention_gradient import AttentionGradient, CpuGradientTile
 from axfuse.passes.lowered.packed import PackedProduct
 from axfuse.passes.target import Target
 from axfuse.passes.tiling.choice import CpuTile, GpuTile, TensorTile
@@ -142,6 +145,10 @@ def _skeleton(group: Group, writer: Writer) -> Skeleton:
         )
     if isinstance(op, PackedProduct):
         return (GpuPacked if writer.target.has.work_groups else CpuPacked)(group, writer, op)
+    if isinstance(op, AttentionGradient):
+        if isinstance(op.tile, CpuGradientTile):
+            return CpuAttentionGradient(group, writer, op.tile)
+        return GpuAttentionGradient(group, writer, op.tile)
     if isinstance(op, MergeRuns):
         return MergeKernel(group, writer, op)
     return ScatterKernel(group, writer, op) if isinstance(op, Scatter) else LoopKernel(group, writer)

@@ -31,6 +31,8 @@ from axfuse.graph.tensor import Tensor, fixed_shape, is_open
 from axfuse.graph.trees import Tree
 from axfuse.graph.walk import in_order
 from axfuse.passes.lowered.attention import Attention, unfused
+from axfuse.passes.lowered.attention_gradient import AttentionGradient, unfused_gradient
+from axfuse.passes.lowered.further import FurtherResult
 from axfuse.passes.lowered.packed import Packed, PackedProduct, unpack_codes
 from axfuse.passes.lowered.transform import Transform
 from axfuse.passes.rewrites.sparse_updates import ScatterInPlace
@@ -80,16 +82,20 @@ def reference(outputs: Tree, *inputs: Tensor, updates: Mapping[Variable, Tensor]
 def evaluate(roots: Sequence[Tensor], given: Mapping[Tensor, np.ndarray]) -> list[np.ndarray]:
     """The values of `roots`, whose lengths are bound, with the nodes in `given` taken as known."""
     nodes = in_order(roots)
-    uses, inside = Counter([*roots, *(source for node in nodes for source in node.inputs)]), scopes(nodes)
+    uses, inside = Counter([*roots, *(source for node in nodes for source in _sources(node))]), scopes(nodes)
     values: dict[Tensor, Any] = {}
     with np.errstate(all="ignore"):
         for node in (node for node in nodes if not inside[node]):
             values[node] = _typed(given[node], node) if node in given else _value(node, values, inside, {})
-            for source in node.inputs:
+            for source in _sources(node):
                 uses[source] -= 1
                 if not uses[source]:
                     values.pop(source, None)
     return [values[root] for root in roots]
+
+
+def _sources(node: Tensor) -> Sequence[Tensor]:
+    return node.inputs[0].inputs if isinstance(node.op, FurtherResult) else node.inputs
 
 
 def _typed(value: Any, node: Tensor) -> np.ndarray:
@@ -103,7 +109,7 @@ def _value(node: Tensor, values: MutableMapping[Tensor, Any], inside: Mapping[Te
     if isinstance(op, Result):
         found = values[node.inputs[0]][op]
         return _typed(np.array(found).reshape(fixed_shape(node)), node)
-    inputs = [values[source] for source in node.inputs]
+    inputs = [values[source] for source in _sources(node)]
     if op.transparent or isinstance(op, Handover | Within | Packed):
         return _typed(inputs[0], node)
     op = op.bind(lambda size: bind(size, at)) if at and is_open(node) else op
@@ -250,8 +256,9 @@ def _scatter(op: Scatter, node: Tensor, base: np.ndarray, indices: np.ndarray, u
     return result
 
 
-def _attention(op: Attention, node: Tensor, *operands: np.ndarray) -> np.ndarray:
-    result, inputs = unfused(node)
+def _attention(op: Attention | AttentionGradient | FurtherResult, node: Tensor, *operands: np.ndarray) -> np.ndarray:
+    first, further = (node.inputs[0], op.name) if isinstance(op, FurtherResult) else (node, "")
+    result, inputs = (unfused if isinstance(first.op, Attention) else unfused_gradient)(first, further)
     return evaluate([result], dict(zip(inputs, operands)))[0]
 
 
@@ -276,6 +283,8 @@ RULES: dict[type, Callable[..., Any]] = {
     PackedProduct: _packed_product,
     BiasGradient: _bias_gradient,
     Attention: _attention,
+    AttentionGradient: _attention,
+    FurtherResult: _attention,
     Transform: lambda op, node, x: np.moveaxis(np.tensordot(op.matrix, x, (1, op.axis)), 0, op.axis),
     Concat: lambda op, node, *parts: np.concatenate(parts, op.axis),
     Gather: lambda op, node, table, indices: table[_pick_rows(op, node, table, indices)],

@@ -5,14 +5,23 @@ Vectors run along the queries. So a softmax never combines lanes, and the keys a
 
 from __future__ import annotations
 
-from axfuse.codegen.attention.description import AttentionKernel
-from axfuse.codegen.emit.block import Block, lane_of
+from axfuse.codegen.attention.description import AttentionKernel, can_hide
+from axfuse.codegen.emit.block import lane_of
 from axfuse.codegen.emit.kernel import Writer, render
 from axfuse.codegen.emit.loops import declare
-from axfuse.graph.index import Index, counter
-from axfuse.graph.lengths import ceil_div, fixed_factor, greatest, product, surely_at_least
+from axfuse.graph.index import counter
+from axfuse.graph.lengths import Size, ceil_div, fixed_factor, greatest, product, surely_at_least
 from axfuse.passes.fusion.groups import Group
 from axfuse.passes.lowered.attention import CpuAttentionTile
+
+
+class RowVectors:
+    """The last vector of rows overlaps the one before. Where there are fewer rows than lanes, some are repeated."""
+
+    def __init__(self, rows: Size, width: int) -> None:
+        self.may_be_short, self.last_start = not surely_at_least(rows, width), greatest(rows - width, 0)
+        lanes = counter("start", self.last_start + 1) + lane_of(width)
+        self.lanes = lanes % rows if self.may_be_short else lanes
 
 
 class CpuAttention(AttentionKernel):
@@ -23,23 +32,13 @@ class CpuAttention(AttentionKernel):
         self.tile, self.width = tile, writer.target.vector_width
         self._items = {"batch": self.lengths["batch"], "row_block": ceil_div(self.lengths["m"], tile.rows)}
         self.work_items = product(self._items.values())
-        self.load_width = fixed_factor(self.lengths["feature"], self.width)
+        self.widths = {side: fixed_factor(self.lengths[side], self.width) for side in ("feature", "n")}
         self.store_width = self._widest_store(self.width)
-        # Where there are fewer rows than lanes, the spare lanes repeat some.
-        self.may_be_short = not surely_at_least(self.lengths["m"], self.width)
-        self.last_start = greatest(self.lengths["m"] - self.width, 0)
+        self.rows, self.can_hide = RowVectors(self.lengths["m"], self.width), can_hide([self._score])
         self.exp = writer.helper("exp_x", self.width)
 
     def body(self) -> str:
         return render("attention/cpu", kernel=self, tile=self.tile, index=self.writer.index_type)
-
-    def _counter(self, side: str, suffix: int | str = "") -> Index:
-        return counter(f"{side}{suffix}", self.lengths[side])
-
-    def _read(self, operand: int, destination: str, width: int, **at: Index) -> str:
-        block = Block(self.writer, width=width)
-        value = block.widened(self._operands[operand].at(self.position(**at)).value, width)
-        return f"{block}\n{destination} = {value};"
 
     # Hooks
 
@@ -47,9 +46,8 @@ class CpuAttention(AttentionKernel):
         return declare(self.writer, "item", self._items)
 
     def query(self, destination: str) -> str:
-        width = self.load_width
-        features = counter("feature_vector", self.lengths["feature"] // width) * width + lane_of(width)
-        return self._read(0, destination, width, m=self._counter("m"), feature=features)
+        width = self.widths["feature"]
+        return self._read(0, destination, width, m=self._counter("m"), feature=self._vector("feature", width))
 
     def key(self, number: int, destination: str) -> str:
         return self._read(1, destination, 1, key=self._counter("key", number), feature=self._counter("feature"))
@@ -57,9 +55,12 @@ class CpuAttention(AttentionKernel):
     def value(self, number: int, destination: str) -> str:
         return self._read(2, destination, 1, key=self._counter("key"), n=self._counter("n", number))
 
+    def values(self, destination: str) -> str:
+        width = self.widths["n"]
+        return self._read(2, destination, width, key=self._counter("key"), n=self._vector("n", width))
+
     def score(self, destination: str) -> str:
-        rows = counter("start", self.last_start + 1) + lane_of(self.width)
-        rows = rows % self.lengths["m"] if self.may_be_short else rows
-        block = self._with_product(self.position(m=rows, key=self._counter("key")), self.width, [self._score])
+        at = self.position(m=self.rows.lanes, key=self._counter("key"))
+        block = self._with_product(at, self.width, [self._score])
         score = block.widened(self._score, self.width)
         return f"{block}\n{destination} = {score};"

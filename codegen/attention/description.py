@@ -6,51 +6,84 @@ rescales its sums whenever that rises. Their C code has the variable `batch`.
 
 from __future__ import annotations
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping, Sequence
 
 from axfuse.codegen.contraction.description import Operand, Position
 from axfuse.codegen.emit.block import Block, Term, lane_of
+from axfuse.codegen.emit.c_types import vector
 from axfuse.codegen.emit.kernel import Writer
 from axfuse.codegen.emit.loops import flat_stores, spread, with_offsets
+from axfuse.graph.dtypes import FLOAT32, is_float
 from axfuse.graph.index import Index, counter, flatten
+from axfuse.graph.primitives import scalar
 from axfuse.graph.tensor import sizes
+from axfuse.passes.analysis.access import Access
 from axfuse.passes.analysis.inverse import extent, variables
 from axfuse.passes.fusion.groups import Group
-from axfuse.passes.lowered.attention import AttentionLoopNest
-from axfuse.passes.lowered.values import Product, Value, walk
+from axfuse.passes.lowered.attention import TOP, TOTAL, AttentionLoopNest
+from axfuse.passes.lowered.attention_gradient import TO_QUERIES, TO_VALUES, GradientLoopNest, UpstreamProduct
+from axfuse.passes.lowered.values import Apply, Product, Read, Store, Value, walk
 
 
-class AttentionKernel:
-    store_width: int
+class ScoresKernel:
+    """`loops` has those of "batch", "m" (the rows), "n" (the columns), "key" and "feature"."""
 
-    def __init__(self, group: Group, writer: Writer) -> None:
-        assert group.anchor is not None
-        nest = AttentionLoopNest(group.anchor)
-        self.writer, self.zeroed = writer, nest.op.zeroed.name
-        self._loops = {
-            "batch": variables(nest.batch),
-            "m": variables(nest.rows),
-            "n": variables(nest.columns),
-            "key": variables([nest.key]),
-            "feature": variables([nest.feature]),
-        }
-        self.lengths = {name: extent(loops) for name, loops in self._loops.items()}
-        (self._score,), self._stores = with_offsets(group.operands[3:]), flat_stores(group.stores)
-        self._operands = [Operand(x.base, flatten(x.index, sizes(x.base)), x.guards) for x in nest.operands]
+    def __init__(self, writer: Writer, loops: Mapping[str, Sequence[Index]], operands: Iterable[Access]) -> None:
+        self.writer, self._loops = writer, {name: variables(own) for name, own in loops.items()}
+        self.lengths = {name: extent(own) for name, own in self._loops.items()}
+        self._operands = [Operand(x.base, flatten(x.index, sizes(x.base)), x.guards) for x in operands]
 
     def position(self, **flat: Index) -> Position:
         flat["batch"] = counter("batch", self.lengths["batch"])
         return {loop: at for name, form in flat.items() for loop, at in spread(form, self._loops[name]).items()}
 
+    def _counter(self, side: str, suffix: int | str = "") -> Index:
+        return counter(f"{side}{suffix}", self.lengths[side])
+
+    def _vector(self, side: str, width: int) -> Index:
+        """The lanes of the C variable `<side>_vector`."""
+        return counter(f"{side}_vector", self.lengths[side] // width) * width + lane_of(width)
+
     def _with_product(self, at: Position, width: int, values: Iterable[Value]) -> Block:
-        """A block in which the C variable `product` is known."""
-        known: dict[Value, Term] = {x: Term("product", width) for x in walk(values) if isinstance(x, Product)}
+        """A block in which the C variables `product` and `upstream_product` are known."""
+        names = {Product: "product", UpstreamProduct: "upstream_product"}
+        known: dict[Value, Term] = {x: Term(names[type(x)], width) for x in walk(values) if isinstance(x, Product)}
         return Block(self.writer, at, width, known)
+
+    def _read(self, operand: int, destination: str, width: int, **at: Index) -> str:
+        block = Block(self.writer, width=width)
+        value = block.widened(self._operands[operand].at(self.position(**at)).value, width)
+        return f"{block}\n{destination} = {value};"
+
+
+class AttentionKernel(ScoresKernel):
+    store_width: int
+
+    def __init__(self, group: Group, writer: Writer) -> None:
+        assert group.anchor is not None
+        nest = AttentionLoopNest(group.anchor)
+        loops = {"batch": nest.batch, "m": nest.rows, "n": nest.columns, "key": [nest.key], "feature": [nest.feature]}
+        super().__init__(writer, loops, nest.operands)
+        self.zeroed, self.statistics = nest.op.zeroed.name, {x.op.label: x for x in group.results}
+        (self._score,), self._stores = with_offsets(group.operands[3:]), flat_stores(group.stores)
+
+    def store_statistics(self, top: str, total: str) -> str:
+        """Of row `m`. The running maximum passes over a NaN, and the running total subtracts no -inf."""
+        block = Block(self.writer)
+        place = block.index(self._counter("batch") * self.lengths["m"] + self._counter("m"))
+        undefined = f"{top} == -INFINITY && {self.writer.size(self.lengths['key'])} > 0 ? NAN : "
+        values = {
+            TOP: f"isnan({total}) && {top} != INFINITY ? NAN : {top}",
+            TOTAL: undefined * (self.zeroed == "NONE") + total,
+        }
+        for name, tensor in self.statistics.items():
+            block.lines.append(f"{self.writer.buffer(tensor, written=True)}[{place}] = {values[name]};")
+        return str(block)
 
     def _in_row(self, along: str, width: int, values: Iterable[Value] = ()) -> Block:
         """At row `m`, and the vector `<along>_vector`."""
-        vector = counter(f"{along}_vector", self.lengths[along] // width) * width + lane_of(width)
-        return self._with_product(self.position(m=counter("m", self.lengths["m"]), **{along: vector}), width, values)
+        at = self.position(m=self._counter("m"), **{along: self._vector(along, width)})
+        return self._with_product(at, width, values)
 
     def _widest_store(self, most: int) -> int:
         return next((width for width in (16, 8, 4, 2) if width <= most and self._stores_vectors(width)), 1)
@@ -66,3 +99,46 @@ class AttentionKernel:
         for store in self._stores:
             block.store(store)
         return str(block)
+
+
+class GradientKernel(ScoresKernel):
+    """Its operands are the queries, the keys, the values and the upstream, in that order."""
+
+    def __init__(self, group: Group, writer: Writer) -> None:
+        assert group.anchor is not None
+        nest = GradientLoopNest(group.anchor)
+        loops = {"batch": nest.batch, "m": nest.rows, "n": [nest.column], "key": [nest.key], "feature": [nest.feature]}
+        super().__init__(writer, loops, nest.operands)
+        self.results = {nest.op.results[0]: group.anchor} | {x.op.label: x for x in group.results}
+        self._parts, self._factors = nest.op.parts, with_offsets(group.operands[4:])
+
+    def _slope_and_weight(self, at: Position, width: int) -> str:
+        block, kind = self._with_product(at, width, self._factors), vector("float", width)
+        slope, weight = (block.widened(value, width) for value in self._factors)
+        return f"{block}\nconst {kind} slope = {slope}, weight = {weight};"
+
+    def store(self, result: str, value: str, width: int, adds: bool = False) -> str:
+        """Of the vector `feature_vector` or `n_vector`, in the line `m` or `key` of a result."""
+        line, side = "m" if result == TO_QUERIES else "key", "n" if result == TO_VALUES else "feature"
+        part = counter("part", 1 if result == TO_QUERIES else self._parts)
+        place = [part, self._counter("batch"), self._counter(line), self._vector(side, width)]
+        offset = flatten(place, [self._parts, *(self.lengths[name] for name in ("batch", line, side))])
+        tensor, stored = self.results[result], Product(FLOAT32, ())
+        self.writer.buffer(tensor, written=True)
+        block = Block(self.writer, width=width, known={stored: Term(value, width)})
+        total = Apply(FLOAT32, (Read(FLOAT32, (), tensor, (offset,)), stored), scalar.ADD) if adds else stored
+        block.store(Store(tensor, (offset,), total))
+        return str(block)
+
+
+def can_hide(values: Iterable[Value]) -> bool:
+    """Whether a mask chooses among what follows from the products, and nothing else would drop a NaN in them.
+
+    If such a value is no NaN where the products are, it does not depend on them.
+    """
+    following: set[Value] = set()
+    for value in walk(values):
+        if isinstance(value, Product) or not following.isdisjoint(value.operands):
+            following.add(value)
+    chooses = any(isinstance(x, Apply) and x.op in (scalar.WHERE, scalar.KEEP) for x in following)
+    return chooses and all(is_float(x.dtype) for x in following)

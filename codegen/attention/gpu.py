@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Iterator
 from typing import NamedTuple
 
-from axfuse.codegen.attention.description import AttentionKernel
+from axfuse.codegen.attention.description import AttentionKernel, ScoresKernel
 from axfuse.codegen.attention.survey import Survey
 from axfuse.codegen.contraction.description import Operand
 from axfuse.codegen.emit.block import Block, lane_of
@@ -34,10 +34,10 @@ class GpuAttention(AttentionKernel):
         self.type = "f16" if v.tensor.dtype == FLOAT16 else "bf16"
         self.pair = writer.helper(f"to_{v.tensor.dtype}_x", 2) if tile.tensor_cores else ""
         names = {"m": "row_block", "n": "column_block", "key": "key_block", "feature": "feature_block"}
-        sides = {name: _Side(name, counter(names[name], self.blocks[name]), span) for name, span in spans.items()}
-        self.queries = _Loader(self, q, sides["m"], sides["feature"])
-        self.keys = _Loader(self, k, sides["key"], sides["feature"])
-        self.values = _Loader(self, v, sides["key"], sides["n"])
+        sides = {name: Side(name, counter(names[name], self.blocks[name]), span) for name, span in spans.items()}
+        self.queries = Loader(self, tile, q, sides["m"], sides["feature"])
+        self.keys = Loader(self, tile, k, sides["key"], sides["feature"])
+        self.values = Loader(self, tile, v, sides["key"], sides["n"])
 
         self.store_width = self._widest_store(2 if tile.tensor_cores else 4)
         self.score_width = 2 if tile.tensor_cores and self.lengths["key"] % 2 == 0 else 1
@@ -60,7 +60,7 @@ class GpuAttention(AttentionKernel):
         return f"{block}\nscore = {score};"
 
 
-class _Side(NamedTuple):
+class Side(NamedTuple):
     """One direction of a tile."""
 
     name: str
@@ -68,12 +68,12 @@ class _Side(NamedTuple):
     span: int
 
 
-class _Loader:
+class Loader:
     """Brings a tile of one operand to local memory, as lines of 16-byte chunks. Past the operand's end are zeros."""
 
-    def __init__(self, kernel: GpuAttention, operand: Operand, lines: _Side, along: _Side) -> None:
-        self.kernel, self.operand, self.lines, self.along = kernel, operand, lines, along
-        self.width = 8 if kernel.tile.tensor_cores else 4
+    def __init__(self, kernel: ScoresKernel, tile: AttentionTile, operand: Operand, lines: Side, along: Side) -> None:
+        self.kernel, self.tile, self.operand, self.lines, self.along = kernel, tile, operand, lines, along
+        self.width = 8 if tile.tensor_cores else 4
         self.chunks = along.span // self.width
         self.pitch = self.chunks + 1
 
@@ -92,7 +92,7 @@ class _Loader:
 
     def _turns(self, block: Block) -> Iterator[tuple[str, Operand, str]]:
         """Each chunk of this work-item: its place in the tile, its source, and the test that there is one."""
-        threads, lines = self.kernel.tile.threads, self.lines.span
+        threads, lines = self.tile.threads, self.lines.span
         for first in range(0, lines * self.chunks, threads):
             slot = counter("me", threads) + first
             if self.lines_first:

@@ -19,6 +19,7 @@ from axfuse.passes.fusion.merging import Refusal, check_kinds, merge
 from axfuse.passes.fusion.stencils import as_stencil, recomputing
 from axfuse.passes.fusion.storage import stored_nodes
 from axfuse.passes.lowered.exchange import Exchange, rounds_awaited, rounds_measured
+from axfuse.passes.lowered.further import FurtherResult
 from axfuse.passes.target import Target
 
 _MOST_NEIGHBOURS = 8
@@ -56,7 +57,7 @@ def fuse_kernels(roots: Sequence[Tensor], context: Context, fuse: bool = True) -
             made_by[node] = made_by[node.inputs[0]]
             made_by[node].group.bias_gradient = node
             continue
-        if isinstance(node.op, Result):
+        if isinstance(node.op, Result | FurtherResult):
             made_by[node] = made_by[node.inputs[0]]
             made_by[node].group.results.append(node)
             continue
@@ -104,8 +105,9 @@ def _hoisted(nodes: Sequence[Tensor], roots: Sequence[Tensor], fixed: set[Tensor
         if any(x in per_call for x in node.inputs):
             per_call.add(node)
     hoisted -= per_call
-    # A contraction's two results go together.
-    return hoisted | {node for node in nodes if isinstance(node.op, BiasGradient) and node.inputs[0] in hoisted}
+    # A kernel's results go together.
+    further = [node for node in nodes if isinstance(node.op, BiasGradient | FurtherResult)]
+    return hoisted | {node for node in further if node.inputs[0] in hoisted}
 
 
 def _join_first(
@@ -137,6 +139,8 @@ def _check_exchanges(host: _Slot, guest: Group, awaited: int) -> None:
 def _check_order(host: _Slot, guest: Group, producers: set[_Slot]) -> None:
     if host.group.bias_gradient is not None and host.group.bias_gradient in set(guest.inputs):
         raise Refusal("reads the bias gradient, which is not complete until that kernel ends")
+    if host.group.results and not set(host.group.results).isdisjoint(guest.inputs):
+        raise Refusal("reads a further result of that kernel, which other work-items write")
     if host.feeds_others and any(producer.turn > host.turn for producer in producers):
         raise Refusal(
             "also needs a third kernel's result, and that kernel cannot wait for it while others read from it"

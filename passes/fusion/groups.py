@@ -24,6 +24,7 @@ from axfuse.passes.analysis.access import Contiguous, own_loops
 from axfuse.passes.analysis.inverse import variables
 from axfuse.passes.analysis.loop_nest import LoopNest
 from axfuse.passes.lowered.attention import Attention, AttentionLoopNest
+from axfuse.passes.lowered.attention_gradient import AttentionGradient, GradientLoopNest
 from axfuse.passes.lowered.exchange import Exchange
 from axfuse.passes.lowered.packed import Packed, PackedProduct
 from axfuse.passes.lowered.transform import Transform
@@ -70,7 +71,7 @@ class Group:
     hoisted: bool = False  # it runs only after a variable was assigned
     round: int = 0  # of the last measured length that it needs
     scope: Scope = frozenset()
-    results: list[Tensor] = field(default_factory=list)  # of a loop, whose group stands for it and has no kernel
+    results: list[Tensor] = field(default_factory=list)  # the anchor's further ones. A loop's group has no kernel
     boundaries: list[Boundary] = field(default_factory=list)  # one for each read of another group's result
 
     _inputs: tuple[list[Value], list[Tensor]] = field(default_factory=lambda: ([], []), repr=False)  # found last
@@ -116,6 +117,9 @@ class Lowering:
         if isinstance(op, PackedProduct):
             operands = tuple(self._value(x, own_loops(x)) for x in node.inputs)
             return Group(variables(loops), (), [Store(node, loops, Product(node.dtype, ()))], [], node, operands)
+        if isinstance(op, AttentionGradient):
+            whole = Store(node, loops, Product(node.dtype, ()))
+            return Group(variables(loops), (), [whole], [], node, GradientLoopNest(node).values(self._value))
         if isinstance(op, Scatter):
             return self._scatter(node, op)
         if isinstance(op, Repeat):

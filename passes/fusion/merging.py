@@ -16,6 +16,7 @@ from axfuse.passes.analysis.loop_nest import LoopNest
 from axfuse.passes.context import BEYOND_CACHE
 from axfuse.passes.fusion.groups import Group
 from axfuse.passes.lowered.attention import Attention
+from axfuse.passes.lowered.attention_gradient import AttentionGradient
 from axfuse.passes.lowered.packed import PackedProduct
 from axfuse.passes.lowered.values import (
     Read,
@@ -65,9 +66,14 @@ def check_kinds(host: Group, guest: Group) -> None:
 def _kind(tiled: Group) -> str:
     if tiled.anchor is None:
         return "a Winograd transform"
-    if isinstance(tiled.anchor.op, Contract | PackedProduct):
-        return "a contraction"
-    kinds = {Attention: "an attention", Repeat: "a loop", MergeRuns: "a step of a sort"}
+    kinds = {
+        Contract: "a contraction",
+        PackedProduct: "a contraction",
+        Attention: "an attention",
+        AttentionGradient: "an attention's gradient",
+        Repeat: "a loop",
+        MergeRuns: "a step of a sort",
+    }
     return kinds.get(type(tiled.anchor.op), "a scatter")
 
 

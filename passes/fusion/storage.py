@@ -18,15 +18,18 @@ from axfuse.graph.primitives.views import View
 from axfuse.graph.tensor import Tensor, typical_count
 from axfuse.passes.analysis.access import Contiguous, access
 from axfuse.passes.lowered.attention import Attention
+from axfuse.passes.lowered.attention_gradient import AttentionGradient
 from axfuse.passes.lowered.exchange import Exchange
+from axfuse.passes.lowered.further import FurtherResult
 from axfuse.passes.lowered.packed import Packed, PackedProduct
 from axfuse.passes.lowered.transform import Transform
 from axfuse.passes.tiling.choice import TensorTile
 
 _OF_LOOPS = Carried | Handover | Repeat | Result
+_OF_ATTENTION = Attention | AttentionGradient | FurtherResult
 _PRODUCTS = Contract | PackedProduct
 _COPIES = Contiguous | Packed | Exchange
-_ALWAYS_STORED = Leaf | Reduce | _PRODUCTS | Attention | BiasGradient | Scatter | MergeRuns | _COPIES | _OF_LOOPS
+_ALWAYS_STORED = Leaf | Reduce | _PRODUCTS | _OF_ATTENTION | BiasGradient | Scatter | MergeRuns | _COPIES | _OF_LOOPS
 _MOST_OPS = 48
 _MOST_BUFFERS = 24
 _SPARE_WORK = 40  # additions that cost less than one element's trip to memory and back
@@ -60,6 +63,8 @@ def stored_nodes(
             stored.update([left] if decodes else [left, right])
         elif isinstance(node.op, Attention):
             stored.update(access(operand).base for operand in node.inputs[:3])
+        elif isinstance(node.op, AttentionGradient):
+            stored.update(access(operand).base for operand in node.inputs[:4])
         elif isinstance(node.op, MergeRuns):
             stored.update(node.inputs)
         elif isinstance(node.op, Transform):

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from enum import Enum, auto
 from typing import NamedTuple
@@ -26,6 +26,9 @@ from axfuse.passes.tiling.cpu_tiles import rows_in_registers
 
 # Rows, keys, features and columns, without tensor cores.
 _PLAIN_TILES = ((64, 64, 64, 64), (64, 48, 64, 128), (64, 32, 32, 128), (32, 32, 32, 64), (16, 16, 16, 32))
+
+# An attention's further results, as [batch..., rows...]: the greatest score, and the sum of exp(score - greatest).
+TOP, TOTAL = "top_score", "total_weight"
 
 
 class Zeroed(Enum):
@@ -133,14 +136,8 @@ class AttentionLoopNest:
 
     def values(self, lower: Callable[[Tensor, tuple[Index, ...]], Value]) -> tuple[Value, ...]:
         """The three operands, and the score as a function of their `Product`."""
-        operands = [
-            choose(x.guards, Read(x.base.dtype, (), x.base, x.index), Literal(x.base.dtype, (), 0.0))
-            for x in self.operands
-        ]
         slots = [Product(FLOAT32, ()), *(lower(x, (*self.batch, *self.rows, self.key)) for x in self.node.inputs[3:])]
-        for step in self.op.steps:
-            slots.append(Apply(step.dtype, tuple(slots[n] for n in step.operands), step.scalar))
-        return *operands, slots[-1]
+        return *map(as_read, self.operands), as_values(slots, self.op.steps)[-1]
 
     @property
     def store(self) -> Store:
@@ -150,8 +147,27 @@ class AttentionLoopNest:
         return Store(self.node, own_loops(self.node), result)
 
 
-def unfused(node: Tensor) -> tuple[Tensor, list[Tensor]]:
-    """What an attention means, in primitives, and the placeholders that stand for its inputs."""
+def as_read(x: Access) -> Value:
+    return choose(x.guards, Read(x.base.dtype, (), x.base, x.index), Literal(x.base.dtype, (), 0.0))
+
+
+def as_values(given: Sequence[Value], steps: Sequence[Step]) -> list[Value]:
+    """Every slot, from those that come before the steps."""
+    slots = list(given)
+    for step in steps:
+        slots.append(Apply(step.dtype, tuple(slots[n] for n in step.operands), step.scalar))
+    return slots
+
+
+def as_nodes(given: Sequence[Tensor], steps: Sequence[Step]) -> list[Tensor]:
+    slots = list(given)
+    for step in steps:
+        slots.append(Tensor(Map(step.scalar), [slots[n] for n in step.operands], slots[0].axes, step.dtype))
+    return slots
+
+
+def unfused(node: Tensor, further: str = "") -> tuple[Tensor, list[Tensor]]:
+    """What an attention or a further result of it means, in primitives, and the placeholders for its inputs."""
     op = node.op
     assert isinstance(op, Attention)
     q, k, v, *others = inputs = [placeholder(numbered(sizes(x)), x.dtype) for x in node.inputs]
@@ -160,11 +176,11 @@ def unfused(node: Tensor) -> tuple[Tensor, list[Tensor]]:
     axes = numbered([*sizes(q)[:-1], sizes(k)[-2]])
     left, right = cast(q, FLOAT32), cast(k, FLOAT32)
     slots = [contract(left, [*range(outer), "feature"], right, [*batch, "key", "feature"], axes, in_scores), *others]
-    for step in op.steps:
-        slots.append(Tensor(Map(step.scalar), [slots[n] for n in step.operands], axes, step.dtype))
-    scores, key = slots[-1], axes.names[-1]
+    scores, key = as_nodes(slots, op.steps)[-1], axes.names[-1]
     top = peak(scores, key)
-    powers = exp(scores - top)
+    powers = exp(scores - (where(top == -math.inf, 0, top) if op.zeroed is Zeroed.MASKED else top))
+    if further:
+        return top if further == TOP else sum(powers, key), inputs
     weights = powers * (1 / sum(powers, key))
     if op.zeroed is not Zeroed.NONE:
         weights = where(top == -math.inf if op.zeroed is Zeroed.MASKED else isnan(weights), 0, weights)

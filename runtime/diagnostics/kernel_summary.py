@@ -17,6 +17,7 @@ from axfuse.graph.walk import in_order, readers
 from axfuse.passes.analysis.loop_nest import LoopNest
 from axfuse.passes.fusion.groups import Boundary
 from axfuse.passes.lowered.attention import Attention, AttentionLoopNest
+from axfuse.passes.lowered.attention_gradient import AttentionGradient, GradientLoopNest
 from axfuse.passes.lowered.packed import PackedProduct
 from axfuse.passes.pipeline import operations
 from axfuse.passes.rewrites.sparse_updates import ScatterInPlace
@@ -78,6 +79,8 @@ def _flops(node: Tensor) -> Size:
         return AttentionLoopNest(node).flops
     if isinstance(node.op, PackedProduct):
         return 2 * count(node) * sizes(node.inputs[0])[-1]
+    if isinstance(node.op, AttentionGradient):
+        return GradientLoopNest(node).flops
     if isinstance(node.op, Scatter):
         return count(node.inputs[2])
     return count(node.inputs[0] if isinstance(node.op, Reduce) else node)

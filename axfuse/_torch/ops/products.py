@@ -104,7 +104,10 @@ def _attend_backward(
     upstream, result = parts.grouped(upstream, "E"), parts.grouped(result, "E")
     weights = af.exp(parts.scores() - parts.grouped(divisor, ""))
     centred = widen(af.dot(upstream, parts.v, "E")) - af.sum(widen(upstream) * widen(result), "E")
-    slopes = (weights * centred * parts.scale).astype(q.dtype)
+    slopes = weights * centred * parts.scale
+    if parts.mask is not None and parts.mask.dtype == BOOL:  # so that a kernel can skip what it hides
+        slopes = af.where(parts.mask, slopes, 0)
+    slopes = slopes.astype(q.dtype)
     return [
         reshape(af.dot(slopes, parts.k, "S"), q.axes.extents),
         af.dot(slopes, parts.q, ("G", "T")),
