@@ -9,6 +9,7 @@ from contextlib import suppress
 
 import axfuse as af
 from axfuse import llm
+from axfuse.llm._progress import Progress
 from axfuse.tools.programs import add_device_argument
 
 
@@ -28,39 +29,47 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(args: argparse.Namespace) -> int:
-    model = llm.load(args.model, args.weights, args.device, args.precision)
-    chat = None if args.plain else model.chat(args.system)
+    talk = _Talk(args)
     if isinstance(sys.stdout, io.TextIOWrapper):
         sys.stdout.reconfigure(errors="replace")  # a model may write what the terminal's encoding lacks
     if args.prompt is not None:
-        _answer(model, chat, args.prompt, args)
+        talk.answer(args.prompt)
     elif sys.stdin.isatty():
-        _converse(model, chat, args)
+        _converse(talk)
     else:
         for line in filter(None, map(str.strip, sys.stdin)):
-            _answer(model, chat, line, args)
+            talk.answer(line)
     return 0
 
 
-def _converse(model: llm.Model, chat: llm.Chat | None, args: argparse.Namespace) -> None:
+class _Talk:
+    def __init__(self, args: argparse.Namespace) -> None:
+        self._model = llm.load(args.model, args.weights, args.device, args.precision)
+        self._write = self._model.generate if args.plain else self._model.chat(args.system).ask
+        self._sampling = {name: getattr(args, name) for name in ("temperature", "top_k", "top_p", "seed")}
+        self._max_tokens, self._is_compiled = args.max_tokens, False
+
+    def answer(self, text: str) -> None:
+        answer = self._write(text, self._max_tokens, **self._sampling)
+        if not self._is_compiled:  # now, so that the answer does not stall after its first word
+            list(Progress(self._model.generate([0, 0], 2, ignore_eos=True, **self._sampling), "Compiling", total=2))
+            self._is_compiled = True
+        for piece in answer:
+            print(piece, end="", flush=True)
+        print(flush=True)
+        print(f"{answer.tokens} tokens, {answer.tokens_per_second:.1f} tokens a second", file=sys.stderr)
+
+
+def _converse(talk: _Talk) -> None:
     print("Ctrl-C stops an answer, and Ctrl-D leaves.", file=sys.stderr)
     with suppress(EOFError):
         while True:
             if not (line := input("> ").strip()):
                 continue
             try:
-                _answer(model, chat, line, args)
+                talk.answer(line)
             except KeyboardInterrupt:
                 print()
             except af.Error as error:  # the conversation so far is kept
                 print(f"axfuse: {error}", file=sys.stderr)
     print()
-
-
-def _answer(model: llm.Model, chat: llm.Chat | None, text: str, args: argparse.Namespace) -> None:
-    write = model.generate if chat is None else chat.ask
-    answer = write(text, args.max_tokens, args.temperature, top_k=args.top_k, top_p=args.top_p, seed=args.seed)
-    for piece in answer:
-        print(piece, end="", flush=True)
-    print(flush=True)
-    print(f"{answer.tokens} tokens, {answer.tokens_per_second:.1f} tokens a second", file=sys.stderr)

@@ -13,6 +13,7 @@ from tokenizers import Tokenizer
 
 from axfuse import Error
 from axfuse.llm import _source
+from axfuse.llm._progress import Progress
 from axfuse.llm._source import Design, Source, Stored, count
 from axfuse.llm._text import Text
 
@@ -22,10 +23,11 @@ _MOST_HEADER_BYTES = 10**8
 
 def downloaded(name: str) -> Path:
     """The settings come first, so that a model which axfuse cannot run is refused before its weights are fetched."""
+    fetch = partial(huggingface_hub.snapshot_download, name, tqdm_class=Progress)
     try:
-        folder = Path(huggingface_hub.snapshot_download(name, allow_patterns=["*.json", "*.jinja"]))
+        folder = Path(fetch(allow_patterns=["*.json", "*.jinja"]))
         _settings(folder)
-        return Path(huggingface_hub.snapshot_download(name, allow_patterns=_weight_files(folder)))
+        return Path(fetch(allow_patterns=_weight_files(folder)))
     except (OSError, ValueError) as error:
         reason = str(error).strip().partition("\n")[0]
         raise Error(f'"{name}" is no file or folder here, and Hugging Face did not give it: {reason}') from None

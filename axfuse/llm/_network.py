@@ -60,7 +60,7 @@ class Network:
         """The factors of each feature and of its partner, which all layers share."""
         rates = self.weights.design.rates
         signed = af.constant(np.stack([-rates, rates]), ("side", "D"))
-        angles = af.broadcast(positions.astype("float32"), [*positions.axes, *signed.axes]) * signed
+        angles = af.broadcast(signed, [*positions.axes, *signed.axes]) * positions.astype("float32")
         return af.cos(angles), af.sin(angles)
 
     def _heads(
@@ -71,9 +71,11 @@ class Network:
         turning = design.heads + design.key_heads
         heads = af.split(qkv, "K", {"H": turning + design.key_heads, "D": design.head_width})
         normed = heads if layer.head_norms is None else af.rms_norm(heads, "D", design.eps) * layer.head_norms
-        halves = af.split(normed, "D", {"side": 2, "D": design.head_width // 2})
-        turned = af.merge(halves * cos + af.flip(halves, "side") * sin, ("side", "D"), "D")
+        halves = {"side": 2, "D": design.head_width // 2}
+        heads, normed = af.split(heads, "D", halves), af.split(normed, "D", halves)
+        turned = normed * cos + af.flip(normed, "side") * sin
         heads = af.where(af.iota([heads.axes["H"]], "H") < turning, turned, heads)  # one kernel for all three
+        heads = af.merge(heads, ("side", "D"), "D")
         queries, pairs = heads[{"H": slice(design.heads)}], heads[{"H": slice(design.heads, None)}]
         groups = {"H": design.key_heads, "G": design.heads // design.key_heads}
         return af.split(queries, "H", groups), af.split(pairs, "H", {"kv": 2, "H": design.key_heads})

@@ -28,6 +28,12 @@ class Stored(NamedTuple):
     data: np.ndarray
     shape: tuple[int, ...]
     format: str
+    file: mmap.mmap
+
+    def let_go(self) -> None:
+        """The system takes back the file's pages that were read, and would read them again if need be."""
+        if hasattr(mmap, "MADV_DONTNEED"):
+            self.file.madvise(mmap.MADV_DONTNEED)
 
     def values(self) -> np.ndarray:
         if self.format in FLOATS:
@@ -89,7 +95,7 @@ def stored_at(path: Path, file: mmap.mmap, start: int, name: str, shape: tuple[i
     if end > len(file):
         raise cut_off(path)
     data = np.frombuffer(file, np.uint8, end - start, start).reshape(*shape[:-1], -1)
-    return Stored(data.view(FLOATS.get(format, np.uint8)), shape, format)
+    return Stored(data.view(FLOATS.get(format, np.uint8)), shape, format, file)
 
 
 def check_family(path: Path, family: object) -> None:

@@ -2,15 +2,17 @@
 
 from __future__ import annotations
 
+import tempfile
 from collections.abc import Sequence
 from itertools import groupby
 from typing import NamedTuple
 
 import numpy as np
-from tqdm import tqdm
 
 import axfuse as af
+from axfuse.llm._progress import Progress
 from axfuse.llm._source import FLOATS, Source, Stored, block_of
+from axfuse.llm._spill import Spill
 
 # For rows that are no whole number of a format's blocks, the next that is at least as precise.
 _SHORTER_BLOCKS = {"q4_k": "q5_0", "q5_k": "q5_1", "q6_k": "q8_0"}
@@ -45,7 +47,11 @@ class Weights:
         self.design, self.quantized = source.design, False
         self._unread, self._interleaved, self._format = dict(source.tensors), source.interleaved, format
         width, total = self.design.width, sum(stored.data.nbytes for stored in source.tensors.values())
-        with tqdm(desc="Loading", total=total, unit="B", unit_scale=True, disable=None, leave=False) as self._progress:
+        with (
+            Progress(desc="Loading", total=total, unit="B", unit_scale=True) as self._progress,
+            tempfile.TemporaryFile() as file,
+        ):
+            self._spill = Spill(file, len(source.tensors) + 1, total)
             self.vocabulary = self._rows("token_embd")
             self.head = self._linear({"token_embd": self.vocabulary}, width)
             (self.embedding,) = self.head.matrices
@@ -80,6 +86,8 @@ class Weights:
     def _linear(self, rows: dict[str, int], columns: int) -> Linear:
         parts = [self._take(name + ".weight", count, columns) for name, count in rows.items()]
         matrices = [self._matrix(list(run)) for _, run in groupby(parts, lambda part: part.format)]
+        for part in parts:
+            part.let_go()
         if not any(name + ".bias" in self._unread for name in rows):
             return Linear(matrices)
         biases = [self._take(name + ".bias", count).values() for name, count in rows.items()]
@@ -88,13 +96,15 @@ class Weights:
     def _matrix(self, parts: Sequence[Stored]) -> af.Tensor:
         stored, format = parts[0], self._format_for(parts[0])
         self.quantized |= format not in FLOATS
-        if format != stored.format:
-            values = np.concatenate([part.values() for part in parts])
-            if format in FLOATS:
-                return af.constant(values.astype(FLOATS[format]), ("K", "C"))
-            return af.quantize(values, ("K", "C"), "C", format)  # type: ignore
-        data = np.concatenate([part.data for part in parts]) if len(parts) > 1 else stored.data
-        return af.constant(data, ("K", "C")) if format in FLOATS else af.quantized(data, ("K", "C"), "C", format)  # type: ignore
+        if format == stored.format and format not in FLOATS:
+            is_in_file = len(parts) == 1 and not stored.data.flags.writeable
+            blocks = stored.data if is_in_file else self._spill.joined([part.data for part in parts])
+            return af.quantized(blocks, ("K", "C"), "C", format)
+        floats = [part.data if part.format in FLOATS else part.values() for part in parts]
+        values = np.concatenate(floats) if len(floats) > 1 else floats[0]
+        if format in FLOATS:
+            return af.constant(values.astype(FLOATS[format], copy=False), ("K", "C"))
+        return af.quantize(values, ("K", "C"), "C", format)
 
     def _format_for(self, stored: Stored) -> str:
         wanted = [self._format, _SHORTER_BLOCKS.get(self._format, self._format)] if self._format else []

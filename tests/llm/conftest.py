@@ -26,6 +26,7 @@ KINDS = {
     "qwen2": ("qwen2", {}),
     "qwen2-window": ("qwen2", {"use_sliding_window": True, "sliding_window": 5, "max_window_layers": 1}),
     "qwen3": ("qwen3", {"head_dim": 32, "tie_word_embeddings": True}),
+    "deep": ("llama", {"tie_word_embeddings": True, "num_hidden_layers": 3}),
     "wide": ("llama", {"hidden_size": 256, "intermediate_size": 288, "num_hidden_layers": 1}),
 }
 TEMPLATE = (
@@ -45,9 +46,9 @@ class Tiny(NamedTuple):
 
         return self.peer(torch.tensor([list(ids)])).logits[0].numpy()
 
-    def check_greedy(self, prompt, written):
+    def check_greedy(self, prompt, written, within=1e-3):
         scores = self.logits(prompt + written)[len(prompt) - 1 : -1]
-        assert written and np.allclose(scores[np.arange(len(written)), written], scores.max(axis=1), atol=1e-3)
+        assert written and np.allclose(scores[np.arange(len(written)), written], scores.max(axis=1), atol=within)
 
     def as_gguf(self, path, format="f32"):
         from axfuse.tools.bench.gguf_files import write_gguf

@@ -103,6 +103,15 @@ def test_the_command(tiny, llama, capsys):
     assert re.search(r"9 tokens, [\d.]+ tokens a second\n$", printed.err)
 
 
+def test_a_terminal_shows_progress(tiny, capsys, monkeypatch):
+    arguments = ["chat", str(tiny().folder), "--prompt", "Hello", "--max-tokens", "1"]
+    assert main(arguments) == 0 and capsys.readouterr().err.count("\n") == 1
+    terminal = io.StringIO()
+    terminal.isatty = lambda: True
+    monkeypatch.setattr("sys.stderr", terminal)
+    assert main(arguments) == 0 and re.search("Loading: .*Compiling: ", terminal.getvalue(), re.DOTALL)
+
+
 @pytest.mark.slow
 @pytest.mark.parametrize("terminal", [False, True])
 def test_the_command_answers_each_line(tiny, llama, terminal, capsys, monkeypatch):

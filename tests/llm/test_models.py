@@ -42,13 +42,24 @@ def test_a_window_in_some_layers(tiny, ids):
     peer.check_greedy(ids[:2], list(model.generate(ids[:2], 20, ignore_eos=True)))
 
 
+@pytest.mark.slow
+def test_a_layer_takes_few_launches_for_a_token(tiny, ids):
+    def launches(kind):
+        model = llm.load(tiny(kind).folder, "q8_0")
+        next(model.generate(ids[:1], ignore_eos=True))
+        return len(model._decoder._cache._programs[True].plan.kernels)
+
+    assert launches("deep") - launches("llama") <= 11
+
+
 def test_one_token_and_a_few(tiny, llama, ids):
     for length in (1, 2, 15, 17):
         assert error_of(llama.logits(ids[:length]), tiny().logits(ids[:length])) < 1e-5
 
 
 @pytest.mark.slow
-def test_the_cache_grows_and_generation_ends_with_the_context(tiny, ids):
+def test_the_cache_grows_and_generation_ends_with_the_context(tiny, ids, monkeypatch):
+    monkeypatch.setattr("axfuse.llm._cache._MOST_VALUES", 2**16)  # the layers share a variable only at first
     peer, model = tiny(), llm.load(tiny().folder)
     peer.check_greedy(ids[:490], list(model.generate(ids[:490], 40, ignore_eos=True)))
     assert error_of(model.logits(ids[:1025]), peer.logits(ids[:1025])) < 1e-4
