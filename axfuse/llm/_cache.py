@@ -46,7 +46,8 @@ class Cache:
 
     def _program(self, is_single: bool) -> af.Executor:
         ids, start = af.placeholder({"T": 1 if is_single else None}, "int32"), af.placeholder({}, "int32")
-        positions, windows = af.iota(ids.axes, "T") + start, self._network.weights.design.windows
+        positions = af.iota(ids.axes, "T") + start
+        windows = [each if each and each < self.capacity else None for each in self._network.weights.design.windows]
         every = af.iota({"P": self.capacity}, "P")
 
         def as_length(position: af.Tensor) -> object:

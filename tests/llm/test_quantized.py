@@ -13,10 +13,6 @@ SMOL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 KINDS = gguf.GGMLQuantizationType
 
 
-def slow(*values):
-    return pytest.param(*values, marks=pytest.mark.slow)
-
-
 def error_of(ours, theirs):
     return np.linalg.norm(ours - theirs) / np.linalg.norm(theirs)
 
@@ -43,9 +39,15 @@ def check(peer, path, ids):
     peer.check_greedy(ids[:3], list(rounding.generate(ids[:3], 10, ignore_eos=True)), within=0.2)
 
 
+def test_one_token(tiny, ids, tmp_path):
+    path = tiny().as_gguf(tmp_path / "model.gguf", "q4_0")
+    with_decoded_weights(tiny(), path).check_greedy(ids[:1], list(llm.load(path).generate(ids[:1], 10, 0, True)), 0.2)
+
+
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("kind", "format"),
-    [("llama", "q4_0"), slow("mistral", "q4_1"), slow("qwen2", "q5_0"), slow("qwen3", "q8_0"), slow("llama3", "q5_1")],
+    [("llama", "q4_0"), ("mistral", "q4_1"), ("qwen2", "q5_0"), ("qwen3", "q8_0"), ("llama3", "q5_1")],
 )
 def test_files(tiny, kind, format, ids, tmp_path):
     path = tiny(kind).as_gguf(tmp_path / "model.gguf", format)

@@ -102,3 +102,11 @@ def test_a_bias_has_its_gradient_where_the_weights_are_empty():
     w = af.placeholder([x.axes["C"], af.Axis("K", 5)])
     run = af.executor(af.grad(af.sum(af.dot(x, w, "C") + bias, ("N", "K")), [w, bias]), x, w)
     assert list(run(normal(9, 0), normal(0, 5))[1]) == [9] * 5
+
+
+def test_an_open_length_with_a_small_bound_is_not_overrun():
+    x, n = af.placeholder({"P": 40, "D": 16}), af.placeholder({}, "int32")
+    joined = af.concat([x[{"P": slice(1)}], x[{"P": slice(n)}]], "P")
+    f, data = af.executor(joined * af.iota(joined.axes, "D"), x, n), np.arange(640).reshape(40, 16)
+    for length in (0, 3, 40):
+        assert np.array_equal(f(data, length), np.concatenate([data[:1], data[:length]]) * np.arange(16))

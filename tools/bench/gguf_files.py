@@ -11,8 +11,6 @@ from typing import Any
 import gguf
 import numpy as np
 
-_KINDS = gguf.GGMLQuantizationType
-
 
 def write_gguf(
     path: Path,
@@ -35,7 +33,7 @@ def write_gguf(
             continue
         if family == "llama" and name.split(".")[-2] in ("q_proj", "k_proj"):  # each row goes beside its partner
             array = array.reshape(-1, 2, _head_width(config) // 2, *array.shape[1:]).swapaxes(1, 2).reshape(array.shape)
-        kind = _KINDS[format.upper()] if array.ndim == 2 else _KINDS.F32
+        kind = gguf.GGMLQuantizationType[format.upper()] if array.ndim == 2 else gguf.GGMLQuantizationType.F32
         stored = gguf.quantize(array.astype(np.float32), kind)
         writer.add_tensor(str(names.get_name(name, (".weight", ".bias"))), stored, raw_dtype=kind)
     writer.write_header_to_file()
