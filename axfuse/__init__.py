@@ -18,6 +18,8 @@ else:
 
     def __getattr__(name: str) -> object:
         """The compiler is imported with the first name that is used, since a cached ONNX model runs without it."""
+        if name == "load":  # and so does a saved program
+            return _importlib.import_module("axfuse._saved.loaded").load
         api = _importlib.import_module("axfuse._api")
         globals().update({each: getattr(api, each) for each in ("__all__", *api.__all__)})
         if name not in globals():

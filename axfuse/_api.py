@@ -1,9 +1,11 @@
 """The names of the package `axfuse`."""
 
-import axfuse._evaluate  # noqa: F401
+import axfuse._evaluate
+import axfuse._saved.executors  # noqa: F401
 from axfuse._dump import dump
 from axfuse._networkx import to_networkx
 from axfuse._publishing import publish
+from axfuse._saved.loaded import LoadedProgram, load
 from axfuse.graph.axes import Axes, Axis
 from axfuse.graph.elementwise import apply
 from axfuse.graph.errors import AxisError, DeviceError, Error
@@ -93,6 +95,7 @@ __all__ = [
     "DeviceError",
     "Error",
     "Executor",
+    "LoadedProgram",
     "Profile",
     "RandomState",
     "ScalarOp",
@@ -150,6 +153,7 @@ __all__ = [
     "isinf",
     "isnan",
     "leaky_relu",
+    "load",
     "log",
     "log1p",
     "log2",

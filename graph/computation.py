@@ -6,7 +6,7 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
-from axfuse.graph.axes import suggestion
+from axfuse.graph.arguments import arranged
 from axfuse.graph.binding import bind_graph
 from axfuse.graph.dtypes import is_float
 from axfuse.graph.errors import AxisError, Error
@@ -45,10 +45,10 @@ class Computation:
     def __init__(self, outputs: Tree, inputs: Sequence[Tensor], updates: Mapping[Variable, Tensor] | None) -> None:
         if outputs is None:  # as a tree it would be empty, but it is likelier a function's missing result
             check_tensors("compute", outputs)
-        self.outputs, self._structure = flatten_request(outputs)
+        self.outputs, self.structure = flatten_request(outputs)
         self.inputs = list(inputs)
         check_tensors("compute", *self.outputs)
-        self.request = self._structure.rebuild(self.outputs)
+        self.request = self.structure.rebuild(self.outputs)
         if callable(updates) or isinstance(updates, Tensor):
             raise Error("updates maps variables to their next values, as optimizer.minimize(loss) does.")
         self.updates = {variable: _as_update(variable, new) for variable, new in dict(updates or {}).items()}
@@ -62,6 +62,7 @@ class Computation:
         self.outputs += [node.inputs[0] for node in self._printed]
         self._check_inputs(nodes)
         check_limits([*self.inputs, *nodes])
+        self._names = [getattr(node.op, "name", None) for node in self.inputs]
         self.labels = [_label(node, number) for number, node in enumerate(self.inputs)]
 
     @property
@@ -73,14 +74,11 @@ class Computation:
         """A value for each output, in the structure that was asked for. Those of `debug_print` are shown here."""
         for number, node in enumerate(self._printed, len(self.outputs) - len(self._printed)):
             show(node, results[number])
-        return results[0] if self._structure.kind is None else self._structure.rebuild(results)
+        return results[0] if self.structure.kind is None else self.structure.rebuild(results)
 
     def unpacked(self, tree: Tree) -> list[Any]:
         """The converse. A plain list is taken too, and None stands for one output."""
-        parts = tree if isinstance(tree, list | tuple) else [tree]
-        if any(isinstance(part, list | tuple | Mapping) for part in parts):
-            parts = self._structure.leaves_of(tree, "out=")
-        return [*parts, *[None] * len(self._printed)]
+        return [*self.structure.flat(tree, "out="), *[None] * len(self._printed)]
 
     def _check_inputs(self, nodes: Sequence[Tensor]) -> None:
         for number, node in enumerate(self.inputs):
@@ -96,22 +94,7 @@ class Computation:
 
     def arrange(self, positional: Sequence[Any], named: Mapping[str, Any]) -> Sequence[Any]:
         """A call's arguments in the order of the inputs."""
-        if not named and len(positional) == len(self.inputs):
-            return positional
-        if len(positional) > len(self.inputs):
-            raise Error(f"expected {len(self.inputs)} arrays ({', '.join(self.labels)}), but got {len(positional)}.")
-        given = dict(enumerate(positional))
-        names = [getattr(node.op, "name", None) for node in self.inputs]
-        for name, value in named.items():
-            if names.count(name) != 1:
-                hint = suggestion([name], [each for each in names if each]) if name not in names else ""
-                raise Error(f'{names.count(name) or "no"} inputs are named "{name}".{hint}')
-            if names.index(name) in given:
-                raise Error(f'input "{name}" was given twice.')
-            given[names.index(name)] = value
-        if missing := [label for number, label in enumerate(self.labels) if number not in given]:
-            raise Error(f"the call lacks {', '.join(missing)}.")
-        return [given[number] for number in range(len(self.inputs))]
+        return arranged(self._names, self.labels, positional, named)
 
     def bind(self, shapes: Sequence[Shape]) -> tuple[list[Tensor], list[Tensor]]:
         """The roots and the inputs for exactly these input shapes, with every length checked."""

@@ -23,14 +23,14 @@ FLOAT64: DType = np.dtype("float64")
 HALVES = (FLOAT16, BFLOAT16)
 FLOATS = (*HALVES, FLOAT32, FLOAT64)
 INTEGERS = tuple(np.dtype(f"{sign}int{bits}") for sign in ("", "u") for bits in (8, 16, 32, 64))
-_BY_NAME = {dtype.name: dtype for dtype in (BOOL, *INTEGERS, *FLOATS)}
+BY_NAME = {dtype.name: dtype for dtype in (BOOL, *INTEGERS, *FLOATS)}
 
 
 def as_dtype(dtype: Any) -> DType:
     try:
-        return _BY_NAME[np.dtype(dtype).name]
+        return BY_NAME[np.dtype(dtype).name]
     except (TypeError, KeyError):
-        raise Error(f"{dtype!r} is not a supported type. Use one of {', '.join(_BY_NAME)}.") from None
+        raise Error(f"{dtype!r} is not a supported type. Use one of {', '.join(BY_NAME)}.") from None
 
 
 def is_float(dtype: DType) -> bool:
@@ -110,6 +110,6 @@ def _numeric_array(data: Any, what: str) -> np.ndarray:
         array = np.from_dlpack(data) if foreign else np.asarray(data)
     except (ValueError, TypeError, BufferError, RuntimeError) as error:
         raise Error(f"{what} needs an array of numbers on the host: {error}") from None
-    if array.dtype.name not in _BY_NAME:
+    if array.dtype.name not in BY_NAME:
         raise Error(f"{what} needs an array of real numbers, but got {type(data).__name__} of {array.dtype}.")
     return array

@@ -24,6 +24,14 @@ class Given(NamedTuple):
     typical: int | None = None  # None fixes it at its value
 
 
+class Limit(NamedTuple):
+    """The product of these axes' lengths in one input is less than `below`."""
+
+    input: int
+    axes: Sequence[int]
+    below: int
+
+
 def _typical_values(lengths: Sequence[Given]) -> tuple[int | None, ...]:
     """For each length its typical value, or None if it is fixed at 1."""
     if len(lengths) == 1 and lengths[0].value != 1:
@@ -42,8 +50,23 @@ def _choices(length: Given) -> tuple[int, int]:
 
 
 def _is_large(lengths: Sequence[Given]) -> bool:
-    middle = math.prod(math.isqrt(math.prod(_choices(length))) for length in lengths)
-    return math.prod(length.value for length in lengths) >= max(middle, _LEAST_LARGE)
+    return math.prod(length.value for length in lengths) >= _least_large(lengths)
+
+
+def _least_large(lengths: Sequence[Given]) -> int:
+    return max(math.prod(math.isqrt(math.prod(_choices(length))) for length in lengths), _LEAST_LARGE)
+
+
+def size_limits(lengths: Sequence[Given]) -> list[Limit]:
+    """For `classed` lengths, what sets their class apart from the larger ones in which the same lengths are open."""
+    opened = [length for length in lengths if length.typical]
+    if len(lengths) == 1 and opened:
+        limits = [limit for limit, usual in _OF_ONE_LENGTH[:-1] if usual == opened[0].typical]
+        return [Limit(opened[0].input, [opened[0].axis], int(limit)) for limit in limits]
+    inputs = [[each for each in opened if each.input == number] for number in sorted({each.input for each in opened})]
+    if any(map(_is_large, inputs)):
+        return []
+    return [Limit(own[0].input, [each.axis for each in own], _least_large(own)) for own in inputs]
 
 
 def class_key(lengths: Iterable[Given]) -> tuple[int, ...]:

@@ -46,6 +46,12 @@ class Structure:
             leaves += child.leaves_of(part, f"{what}[{key!r}]")
         return leaves
 
+    def flat(self, tree: Tree, what: str) -> list[Any]:
+        """`leaves_of`, except that a plain list of leaves, or a single one, is taken as it is."""
+        parts = tree if isinstance(tree, list | tuple) else [tree]
+        nested = any(isinstance(part, list | tuple | Mapping) for part in parts)
+        return self.leaves_of(tree, what) if nested else list(parts)
+
     def paths(self) -> list[str]:
         """The keys that lead to each leaf, joined by dots, as in "layers.0.weight"."""
         if self.kind is None:

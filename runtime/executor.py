@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import os
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from functools import partial
@@ -15,6 +16,7 @@ from axfuse.graph.dtypes import convert
 from axfuse.graph.errors import DeviceError, Error
 from axfuse.graph.lengths import Unknown
 from axfuse.graph.size_classes import Given, class_key, classed
+from axfuse.graph.tensor import METHODS
 from axfuse.graph.unrolling import without_loops
 from axfuse.passes.context import Context
 from axfuse.runtime import fallbacks, tuning
@@ -24,7 +26,7 @@ from axfuse.runtime.diagnostics import debugging, profiling
 from axfuse.runtime.launch import device_arrays
 from axfuse.runtime.launch.quantities import Shapes
 from axfuse.runtime.launch.replay import Replay
-from axfuse.runtime.launch.runnable import FAILURES, Runnable
+from axfuse.runtime.launch.runnable import Runnable
 from axfuse.runtime.plan import Plan
 from axfuse.runtime.recent import Recent
 
@@ -93,15 +95,8 @@ class Executor:
         """
         given, targets = self._on_device(arrays, named, out)
         plan = self._plan_for(tuple([array.shape for array in given]))
-        check_process()
         try:
-            plan.runnable.build(plan.values)
-            with self.device.lock:
-                replay = plan.runnable.ready(plan.values).replay
-                results = device_arrays.enqueue(replay, given, targets)
-                self._unchecked.add(replay)
-        except FAILURES as error:
-            raise plan.runnable.failure(error, plan.values) from None
+            results = device_arrays.enqueue_call(plan.runnable, plan.values, given, targets, self._unchecked)
         except fallbacks.RECOVERABLE as error:
             self._ask_for_less(error, plan)
             return self.enqueue(*arrays, out=out, **named)
@@ -130,6 +125,19 @@ class Executor:
     def plan_for(self, *shapes: Any) -> Plan:
         """The plan for inputs of these shapes."""
         return self._plan_for(tuple(tuple(map(int, getattr(shape, "shape", shape))) for shape in shapes))
+
+    def save(
+        self,
+        path: str | os.PathLike[str],
+        lengths: Mapping[str, int | Sequence[int]] | None = None,
+        binaries: bool = True,
+    ) -> None:
+        """Write a file for `load`, with a program for each size class and the variables' present values.
+
+        `lengths` gives values for open lengths by their axes' names, so that only the classes of those are compiled.
+        `binaries` adds what the driver built, which spares the same device and driver from building it again.
+        """
+        METHODS["save"](self, path, lengths, binaries)
 
     def close(self) -> None:
         """Free the programs' device memory. Variables keep theirs, and a later call compiles again."""

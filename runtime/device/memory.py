@@ -33,6 +33,13 @@ class Changing(Protocol):
 
 
 @dataclass(eq=False)
+class Mapped:
+    """A constant that nothing will change, so that a CPU may read it where it lies, as in a mapped file."""
+
+    array: np.ndarray
+
+
+@dataclass(eq=False)
 class Allocation:
     """A buffer that can be referred to weakly."""
 
@@ -122,8 +129,16 @@ def on_device(variable: Changing, device: Device) -> DeviceVariable:
 
 def constant_buffer(constant: Fixed, device: Device) -> cl.Buffer:
     if (buffer := device.constants.get(constant)) is None:
-        buffer = device.constants[constant] = upload_constant(constant, device)
+        buffer = device.constants[constant] = _in_place(constant, device) or upload_constant(constant, device)
     return buffer
+
+
+def _in_place(constant: Fixed, device: Device) -> cl.Buffer | None:
+    array = constant.array
+    usable = isinstance(constant, Mapped) and array.size and array.flags.c_contiguous
+    if not (usable and device.is_cpu and array.ctypes.data % ALIGNMENT == 0):
+        return None
+    return cl.Buffer(device.context, cl.mem_flags.READ_ONLY | cl.mem_flags.USE_HOST_PTR, hostbuf=as_bytes(array))
 
 
 def upload_constant(constant: Fixed, device: Device, buffer: cl.Buffer | None = None) -> cl.Buffer:

@@ -13,8 +13,10 @@ from axfuse.codegen.program import TEMPORARY
 from axfuse.graph.dtypes import DType
 from axfuse.graph.errors import AxisError, Error
 from axfuse.runtime.device import memory
-from axfuse.runtime.device.devices import Device
+from axfuse.runtime.device.devices import Device, check_process
+from axfuse.runtime.launch.quantities import Values
 from axfuse.runtime.launch.replay import Replay
+from axfuse.runtime.launch.runnable import FAILURES, Runnable
 
 
 def check_array(array: Any, dtype: DType, label: str, device: Device) -> None:
@@ -26,6 +28,22 @@ def check_array(array: Any, dtype: DType, label: str, device: Device) -> None:
         raise Error(f"{label} holds {dtype}, but got an array of {array.dtype}.")
     if not array.flags.c_contiguous:
         raise Error(f"enqueue needs a C-contiguous array for {label}.")
+
+
+def enqueue_call(
+    runnable: Runnable, values: Values, arrays: Sequence[Any], out: Sequence[Any], unchecked: set[Replay]
+) -> list[Any]:
+    """Adds to `unchecked` the replay that has to be asked later whether it met an index out of range."""
+    check_process()
+    try:
+        runnable.build(values)
+        with runnable.device.lock:
+            replay = runnable.ready(values).replay
+            results = enqueue(replay, arrays, out)
+            unchecked.add(replay)
+    except FAILURES as error:
+        raise runnable.failure(error, values) from None
+    return results
 
 
 def enqueue(replay: Replay, arrays: Sequence[Any], out: Sequence[Any]) -> list[Any]:

@@ -1,0 +1,77 @@
+"""What saved kernels ask of a device, and finding one that has it."""
+
+from __future__ import annotations
+
+import os
+from collections.abc import Iterator, Sequence
+from dataclasses import asdict
+
+from axfuse._saved.bundle import Bundle, Needs
+from axfuse.codegen.program import Kernel
+from axfuse.graph.errors import DeviceError
+from axfuse.passes.target import Target
+from axfuse.runtime.device.devices import Device, device, devices
+
+# A driver that has one of the first needs kernels that were written for it. The second work with no other driver.
+_MUST_BE_HEEDED = ("vectorises_work_items", "unsafe_loop_vectoriser", "hangs_on_integer_lanes", "limited_loops")
+_MUST_BE_PRESENT = ("builtin_prefetch", "limited_loops")
+# The fields of a target that have a need of their own, or only decide speed. Any other may stand for instructions.
+_PLAIN_FIELDS = frozenset(
+    ["gpu", "units", "vector_width", "vector_registers", "max_group", "local_bytes", "max_arguments", "fp64"]
+) | {"emulated_fma", "watchdog", "tensor_cores", "quirks"}
+
+
+def needs_of(kernels: Sequence[Kernel], target: Target) -> Needs:
+    def any_has(text: str) -> bool:
+        return any(text in kernel.source for kernel in kernels)
+
+    special = {name: value for name, value in asdict(target).items() if value and name not in _PLAIN_FIELDS}
+    return Needs(
+        gpu_kernels=target.gpu,
+        float64=any_has("cl_khr_fp64"),
+        group_size=max((kernel.group_size for kernel in kernels), default=1),
+        local_bytes=target.local_bytes if target.has.work_groups and any_has("local ") else 0,
+        arguments=max((len(kernel.parameters) for kernel in kernels), default=0),
+        watchdog=target.watchdog,
+        quirks=target.quirks,
+        instructions=special if any_has("asm") else {},
+    )
+
+
+def device_for(bundle: Bundle, which: Device | str | int | None, label: str) -> Device:
+    """The one that is asked for, or else the best that can run the program. That which built its binaries is best."""
+    candidates = [device(which)]
+    if which is None and not os.environ.get("AXFUSE_DEVICE"):
+        candidates = sorted(devices(), key=lambda each: each.identity != bundle.device["identity"])
+    for candidate in candidates:
+        if not any(_shortcomings(bundle.needs, candidate.target)):
+            return candidate
+    first, reason = candidates[0], next(_shortcomings(bundle.needs, candidates[0].target))
+    raise DeviceError(
+        f"{label} was compiled for {bundle.device['name']} ({bundle.device['platform']}), and cannot run on "
+        f"{first.name} ({first.platform}): {reason}. Compile it for this device, with --target if that is elsewhere."
+    )
+
+
+def _shortcomings(needs: Needs, target: Target) -> Iterator[str]:
+    if needs.gpu_kernels != target.gpu:
+        yield f"its kernels are written for a {'GPU' if needs.gpu_kernels else 'CPU'}"
+    if needs.float64 and not target.fp64:
+        yield "it needs float64"
+    for what, needed, found in (
+        ("work-items in a group", needs.group_size, target.max_group),
+        ("bytes of local memory", needs.local_bytes, target.local_bytes),
+        ("arguments for a kernel", needs.arguments, target.max_arguments),
+    ):
+        if needed > found:
+            yield f"it needs {needed:,} {what}, and the device allows {found:,}"
+    for name, value in needs.instructions.items():
+        found = getattr(target, name, None)
+        if (list(found) if isinstance(found, tuple) else found) != value:
+            yield f"it needs the instructions of {name} {value}"
+    if target.watchdog and not needs.watchdog:
+        yield "the system limits how long a launch may take, and these cannot be cut into parts"
+    unheeded = [name for name in _MUST_BE_HEEDED if name in target.quirks and name not in needs.quirks]
+    absent = [name for name in _MUST_BE_PRESENT if name in needs.quirks and name not in target.quirks]
+    for name in unheeded + absent:
+        yield f'its kernels are written for another driver, which differs in "{name}"'
