@@ -8,6 +8,7 @@ import json
 import sys
 from collections.abc import Iterator, Sequence
 from contextlib import suppress
+from dataclasses import asdict
 from pathlib import Path
 from typing import Any
 
@@ -75,6 +76,7 @@ def describe(device: af.Device) -> dict[str, Any]:
         "emulated_fma": target.emulated_fma,
         "watchdog": target.watchdog,
         "quirks": list(target.quirks),
+        "target": asdict(target),  # for `axfuse compile --target`
     }
 
 

@@ -76,11 +76,11 @@ def make_feeds(
     overridable: Sequence[ValueInfo] = (),
 ) -> dict[str, np.ndarray]:
     """The arrays in the files, converted as an executor would, and random ones for the other `declared` inputs."""
-    feeds = _read_inputs(declared, inputs)
+    feeds = read_inputs(declared, inputs)
     for info in (*declared, *overridable):
         if info.name in feeds and info.dtype is not None:
             feeds[info.name] = convert(feeds[info.name], info.dtype, f'input "{info.name}"')
-    given = dict(map(_parse_shape, shapes))
+    given = dict(map(parse_shape, shapes))
     names = {info.name for info in declared}
     open_lengths = {length for info in declared for length in info.shape if isinstance(length, str)}
     for name, shape in given.items():
@@ -116,7 +116,7 @@ def _random(rng: np.random.Generator, shape: tuple[int, ...], dtype: np.dtype, n
         raise af.Error(f'the input "{name}" of shape {shape} does not fit in memory.') from None
 
 
-def _parse_shape(text: str) -> tuple[str, tuple[int, ...]]:
+def parse_shape(text: str) -> tuple[str, tuple[int, ...]]:
     name, equals, lengths = text.rpartition("=")
     parts = [part.strip() for part in lengths.replace("x", ",").split(",")] if lengths else []
     if not equals or not all(part.isdecimal() for part in parts):
@@ -124,7 +124,7 @@ def _parse_shape(text: str) -> tuple[str, tuple[int, ...]]:
     return name, tuple(map(int, parts))
 
 
-def _read_inputs(declared: Sequence[ValueInfo], inputs: Sequence[str]) -> dict[str, np.ndarray]:
+def read_inputs(declared: Sequence[ValueInfo], inputs: Sequence[str]) -> dict[str, np.ndarray]:
     """An array without a name goes to the first input that has none."""
     names = [info.name for info in declared]
     feeds: dict[str, np.ndarray] = {}

@@ -63,23 +63,33 @@ def load(
     `inputs` and `shapes` are the values of --input and --shape; inputs without a file are random. An executor from a
     Python file keeps the options that are not given here.
     """
-    file, _, name = (spec or "").rpartition(":")
-    if spec is not None and spec.lower().endswith(".py"):
-        raise af.Error(f"say what to take from the file, as in {spec}:name.")
-    if spec is not None and not file.lower().endswith(".py"):
+    if spec is not None and not names_python(spec):
         chosen = af.device(device)
         outputs, placeholders, arrays, names = onnx_graph(user_path(spec), inputs, shapes, chosen)
         compiled = af.executor(outputs, *placeholders, device=chosen, precision=precision or "fp32", disable=disable)
         return Program(compiled, list(arrays), names)
 
+    compiled = python_executor(spec, device, precision, disable)
+    return Program(compiled, _arrays(compiled._computation.inputs, inputs, shapes), {})
+
+
+def names_python(spec: str) -> bool:
+    """Whether it has the form file.py:name."""
+    if spec.lower().endswith(".py"):
+        raise af.Error(f"say what to take from the file, as in {spec}:name.")
+    return spec.rpartition(":")[0].lower().endswith(".py")
+
+
+def python_executor(
+    spec: str | None, device: af.Device | str | int | None, precision: str | None, disable: Collection[str]
+) -> af.Executor:
+    file, _, name = (spec or "").rpartition(":")
     found = example() if spec is None else _from_python(user_path(file), name)
     if isinstance(found, af.Executor):
-        compiled = _with_options(found, device, precision, disable)
-    else:
-        outputs = _as_tensors(found, spec)
-        placeholders = [node for node in in_order(outputs) if isinstance(node.op, Placeholder)]
-        compiled = af.executor(outputs, *placeholders, device=device, precision=precision or "fp32", disable=disable)
-    return Program(compiled, _arrays(compiled._computation.inputs, inputs, shapes), {})
+        return _with_options(found, device, precision, disable)
+    outputs = _as_tensors(found, spec)
+    placeholders = [node for node in in_order(outputs) if isinstance(node.op, Placeholder)]
+    return af.executor(outputs, *placeholders, device=device, precision=precision or "fp32", disable=disable)
 
 
 def _with_options(

@@ -1,4 +1,4 @@
-"""Run an ONNX model on given or random inputs, and save its outputs."""
+"""Run an ONNX model or a saved program on given or random inputs, and save its outputs."""
 
 from __future__ import annotations
 
@@ -16,7 +16,7 @@ from axfuse.tools.onnx_input import add_input_arguments, make_feeds, user_path
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
-    parser.add_argument("model", type=user_path, help="an ONNX file")
+    parser.add_argument("model", type=user_path, help="an ONNX file, or a saved program")
     parser.add_argument("files", nargs="*", default=[], metavar="FILE", help="the same as --input")
     add_input_arguments(parser)
     parser.add_argument(

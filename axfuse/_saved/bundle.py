@@ -27,6 +27,12 @@ class Port(NamedTuple):
     onnx_type: str | None = None
 
 
+def unique_names(ports: Sequence[Port], stem: str) -> list[str]:
+    """Those that have no name of their own are numbered."""
+    names = [port.name for port in ports]
+    return [name if name and names.count(name) == 1 else f"{stem}{number}" for number, name in enumerate(names)]
+
+
 class Condition(NamedTuple):
     """A value on which a variant was specialised: that of an input, or the output of one of the programs."""
 
@@ -104,6 +110,16 @@ class Bundle:
     binaries: Sequence[Binary] = ()
     draws: int | None = None  # the leaf that gets new random bits before each call of an ONNX model
     metadata: Mapping[str, Any] = field(default_factory=dict)  # what an ONNX model says about itself
+
+    def binaries_of(self, program: Program) -> list[Binary]:
+        """Those that hold only kernels of this program."""
+        missing, found = {kernel.name for kernel in program.kernels}, []
+        own = [binary for binary in self.binaries if missing.issuperset(binary.kernels)]
+        for binary in sorted(own, key=lambda binary: -len(binary.kernels)):
+            if not missing.isdisjoint(binary.kernels):
+                found.append(binary)
+                missing.difference_update(binary.kernels)
+        return found
 
     @property
     def labels(self) -> list[str]:

@@ -12,6 +12,7 @@ import numpy as np
 from axfuse._saved.bundle import Binary, Bundle, Condition, Port, SavedVariable, Variant
 from axfuse._saved.needs import needs_of
 from axfuse._saved.packing import pruned, setup_results, without_setup
+from axfuse._saved.programs import values_if_served
 from axfuse.codegen.program import CONSTANT, VARIABLE, Program
 from axfuse.graph.digest import digest
 from axfuse.graph.errors import AxisError
@@ -21,7 +22,7 @@ from axfuse.runtime.build import builder
 from axfuse.runtime.device.absent import AbsentDevice
 from axfuse.runtime.device.devices import Device
 from axfuse.runtime.device.memory import Mapped, as_bytes
-from axfuse.runtime.launch.quantities import Shapes, values_for
+from axfuse.runtime.launch.quantities import Shapes
 from axfuse.runtime.launch.runnable import Runnable
 
 _MOST_IN_A_CLASS = 4  # programs with different assumptions
@@ -34,6 +35,10 @@ class Found(NamedTuple):
     runnable: Runnable
     layout: Sequence[int | bool]
     probes: Sequence[tuple[Runnable | int, bytes]] = ()
+
+    @property
+    def runnables(self) -> list[Runnable]:
+        return [self.runnable, *(source for source, _ in self.probes if isinstance(source, Runnable))]
 
 
 Classed = tuple[Sequence[Given], Found]
@@ -48,18 +53,24 @@ def for_each_class(
     """The more special classes come first. An example that is `made_up` is dropped if it does not suit the graph."""
     found: dict[Hashable, list[Classed]] = {}
     refusals: Counter[Hashable] = Counter()
-    first_refusal, unserved = None, []
+    exact: set[Hashable] = set()  # classes whose programs would serve nothing but a made-up example
+    first_refusal, unserved = "", []
     for shapes in examples:
         key = None
         try:
             key = class_key(lengths := classed(shapes))
             known = found.setdefault(key, [])
-            if any(values_for(each.runnable.program, shapes) is not None for _, each in known):
+            if any(values_if_served(each.runnable.program, shapes) is not None for _, each in known):
                 continue
-            if made_up and len(known) == _MOST_IN_A_CLASS:
+            if made_up and (len(known) == _MOST_IN_A_CLASS or key in exact):
                 unserved.append(shapes)
-            elif refusals[key] < _MOST_REFUSED:
-                known.append((lengths, compiled(shapes)))
+            elif not made_up or refusals[key] < _MOST_REFUSED:
+                each = compiled(shapes)
+                if made_up and any(length.typical for length in lengths) and not each.runnable.program.lengths:
+                    exact.add(key)
+                    unserved.append(shapes)
+                else:
+                    known.append((lengths, each))
         except AxisError as error:
             if not made_up:
                 raise
@@ -67,7 +78,7 @@ def for_each_class(
             refusals[key] += 1
     if not any(found.values()):
         raise AxisError(
-            f"no lengths that suit the graph were found, so give some as lengths= or --shape. {first_refusal}"
+            f"no lengths that suit the graph were found, so give some as lengths= or --shape. {first_refusal}".strip()
         )
     if unserved:
         warnings.warn(
@@ -163,7 +174,7 @@ def _places_in(programs: Iterable[Program], roles: Collection[str] = (CONSTANT, 
 
 
 def _packed(programs: Sequence[Program], leaves: _Leaves, device: Device) -> list[Program]:
-    """With every setup run. If that makes a larger file than running only the first, the others are left as they are."""
+    """With every setup run, or with only the first if that makes a smaller file."""
 
     def packed(program: Program) -> Program:
         read = {program.buffers[n].role for launch in program.setup for n in program.buffers_of(launch)}

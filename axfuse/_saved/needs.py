@@ -66,8 +66,7 @@ def _shortcomings(needs: Needs, target: Target) -> Iterator[str]:
         if needed > found:
             yield f"it needs {needed:,} {what}, and the device allows {found:,}"
     for name, value in needs.instructions.items():
-        found = getattr(target, name, None)
-        if (list(found) if isinstance(found, tuple) else found) != value:
+        if getattr(target, name, None) != value:
             yield f"it needs the instructions of {name} {value}"
     if target.watchdog and not needs.watchdog:
         yield "the system limits how long a launch may take, and these cannot be cut into parts"

@@ -37,7 +37,7 @@ class Programs:
         self.loaded = 0
         self._lock = threading.Lock()
         self._runnables: dict[int, Runnable] = {}
-        self._binaries: dict[int, cl.Program] = {}
+        self._binaries: list[cl.Program] = []  # the device holds them only weakly
         self._latest: tuple[Shapes, list[Variant]] | None = None
 
     def choose(self, shapes: Shapes, probe: Probe) -> tuple[Variant, Runnable]:
@@ -84,14 +84,10 @@ class Programs:
 
     def _serves(self, program: Program, shapes: Shapes) -> bool:
         """Raises if the program shows that the call is wrong."""
-        lengths = list(_lengths(program, shapes))
-        if any(type(own) is int and own != given for own, given in lengths):
-            return False
-        values: Values | None = values_for(program, shapes)
-        if values is None or not values.fit_indices(program):
+        if (values := values_if_served(program, shapes)) is None:
             return False
         values.require(program.checks)
-        if any(values[own] != given for own, given in lengths):
+        if any(values[own] != given for own, given in _lengths(program, shapes)):
             expected = ", ".join(str(values.shape(program.buffers[number])) for number in program.inputs)
             raise AxisError(f"the inputs' lengths do not agree: expected {expected}, but got {str(shapes)[1:-1]}.")
         return True
@@ -120,12 +116,19 @@ class Programs:
         """The device then finds them by the kernels' names. Kernels without one are built from their source."""
         if self.bundle.device["identity"] != self.device.identity:
             return
-        missing = {kernel.name for kernel in program.kernels}.difference(self.device.binaries)
-        for number, (names, data) in enumerate(self.bundle.binaries):
-            if not missing.isdisjoint(names):
+        for names, data in self.bundle.binaries_of(program):
+            if not all(name in self.device.binaries for name in names):
                 with suppress(cl.Error):
-                    self._binaries[number] = builder.from_binary(data.tobytes(), self.device)
-                    self.device.binaries.update(dict.fromkeys(names, self._binaries[number]))
+                    self._binaries.append(builder.from_binary(data.tobytes(), self.device))
+                    self.device.binaries.update(dict.fromkeys(names, self._binaries[-1]))
+
+
+def values_if_served(program: Program, shapes: Shapes) -> Values | None:
+    """None if these shapes need another program."""
+    if any(type(own) is int and own != given for own, given in _lengths(program, shapes)):
+        return None
+    values = values_for(program, shapes)
+    return values if values is not None and values.fit_indices(program) else None
 
 
 def _lengths(program: Program, shapes: Sequence[Sequence[int]]) -> Iterator[tuple[int | str, int]]:

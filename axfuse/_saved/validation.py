@@ -103,7 +103,9 @@ class _Validator:
         _require(len(program.inputs) == len(ports), "a program has the wrong number of inputs")
         for number, port in zip(program.inputs, ports):
             buffer = _item(program.buffers, number)
-            same = buffer.role == kinds.INPUT and buffer.dtype == port.dtype and len(buffer.shape) == len(port.shape)
+            same = (
+                buffer.role == kinds.INPUT and buffer.dtype == port.dtype and len(buffer.shape) == len(port.shape or ())
+            )
             _require(same, "a program's input is not as it was declared")
         for number, axis in program.lengths.values():
             _item(_item(ports, number).shape, axis)

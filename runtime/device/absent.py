@@ -2,12 +2,17 @@
 
 from __future__ import annotations
 
+import json
 import threading
-from typing import NoReturn
+from dataclasses import asdict
+from pathlib import Path
+from typing import Any, NoReturn
 
-from axfuse.graph.errors import DeviceError
+from axfuse.graph.errors import DeviceError, Error
 from axfuse.passes.target import Target
 from axfuse.runtime.device.devices import Device
+
+_LONGEST_DESCRIPTION = 2**20  # bytes
 
 
 class AbsentDevice(Device):
@@ -23,3 +28,40 @@ class AbsentDevice(Device):
         raise DeviceError(
             f"compiling this has to run a part of it, and {self.name} is not here. Compile it on that machine."
         )
+
+
+def described_device(path: Path, which: str | None) -> AbsentDevice:
+    """One of those that `axfuse devices --json` wrote to a file: by its index or a part of its name, or the default."""
+    try:
+        with open(path, "rb") as file:
+            listed = json.loads(file.read(_LONGEST_DESCRIPTION))["devices"]
+        found = list(map(_from_facts, listed))
+        default = next((number for number, facts in enumerate(listed) if facts["default"]), 0)
+    except OSError as error:
+        raise Error(f"cannot read {path}: {error.strerror}.") from None
+    except (AttributeError, LookupError, RecursionError, TypeError, ValueError):
+        raise Error(f"{path} is not what `axfuse devices --json` of this release of axfuse prints.") from None
+    wanted = str(default if which is None else which).strip().lower()
+    by_index = [each for number, each in enumerate(found) if str(number) == wanted]
+    by_name = [
+        each
+        for each in found
+        if wanted in f"{each.name} {each.platform} {'pocl' * ('Portable' in each.platform)}".lower()
+    ]
+    if not (matches := by_index or by_name):
+        listing = "; ".join(f"{number}: {each.name} ({each.platform})" for number, each in enumerate(found))
+        raise DeviceError(f'no device in {path} matches "{wanted}". There are: {listing or "none"}.')
+    return matches[0]
+
+
+def _from_facts(facts: dict[str, Any]) -> AbsentDevice:
+    fields = facts["target"] | {"quirks": tuple(facts["target"]["quirks"])}
+    usual = asdict(Target())
+    name, platform, memory, largest = (
+        facts[key] for key in ("name", "platform", "memory_bytes", "largest_buffer_bytes")
+    )
+    typed = all(type(value) is type(usual[field]) for field, value in fields.items())
+    counts = [memory, largest, *(fields[field] for field, value in usual.items() if type(value) is int and value)]
+    if not typed or min(counts) < 1 or fields["vector_width"] not in (4, 8, 16):
+        raise ValueError
+    return AbsentDevice(str(name), str(platform), Target(**fields), memory, largest)

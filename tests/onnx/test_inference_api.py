@@ -143,7 +143,7 @@ def test_an_op_that_is_newer_than_its_opset_says_so(model):
 
 @pytest.mark.parametrize("terminal", [True, False])
 def test_a_long_compile_shows_progress_only_on_a_terminal(session, monkeypatch, terminal):
-    screen, traced = io.StringIO(), session._traced
+    screen, traced = io.StringIO(), session._routes.traced
 
     def slowly(*arguments):
         for _ in range(2000 if terminal else 5):
@@ -153,6 +153,6 @@ def test_a_long_compile_shows_progress_only_on_a_terminal(session, monkeypatch, 
     screen.isatty = lambda: terminal
     monkeypatch.setattr(sys, "stderr", screen)
     monkeypatch.setattr(progress, "PATIENCE", 0)
-    monkeypatch.setattr(session, "_traced", slowly)
+    monkeypatch.setattr(session._routes, "traced", slowly)
     session.run(None, {"x": X})
     assert ("Compiling: optimising the graph" in screen.getvalue()) == terminal == bool(screen.getvalue())

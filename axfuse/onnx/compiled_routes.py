@@ -1,0 +1,149 @@
+"""The routes of an ONNX model: each is found in memory or in the cache, or else compiled for the call at hand."""
+
+from __future__ import annotations
+
+import threading
+from collections.abc import Hashable, Mapping, Sequence
+from contextlib import suppress
+from typing import TYPE_CHECKING, Any
+
+from axfuse.graph.errors import AxisError, DeviceError, Error
+from axfuse.graph.size_classes import Given, class_key, classed
+from axfuse.onnx.interface import Feed, flatten
+from axfuse.onnx.metadata import ModelMetadata, remembered_metadata
+from axfuse.onnx.route import Request, Route
+from axfuse.onnx.source import ModelFiles, Source
+from axfuse.onnx.stored import Store
+from axfuse.runtime.build import cache
+from axfuse.runtime.device.devices import device as find_device
+from axfuse.runtime.fallbacks import RECOVERABLE, Concessions
+from axfuse.runtime.progress import Progress
+from axfuse.runtime.recent import Recent
+
+if TYPE_CHECKING:
+    from axfuse.onnx.model import Model
+
+_MEMORY_SHARE = 0.25  # of the device's, for the kept programs; each may hold its own packed copy of the weights
+
+
+class CompiledRoutes:
+    def __init__(
+        self,
+        source: Source | None,
+        device: Any,
+        precision: str,
+        disable: Sequence[str],
+        specialize: bool,
+        cache_size: int = 1,
+    ) -> None:
+        self._files, self._parsing = ModelFiles(source), threading.Lock()
+        self._store = Store(self._files)
+        self._parsed: Model | None = None
+        self.interface = self._store.interface() or self._model().interface
+        self.device, self.draws, self.compilations = find_device(device), self._store.draws, 0
+        self._precision, self._disable, self._specialize = precision, disable, specialize
+        self._concessions = Concessions(self.device.target.max_group)
+        room = self.device.memory * _MEMORY_SHARE
+        self._routes: Recent[Route] = Recent(
+            lambda kept: len(kept) > cache_size or sum(x.own_bytes for x in kept) > room
+        )
+        self._latest: tuple[Hashable, Route] | None = None
+
+    def metadata(self) -> ModelMetadata:
+        return remembered_metadata(self._files, lambda: self._model().metadata)
+
+    def answer(self, names: Sequence[str], feeds: Mapping[str, Feed], call: tuple[Any, ...]) -> list[Any]:
+        """`call` has the arguments of a `Request`."""
+        while True:
+            tried = self._concessions
+            try:
+                return self._answer(names, feeds, call)
+            except RECOVERABLE as error:
+                self._concessions = tried.after(error)
+                self.close()
+
+    def close(self) -> None:
+        self._latest = None
+        self._routes.clear()
+
+    def _answer(self, names: Sequence[str], feeds: Mapping[str, Feed], call: tuple[Any, ...]) -> list[Any]:
+        # A general program counts on some things, such as that a computed length is not 1 where it meets another.
+        with suppress(AxisError):
+            if (route := self._route(names, feeds, request := Request(*call), general=True)).last is not None:
+                return route.outputs(request)
+        return self._route(names, feeds, request := Request(*call), general=False).outputs(request)
+
+    def _model(self) -> Model:
+        from axfuse.onnx.model import parse_model  # a warm start does without onnx
+        from axfuse.onnx.support import check_support
+
+        with self._parsing:
+            if self._parsed is None:
+                check_support(parsed := parse_model(self._files))
+                parsed.infer_outputs()
+                self._store.save_interface(parsed.interface)
+                self._parsed, self._files.proto = parsed, None
+            return self._parsed
+
+    def _route(self, names: Sequence[str], feeds: Mapping[str, Feed], request: Request, general: bool) -> Route:
+        signature = (names, general, *[(name, _signature(feed)) for name, feed in feeds.items()])
+        if (latest := self._latest) and latest[0] == (signature, request.shapes) and latest[1].serving(request):
+            return latest[1]
+        lengths = self.lengths(feeds, general)
+        shapes = [list(shape) for shape in request.shapes]
+        for given in lengths:
+            shapes[given.input][given.axis] = -1
+        key = signature, tuple(map(tuple, shapes)), class_key(lengths)
+
+        def make() -> Route:
+            entry = key, self._setting()
+            route = next((x for x in self._store.routes(entry, self.device) if x.serving(request)), None)
+            if route is None:
+                with Progress("Compiling", "optimising the graph") as progress:
+                    self._store.save_route(entry, route := self.traced(names, feeds, request, lengths, general))
+                    if route.last is not None:
+                        progress.stage = f"building {len(route.last.program.kernels)} kernels"
+                        request.build(route.last)
+            self.compilations += len(route.runnables)
+            return route
+
+        found = self._routes.find(key, lambda route: route.serving(request), make)
+        self._latest = (signature, request.shapes), found
+        return found
+
+    def lengths(self, feeds: Mapping[str, Feed], general: bool) -> list[Given]:
+        """Those that the model leaves open. In a general program they stay so, and have typical values."""
+        declared, lengths, number = {info.name: info for info in self.interface.inputs}, [], 0
+        for name, feed in feeds.items():
+            if feed is not None and not isinstance(feed, list):
+                spelt = declared[name].shape if declared[name].ranked else [None] * feed.ndim
+                lengths += [Given(n, number, axis) for axis, n in enumerate(feed.shape) if type(spelt[axis]) is not int]
+            number += len(flatten([feed]))
+        return classed(lengths) if general and not self._specialize else lengths
+
+    def _setting(self) -> list[object]:
+        """All that decides a program, beside the model and the call."""
+        identity, tuned = (self.device.identity, repr(self.device.target), self._precision), b""
+        with suppress(OSError):
+            tuned = cache.tuned_path(*identity).read_bytes()
+        disabled = self._disable if isinstance(self._disable, str) else sorted(self._disable)
+        return [identity, tuned, disabled, self._concessions.max_group, sorted(self._concessions.disabled)]
+
+    def traced(
+        self, names: Sequence[str], feeds: Mapping[str, Feed], request: Request, lengths: Sequence[Given], general: bool
+    ) -> Route:
+        from axfuse.onnx.trace import Options, Trace
+
+        options = Options(self.device, self._precision, self._disable, self._store.weight, self._concessions)
+        try:
+            return Trace(self._model(), feeds, request, lengths, options, measures=general).route(names)
+        except Error as error:
+            if not general or isinstance(error, AxisError | DeviceError):
+                raise
+            return Route()  # some op cannot take an open length
+
+
+def _signature(feed: Feed) -> Hashable:
+    if isinstance(feed, list):
+        return tuple(map(_signature, feed))
+    return None if feed is None else feed.dtype
