@@ -55,6 +55,13 @@ def measured(**options):
     return f, [(normal(n, 3), np.int32(count)) for n, count in ((9, 4), (9, 0), (40_000, 30_000), (12, 12))]
 
 
+def quantised(**options):
+    """Packed codes, and integer dot products where the device has them."""
+    x = af.placeholder({"N": None, "C": 64}, name="x")
+    w = af.quantize(normal(32, 64), ("K", "C"), "C", "q4_0")
+    return af.executor(af.dot(x, w, over="C"), x, precision="int8", **options), [(normal(n, 64),) for n in (1, 9, 40)]
+
+
 def arrays_in(tree):
     if isinstance(tree, dict | list | tuple):
         return [array for part in (tree.values() if isinstance(tree, dict) else tree) for array in arrays_in(part)]

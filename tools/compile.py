@@ -3,12 +3,14 @@
 from __future__ import annotations
 
 import argparse
+import shlex
 import sys
 import warnings
 from collections.abc import Mapping, Sequence
 
 import axfuse as af
 from axfuse._saved.bundle import Bundle, Port, unique_names
+from axfuse._saved.c_project import check_folder, write_project
 from axfuse._saved.examples import open_names
 from axfuse._saved.executors import bundle_of, input_ports
 from axfuse._saved.manifest import is_saved_program, write_bundle
@@ -57,16 +59,19 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 def run(args: argparse.Namespace) -> int:
     _check_destinations(args)
-    device = described_device(args.target, args.device) if args.target else args.device
+    wanted = described_device(args.target, args.device) if args.target else args.device
     with warnings.catch_warnings(record=True) as caught, Progress("Compiling", args.model):
-        bundle = _from_python(args, device) if names_python(args.model) else _from_onnx(args, device)
+        bundle, device = (_from_python if names_python(args.model) else _from_onnx)(args, wanted)
     for warning in caught:
         print(f"axfuse: warning: {warning.message}", file=sys.stderr)
     count = len(bundle.variants)
-    print(f"compiled {count} program{'s' * (count != 1)} for {bundle.device['name']} ({bundle.device['platform']})")
+    print(f"compiled {count} program{'s' * (count != 1)} for {device.name} ({device.platform})")
     if args.output:
         write_bundle(bundle, args.output)
         print(f"saved {args.output} ({byte_text(args.output.stat().st_size)})")
+    if args.c:
+        write_project(bundle, device, args.c)
+        print(f"wrote a C project, which this builds: make -C {shlex.quote(str(args.c))}")
     return 0
 
 
@@ -77,11 +82,13 @@ def _check_destinations(args: argparse.Namespace) -> None:
         raise af.Error(f"--output is a file in a folder that exists, but got {args.output}.")
     if args.output and args.output.is_file() and not is_saved_program(args.output) and args.output.stat().st_size:
         raise af.Error(f"{args.output} exists and is not a saved program, so it is left alone. Choose another name.")
+    if args.c:
+        check_folder(args.c)
     if is_saved_program(user_path(args.model)):
         raise af.Error(f"{args.model} is compiled already. Give the model that it was made from.")
 
 
-def _from_onnx(args: argparse.Namespace, device: af.Device | str | None) -> Bundle:
+def _from_onnx(args: argparse.Namespace, device: af.Device | str | None) -> tuple[Bundle, af.Device]:
     from axfuse._saved.models import bundle_of_model
     from axfuse.onnx.compiled_routes import CompiledRoutes
     from axfuse.onnx.interface import check_names
@@ -95,17 +102,17 @@ def _from_onnx(args: argparse.Namespace, device: af.Device | str | None) -> Bund
     lengths, shapes = _parsed_shapes(args.shape, list(declared), named)
     if both := arrays.keys() & shapes.keys():
         raise af.Error(f'"{min(both)}" has both a file and a --shape.')
-    return bundle_of_model(model, lengths, shapes, arrays, binaries=not args.no_binaries)
+    return bundle_of_model(model, lengths, shapes, arrays, binaries=not args.no_binaries), model.device
 
 
-def _from_python(args: argparse.Namespace, device: af.Device | str | None) -> Bundle:
+def _from_python(args: argparse.Namespace, device: af.Device | str | None) -> tuple[Bundle, af.Device]:
     if args.input:
         raise af.Error("an executor's programs do not depend on the values of its inputs, so leave --input out.")
     executor = python_executor(args.model, device, args.precision, args.disable)
     ports = input_ports(executor)
     by_name = dict(zip(unique_names(ports, "input"), ports))
     lengths, shapes = _parsed_shapes(args.shape, list(by_name), open_names(ports))
-    return bundle_of(executor, _with_lengths_of(shapes, by_name, lengths), binaries=not args.no_binaries)
+    return bundle_of(executor, _with_lengths_of(shapes, by_name, lengths), not args.no_binaries), executor.device
 
 
 def _parsed_shapes(

@@ -1,4 +1,4 @@
-"""A bundle as a C project: the files of the folder c, the tables in model.c, and the weights and kernels in one file."""
+"""A bundle as a C project: the files of the folder c, the tables in model.c, and a file of weights and kernels."""
 
 from __future__ import annotations
 
@@ -87,7 +87,7 @@ def _program(program: Program, bundle: Bundle, device: Device, data: _Data) -> s
     for kernels, binary in _builds(program, bundle):
         source = program_text(kernels, device)
         if HIDDEN in source and not len(binary):
-            raise Error("these kernels need a step that only axfuse takes. Compile on the GPU's machine, with binaries.")
+            raise Error("a C project for this GPU needs the driver's binaries, so compile it on that machine.")
         for kernel in kernels:
             shared = shared_entry_point(kernel, device)
             entries[kernel.name] = Entry(shared or kernel.name, len(builds), selector(kernel) if shared else -1)

@@ -36,7 +36,7 @@ def bundle_of(executor: Executor, lengths: Lengths, binaries: bool) -> Bundle:
     if executor.shard is not None or settings.debug or len(paths) != len(computation.outputs):
         raise Error("a saved program runs on one process and prints nothing. Leave out shard=, debug= and debug_print.")
     inputs = input_ports(executor)
-    outputs = [_port(None if path.isdecimal() else path or None, node) for path, node in zip(paths, computation.outputs)]
+    outputs = [_port(path if path.strip("0123456789") else None, x) for path, x in zip(paths, computation.outputs)]
     chosen = checked_lengths(lengths, inputs)
     made_up = len(chosen) < len(open_names(inputs))
 

@@ -4,28 +4,25 @@ from __future__ import annotations
 
 import os
 from collections.abc import Iterator, Sequence
-from dataclasses import asdict
 
 from axfuse._saved.bundle import Bundle, Needs
 from axfuse.codegen.program import Kernel
 from axfuse.graph.errors import DeviceError
 from axfuse.passes.target import Target
-from axfuse.runtime.device.devices import Device, device, devices
+from axfuse.runtime.device.devices import DOT_FEATURES, Device, device, devices
 
 # A driver that has one of the first needs kernels that were written for it. The second work with no other driver.
 _MUST_BE_HEEDED = ("vectorises_work_items", "unsafe_loop_vectoriser", "hangs_on_integer_lanes", "limited_loops")
 _MUST_BE_PRESENT = ("builtin_prefetch", "limited_loops")
-# The fields of a target that have a need of their own, or only decide speed. Any other may stand for instructions.
-_PLAIN_FIELDS = frozenset(
-    ["gpu", "units", "vector_width", "vector_registers", "max_group", "local_bytes", "max_arguments", "fp64"]
-) | {"emulated_fma", "watchdog", "tensor_cores", "quirks"}
+_WAYS_TO_INTEGER_DOTS = ("llvm_intrinsics", "inline_assembly")
 
 
 def needs_of(kernels: Sequence[Kernel], target: Target) -> Needs:
     def any_has(text: str) -> bool:
         return any(text in kernel.source for kernel in kernels)
 
-    special = {name: value for name, value in asdict(target).items() if value and name not in _PLAIN_FIELDS}
+    special = {"cuda_capability": target.cuda_capability} if target.cuda_capability else {}
+    dots = {"integer_dots": target.integer_dots, "vector_width": target.vector_width} if target.integer_dots else {}
     return Needs(
         gpu_kernels=target.gpu,
         float64=any_has("cl_khr_fp64"),
@@ -34,7 +31,7 @@ def needs_of(kernels: Sequence[Kernel], target: Target) -> Needs:
         arguments=max((len(kernel.parameters) for kernel in kernels), default=0),
         watchdog=target.watchdog,
         quirks=target.quirks,
-        instructions=special if any_has("asm") else {},
+        instructions=special | dots if any_has("asm") else {},
     )
 
 
@@ -65,12 +62,32 @@ def _shortcomings(needs: Needs, target: Target) -> Iterator[str]:
     ):
         if needed > found:
             yield f"it needs {needed:,} {what}, and the device allows {found:,}"
-    for name, value in needs.instructions.items():
-        if getattr(target, name, None) != value:
-            yield f"it needs the instructions of {name} {value}"
+    if (capability := needs.instructions.get("cuda_capability", 0)) not in (0, target.cuda_capability):
+        yield f"it needs an NVIDIA GPU of compute capability {capability / 10}"
+    if (feature := processor_feature(needs)) and feature not in _dot_features(target):
+        yield f"it needs the integer dot products of {feature}"
     if target.watchdog and not needs.watchdog:
         yield "the system limits how long a launch may take, and these cannot be cut into parts"
-    unheeded = [name for name in _MUST_BE_HEEDED if name in target.quirks and name not in needs.quirks]
-    absent = [name for name in _MUST_BE_PRESENT if name in needs.quirks and name not in target.quirks]
-    for name in unheeded + absent:
+    for name in driver_differences(needs, target.quirks):
         yield f'its kernels are written for another driver, which differs in "{name}"'
+
+
+def driver_differences(needs: Needs, quirks: Sequence[str]) -> list[str]:
+    """The quirks by which a driver that has these cannot run the kernels."""
+    relied_on = _MUST_BE_PRESENT + _WAYS_TO_INTEGER_DOTS * ("integer_dots" in needs.instructions)
+    unheeded = [name for name in _MUST_BE_HEEDED if name in quirks and name not in needs.quirks]
+    return unheeded + [name for name in relied_on if name in needs.quirks and name not in quirks]
+
+
+def processor_feature(needs: Needs) -> str:
+    """The one that a CPU must have, as /proc/cpuinfo spells it, or nothing."""
+    kind = needs.instructions.get("integer_dots")
+    return DOT_FEATURES[needs.instructions["vector_width"]][kind] if kind else ""
+
+
+def _dot_features(target: Target) -> set[str]:
+    """A processor that has quads has pairs too, also in narrower vectors."""
+    if not target.integer_dots:
+        return set()
+    pairs = {kinds["pairs"] for width, kinds in DOT_FEATURES.items() if width <= target.vector_width}
+    return pairs | {DOT_FEATURES.get(target.vector_width, {}).get(target.integer_dots, "")}

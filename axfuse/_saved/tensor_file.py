@@ -38,7 +38,6 @@ class TensorFile(NamedTuple):
     data: Data
     metadata: Mapping[str, str]
     tensors: Mapping[str, np.ndarray]  # in the file's order, with the padding
-    offsets: Mapping[str, int]  # from the start of the file
 
     def verify(self) -> None:
         """Reads the whole file."""
@@ -52,7 +51,8 @@ def is_tensor_file(start: bytes) -> bool:
     return start[8 : _DIGITS.start] == _START
 
 
-def write_tensors(file: BinaryIO, metadata: Mapping[str, str], tensors: Mapping[str, np.ndarray]) -> None:
+def write_tensors(file: BinaryIO, metadata: Mapping[str, str], tensors: Mapping[str, np.ndarray]) -> dict[str, int]:
+    """Gives the position of each tensor in the file."""
     codes = {dtype: code for code, dtype in _DTYPES.items()}
     entries: dict[str, Any] = {_METADATA: {_CHECKSUM: "0" * 8, **metadata}}
     arrays, offset = [], 0
@@ -71,6 +71,7 @@ def write_tensors(file: BinaryIO, metadata: Mapping[str, str], tensors: Mapping[
     file.write(header)
     for array in arrays:
         file.write(_bytes_of(array).data)
+    return {name: len(header) + entries[name]["data_offsets"][0] for name in tensors}
 
 
 def read_metadata(data: Data) -> tuple[dict[str, str], dict[str, Any]]:
@@ -88,7 +89,7 @@ def read_metadata(data: Data) -> tuple[dict[str, str], dict[str, Any]]:
 def read_tensors(data: Data, metadata: Mapping[str, str], entries: Mapping[str, Any]) -> TensorFile:
     """The tensors are views of `data`. Their values are neither read nor verified."""
     start = position = 8 + int.from_bytes(data[:8], "little")
-    tensors, offsets = {}, {}
+    tensors = {}
     for name, entry in entries.items():
         dtype, shape = _described(name, entry)
         size = math.prod(shape) * dtype.itemsize
@@ -98,11 +99,11 @@ def read_tensors(data: Data, metadata: Mapping[str, str], entries: Mapping[str, 
             raise Damaged(f"the tensor {name!r} is not aligned")
         if position + size > len(data):
             raise Damaged(f"it is cut off after {len(data):,} bytes, inside the tensor {name!r}")
-        tensors[name], offsets[name] = np.frombuffer(data, dtype, math.prod(shape), position).reshape(shape), position
+        tensors[name] = np.frombuffer(data, dtype, math.prod(shape), position).reshape(shape)
         position += size
     if position != len(data):
         raise Damaged(f"{len(data) - position:,} bytes follow its last tensor")
-    return TensorFile(data, metadata, tensors, offsets)
+    return TensorFile(data, metadata, tensors)
 
 
 def _described(name: str, entry: Any) -> tuple[np.dtype, list[int]]:

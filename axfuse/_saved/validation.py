@@ -10,6 +10,7 @@ from collections.abc import Iterable, Sequence, Sized
 from typing import Any
 
 from axfuse._saved.bundle import Bundle, SavedVariable, Variant
+from axfuse._saved.needs import processor_feature
 from axfuse._saved.tensor_file import Damaged
 from axfuse.codegen import program as kinds
 from axfuse.codegen.program import Buffer, Check, Kernel, Launch, Loop, Measure, Program, Scalar, Step
@@ -31,6 +32,7 @@ def validate(bundle: Bundle) -> None:
     _require(len(bundle.structure.paths()) == len(bundle.outputs), "its outputs do not fit their structure")
     _require(all(port.dtype in BY_NAME for port in bundle.inputs), "an input has no valid type")
     _require(all(map(_is_count, (needs.group_size, needs.local_bytes, needs.arguments))), "its needs are not numbers")
+    _require(type(processor_feature(needs)) is str and all(type(x) is str for x in needs.quirks), "its needs are wrong")
     _require(all(type(bundle.device[key]) is str for key in ("name", "platform", "identity")), "it names no device")
     _require(bundle.draws is None or isinstance(_item(bundle.leaves, bundle.draws), SavedVariable), "it has no draws")
 

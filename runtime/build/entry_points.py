@@ -52,7 +52,7 @@ def kernel_in(binary: cl.Program, kernel: Kernel, device: Device) -> cl.Kernel:
     entry_point = shared_entry_point(kernel, device)
     built = cl.Kernel(binary, entry_point or kernel.name)
     if entry_point:
-        built.set_arg(len(kernel.parameters), np.int64(_number(kernel)))
+        built.set_arg(len(kernel.parameters), np.int64(selector(kernel)))
     elif device.loop_flag:
         built.set_arg(len(kernel.parameters), device.loop_flag.buffer)
     group_limit.check(built, kernel.group_size, device)
@@ -64,7 +64,7 @@ def _parameters(kernel: Kernel) -> str:
     return kernel.parameters.replace(program.WRITTEN, program.READ).replace(program.START, program.LONG)
 
 
-def _number(kernel: Kernel) -> int:
+def selector(kernel: Kernel) -> int:
     """The digest in its name, by which the entry point picks it."""
     return int(kernel.name.rpartition("_")[2], 16)
 
@@ -77,7 +77,7 @@ def _entry_point(name: str, kernels: Sequence[Kernel]) -> str:
         [
             "__attribute__((reqd_work_group_size(1, 1, 1)))",
             f"kernel void {name}({parameters}long number) {{",
-            *(f"    if (number == {_number(each)}L) {each.name}(get_global_id(0){arguments});" for each in kernels),
+            *(f"    if (number == {selector(each)}L) {each.name}(get_global_id(0){arguments});" for each in kernels),
             "}",
         ]
     )

@@ -21,7 +21,7 @@ from axfuse.runtime.device.quirks import INTEL_CPU, LLVMPIPE, NVIDIA, POCL_CPU, 
 
 # These make a CPU runtime compile for another processor than the host's.
 _RETARGETING = ("CL_CONFIG_CPU_TARGET_ARCH", "POCL_LLVM_CPU_NAME", "POCL_KERNELLIB_NAME")
-_DOT_FEATURES = {8: {"quads": "avx_vnni", "pairs": "avx2"}, 16: {"quads": "avx512_vnni", "pairs": "avx512bw"}}
+DOT_FEATURES = {8: {"quads": "avx_vnni", "pairs": "avx2"}, 16: {"quads": "avx512_vnni", "pairs": "avx512bw"}}
 
 
 class Device:
@@ -188,7 +188,7 @@ def _describe(device: cl.Device) -> Target:
 def _integer_dots(width: int) -> str:
     """What the processor claims for vectors of this width. runtime/proofs tries it before it is used."""
     features = _host_processor().split()
-    return next((kind for kind, feature in _DOT_FEATURES.get(width, {}).items() if feature in features), "")
+    return next((kind for kind, feature in DOT_FEATURES.get(width, {}).items() if feature in features), "")
 
 
 def _surely_has_fma(device: cl.Device) -> bool:

@@ -9,7 +9,7 @@ import pyopencl.array
 import pytest
 import safetensors.numpy
 from marks import slow
-from saved_cases import assert_same_bits, measured, normal, recurrent, training
+from saved_cases import assert_same_bits, measured, normal, quantised, recurrent, training
 
 import axfuse as af
 
@@ -24,7 +24,7 @@ def layer(length=4, **options):
     return af.executor(af.relu(af.dot(x, af.variable(normal(16, 32), ("K", "C")), over="C")), x, **options)
 
 
-@pytest.mark.parametrize("case", [slow(recurrent), training, slow(measured)])
+@pytest.mark.parametrize("case", [slow(recurrent), training, slow(measured), slow(quantised)])
 def test_a_loaded_program_gives_the_same_bits(case, path, each_skeleton):
     f, calls = case(device=each_skeleton)
     f.save(path)
@@ -105,6 +105,16 @@ def test_a_device_that_lacks_something_is_refused(path, device):
     for limits, reason in (({"fp64": False}, "needs float64"), ({"gpu": not device.target.gpu}, "written for a")):
         with pytest.raises(af.DeviceError, match=f"was compiled for .* cannot run on .*{reason}"):
             af.load(path, device.imitating(**limits))
+
+
+def test_quantised_weights_stay_small_and_need_their_instructions(path, device):
+    f, calls = quantised()
+    f.save(path, lengths={"N": 9}, binaries=False)
+    assert sum(x.nbytes for name, x in safetensors.numpy.load_file(path).items() if "leaf" in name) < 32 * 64
+    assert_same_bits(af.load(path)(*calls[1]), f(*calls[1]))
+    if device.target.integer_dots:
+        with pytest.raises(af.DeviceError, match="needs the integer dot products of avx"):
+            af.load(path, device.imitating(integer_dots=""))
 
 
 def test_the_kept_file_of_version_one_still_runs(device):

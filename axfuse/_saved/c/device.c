@@ -139,15 +139,17 @@ static const char *shortcoming(const OpenCL *cl, const Device *device, const Nee
     if (needs->arguments > number_of(cl, id, CL_DEVICE_MAX_PARAMETER_SIZE) / 8) return "it needs more arguments";
     if (*needs->processor_feature && !has_word(processor_features(text), needs->processor_feature))
         return "it needs instructions that this processor lacks";
-    if (needs->cuda_capability && needs->cuda_capability != 10 * number_of(cl, id, CL_DEVICE_COMPUTE_CAPABILITY_MAJOR_NV) +
-                                                                number_of(cl, id, CL_DEVICE_COMPUTE_CAPABILITY_MINOR_NV))
+    if (needs->cuda_capability &&
+        needs->cuda_capability != 10 * number_of(cl, id, CL_DEVICE_COMPUTE_CAPABILITY_MAJOR_NV) +
+                                      number_of(cl, id, CL_DEVICE_COMPUTE_CAPABILITY_MINOR_NV))
         return "it needs the instructions of another generation of GPU";
     return NULL;
 }
 
 static int is_named(const Device *device, const char *platform, const char *wanted) {
     return has_part(device->name, wanted) || has_part(platform, wanted) ||
-           has_part(device->is_cpu ? "CPU" : "GPU", wanted) || (strstr(platform, "Portable") && has_part("pocl", wanted));
+           has_part(device->is_cpu ? "CPU" : "GPU", wanted) ||
+           (strstr(platform, "Portable") && has_part("pocl", wanted));
 }
 
 /* Keeps the best of the loaded library's devices in the model, or else the reason why one of them will not do. */

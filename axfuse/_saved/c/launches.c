@@ -34,14 +34,17 @@ static int from_source(axfuse_model *model, Span source, Handle *built) {
     const char *text = model->file + source.start;
     size_t size = source.size;
     int32_t status;
-    if (!size) return axfuse_fail(model, "the model runs only with the driver that built it. Compile it on this machine.");
+    if (!size)
+        return axfuse_fail(model, "the model runs only with the driver that built it. Compile it on this machine.");
     Handle program = cl->CreateProgramWithSource(model->context, 1, &text, &size, &status);
     TRY(axfuse_check(model, status, "building kernels"));
     if (!build(model, program)) {
         *built = program;
         return 0;
     }
-    char *log = cl->GetProgramBuildInfo(program, model->device.id, CL_PROGRAM_BUILD_LOG, 0, NULL, &size) ? NULL : calloc(size + 1, 1);
+    char *log = cl->GetProgramBuildInfo(program, model->device.id, CL_PROGRAM_BUILD_LOG, 0, NULL, &size)
+                    ? NULL
+                    : calloc(size + 1, 1);
     if (log) cl->GetProgramBuildInfo(program, model->device.id, CL_PROGRAM_BUILD_LOG, size, log, NULL);
     axfuse_fail(model, "%s could not build a kernel. %s", model->device.name, log ? log : "");
     free(log);
@@ -64,8 +67,10 @@ int axfuse_load_kernels(axfuse_model *model, Replay *replay) {
     return 0;
 }
 
-static int32_t set_argument(const OpenCL *cl, const Replay *replay, Handle kernel, uint32_t at, char kind, int argument) {
-    if (kind == 'r' || kind == 'w') return cl->SetKernelArg(kernel, at, sizeof(Handle), &replay->places[argument].memory);
+static int32_t set_argument(const OpenCL *cl, const Replay *replay, Handle kernel, uint32_t at, char kind,
+                            int argument) {
+    if (kind == 'r' || kind == 'w')
+        return cl->SetKernelArg(kernel, at, sizeof(Handle), &replay->places[argument].memory);
     if (kind == 's') {
         uint64_t start = replay->places[argument].offset / axfuse_type_size(replay->program->buffers.at[argument].type);
         return cl->SetKernelArg(kernel, at, sizeof start, &start);
@@ -80,8 +85,8 @@ static int enqueue(axfuse_model *model, Handle kernel, size_t group_size, size_t
     if (model->latest) model->cl.ReleaseEvent(model->latest);
     model->latest = NULL;
     model->brief &= items == 1;
-    int32_t status = model->cl.EnqueueNDRangeKernel(model->queue, kernel, 1, offset ? &offset : NULL, &items, &group_size,
-                                                    0, NULL, model->brief ? &model->latest : NULL);
+    int32_t status = model->cl.EnqueueNDRangeKernel(model->queue, kernel, 1, offset ? &offset : NULL, &items,
+                                                    &group_size, 0, NULL, model->brief ? &model->latest : NULL);
     return axfuse_check(model, status, "launching a kernel");
 }
 
@@ -109,7 +114,8 @@ int axfuse_launch(axfuse_model *model, Replay *replay, const Launch *launch) {
     if (!groups) return 0;
     for (; code->parameters[at] && !status; at++)
         status = set_argument(&model->cl, replay, kernel, at, code->parameters[at], launch->arguments.at[at]);
-    if (!status && code->selector >= 0) status = model->cl.SetKernelArg(kernel, at, sizeof code->selector, &code->selector);
+    if (!status && code->selector >= 0)
+        status = model->cl.SetKernelArg(kernel, at, sizeof code->selector, &code->selector);
     TRY(axfuse_check(model, status, "setting a kernel's arguments"));
     if (!model->tables->needs.watchdog) return enqueue(model, kernel, code->group_size, 0, groups);
 
@@ -129,7 +135,8 @@ int axfuse_wait(axfuse_model *model) {
     if (model->brief && model->latest) {
         cl->Flush(model->queue);
         for (double deadline = axfuse_seconds() + POLLING_SECONDS; axfuse_seconds() < deadline; sched_yield())
-            if (cl->GetEventInfo(model->latest, CL_EVENT_COMMAND_EXECUTION_STATUS, sizeof state, &state, NULL) || state <= 0)
+            if (cl->GetEventInfo(model->latest, CL_EVENT_COMMAND_EXECUTION_STATUS, sizeof state, &state, NULL) ||
+                state <= 0)
                 break;
         status = cl->WaitForEvents(1, &model->latest);
     } else {

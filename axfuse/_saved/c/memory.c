@@ -14,7 +14,8 @@ static int allocate(axfuse_model *model, Block *block, size_t size, int with_hos
         status = block->host ? 0 : CL_OUT_OF_HOST_MEMORY;
     }
     if (!status)
-        block->memory = cl->CreateBuffer(model->context, block->host ? CL_MEM_USE_HOST_PTR : 0, size, block->host, &status);
+        block->memory =
+            cl->CreateBuffer(model->context, block->host ? CL_MEM_USE_HOST_PTR : 0, size, block->host, &status);
     if (!status && with_host && !block->host)
         block->pinned = cl->CreateBuffer(model->context, CL_MEM_ALLOC_HOST_PTR, size, NULL, &status);
     if (block->pinned)
@@ -23,7 +24,8 @@ static int allocate(axfuse_model *model, Block *block, size_t size, int with_hos
     return axfuse_check(model, status, "allocating");
 }
 
-/* A block that has to grow loses its contents. It gets room to spare, so that a length that creeps up seldom allocates. */
+/* A block that has to grow loses its contents. It gets room to spare, so that a creeping length seldom allocates.
+ */
 int axfuse_reserve(axfuse_model *model, Block *block, uint64_t size, int with_host) {
     const Device *device = &model->device;
     if (block->memory && block->size >= size) return 0;
@@ -47,7 +49,8 @@ int axfuse_reserve(axfuse_model *model, Block *block, uint64_t size, int with_ho
 static int send(axfuse_model *model, Block *block, uint64_t start, uint64_t size) {
     int32_t status = 0;
     if (block->pinned)
-        status = model->cl.EnqueueWriteBuffer(model->queue, block->memory, 0, start, size, block->host + start, 0, NULL, NULL);
+        status = model->cl.EnqueueWriteBuffer(model->queue, block->memory, 0, start, size, block->host + start, 0, NULL,
+                                              NULL);
     return axfuse_check(model, status, "copying to the device");
 }
 
@@ -80,13 +83,15 @@ int axfuse_start_download(axfuse_model *model, Block *block, uint64_t size) {
 }
 
 int axfuse_read(axfuse_model *model, Place place, void *data, size_t size) {
-    int32_t status = model->cl.EnqueueReadBuffer(model->queue, place.memory, 1, place.offset, size, data, 0, NULL, NULL);
+    int32_t status =
+        model->cl.EnqueueReadBuffer(model->queue, place.memory, 1, place.offset, size, data, 0, NULL, NULL);
     return axfuse_check(model, status, "copying from the device");
 }
 
 void axfuse_release(axfuse_model *model, Block *block) {
     const OpenCL *cl = &model->cl;
-    if (block->pinned && block->host) cl->EnqueueUnmapMemObject(model->queue, block->pinned, block->host, 0, NULL, NULL);
+    if (block->pinned && block->host)
+        cl->EnqueueUnmapMemObject(model->queue, block->pinned, block->host, 0, NULL, NULL);
     if (block->host) cl->Finish(model->queue);
     if (block->memory) cl->ReleaseMemObject(block->memory);
     if (block->pinned) cl->ReleaseMemObject(block->pinned);

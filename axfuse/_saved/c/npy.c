@@ -94,7 +94,10 @@ static const char *convert(uint64_t *bits, axfuse_type from, axfuse_type to) {
     uint64_t most = to == AXFUSE_BOOL ? 1 : UINT64_MAX >> (64 - 8 * axfuse_type_size(to) + (size_t)is_signed(to));
     if (from >= AXFUSE_FLOAT16 && to < AXFUSE_FLOAT16) return "it holds floats, and the input takes integers";
     if (to >= AXFUSE_FLOAT16)
-        *bits = float_bits(from >= AXFUSE_FLOAT16 ? float_value(*bits, from) : negative ? -(double)size : (double)size, to);
+        *bits = float_bits(from >= AXFUSE_FLOAT16 ? float_value(*bits, from)
+                           : negative             ? -(double)size
+                                                  : (double)size,
+                           to);
     else if (negative ? !is_signed(to) || size - 1 > most : size > most)
         return "it holds a number that the input's type cannot";
     else
@@ -115,7 +118,8 @@ static const char *decode(const unsigned char *stored, Encoding encoding, Npy *a
     for (size_t n = 0; n < count && !problem; n++) {
         const unsigned char *element = stored + width * (encoding.fortran ? fortran_position(array, n, count) : n);
         uint64_t bits = 0;
-        for (size_t byte = 0; byte < width; byte++) bits = bits << 8 | element[encoding.big_endian ? byte : width - 1 - byte];
+        for (size_t byte = 0; byte < width; byte++)
+            bits = bits << 8 | element[encoding.big_endian ? byte : width - 1 - byte];
         if (encoding.type != array->type) problem = convert(&bits, encoding.type, array->type);
         memcpy(array->data + n * wanted, &bits, wanted);
     }
@@ -153,8 +157,10 @@ const char *npy_write(const char *path, const axfuse_array *array) {
     char header[LONGEST_HEADER];
     size_t count = element_count(array->rank, array->shape), width = axfuse_type_size(array->type);
     if (array->rank > NPY_MOST_AXES) return "the array has too many axes";
-    int length = sprintf(header, "{'descr': '%c%s', 'fortran_order': False, 'shape': (", "<|"[width == 1], CODES[array->type]);
-    for (int axis = 0; axis < array->rank; axis++) length += sprintf(header + length, "%" PRId64 ", ", array->shape[axis]);
+    int length =
+        sprintf(header, "{'descr': '%c%s', 'fortran_order': False, 'shape': (", "<|"[width == 1], CODES[array->type]);
+    for (int axis = 0; axis < array->rank; axis++)
+        length += sprintf(header + length, "%" PRId64 ", ", array->shape[axis]);
     length += sprintf(header + length, ")}%*s\n", 63 - (length + 12) % 64, "");
     FILE *file = fopen(path, "wb");
     if (!file) return strerror(errno);

@@ -64,7 +64,8 @@ enum {
     F(int32_t, GetProgramBuildInfo, (Handle, Handle, uint32_t, size_t, void *, size_t *))                              \
     F(Handle, CreateKernel, (Handle, const char *, int32_t *))                                                         \
     F(int32_t, SetKernelArg, (Handle, uint32_t, size_t, const void *))                                                 \
-    F(int32_t, EnqueueNDRangeKernel, (Handle, Handle, uint32_t, const size_t *, const size_t *, const size_t *, EVENTS)) \
+    F(int32_t, EnqueueNDRangeKernel,                                                                                  \
+      (Handle, Handle, uint32_t, const size_t *, const size_t *, const size_t *, EVENTS))                              \
     F(int32_t, EnqueueReadBuffer, (Handle, Handle, uint32_t, size_t, size_t, void *, EVENTS))                          \
     F(int32_t, EnqueueWriteBuffer, (Handle, Handle, uint32_t, size_t, size_t, const void *, EVENTS))                   \
     F(int32_t, EnqueueCopyBuffer, (Handle, Handle, Handle, size_t, size_t, size_t, EVENTS))                            \

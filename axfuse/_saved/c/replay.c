@@ -47,7 +47,8 @@ int axfuse_load_leaf(axfuse_model *model, int number, Role role) {
     Span span = model->tables->leaves.at[number];
     const char *data = model->file + span.start;
     if (!block->memory && role == CONSTANT && model->device.is_cpu && span.size)
-        block->memory = model->cl.CreateBuffer(model->context, CL_MEM_READ_ONLY | CL_MEM_USE_HOST_PTR, span.size, data, NULL);
+        block->memory =
+            model->cl.CreateBuffer(model->context, CL_MEM_READ_ONLY | CL_MEM_USE_HOST_PTR, span.size, data, NULL);
     if (block->memory) return 0;
     TRY(axfuse_reserve(model, block, span.size, 0));
     if (!axfuse_upload(model, block, data, span.size)) return 0;
@@ -60,7 +61,8 @@ static int load(axfuse_model *model, Replay *replay) {
     for (int n = 0; n < replay->program->buffers.count; n++) {
         const Buffer *buffer = &replay->program->buffers.at[n];
         int zeroed = buffer->role == ZEROS || buffer->role == FAULTS;
-        if (buffer->role == CONSTANT || buffer->role == VARIABLE) TRY(axfuse_load_leaf(model, buffer->place, buffer->role));
+        if (buffer->role == CONSTANT || buffer->role == VARIABLE)
+            TRY(axfuse_load_leaf(model, buffer->place, buffer->role));
         if (zeroed || buffer->role == PREPARED) TRY(axfuse_reserve(model, &replay->own[n], size_of(replay, n), zeroed));
         if (zeroed) TRY(axfuse_clear(model, &replay->own[n]));
         replay->places[n] = start_of(&replay->own[n]);
@@ -138,7 +140,8 @@ static int measure(axfuse_model *model, Replay *replay, const Measure *step) {
         TRY(read_integer(model, replay->places[length->buffer], type, &replay->values[length->scalar]));
     }
     axfuse_compute(replay->values, step->scalars);
-    return axfuse_require(model, replay->values, step->checks) || finish(model, replay) || place_temporaries(model, replay);
+    return axfuse_require(model, replay->values, step->checks) || finish(model, replay) ||
+           place_temporaries(model, replay);
 }
 
 /* Each carry's next value becomes its current one. */
@@ -157,7 +160,8 @@ static int run_loop(axfuse_model *model, Replay *replay, const Loop *loop) {
         uint64_t position = (uint64_t)(replay->values[loop->trip] = loop->reverse ? limit - 1 - turn : turn);
         axfuse_compute(replay->values, loop->scalars);
         EACH(Carry, carry, loop->carries)
-            places[carry->next] = (Place){places[carry->halves].memory, turn % 2 ? size_of(replay, carry->halves) / 2 : 0};
+            places[carry->next] =
+                (Place){places[carry->halves].memory, turn % 2 ? size_of(replay, carry->halves) / 2 : 0};
         EACH(Stack, stack, loop->stacks)
             places[stack->row] = (Place){places[stack->whole].memory, position * size_of(replay, stack->row)};
         TRY(run_steps(model, replay, loop->steps));
@@ -187,8 +191,8 @@ static int fetch_outputs(axfuse_model *model, Replay *replay) {
         if (program->buffers.at[number].role == TEMPORARY && size) {
             Place from = replay->places[number];
             model->brief = 0;
-            int32_t status =
-                model->cl.EnqueueCopyBuffer(model->queue, from.memory, block->memory, from.offset, 0, size, 0, NULL, NULL);
+            int32_t status = model->cl.EnqueueCopyBuffer(model->queue, from.memory, block->memory, from.offset, 0, size,
+                                                         0, NULL, NULL);
             TRY(axfuse_check(model, status, "copying an output"));
         }
         TRY(axfuse_start_download(model, block, size));

@@ -11,6 +11,17 @@
 #include "axfuse.h"
 #include "npy.h"
 
+#ifdef __SANITIZE_ADDRESS__
+/* PoCL compiles on threads of its own, and loses memory there. */
+const char *__lsan_default_suppressions(void) {
+    return "leak:libpocl\nleak:libLLVM\nleak:libclang\n";
+}
+
+const char *__lsan_default_options(void) {
+    return "print_suppressions=0";
+}
+#endif
+
 typedef struct {
     const char *device, *weights;
     long repeats;
@@ -101,7 +112,8 @@ int main(int argc, char **argv) {
         char *name = options.files[0], *value = options.files[1], *rest;
         if (value && !strcmp(name, "--device")) options.device = value;
         else if (value && !strcmp(name, "--weights")) options.weights = value;
-        else if (!value || strcmp(name, "--repeat") || (options.repeats = strtol(value, &rest, 10)) < 0 || *rest) return usage();
+        else if (!value || strcmp(name, "--repeat") || (options.repeats = strtol(value, &rest, 10)) < 0 || *rest)
+            return usage();
     }
     if (argv + argc - options.files != all) return usage();
     Npy *read = calloc((size_t)inputs + 1, sizeof *read);

@@ -47,7 +47,8 @@ static int64_t result_of(Operation operation, int64_t left, int64_t right) {
 }
 
 void axfuse_compute(int64_t *values, Scalars scalars) {
-    EACH(Scalar, each, scalars) values[each->result] = result_of(each->operation, values[each->left], values[each->right]);
+    EACH(Scalar, each, scalars)
+        values[each->result] = result_of(each->operation, values[each->left], values[each->right]);
 }
 
 static const Check *first_failure(const int64_t *values, Checks checks) {

@@ -37,7 +37,8 @@ static int map(axfuse_model *model, int file, const char *path) {
     struct stat facts;
     if (file < 0 || fstat(file, &facts)) return axfuse_fail(model, "cannot read %s: %s.", path, strerror(errno));
     if ((uint64_t)facts.st_size != size)
-        return axfuse_fail(model, "%s is damaged, or belongs to another model: it has %" PRIu64 " bytes, not %" PRIu64 ".",
+        return axfuse_fail(model,
+                           "%s is damaged, or belongs to another model: it has %" PRIu64 " bytes, not %" PRIu64 ".",
                            path, (uint64_t)facts.st_size, size);
     void *data = mmap(NULL, size, PROT_READ, MAP_SHARED, file, 0);
     if (data == MAP_FAILED) return axfuse_fail(model, "cannot read %s: %s.", path, strerror(errno));
