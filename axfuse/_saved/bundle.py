@@ -47,7 +47,7 @@ class Variant(NamedTuple):
     program: int
     limits: Sequence[Limit]  # within which it is the fastest; it is right beyond them too
     conditions: Sequence[Condition] = ()
-    layout: Sequence[int | bool] = ()  # for each output a sequence's length, or whether it has a value
+    layout: Sequence[int | bool | str] = ()  # for each output: a sequence's length, whether it is there, or a tiny type
 
     def prefers(self, shapes: Shapes) -> bool:
         return all(math.prod(shapes[number][axis] for axis in axes) < below for number, axes, below in self.limits)

@@ -39,7 +39,7 @@ def write_project(bundle: Bundle, device: Device, folder: Path) -> None:
     check_folder(folder)
     if "limited_loops" in bundle.needs.quirks:
         raise Error(f"a C project cannot run on {device.name}, which cuts long loops short. Choose another device.")
-    if any(kind is not True for variant in bundle.variants for kind in variant.layout):
+    if any(kind is False or type(kind) is int for variant in bundle.variants for kind in variant.layout):
         raise Error("a C project gives only tensors, but an output of this model is a sequence or has no value.")
     data = _Data()
     leaves = [data.add(x.numpy() if isinstance(x, SavedVariable) else x.array) for x in bundle.leaves]

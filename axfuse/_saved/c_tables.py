@@ -48,8 +48,8 @@ def record(*fields: object) -> str:
 
 def counted(kind: str, items: Iterable[object], between: str = ", ") -> str:
     """A count and a pointer."""
-    items = list(map(str, items))
-    return f"{len(items)}, (const {kind}[]){{{between.join(items)}}}" if items else "0, NULL"
+    texts = list(map(str, items))
+    return f"{len(texts)}, (const {kind}[]){{{between.join(texts)}}}" if texts else "0, NULL"
 
 
 def listed(kind: str, items: Iterable[object], between: str = ", ") -> str:

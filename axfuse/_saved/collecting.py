@@ -33,7 +33,7 @@ class Found(NamedTuple):
     """What a front end compiled for one example."""
 
     runnable: Runnable
-    layout: Sequence[int | bool]
+    layout: Sequence[int | bool | str]
     probes: Sequence[tuple[Runnable | int, bytes]] = ()
 
     @property

@@ -119,7 +119,7 @@ class LoadedProgram:
         return variant, runnable, _values(runnable, shapes)
 
     def _packed(self, variant: Variant, results: Sequence[Any]) -> Any:
-        return self._bundle.structure.rebuild(laid_out(variant.layout, results))
+        return self._bundle.structure.rebuild(_laid_out(variant.layout, results))
 
     def _draw(self) -> None:
         """As a session with the seed 0 does."""
@@ -127,12 +127,15 @@ class LoadedProgram:
         self._draws.assign(generator.integers(2**32, size=2, dtype=np.uint32))
 
 
-def laid_out(layout: Sequence[int | bool], results: Sequence[Any]) -> list[Any]:
+def _laid_out(layout: Sequence[int | bool | str], results: Sequence[Any]) -> list[Any]:
     remaining = iter(results)
-    return [
-        (next(remaining) if kind else None) if isinstance(kind, bool) else list(itertools.islice(remaining, kind))
-        for kind in layout
-    ]
+
+    def output(kind: int | bool | str) -> Any:
+        if isinstance(kind, str):
+            return next(remaining).view(np.dtype(kind))
+        return None if kind is False else list(itertools.islice(remaining, kind))
+
+    return [next(remaining) if kind is True else output(kind) for kind in layout]
 
 
 def _values(runnable: Runnable, shapes: Shapes) -> Values:

@@ -9,6 +9,8 @@ import math
 from collections.abc import Iterable, Sequence, Sized
 from typing import Any
 
+import numpy as np
+
 from axfuse._saved.bundle import Bundle, SavedVariable, Variant
 from axfuse._saved.needs import processor_feature
 from axfuse._saved.tensor_file import Damaged
@@ -40,8 +42,9 @@ def validate(bundle: Bundle) -> None:
 def _validate_variant(variant: Variant, bundle: Bundle) -> None:
     program = _item(bundle.programs, variant.program)
     _require(len(variant.layout) == len(bundle.outputs), "a variant has the wrong number of outputs")
-    _require(min(variant.layout, default=0) >= 0, "a sequence has a negative length")
-    _require(sum(variant.layout) == len(program.outputs), "a program has the wrong number of outputs")
+    counts = [(1 if np.dtype(kind).itemsize == 1 else -1) if isinstance(kind, str) else kind for kind in variant.layout]
+    _require(min(counts, default=0) >= 0, "an output is of no known kind")
+    _require(sum(counts) == len(program.outputs), "a program has the wrong number of outputs")
     for number, axes, below in variant.limits:
         shape = _item(bundle.inputs, number).shape
         _require(_is_count(below) and all(_is_index(axis, shape) for axis in axes), "a limit is out of range")

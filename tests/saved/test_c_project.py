@@ -130,6 +130,17 @@ def test_the_command(text, options, feeds, make):
         assert "other values of the inputs" in run([feeds["x"], [0]], 1)
 
 
+@pytest.mark.slow
+def test_the_manual(make):
+    page = (Path(__file__).parents[2] / "docs/deploying.md").read_text("utf-8")
+    for name, language in (("model.py", "python"), ("main.c", "c")):
+        Path(name).write_text(page.partition(f"```{language}\n")[2].partition("```")[0].replace("net/", "c/"))
+    assert main(["compile", "model.py:f", "--c", "c", "--shape", "N=5"]) == 0
+    make()
+    subprocess.run(["cc", "-fsanitize=address,undefined", "-Ic", "main.c", "c/libmodel.a", "-ldl"], check=True)
+    assert started("./a.out").stdout == "0\n"
+
+
 def test_a_folder_with_other_files_is_left_alone(capsys):
     Path("Makefile").write_text("mine")
     assert main(["compile", write_model(LAYER), "--c", "."]) == 1

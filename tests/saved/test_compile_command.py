@@ -46,6 +46,16 @@ def test_random_ops_draw_as_in_a_session():
         assert_same_bits(loaded(**feeds), wanted)
 
 
+def test_sequences_and_tiny_types_among_the_outputs():
+    saved, original = compiled(
+        "g (float[5] x) => (seq(float[5]) both, float8e4m3fn[5] tiny) "
+        "{ both = SequenceConstruct (x, x)  tiny = Cast <to = 17> (x) }"
+    )
+    assert_same_bits(saved.run(None, {"x": normal(5)}), wanted := original.run(None, {"x": normal(5)}))
+    assert_same_bits(af.load("net.axf")(normal(5)), wanted)
+    assert main(["compile", "model.onnx", "--c", "c"]) == 1
+
+
 def test_a_value_that_was_compiled_in_is_checked():
     np.save("axes.npy", [1])
     saved, _ = compiled(RESHAPE, "-i", "axes=axes.npy")

@@ -6,7 +6,7 @@ from collections.abc import Callable, Iterator
 from dataclasses import replace
 from functools import partial
 
-from axfuse.tools.bench import peers, sequences, transformer_training, workloads
+from axfuse.tools.bench import deploying, peers, sequences, transformer_training, workloads
 from axfuse.tools.bench.int8 import int8_inference
 from axfuse.tools.bench.memory_bound import OPS, memory_bound
 from axfuse.tools.bench.startup import startup
@@ -77,6 +77,10 @@ def suite(base: Setting) -> Entries:
         yield from each("train-gpt2-b8", gpt, "mixed", transformer_training.GPT2, 8)
         for layer in _LAYERS:
             yield from each(f"layer-{'x'.join(map(str, layer))}", workloads.conv_layer, "fp32 half", *layer)
+    yield "deployed-start-saved", partial(deploying.first_answer, base, "resnet50", from_c=False)
+    yield "deployed-start-c", partial(deploying.first_answer, base, "resnet50", from_c=True)
+    yield "deployed-call-resnet50", partial(deploying.call_from_c, base, "resnet50")
+    yield "deployed-call-one-kernel", partial(deploying.call_from_c, base, None)
     yield "argsort", partial(sequences.argsort, base, 10**6)
     yield "top-k", partial(sequences.top_k, base, 50, 150_000)
     yield "one-kernel", partial(workloads.one_kernel, base)

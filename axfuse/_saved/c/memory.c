@@ -24,8 +24,7 @@ static int allocate(axfuse_model *model, Block *block, size_t size, int with_hos
     return axfuse_check(model, status, "allocating");
 }
 
-/* A block that has to grow loses its contents. It gets room to spare, so that a creeping length seldom allocates.
- */
+/* A block that has to grow loses its contents. It gets room to spare, so that a creeping length seldom allocates. */
 int axfuse_reserve(axfuse_model *model, Block *block, uint64_t size, int with_host) {
     const Device *device = &model->device;
     if (block->memory && block->size >= size) return 0;

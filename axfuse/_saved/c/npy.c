@@ -93,11 +93,10 @@ static const char *convert(uint64_t *bits, axfuse_type from, axfuse_type to) {
     uint64_t size = negative ? 2 * sign - *bits : *bits;
     uint64_t most = to == AXFUSE_BOOL ? 1 : UINT64_MAX >> (64 - 8 * axfuse_type_size(to) + (size_t)is_signed(to));
     if (from >= AXFUSE_FLOAT16 && to < AXFUSE_FLOAT16) return "it holds floats, and the input takes integers";
-    if (to >= AXFUSE_FLOAT16)
-        *bits = float_bits(from >= AXFUSE_FLOAT16 ? float_value(*bits, from)
-                           : negative             ? -(double)size
-                                                  : (double)size,
-                           to);
+    if (from >= AXFUSE_FLOAT16)
+        *bits = float_bits(float_value(*bits, from), to);
+    else if (to >= AXFUSE_FLOAT16)
+        *bits = float_bits(negative ? -(double)size : (double)size, to);
     else if (negative ? !is_signed(to) || size - 1 > most : size > most)
         return "it holds a number that the input's type cannot";
     else
