@@ -53,7 +53,7 @@ class Tiny(NamedTuple):
     def as_gguf(self, path, format="f32"):
         from axfuse.tools.bench.gguf_files import write_gguf
 
-        tensors = {name: tensor.numpy() for name, tensor in self.peer.state_dict().items()}
+        tensors = [(name, tensor.numpy()) for name, tensor in self.peer.state_dict().items()]
         write_gguf(path, self.peer.config.to_dict(), tensors, format, self.folder)
         return path
 

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import json
 import math
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from pathlib import Path
 from typing import Any
 
@@ -15,26 +15,26 @@ import numpy as np
 def write_gguf(
     path: Path,
     config: Mapping[str, Any],
-    tensors: Mapping[str, np.ndarray],
+    tensors: Iterable[tuple[str, np.ndarray]],
     format: str = "f16",
     tokenizer: Path | None = None,
 ) -> None:
     """`config` and `tensors` are Hugging Face's, and `tokenizer` is the folder of one that is like SmolLM2's."""
     family = "llama" if config["model_type"] == "mistral" else config["model_type"]
-    writer = gguf.GGUFWriter(path, family)
+    writer = gguf.GGUFWriter(path, family, use_temp_file=True)
     _add_settings(writer, config)
     if tokenizer is None:
         writer.add_tokenizer_model("none")
     else:
         _add_vocabulary(writer, tokenizer)
     names = gguf.get_tensor_name_map(gguf.MODEL_ARCH.QWEN3, config["num_hidden_layers"])
-    for name, array in tensors.items():
+    for name, array in tensors:
         if name == "lm_head.weight" and config["tie_word_embeddings"]:
             continue
         if family == "llama" and name.split(".")[-2] in ("q_proj", "k_proj"):  # each row goes beside its partner
             array = array.reshape(-1, 2, _head_width(config) // 2, *array.shape[1:]).swapaxes(1, 2).reshape(array.shape)
         kind = gguf.GGMLQuantizationType[format.upper()] if array.ndim == 2 else gguf.GGMLQuantizationType.F32
-        stored = gguf.quantize(array.astype(np.float32), kind)
+        stored = gguf.quantize(array.astype(np.float32, copy=False), kind)
         writer.add_tensor(str(names.get_name(name, (".weight", ".bias"))), stored, raw_dtype=kind)
     writer.write_header_to_file()
     writer.write_kv_data_to_file()

@@ -13,7 +13,7 @@ from pathlib import Path
 
 import numpy as np
 
-_CONTEXT, _SHORT_PROMPT, _LONG_PROMPT, _WRITTEN = 512, 16, 256, 128
+CONTEXT, _SHORT_PROMPT, _LONG_PROMPT, _WRITTEN = 512, 16, 256, 128
 _REPEATS, _PASSAGES = 3, 4
 
 
@@ -40,7 +40,7 @@ class LlamaCpp:
         self._settings = {"n_threads": threads, "n_threads_batch": threads, "flash_attn": flash}
 
     def load(self, path: str, all_logits: bool) -> None:
-        sizes = {"n_ctx": _CONTEXT, "n_batch": _CONTEXT, "n_ubatch": _CONTEXT}
+        sizes = {"n_ctx": CONTEXT, "n_batch": CONTEXT, "n_ubatch": CONTEXT}
         self._model = self._api.Llama(path, logits_all=all_logits, verbose=False, **sizes, **self._settings)
 
     def encode(self, text: str) -> list[int]:
@@ -85,8 +85,8 @@ def perplexity(rival: Ours | LlamaCpp, path: str) -> dict[str, float]:
 
     rival.load(path, all_logits=True)
     ids, losses = rival.encode(" ".join(topics["types"].split())), []
-    for start in range(0, _PASSAGES * _CONTEXT, _CONTEXT):
-        passage = ids[start : start + _CONTEXT]
+    for start in range(0, _PASSAGES * CONTEXT, CONTEXT):
+        passage = ids[start : start + CONTEXT]
         logits = rival.logits(passage)[:-1].astype(np.float64)
         losses.append(np.log(np.exp(logits).sum(axis=1)) - logits[np.arange(len(logits)), passage[1:]])
     return {"perplexity": float(np.exp(np.mean(losses)))}

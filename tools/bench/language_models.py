@@ -11,6 +11,7 @@ import json
 import statistics
 import subprocess
 import sys
+from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
@@ -18,6 +19,7 @@ import numpy as np
 
 import axfuse as af
 from axfuse.runtime.build.cache import cache_folder
+from axfuse.tools.bench.language_model_rivals import CONTEXT
 
 _SMOL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 _FILES = ("smol-q4_0", "smol-q4_k_m", "smol-q8_0", "llama1b-q4_0")
@@ -91,12 +93,12 @@ def _write_floats(model: str, path: Path) -> None:
     if model == "smol":
         folder = Path(snapshot_download(_SMOL, allow_patterns=["*.json", "model.safetensors"]))
         config = json.loads((folder / "config.json").read_bytes())
-        write_gguf(path, config, load_file(folder / "model.safetensors"), tokenizer=folder)
+        write_gguf(path, config, load_file(folder / "model.safetensors").items(), tokenizer=folder)
     else:
         write_gguf(path, _LLAMA_1B, _random_tensors(_LLAMA_1B))
 
 
-def _random_tensors(config: dict[str, Any]) -> dict[str, np.ndarray]:
+def _random_tensors(config: dict[str, Any]) -> Iterator[tuple[str, np.ndarray]]:
     random, width, hidden = np.random.default_rng(0), config["hidden_size"], config["intermediate_size"]
     keys = width // config["num_attention_heads"] * config["num_key_value_heads"]
     layer = {
@@ -112,11 +114,9 @@ def _random_tensors(config: dict[str, Any]) -> dict[str, np.ndarray]:
     }
     shapes = {"embed_tokens": (config["vocab_size"], width), "norm": (width,)}
     shapes |= {f"layers.{n}.{name}": shape for n in range(config["num_hidden_layers"]) for name, shape in layer.items()}
-
-    def values(shape: tuple[int, ...]) -> np.ndarray:
-        return np.ones(shape) if len(shape) == 1 else (0.02 * random.standard_normal(shape, np.float32)).astype("f2")
-
-    return {f"model.{name}.weight": values(shape) for name, shape in shapes.items()}
+    for name, shape in shapes.items():
+        values = np.ones(shape) if len(shape) == 1 else 0.02 * random.standard_normal(shape, np.float32)
+        yield f"model.{name}.weight", values
 
 
 def _contest(path: Path, device: af.Device, has_text: bool) -> dict[str, Any]:
@@ -145,7 +145,15 @@ def _contest(path: Path, device: af.Device, has_text: bool) -> dict[str, Any]:
     found = {what: [statistics.median(each[side][what] for each in rounds) for side in (0, 1)] for what in rounds[0][0]}
     if has_text:
         found["perplexity"] = [measured("perplexity", **each)["perplexity"] for each in (ours, best["reading"])]
-    return {**found, "file": path.stat().st_size, "settings": best}
+    return {**found, "file": path.stat().st_size, "cache": _cache_bytes(path), "settings": best}
+
+
+def _cache_bytes(path: Path) -> int:
+    """Both sides keep keys and values in float16."""
+    from axfuse.llm._gguf import read_gguf
+
+    design = read_gguf(path).design
+    return 2 * 2 * CONTEXT * len(design.windows) * design.key_heads * design.head_width
 
 
 def _report(name: str, found: dict[str, Any]) -> str:
@@ -160,4 +168,4 @@ def _report(name: str, found: dict[str, Any]) -> str:
     for what in ("resident", "peak"):
         ours, theirs = (each / 1e6 for each in found[what])
         lines.append(f"  {what + ' memory':20}{ours:9.0f}{theirs:9.0f} MB beyond the imports")
-    return "\n".join([*lines, f"  {'the file':20}{found['file'] / 1e6:9.0f} MB"])
+    return "\n".join([*lines, f"  {'file and cache':20}{(found['file'] + found['cache']) / 1e6:9.0f} MB"])
