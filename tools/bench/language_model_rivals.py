@@ -10,6 +10,7 @@ import sys
 import time
 from collections.abc import Iterator
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 
@@ -37,10 +38,10 @@ class LlamaCpp:
         import llama_cpp
 
         self._api = llama_cpp
-        self._settings = {"n_threads": threads, "n_threads_batch": threads, "flash_attn": flash}
+        self._settings: dict[str, Any] = {"n_threads": threads, "n_threads_batch": threads, "flash_attn": flash}
 
     def load(self, path: str, all_logits: bool) -> None:
-        sizes = {"n_ctx": CONTEXT, "n_batch": CONTEXT, "n_ubatch": CONTEXT}
+        sizes: dict[str, Any] = {"n_ctx": CONTEXT, "n_batch": CONTEXT, "n_ubatch": CONTEXT}
         self._model = self._api.Llama(path, logits_all=all_logits, verbose=False, **sizes, **self._settings)
 
     def encode(self, text: str) -> list[int]:
