@@ -12,10 +12,11 @@ from axfuse.graph.dtypes import BOOL, INT32, INT64, carried, is_float
 from axfuse.graph.lengths import Size, least
 from axfuse.graph.primitives import scalar
 from axfuse.graph.primitives.elementwise import apply, narrow, widen
-from axfuse.graph.primitives.leaves import formula
+from axfuse.graph.primitives.leaves import Constant, formula
 from axfuse.graph.primitives.reductions import Reduce, reduce
 from axfuse.graph.tensor import Tensor
 from axfuse.onnx.registry import Call, choose, converts
+from axfuse.passes.analysis.affine import as_affine
 
 _COMBINES = {"mul": scalar.MULTIPLY, "max": scalar.MAXIMUM, "min": scalar.MINIMUM}
 
@@ -49,7 +50,16 @@ def _gather(call: Call, x: Tensor, indices: Tensor, *, axis: int) -> Tensor:
         if (np.diff(picks) == step).all() and picks.min() >= 0 and picks.max() < rows.length:
             return stretch(x, rows, int(picks[0]), picks.size, step)
     indices = named(indices, names_apart(indices.axes.names, x.axes.without(rows.name).names))
-    return af.take(x, _wrapped(indices, rows) if known is None or (known < 0).any() else indices, rows.name)
+    return _taken(x, _wrapped(indices, rows) if known is None or (known < 0).any() else indices, rows.name)
+
+
+def _taken(table: Tensor, indices: Tensor, rows: str) -> Tensor:
+    """From a dequantised table, only the chosen rows are decoded."""
+    parts = as_affine(table)
+    if parts is None or parts.scale is None or parts.shift is not None or not isinstance(parts.codes.op, Constant):
+        return af.take(table, indices, rows)
+    codes, zero, scale = (x if x is None else af.take(named(x, table.axes.names), indices, rows) for x in parts[:3])
+    return (widen(codes) if zero is None else widen(codes) - widen(zero)) * scale
 
 
 @converts("GatherElements")

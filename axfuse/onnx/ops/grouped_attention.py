@@ -5,11 +5,12 @@ from __future__ import annotations
 import math
 
 import axfuse as af
-from axfuse._assumptions import greater
+from axfuse._assumptions import greater, is_at_least
 from axfuse._positional import expand, named, reshape, scalar, stretch
 from axfuse.graph.dtypes import INT32
 from axfuse.graph.lengths import Size
 from axfuse.graph.primitives.elementwise import narrow, widen
+from axfuse.graph.primitives.leaves import formula
 from axfuse.graph.tensor import Tensor
 from axfuse.onnx.ops.attention import heads, scores_of, weighted
 from axfuse.onnx.ops.normalization import rms_norm
@@ -54,7 +55,7 @@ def _group_query_attention(
     k_quant_type: str = "NONE",
     v_quant_type: str = "NONE",
 ) -> tuple[Tensor, ...]:
-    refuse(k_scale=k_scale, v_scale=v_scale, qk_output=qk_output, sliding_window_cache=sliding_window_cache)
+    refuse(k_scale=k_scale, v_scale=v_scale, qk_output=qk_output)
     refuse(k_quant_type=k_quant_type != "NONE", v_quant_type=v_quant_type != "NONE")
     q, k, v = _separate(query, key, value, num_heads, kv_num_heads)
     if q_norm_weight is not None and k_norm_weight is not None:
@@ -75,9 +76,23 @@ def _group_query_attention(
             ids = af.where(scalar(total_length) == count, ids[{"N": 0, "T": 0}] + steps, ids)  # in a first prompt
         q, k = (rotated(x, cosines, sines, ids, rotary_interleaved, 2 * cosines.axes[1].extent) for x in (q, k))
 
-    total = call.folder.length(scalar(total_length))
-    present = [_written(past, x, before, total) for past, x in ((past_key, k), (past_value, v))]
-    keys, values = (stretch(x, x.axes["S"], 0, total) for x in present)
+    if sliding_window_cache:
+        refuse(attention_bias=attention_bias)
+        if past_key is None or local_window_size < 1 or not is_at_least(past_key.axes[2].extent, local_window_size):
+            raise af.Error("a sliding cache needs a local_window_size, and room for that many rows.")
+        room = past_key.axes[2].extent
+        dropped, later = (_dropped(n, room, local_window_size) for n in (before, lengths))
+        total = room + q.axes["T"].extent
+        keys, values = (_written(past, x, before - dropped, total) for past, x in ((past_key, k), (past_value, v)))
+        kept = af.minimum(
+            af.iota({"S": room}, "S") + af.broadcast(later - dropped, {"S": room}), af.size(keys, "S", INT32) - 1
+        )
+        present = [af.take(x, kept, "S") for x in (keys, values)]
+        places, lengths = places - dropped, lengths - dropped
+    else:
+        total = call.folder.length(scalar(total_length))
+        present = [_written(past, x, before, total) for past, x in ((past_key, k), (past_value, v))]
+        keys, values = (stretch(x, x.axes["S"], 0, total) for x in present)
     groups = {"H": kv_num_heads, "G": None}
     scores = scores_of(af.split(q, "H", groups), keys, scale).order("N", "H", "G", "T", "S")
     if softcap:
@@ -87,6 +102,7 @@ def _group_query_attention(
         bias = expand(stretch(bias, bias.axes["S"], 0, total), af.Axes([*q.axes[:3], keys.axes["S"]]))
         scores = scores + af.split(widen(bias), "H", groups)
     key_place = af.iota(scores.axes.without(["H", "G"]), "S")
+    places = af.minimum(places, lengths - 1)  # padding sees what the last token sees
     visible = key_place <= places if causal else key_place < lengths
     if local_window_size >= 0:
         visible = visible & (key_place > places - local_window_size)
@@ -116,6 +132,12 @@ def _written(past: Tensor | None, new: Tensor, before: Tensor, total: Size) -> T
     row, count = af.iota([past.axes["N"], past.axes["S"]], "S") - before, af.size(new, "S", INT32)
     rows = new[{"S": 0}] if new.axes["S"].extent == 1 else af.take(new, af.clip(row, 0, count - 1), "S")
     return af.where(row < 0, past, af.where(row < count, af.broadcast(rows, past.axes), 0)).order(past.axes.names)
+
+
+def _dropped(tokens: Tensor, room: Size, window: int) -> Tensor:
+    """How many of its first tokens a sliding cache has lost. When it is full, it drops all that it can spare."""
+    spare = formula(room - window + 1, ())
+    return af.maximum(tokens - window, 0) // spare * spare
 
 
 def _softmax_with_sink(scores: Tensor, sink: Tensor | float) -> Tensor:

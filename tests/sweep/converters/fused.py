@@ -76,6 +76,7 @@ grouped(", do_rotary = 1, rotary_interleaved = 1", ", cos, sin", 1, 2, 3, [5], *
 grouped(", do_rotary = 1, scale = 0.125", ", cos, sin, ids", 2, 1, 4, [5, 5], ids=[[7], [2]], **TURNS)
 grouped(", smooth_softmax = 1", ", , , , bias", 1, 2, 3, [5], bias=weights(1, 4, 2, 5))
 grouped(", local_window_size = 3", ", , , , , sink", 2, 1, 4, [5, 4], sink=weights(4))
+grouped(", do_rotary = 1", ", cos, sin", 2, 4, 0, [4, 2], **TURNS)
 
 TURNED = f"{MS}.RotaryEmbedding"
 by_runtime(f"{TURNED} (a, b, c, d)", "NH8", Integers("NH", 9), "92", "92")
