@@ -39,10 +39,13 @@ from axfuse.graph.primitives.indexing import Gather, Scatter
 from axfuse.graph.primitives.leaves import Constant, Placeholder, State
 from axfuse.graph.primitives.loops import Carried, Handover, Repeat, Result, Role, handovers
 from axfuse.graph.tensor import Op, Tensor, sizes
+from axfuse.passes.lowered.work import flops
+from axfuse.passes.pipeline import operations
 from axfuse.passes.sharding.collectives import AllGather, Collective
 
 _BUCKET_BYTES = 2**21  # a message is closed once it has this many, and a tensor that has travels alone
 _ALIGNMENT = 256
+_BRIEF = 2**22  # operations for each core, which take about as long as ten launches
 _TOO_LARGE = "a length that the data decides makes an index of up to {right}, and the limit is {left}."
 
 
@@ -170,7 +173,9 @@ class Assembly:
             assert isinstance(node.op, Gather | Scatter)
             rows = self._scalars.quantity(sizes(node.inputs[0])[node.op.batch])
             self._lookups.append(Lookup(node.op.rows, rows, self._origin(node)))
-        return Launch(number, self._scalars.quantity(kernel.work_items), arguments)
+        work = sum(typical(flops(node)) for group in kernel.groups for node in operations(group.nodes))
+        brief = work <= _BRIEF * self.compilation.context.target.units
+        return Launch(number, self._scalars.quantity(kernel.work_items), arguments, brief)
 
     def _own_slot(self, size: Size) -> int:
         self._slots.append([size])

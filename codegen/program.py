@@ -76,6 +76,7 @@ class Launch(NamedTuple):
     kernel: int
     work_items: Quantity
     arguments: Sequence[Any]  # for the kernel's parameters
+    brief: bool = False  # so that the launch itself is a good part of its time
 
 
 class Message(NamedTuple):

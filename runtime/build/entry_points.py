@@ -32,19 +32,19 @@ def shared_entry_point(kernel: Kernel, device: Device) -> str:
 
 
 def program_text(kernels: Sequence[Kernel], device: Device) -> str:
-    own, functions, entered = [], [], defaultdict(list)
+    entered = defaultdict(list)
     for kernel in kernels:
-        if not (entry_point := shared_entry_point(kernel, device)):
-            own.append(kernel.source)
-            continue
-        name = kernel.name
-        functions += [f"#define {name}(...) {name}(size_t global_id, __VA_ARGS__)", kernel.source, f"#undef {name}"]
-        entered[entry_point].append(kernel)
-    if not functions:
-        return "\n".join(own)
-    defined = [f"#define {macro} {text}" for macro, text in _AS_FUNCTIONS.items()]
-    undefined = [f"#undef {macro.partition('(')[0]}" for macro in _AS_FUNCTIONS]
-    return "\n".join([*own, *defined, *functions, *undefined, *(_entry_point(*each) for each in entered.items())])
+        entered[shared_entry_point(kernel, device)].append(kernel)
+    own = [kernel.source for kernel in entered.pop("", [])]
+    return "\n".join([*own, *map(as_functions, entered.values()), *(_entry_point(*each) for each in entered.items())])
+
+
+def as_functions(kernels: Sequence[Kernel], suffix: str = "") -> str:
+    """Each has its kernel's name and `suffix`, and takes the work-item's number before the kernel's parameters."""
+    lines = [f"#define {macro} {text}" for macro, text in _AS_FUNCTIONS.items()]
+    for name, source, *_ in kernels:
+        lines += [f"#define {name}(...) {name}{suffix}(size_t global_id, __VA_ARGS__)", source, f"#undef {name}"]
+    return "\n".join([*lines, *(f"#undef {macro.partition('(')[0]}" for macro in _AS_FUNCTIONS)])
 
 
 def kernel_in(binary: cl.Program, kernel: Kernel, device: Device) -> cl.Kernel:

@@ -56,6 +56,11 @@ QUIRKS = {
         "It may ignore OpenCL's own prefetch, but builds clang's __builtin_prefetch. So that is used here, and nowhere "
         "else: Mesa's compiler is clang too, and ends the process when it meets it.",
     ),
+    "slow_launches": Quirk(
+        (INTEL_CPU, POCL_CPU),
+        "A launch takes 5 to 10 µs, even from a command buffer. But its work-items are threads, and its compiler is "
+        "clang, with atomic builtins. So brief launches that follow each other become one: see launch/relays.py.",
+    ),
     "llvm_intrinsics": Quirk(
         (INTEL_CPU,),
         "It has no builtin for integer dot products, but calls any function that is declared under an LLVM intrinsic's "

@@ -7,18 +7,13 @@ from functools import partial
 from typing import Any
 
 from axfuse.codegen.emit.kernel import GroupKernel
-from axfuse.graph.lengths import Size, product, value_of
-from axfuse.graph.primitives.contraction import Contract
-from axfuse.graph.primitives.indexing import Gather, Scatter
-from axfuse.graph.primitives.reductions import Reduce
+from axfuse.graph.lengths import Size, value_of
+from axfuse.graph.primitives.indexing import Gather
 from axfuse.graph.primitives.views import View
-from axfuse.graph.tensor import Tensor, count, sizes
+from axfuse.graph.tensor import Tensor, count
 from axfuse.graph.walk import in_order, readers
-from axfuse.passes.analysis.loop_nest import LoopNest
 from axfuse.passes.fusion.groups import Boundary
-from axfuse.passes.lowered.attention import Attention, AttentionLoopNest
-from axfuse.passes.lowered.attention_gradient import AttentionGradient, GradientLoopNest
-from axfuse.passes.lowered.packed import PackedProduct
+from axfuse.passes.lowered.work import flops
 from axfuse.passes.pipeline import operations
 from axfuse.passes.rewrites.sparse_updates import ScatterInPlace
 
@@ -54,8 +49,7 @@ class KernelSummary:
 
     @property
     def flops(self) -> int:
-        """Two for each term of a contraction, and one for each element of any other op."""
-        return self._value(sum(map(_flops, self.operations)))
+        return self._value(sum(map(flops, self.operations)))
 
     @property
     def bytes_moved(self) -> int:
@@ -70,17 +64,3 @@ class KernelSummary:
 
 def _touched(output: Tensor) -> Size:
     return 2 * count(output.inputs[2]) if isinstance(output.op, ScatterInPlace) else count(output)
-
-
-def _flops(node: Tensor) -> Size:
-    if isinstance(node.op, Contract):
-        return 2 * product(LoopNest(node).lengths)
-    if isinstance(node.op, Attention):
-        return AttentionLoopNest(node).flops
-    if isinstance(node.op, PackedProduct):
-        return 2 * count(node) * sizes(node.inputs[0])[-1]
-    if isinstance(node.op, AttentionGradient):
-        return GradientLoopNest(node).flops
-    if isinstance(node.op, Scatter):
-        return count(node.inputs[2])
-    return count(node.inputs[0] if isinstance(node.op, Reduce) else node)

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import threading
 from collections.abc import Callable, Mapping, Sequence
+from functools import cached_property
 from typing import Any
 
 import numpy as np
@@ -11,10 +12,12 @@ import pyopencl as cl
 
 from axfuse.codegen.program import Program
 from axfuse.graph.errors import DeviceError
+from axfuse.passes.target import Target
 from axfuse.runtime.build.binaries import binaries_for
 from axfuse.runtime.device.devices import Device, check_process
 from axfuse.runtime.launch.footprint import Footprint
 from axfuse.runtime.launch.quantities import Shapes, Values, values_for
+from axfuse.runtime.launch.relays import with_relays
 from axfuse.runtime.launch.replay import Replay
 from axfuse.runtime.launch.short_loops import with_short_loops_written_out
 from axfuse.runtime.launch.transfer import Transfer
@@ -25,15 +28,16 @@ FAILURES = (cl.Error, MemoryError)
 _OUT_OF_MEMORY = (cl.status_code.MEM_OBJECT_ALLOCATION_FAILURE, cl.status_code.OUT_OF_HOST_MEMORY)
 
 
-def _quickest_replay(
-    program: Program, leaves: Sequence[Any], binaries: Mapping[str, cl.Program], device: Device
-) -> Replay:
-    return Replay(with_short_loops_written_out(program), leaves, binaries, device)
+def as_launched(program: Program, target: Target) -> Program:
+    """With fewer and cheaper launches. Its kernels are those that have to be built."""
+    return with_relays(with_short_loops_written_out(program), target)
 
 
 class Runnable:
+    """A `replay` of the caller's own gets the program's launches as they are."""
+
     def __init__(
-        self, program: Program, leaves: Sequence[Any], device: Device, replay: MakeReplay = _quickest_replay
+        self, program: Program, leaves: Sequence[Any], device: Device, replay: MakeReplay | None = None
     ) -> None:
         self.program, self.leaves, self.device, self._make_replay = program, leaves, device, replay
         self.footprint = Footprint(program)
@@ -42,6 +46,10 @@ class Runnable:
         self._transfer: Transfer | None = None
         self._latest: tuple[Shapes | None, Values | None] = None, None
         self._checked: Values | None = None
+
+    @cached_property
+    def launched(self) -> Program:
+        return self.program if self._make_replay else as_launched(self.program, self.device.target)
 
     def values_for(self, shapes: Shapes) -> Values | None:
         """None if these shapes need another program."""
@@ -59,13 +67,14 @@ class Runnable:
         if self._binaries is None:
             check_process()
             with self._building:
-                self._binaries = self._binaries or binaries_for(self.program.kernels, self.device)
+                self._binaries = self._binaries or binaries_for(self.launched.kernels, self.device)
         return self._binaries
 
     def ready(self, values: Values) -> Transfer:
         """Callers hold the device's lock."""
         if self._transfer is None:
-            self._transfer = Transfer(self._make_replay(self.program, self.leaves, self.build(values), self.device))
+            make = self._make_replay or Replay
+            self._transfer = Transfer(make(self.launched, self.leaves, self.build(values), self.device))
         if self._transfer.replay.values is not values:
             self._transfer.replay.resize(values)
         return self._transfer

@@ -1,0 +1,53 @@
+"""Brief launches that run as one give the same bits as they do one by one."""
+
+import numpy as np
+import pytest
+from compiling import values
+
+import axfuse as af
+from axfuse.runtime.launch import relays
+
+
+@pytest.fixture
+def cpu(device):
+    if "slow_launches" not in device.target.quirks:
+        pytest.skip("this device has no relays")
+    return device
+
+
+def one_by_one(device):
+    return device.imitating(quirks=tuple(name for name in device.target.quirks if name != "slow_launches"))
+
+
+def layers(device, count):
+    """Each has weights of its own, and kernels of one work-item and of many."""
+    x = h = af.placeholder({"T": None, "C": 192})
+    for number in range(count):
+        w = af.constant(values((192, 192), seed=number), ("C", "K"))
+        h = af.softmax(af.dot(h, w, "C"), "T").rename(K="C") + h
+    return af.executor(h, x, device=device)
+
+
+def launched(f):
+    return list(f.plan_for((2, 192)).runnable.launched.launches())
+
+
+@pytest.mark.parametrize("units", [1, 2, 37])
+def test_more_threads_than_cores_give_the_same_bits(cpu, units):
+    f, plain = layers(cpu.imitating(units=units), 6), layers(one_by_one(cpu.imitating(units=units)), 6)
+    for rows in (40, 17, 40, 300, *[33] * 20):
+        np.testing.assert_array_equal(f(values((rows, 192))), plain(values((rows, 192))))
+    assert len(launched(f)) < len(launched(plain))
+
+
+def test_runs_end_where_the_parameters_or_the_source_would_be_too_many(cpu, monkeypatch):
+    data = values((2, 192))
+    wanted, whole = layers(one_by_one(cpu), 9)(data), layers(cpu, 9)
+    np.testing.assert_array_equal(whole(data), wanted)
+    assert len(launched(whole)) == 1
+    for name, most in (("_MOST", dict.fromkeys(relays._MOST, 8)), ("_MOST_SOURCE", 6000)):
+        with monkeypatch.context() as patch:
+            patch.setattr(relays, name, most)
+            f = layers(cpu, 9)
+            np.testing.assert_array_equal(f(data), wanted)
+            assert len(launched(f)) > 1
