@@ -46,6 +46,7 @@ from axfuse.passes.sharding.collectives import AllGather, Collective
 _BUCKET_BYTES = 2**21  # a message is closed once it has this many, and a tensor that has travels alone
 _ALIGNMENT = 256
 _BRIEF = 2**22  # operations for each core, which take about as long as ten launches
+_BELOW_TYPICAL = 32  # how many times smaller a call with open lengths may well be
 _TOO_LARGE = "a length that the data decides makes an index of up to {right}, and the limit is {left}."
 
 
@@ -173,8 +174,9 @@ class Assembly:
             assert isinstance(node.op, Gather | Scatter)
             rows = self._scalars.quantity(sizes(node.inputs[0])[node.op.batch])
             self._lookups.append(Lookup(node.op.rows, rows, self._origin(node)))
-        work = sum(typical(flops(node)) for group in kernel.groups for node in operations(group.nodes))
-        brief = work <= _BRIEF * self.compilation.context.target.units
+        works = [flops(node) for group in kernel.groups for node in operations(group.nodes)]
+        least = sum(work if isinstance(work, int) else typical(work) // _BELOW_TYPICAL for work in works)
+        brief = least <= _BRIEF * self.compilation.context.target.units
         return Launch(number, self._scalars.quantity(kernel.work_items), arguments, brief)
 
     def _own_slot(self, size: Size) -> int:
