@@ -38,7 +38,7 @@ class Compiler:
     def compilation(self) -> Compilation:
         return self.assembly.compilation
 
-    def runnable(self, device: Device, replay: MakeReplay = Replay) -> Runnable:
+    def runnable(self, device: Device, replay: MakeReplay | None = Replay) -> Runnable:
         """Of `assembly`, so that its buffers and launches can be matched with the graph."""
         return Runnable(self.assembly.program, _values_of(list(self.assembly.leaves)), device, replay)
 

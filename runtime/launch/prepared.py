@@ -14,6 +14,7 @@ from axfuse.codegen.program import CONSTANT, FAULTS, PREPARED, READ, VARIABLE, W
 from axfuse.graph.digest import digest
 from axfuse.runtime.device import memory
 from axfuse.runtime.device.devices import Device
+from axfuse.runtime.device.huge_pages import allocate_together
 from axfuse.runtime.launch.arguments import Arguments
 
 _MOST_SPARE = 2
@@ -42,12 +43,14 @@ class Prepared:
         self._own = next(_serial)
 
         recipes = self._recipes(with_versions=False)
-        self._shared: dict[int, _Shared] = {}
-        for number, buffer in enumerate(program.buffers):
-            if buffer.role == PREPARED:
-                shared = device.prepared.get(recipes[number]) or _Shared(memory.allocate(device, int(buffer.size)))
-                self._shared[number] = device.prepared[recipes[number]] = shared
-                arguments.bind(number, shared.buffer)
+        own = {number: recipes[number] for number, buffer in enumerate(program.buffers) if buffer.role == PREPARED}
+        found = {recipe: shared for recipe in own.values() if (shared := device.prepared.get(recipe))}
+        sizes = {recipe: int(program.buffers[number].size) for number, recipe in own.items() if recipe not in found}
+        found |= zip(sizes, map(_Shared, allocate_together(device, [*sizes.values()])))
+        device.prepared.update(found)
+        self._shared = {number: found[recipe] for number, recipe in own.items()}
+        for number, shared in self._shared.items():
+            arguments.bind(number, shared.buffer)
 
     def refresh(self, launch: Callable[[int], object]) -> None:
         """Launch, by their numbers, the setup kernels that lead to a buffer whose values are out of date."""

@@ -57,7 +57,7 @@ class Setting:
 
 def programs_not_cached():
     """For tests that patch the compiler, which the cache cannot know."""
-    return mock.patch.object(Compiler, "cached_runnable", Compiler.runnable)
+    return mock.patch.object(Compiler, "cached_runnable", lambda self, device: self.runnable(device, None))
 
 
 def _shuffled(candidates):
