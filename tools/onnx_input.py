@@ -55,6 +55,7 @@ def onnx_graph(
     from axfuse.onnx.source import ModelFiles
     from axfuse.onnx.stored import Store
     from axfuse.onnx.support import check_support
+    from axfuse.onnx.tiny import codes_of
     from axfuse.onnx.trace import Options, Trace
 
     model = parse_model(files := ModelFiles(path))
@@ -63,7 +64,7 @@ def onnx_graph(
     arrays = flatten(feeds.values())
     request = Request(arrays, tuple(array.shape for array in arrays), Draws(), seed=0, number=0)
     trace = Trace(model, feeds, request, (), Options(device, "fp32", (), Store(files).weight), measures=False)
-    outputs = flatten(trace.values[info.name] for info in model.graph.outputs)
+    outputs = flatten(codes_of(trace.values[info.name]) for info in model.graph.outputs)
     names = {name: value for name, value in trace.values.items() if isinstance(value, af.Tensor)}
     return outputs, trace.placeholders, arrays, names
 

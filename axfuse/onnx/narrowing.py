@@ -10,6 +10,7 @@ from axfuse._positional import leaf
 from axfuse.graph.dtypes import FLOAT32, FLOAT64
 from axfuse.graph.origin import warn
 from axfuse.graph.primitives.leaves import Constant, Fill, Placeholder, State
+from axfuse.graph.primitives.scalar import BITS_OF_DOUBLE, FROM_BITS, Map
 from axfuse.graph.tensor import Tensor
 from axfuse.graph.walk import in_order, rewrite
 from axfuse.onnx.folding import Folder
@@ -18,11 +19,13 @@ from axfuse.onnx.folding import Folder
 def without_float64(outputs: Sequence[Tensor]) -> list[Tensor]:
     """What follows from constants alone is worked out in float64 and then rounded. The rest is computed in float32.
 
-    A model whose inputs or outputs are float64 asks for that precision, and stays as it is.
+    A model whose inputs or outputs are float64, or that reads its bits, asks for that precision and stays as it is.
     """
     nodes = in_order(outputs)
     wide = {node for node in nodes if node.dtype == FLOAT64}
     if not wide or not wide.isdisjoint(outputs) or any(isinstance(node.op, Placeholder | State) for node in wide):
+        return list(outputs)
+    if any(node.op == Map(BITS_OF_DOUBLE) or (node.op == Map(FROM_BITS) and node in wide) for node in nodes):
         return list(outputs)
     folder, computed = Folder(_no_probe), []
 

@@ -88,7 +88,9 @@ def problems(node: Node) -> Iterator[str]:
 
 
 def _unknown(node: Node) -> str:
-    """Names an op that has no meaning here, and its opset if that is the reason."""
+    """Names an op that has no meaning here, and the reason if there is one."""
+    if node.domain == "com.microsoft.nchwc":
+        return f"{node.full_op}, whose layout suits one processor (save the model with ORT_ENABLE_EXTENDED)"
     if node.opset is None and not node.domain:
         return f"{node.full_op}, for whose domain the model names no opset"
     if node.schema is None and node.opset is not None:

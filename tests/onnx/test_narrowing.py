@@ -12,8 +12,8 @@ X = np.array([1, 2, 3], "float32")
 
 @pytest.fixture
 def run(device):
-    def run(body, result="float"):
-        text = f'<ir_version: 9, opset_import: ["": 18]> g (float[3] x) => ({result}[3] y) {{ {body} }}'
+    def run(body, result="float", opset=18):
+        text = f'<ir_version: 9, opset_import: ["": {opset}]> g (float[3] x) => ({result}[3] y) {{ {body} }}'
         return Session(onnx.parser.parse_model(text), device=device.imitating(fp64=False)).run(None, {"x": X})[0]
 
     return run
@@ -37,3 +37,8 @@ def test_computed_values_are_narrowed_with_a_warning_unless_they_are_returned(ru
         np.testing.assert_allclose(run(body + " y = Cast<to = 1>(product)"), 0.1 * X, rtol=1e-6)
     with pytest.raises(af.DeviceError, match="no float64"):
         run(body + " y = Identity(product)", "double")
+
+
+def test_the_bits_of_a_double_are_not_those_of_a_float(run):
+    with pytest.raises(af.DeviceError, match="no float64"):
+        run("wide = Cast<to = 11>(x) y = BitCast<to = 7>(wide)", "int64", opset=26)

@@ -2,10 +2,13 @@
 
 import importlib.util
 import os
+import subprocess
+import sys
 import warnings
 from pathlib import Path
 
 import numpy as np
+import onnx
 import pytest
 import torch
 
@@ -63,6 +66,31 @@ def test_minilm(agrees):
         text(*shape) | {"token_type_ids": np.zeros(shape, "int64")} for shape in ((1, 1), (1, 7), (4, 33), (2, 128))
     ]
     agrees(path, *feeds, tolerance=1e-3)
+
+
+def test_minilm_in_8_bits(agrees):
+    hub = pytest.importorskip("huggingface_hub")
+    path = hub.hf_hub_download("Xenova/all-MiniLM-L6-v2", "onnx/model_quantized.onnx")
+    agrees(path, text(2, 24) | {"token_type_ids": np.zeros((2, 24), "int64")}, tolerance=0.05)
+
+
+def test_smollm2_in_4_bits(agrees, normal, tmp_path):
+    """As the builder of ONNX Runtime GenAI writes it. That is run as a script, which needs none of its library."""
+    if (package := importlib.util.find_spec("onnxruntime_genai")) is None:
+        pytest.skip("needs onnxruntime-genai")
+    hub, builder = pytest.importorskip("huggingface_hub"), Path(package.origin).parent / "models" / "builder.py"
+    source = hub.snapshot_download("HuggingFaceTB/SmolLM2-135M-Instruct", allow_patterns=["*.json", "*.txt", "model.*"])
+    options = ["-p", "int4", "-e", "cpu", "--extra_options", "hf_token=false"]
+    subprocess.run([sys.executable, builder, "-i", source, "-o", tmp_path, *options], check=True, cwd=tmp_path)
+    proto = onnx.load(tmp_path / "model.onnx")
+    for attribute in (each for node in proto.graph.node for each in node.attribute if each.name == "accuracy_level"):
+        attribute.i = 0  # or ONNX Runtime rounds the activations
+
+    def step(new, past):
+        caches = {x.name: normal(1, 3, past, 64) for x in proto.graph.input if x.name.startswith("past")}
+        return text(1, new) | caches | {"attention_mask": np.ones((1, past + new), "int64")}
+
+    assert agrees(proto, step(6, 0), step(1, 6), step(1, 7), tolerance=1e-3).compilations == 2
 
 
 def test_the_fine_tuning_example_raises_held_out_accuracy():

@@ -8,6 +8,7 @@ import pytest
 import axfuse as af
 from axfuse.onnx import Session, load
 from axfuse.onnx.element_types import CODES, TINY_BITS
+from axfuse.tools.cli import main
 
 FLOATS = [dtype for dtype in TINY_BITS if "float" in dtype.name and "e8m0" not in dtype.name]
 
@@ -86,3 +87,18 @@ def test_what_a_tiny_type_cannot_do_is_named():
     short = onnx.TensorProto(name="w", data_type=onnx.TensorProto.INT4, dims=[7], raw_data=b"abc")
     with pytest.raises(af.Error, match='"w"'):
         Session(made([cast("w", "float32")], weights=[short]))
+
+
+def test_constants_are_decoded_and_a_tiny_output_can_be_dumped(tmp_path):
+    value = onnx.numpy_helper.from_array(np.array([-1.5], ml_dtypes.float8_e4m3fn))
+    filled = onnx.helper.make_node("ConstantOfShape", ["shape"], ["many"], value=value)
+    weights = [
+        onnx.numpy_helper.from_array(x, name)
+        for name, x in {"shape": np.array([3]), "one": np.int32(0x3F800000)}.items()
+    ]
+    onnx.save(
+        made([filled, cast("many", "float32"), cast("one", "float32", "BitCast")], weights=weights),
+        path := tmp_path / "model.onnx",
+    )
+    assert [x.tolist() for x in Session(path).run(None, {})] == [[-1.5] * 3, [-1.5] * 3, 1]
+    assert main(["dump", str(path)]) == 0

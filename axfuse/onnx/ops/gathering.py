@@ -58,8 +58,11 @@ def _taken(table: Tensor, indices: Tensor, rows: str) -> Tensor:
     parts = as_affine(table)
     if parts is None or parts.scale is None or parts.shift is not None or not isinstance(parts.codes.op, Constant):
         return af.take(table, indices, rows)
-    codes, zero, scale = (x if x is None else af.take(named(x, table.axes.names), indices, rows) for x in parts[:3])
-    return (widen(codes) if zero is None else widen(codes) - widen(zero)) * scale
+
+    def taken(part: Tensor) -> Tensor:
+        return widen(af.take(named(part, table.axes.names), indices, rows))
+
+    return (taken(parts.codes) if parts.zero is None else taken(parts.codes) - taken(parts.zero)) * taken(parts.scale)
 
 
 @converts("GatherElements")
