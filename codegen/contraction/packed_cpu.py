@@ -6,7 +6,7 @@ from axfuse.codegen.contraction.packed import PackedKernel
 from axfuse.codegen.emit.block import lane_of
 from axfuse.codegen.emit.kernel import Writer, render
 from axfuse.codegen.emit.loops import declare
-from axfuse.graph.lengths import ceil_div, typical
+from axfuse.graph.lengths import ceil_div
 from axfuse.passes.fusion.groups import Group
 from axfuse.passes.lowered.packed import PANEL, PackedProduct
 from axfuse.passes.tiling.packed_tiles import LEFT_TYPES, packed_tile
@@ -18,15 +18,15 @@ class CpuPacked(PackedKernel):
     def __init__(self, group: Group, writer: Writer, op: PackedProduct) -> None:
         super().__init__(group, writer, op)
         self.width = writer.target.vector_width
-        self.tile = packed_tile(op, typical(self.m), self.n, self.k, writer.target)
+        self.tile = packed_tile(op, self.m, self.n, self.k, writer.target)
         self.left_type = LEFT_TYPES[self.tile.method][0]
         self._items = {
             "row_block": ceil_div(self.m, self.tile.block_rows),
             "column_block": ceil_div(self.panels, self.tile.block_panels),
         }
         self.work_items = self._items["row_block"] * self._items["column_block"]
-        # Several tiles of rows share the work of decoding a panel, unless the codes are whole bytes already.
-        shared = self.tile.block_rows > self.tile.rows and (op.bits < 8 or op.left == "float")
+        # Several tiles of rows share the work of decoding a panel, unless the instructions take the codes as they lie.
+        shared = self.tile.most_rows > self.tile.rows and (op.bits < 8 or self.tile.method != "quads")
         self.stages = shared and self.k * PANEL * 4 <= 2**20
         # Pairs of bytes add up in 16 bits, for so many quads.
         self.chain = min(2**15 // (2 * 128 * (2**op.bits - 1)), op.block // 4)

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from typing import Literal, NamedTuple
 
-from axfuse.graph.lengths import ceil_div
+from axfuse.graph.lengths import Size, ceil_div, greatest, least, typical
 from axfuse.passes.lowered.packed import PANEL, PackedProduct
 from axfuse.passes.target import Target
 
@@ -12,6 +12,7 @@ _LEFT_BYTES = 300_000  # of a work-item's own copy of its rows, which should sta
 LONGEST_SUM = 2**16  # so that one row of that copy fits, and no sum of bytes overflows
 FEW_ROWS = 8  # up to which a GPU streams the weights past its rows, and needs no tiles of them
 _MOST_ROWS = 48
+_WIDE = 1024  # columns
 _LEAST_WORK = 2**17  # multiply-adds that repay a work-item
 
 # How codes meet the left operand: as floats, or four bytes at once, or as pairs of bytes, or as pairs of shorts
@@ -24,23 +25,30 @@ class PackedTile(NamedTuple):
 
     method: Method
     rows: int
-    block_rows: int
-    block_panels: int
+    most_rows: int  # that `block_rows` can be
+    block_rows: Size
+    block_panels: Size
 
 
-def packed_tile(op: PackedProduct, rows: int, columns: int, terms: int, target: Target) -> PackedTile:
-    method = _method(op, target)
+def packed_tile(op: PackedProduct, rows: Size, columns: int, terms: int, target: Target) -> PackedTile:
+    method, usual = _method(op, target), max(typical(rows), 1)
     fitting = max(_LEFT_BYTES // (terms * LEFT_TYPES[method][1]), 1)
-    spare = 4 if method == "floats" or op.left == "integer" else 8  # for the codes, and the factors of a block
-    in_registers = min((target.vector_registers - spare) // (PANEL // target.vector_width), 8, fitting)
-    tile_rows = ceil_div(rows, ceil_div(rows, in_registers))
-    tiles, panels = ceil_div(rows, tile_rows), ceil_div(columns, PANEL)
-    row_blocks = ceil_div(tiles, max(min(fitting, _MOST_ROWS) // tile_rows, 1))
-    # Each block of columns prepares its rows again, so there are only as many as keep the cores evenly busy.
-    wanted = min(max(rows * columns * terms // _LEAST_WORK, 1), 4 * target.units)
-    wanted = wanted if wanted < target.units else wanted // target.units * target.units
-    column_blocks = min(ceil_div(wanted, row_blocks), panels)
-    return PackedTile(method, tile_rows, ceil_div(tiles, row_blocks) * tile_rows, ceil_div(panels, column_blocks))
+    spare = 8 if op.left == "rounded" else 4  # for the codes, and the factors of a block
+    most = 8 if op.left == "rounded" else 12
+    in_registers = min((target.vector_registers - spare) // (PANEL // target.vector_width), most, fitting)
+    tile_rows = ceil_div(usual, ceil_div(usual, in_registers))
+    tiles, most_tiles = greatest(ceil_div(rows, tile_rows), 1), max(min(fitting, _MOST_ROWS) // tile_rows, 1)
+    most_tiles = min(most_tiles, tiles) if isinstance(tiles, int) else most_tiles
+
+    # Each block of columns prepares its rows again, so a core gets several only if they are wide.
+    wanted = target.units * min(max(columns // (_WIDE * target.units), 1), 4)
+    wanted = min(wanted, max(usual * columns * terms // _LEAST_WORK, 1))
+    panels, least_row_blocks = ceil_div(columns, PANEL), ceil_div(tiles, most_tiles)
+    column_blocks = least(greatest(wanted // least_row_blocks, 1), panels)
+    side_by_side = greatest(least(wanted, target.units) // column_blocks, 1)
+    row_blocks = ceil_div(least_row_blocks, side_by_side) * side_by_side
+    block_rows = ceil_div(tiles, row_blocks) * tile_rows
+    return PackedTile(method, tile_rows, most_tiles * tile_rows, block_rows, ceil_div(panels, column_blocks))
 
 
 def _method(op: PackedProduct, target: Target) -> Method:
