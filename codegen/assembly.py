@@ -80,6 +80,8 @@ class Assembly:
             Update(self._leaf(variable.op), self._buffer(new), new in compilation.in_place)
             for variable, new in zip(compilation.context.updated, compilation.next_values)
         ]
+        for variable in (x for group in compilation.optimised.groups for x in group.overwrites):
+            self._buffer(variable)  # its memory counts, though a kernel may know it only as its own result
         messages = self._messages(compilation.exchanges)
         setup = list(map(self._launch, compilation.setup_kernels))
         steps = self._steps(

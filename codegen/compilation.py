@@ -45,6 +45,7 @@ class Compilation:
         self.outputs, self.next_values = self.roots[:outputs], self.roots[outputs + len(extra) :]
         self.measures = dict(zip(graph.measures, self.roots[outputs:]))
         self.in_place = {root for root in self.roots if isinstance(root.op, ScatterInPlace)}
+        self.in_place.update(new for group in self.optimised.groups for new in group.overwrites.values())
         self.exchanges = collectives(self.roots)
 
         groups, generator = self.optimised.groups, Generator(context.target, self.roots)
@@ -69,14 +70,14 @@ class Compilation:
 
     def commits(self, kernel: GroupKernel) -> bool:
         """Whether it writes into a variable, and so has to wait until the call has succeeded."""
-        return not kernel.outputs.isdisjoint(self.in_place)
+        return kernel.groups[0].late or not kernel.outputs.isdisjoint(self.in_place)
 
     def _launches(self, groups: Sequence[Group], share: bool) -> list[list[Group]]:
         """The groups of each launch."""
         if self.exchanges:
             runs = between_rounds(groups, self.roots)
         else:
-            runs = [list(run) for _, run in itertools.groupby(groups, _ROUND)]
+            runs = [list(run) for _, run in itertools.groupby(groups, attrgetter("round", "late"))]
         if not share:
             return [[group] for run in runs for group in run]
         return [launch for run in runs for launch in bundle(run, self.context.target)]

@@ -51,6 +51,7 @@ def signature(groups: Sequence[Group], has_offset: Callable[[Tensor], bool]) -> 
         labels = [node.op.label for node in operations(group.nodes)]
         lines.append(described([group.outer, group.inner, group.stores, group.operands, group.bias_gradient, labels]))
         lines.append(described([group.stencil, [(x.op, x) for x in group.results]]))
+        lines.append(described([group.late, *group.overwrites.items()]))
         if (anchor := group.anchor) is not None:
             op = replace(anchor.op, signature="") if isinstance(anchor.op, Contract) else anchor.op
             lines.append(described([op, anchor, *((sizes(x), x.dtype) for x in anchor.inputs)]))

@@ -186,6 +186,10 @@ def typical_count(node: Tensor) -> int:
     return typical(node.axes._count)
 
 
+def typical_bytes(node: Tensor) -> int:
+    return typical_count(node) * node.dtype.itemsize
+
+
 def fixed_shape(node: Tensor) -> tuple[int, ...]:
     """The shape of a node that has no open length."""
     return cast(tuple[int, ...], node.axes.extents)

@@ -105,10 +105,11 @@ def optimise(roots: Sequence[Tensor], context: Context, disabled: Collection[str
             stages.append(Stage(step.__name__, *step(stages[-1].roots, context)))
             rewrites[step.__name__] += stages[-1].rewrites
     final = _with_own_buffers(stages[-1].roots)
-    groups = fuse_kernels(final, context, fuse="fuse_kernels" not in disabled)
+    groups = fuse_kernels(final, context, "fuse_kernels" not in disabled, in_place="sparse_updates" not in disabled)
     rewrites["fuse_kernels"] = sum(max(len(operations(group.nodes)) - 1, 0) for group in groups)
     once = [group for group in groups if group.hoisted]
-    return Optimised(stages, final, once + schedule([g for g in groups if not g.hoisted], final), rewrites)
+    each_call = sorted(schedule([group for group in groups if not group.hoisted], final), key=lambda group: group.late)
+    return Optimised(stages, final, once + each_call, rewrites)
 
 
 def operations(nodes: Collection[Tensor]) -> list[Tensor]:

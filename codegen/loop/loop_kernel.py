@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import itertools
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 
 from axfuse.codegen.emit.block import Across, Block, Term, lane_of, scalar_expression
 from axfuse.codegen.emit.c_types import literal, register_type
@@ -19,6 +19,7 @@ from axfuse.graph.dtypes import is_float
 from axfuse.graph.index import Index, IndexLike, Var, assign, counter, flatten
 from axfuse.graph.lengths import Size, ceil_div, fixed_factor, surely_at_least, typical
 from axfuse.graph.primitives import scalar
+from axfuse.graph.tensor import Tensor
 from axfuse.passes.analysis.inverse import extent, typical_extent, variables
 from axfuse.passes.fusion.groups import Group
 from axfuse.passes.lowered.values import (
@@ -30,6 +31,7 @@ from axfuse.passes.lowered.values import (
     Total,
     Value,
     is_conditional,
+    transform,
     walk,
 )
 
@@ -49,9 +51,12 @@ class LoopKernel:
     def __init__(self, group: Group, writer: Writer, first_group: Size | None = None) -> None:
         """`first_group` is this kernel's first work-group, if it shares a launch."""
         self.writer, self.target = writer, writer.target
-        self.first_group, self._wide = first_group, group.stencil and is_wide(group)
+        self.first_group, self._wide, self._late = first_group, group.stencil and is_wide(group), group.late
         arranged = arrange_stencil(group, writer) if group.stencil else arrange(group, self.target)
         outer, inner, self._unrolled, stores, self.lanes, strip = arranged
+        self._old_values: list[Read] = []
+        if group.overwrites:
+            stores = self._in_place(stores, group.overwrites)
         if self.lanes.loop in outer and self.lanes.loop and self.lanes.loop.size % self.lanes.width:
             self.lanes = self.lanes if writer.assume(self.lanes.loop.size, self.lanes.width) else Lanes()
         values = walk(store.value for store in stores)
@@ -77,6 +82,22 @@ class LoopKernel:
         return render("loop/reduce" if self.sweeps else "loop/map", kernel=self, index=self.writer.index_type)
 
     # The schedule
+
+    def _in_place(self, stores: list[Store], overwrites: Mapping[Tensor, Tensor]) -> list[Store]:
+        """The old values are read through the pointers of the new ones, and no element is visited twice."""
+        if self.lanes.loop and (width := fixed_factor(self.lanes.loop.size, self.lanes.width)) < self.lanes.width:
+            self.lanes = Lanes(self.lanes.loop, width) if width > 1 else Lanes()
+        for new in overwrites.values():
+            self.writer.buffer(new, written=True)
+
+        def redirected(value: Value) -> Value:
+            if not isinstance(value, Read) or value.tensor not in overwrites:
+                return value
+            self._old_values.append(replace(value, tensor=overwrites[value.tensor]))
+            return self._old_values[-1]
+
+        values = transform([store.value for store in stores], redirected)
+        return [replace(store, value=value) for store, value in zip(stores, values)]
 
     def _outer_steps(self, loops: list[Var]) -> list[Var]:
         lane_loop, across, width, lane = self.lanes.loop, self.lanes.across, self.width, lane_of(self.width)
@@ -117,7 +138,8 @@ class LoopKernel:
             work = steps * typical_extent(self._unrolled) * self.width * max(cost // 16, 1)
             return Rows(self.outer, work, bool(self.sweeps), self.target)
         shared_bytes = sum(max(total.dtype.itemsize, 4) for total in self._names) * self.total_width
-        most, alone = 128 if self._unrolled else 256, self.first_group is None
+        # A launch that follows others into the variables must not be refused for its size.
+        most, alone = 64 if self._late else 128 if self._unrolled else 256, self.first_group is None
         return Teams(self.items, steps, self.lanes_inner, most, shared_bytes, alone, self.target)
 
     def _look_ahead(self, stores: list[Store], inner: list[Var], rows: Var) -> None:
@@ -179,6 +201,8 @@ class LoopKernel:
         for step, *unrolled in itertools.product(*(range(loop.typical) for loop in (across, *self._unrolled))):
             copies.append(block.moved(self.positions | assign(self._unrolled, unrolled), self.totals))
             copies[-1].across = Across(across, step) if self.lanes.transposes else None
+        for copy, old in itertools.product(copies, self._old_values):
+            copy.value(old)  # before anything is stored
         if self._wide:  # its terms do not fit the registers, unless all the results of a strip advance together
             for value, copy in itertools.product(running_results(self.stores), copies):
                 copy.value(value)

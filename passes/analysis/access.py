@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import operator
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Collection, Iterable, Sequence
 from dataclasses import dataclass
 
 from axfuse.graph.axes import Axes, numbered
@@ -82,6 +82,13 @@ def access(
             index = beneath
         node = node.inputs[0]
     return Access(node, index, needed(guards))
+
+
+def beneath_views(node: Tensor, stored: Collection[Tensor] = ()) -> Tensor:
+    """The first node that is no view, or is `stored`."""
+    while isinstance(node.op, View) and node not in stored:
+        (node,) = node.inputs
+    return node
 
 
 def reindex(x: Tensor, axes: Axes, index: Iterable[IndexLike], guards: Iterable[Guard] = ()) -> Tensor:

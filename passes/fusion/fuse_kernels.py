@@ -15,6 +15,7 @@ from axfuse.graph.walk import in_order
 from axfuse.passes.analysis.access import Contiguous
 from axfuse.passes.context import Context
 from axfuse.passes.fusion.groups import Boundary, Group, Lowering
+from axfuse.passes.fusion.in_place import late_updates, mark_overwrites
 from axfuse.passes.fusion.merging import Refusal, check_kinds, merge
 from axfuse.passes.fusion.stencils import as_stencil, recomputing
 from axfuse.passes.fusion.storage import stored_nodes
@@ -37,13 +38,14 @@ class _Slot:
     feeds_others: bool = False
 
 
-def fuse_kernels(roots: Sequence[Tensor], context: Context, fuse: bool = True) -> list[Group]:
+def fuse_kernels(roots: Sequence[Tensor], context: Context, fuse: bool = True, in_place: bool = True) -> list[Group]:
     """The kernels that compute `roots`, which are distinct and not leaves, in an order in which they can run."""
     nodes = in_order(roots)
     fixed, decoded = context.fixed_and_decoded(nodes)
     hoisted = _hoisted(nodes, roots, fixed)
     inside = scopes(nodes)
-    stored = stored_nodes(nodes, roots, hoisted, decoded, inside, fuse)
+    late = late_updates(nodes, roots, context.updated if fuse and in_place else ())
+    stored = stored_nodes(nodes, [*roots, *late.operands], hoisted, decoded, inside, fuse)
     lowering, turns = Lowering(stored), itertools.count()
     awaited, measured = rounds_awaited(nodes), rounds_measured(nodes)
     made_by: dict[Tensor, _Slot] = {}
@@ -63,6 +65,7 @@ def fuse_kernels(roots: Sequence[Tensor], context: Context, fuse: bool = True) -
             continue
         group = lowering.group(node)
         group.hoisted, group.round, group.scope = node in hoisted, measured[node], inside[node]
+        group.late = node in late.nodes
         if fuse:
             group = as_stencil(group)
             for producer in dict.fromkeys(made_by[x] for x in group.inputs if x in made_by):
@@ -91,7 +94,9 @@ def fuse_kernels(roots: Sequence[Tensor], context: Context, fuse: bool = True) -
                 slot.group.boundaries.append(Boundary(node, x, reason))
 
     groups = [slot.group for slot in sorted(set(made_by.values()), key=lambda slot: slot.turn)]
-    return _without_unread_stores(groups, roots)
+    groups = _without_unread_stores(groups, roots)
+    mark_overwrites(groups, dict(zip(roots[len(roots) - len(context.updated) :], context.updated)))
+    return groups
 
 
 def _hoisted(nodes: Sequence[Tensor], roots: Sequence[Tensor], fixed: set[Tensor]) -> set[Tensor]:

@@ -47,6 +47,8 @@ def check_kinds(host: Group, guest: Group) -> None:
         raise Refusal("runs in every call, and that kernel only after a variable has changed")
     if guest.hoisted and not host.hoisted:
         raise Refusal("runs only after a variable has changed, and that kernel in every call")
+    if host.late != guest.late:
+        raise Refusal("is not on that kernel's side of the call's success, for which an update in place has to wait")
     if host.scope != guest.scope:
         raise Refusal("is not in the same loop or branch as that kernel")
     if host.round != guest.round:

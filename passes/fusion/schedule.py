@@ -6,7 +6,7 @@ import heapq
 from collections import defaultdict
 from collections.abc import Sequence
 
-from axfuse.graph.tensor import Tensor, typical_count
+from axfuse.graph.tensor import Tensor, typical_bytes
 from axfuse.graph.walk import post_order
 from axfuse.passes.fusion.groups import Group
 
@@ -32,8 +32,8 @@ def schedule(groups: Sequence[Group], roots: Sequence[Tensor]) -> list[Group]:
             unread[tensor].add(number)
 
     def is_urgent(number: int) -> bool:
-        freed = sum(_bytes(x) / len(unread[x]) for x in inputs[number] if x in temporary)
-        return freed > 0 and freed >= sum(_bytes(x) for x in groups[number].outputs if x in temporary)
+        freed = sum(typical_bytes(x) / len(unread[x]) for x in inputs[number] if x in temporary)
+        return freed > 0 and freed >= sum(typical_bytes(x) for x in groups[number].outputs if x in temporary)
 
     waiting = {number: len(needed) for number, needed in enumerate(sources)}
     ready = [(1, number) for number, degree in waiting.items() if not degree]
@@ -66,7 +66,3 @@ def _shallowest_first(sources: Sequence[Sequence[int]]) -> list[int]:
     read = {source for needed in sources for source in needed}
     ends = sorted((number for number in range(len(sources)) if number not in read), key=depth.__getitem__)
     return post_order(ends, lambda number: sorted(sources[number], key=lambda source: -depth[source]))
-
-
-def _bytes(tensor: Tensor) -> int:
-    return typical_count(tensor) * tensor.dtype.itemsize

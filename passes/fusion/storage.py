@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections import defaultdict
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from typing import NamedTuple
 
 from axfuse.graph.dtypes import FLOAT32, HALVES
@@ -16,7 +16,8 @@ from axfuse.graph.primitives.scalar import CAST, Map
 from axfuse.graph.primitives.sorting import MergeRuns
 from axfuse.graph.primitives.views import View
 from axfuse.graph.tensor import Tensor, typical_count
-from axfuse.passes.analysis.access import Contiguous, access
+from axfuse.passes.analysis.access import Contiguous, access, beneath_views
+from axfuse.passes.fusion.saved_values import cheaper_to_save
 from axfuse.passes.lowered.attention import Attention
 from axfuse.passes.lowered.attention_gradient import AttentionGradient
 from axfuse.passes.lowered.exchange import Exchange
@@ -46,7 +47,7 @@ class _Expression(NamedTuple):
 
 def stored_nodes(
     nodes: Sequence[Tensor],
-    roots: Sequence[Tensor],
+    needed: Iterable[Tensor],
     hoisted: set[Tensor],
     decoded: set[Tensor],
     inside: Mapping[Tensor, Scope],
@@ -54,7 +55,7 @@ def stored_nodes(
 ) -> set[Tensor]:
     """The nodes that are not inlined. Fusion may still keep them out of memory."""
     stored = {node for node in nodes if isinstance(node.op, _ALWAYS_STORED)}
-    stored.update(roots)
+    stored.update(needed)
     for node in nodes:
         if isinstance(node.op, Contract):
             left, right = (access(operand).base for operand in node.inputs[:2])
@@ -75,20 +76,36 @@ def stored_nodes(
                 stored.add(access(node.inputs[0]).base)
         elif not fuse and node.inputs and not isinstance(node.op, View) and node not in decoded:
             stored.add(node)
+    chosen = _with_worthwhile(nodes, stored, hoisted, decoded, inside, {})
+    settled = {*stored, *hoisted, *decoded, *(x for x in nodes if inside[x] or not isinstance(x.op, Map))}
+    settled.update(beneath_views(x) for node in nodes if inside[node] for x in node.inputs)
+    decided = cheaper_to_save(nodes, chosen, settled)
+    return _with_worthwhile(nodes, stored, hoisted, decoded, inside, decided) if decided else chosen
+
+
+def _with_worthwhile(
+    nodes: Sequence[Tensor],
+    needed: set[Tensor],
+    hoisted: set[Tensor],
+    decoded: set[Tensor],
+    inside: Mapping[Tensor, Scope],
+    decided: Mapping[Tensor, bool],
+) -> set[Tensor]:
+    stored = needed | {node for node, is_stored in decided.items() if is_stored}
     evaluations = _evaluations(nodes, stored)
-    leaves_hoisted = {_beneath_views(x, stored) for node in nodes if node not in hoisted for x in node.inputs} & hoisted
+    leaves_hoisted = {beneath_views(x, stored) for node in nodes if node not in hoisted for x in node.inputs} & hoisted
     # What a loop reads from outside is computed once.
-    entering = ((node, _beneath_views(x, stored)) for node in nodes if inside[node] for x in node.inputs)
+    entering = ((node, beneath_views(x, stored)) for node in nodes if inside[node] for x in node.inputs)
     leaves_hoisted |= {x for node, x in entering if inside[x] < inside[node]}
 
     read_by: dict[Tensor, set[Tensor]] = defaultdict(set)
     for node in nodes:
         for source in node.inputs if node in stored or not isinstance(node.op, View) else ():
-            read_by[_beneath_views(source, stored)].add(node)
+            read_by[beneath_views(source, stored)].add(node)
     inlined: dict[Tensor, _Expression] = {}
 
     def as_operand(node: Tensor) -> _Expression:
-        base = _beneath_views(node, stored)
+        base = beneath_views(node, stored)
         return _Expression(0, 0, frozenset([base])) if base in stored else inlined[base]
 
     for node in nodes:
@@ -96,12 +113,13 @@ def stored_nodes(
             continue
         while _too_large(expression := _combine(node, [as_operand(x) for x in dict.fromkeys(node.inputs)])):
             largest = max(node.inputs, key=lambda x: as_operand(x).ops + 2 * len(as_operand(x).buffers))
-            stored.add(_beneath_views(largest, stored))
+            stored.add(beneath_views(largest, stored))
         inlined[node] = expression
         if (
             expression.buffers
             and not isinstance(node.op, Transform)
             and node not in decoded
+            and node not in decided
             and (node in leaves_hoisted or _worth_storing(node, expression, evaluations[node], read_by))
         ):
             narrow = node.inputs[0] if _widens(node) and node not in hoisted and node not in stored else None
@@ -115,12 +133,6 @@ def stored_nodes(
 
 def _widens(node: Tensor) -> bool:
     return node.op == Map(CAST) and node.dtype == FLOAT32 and node.inputs[0].dtype in HALVES
-
-
-def _beneath_views(node: Tensor, stored: set[Tensor]) -> Tensor:
-    while isinstance(node.op, View) and node not in stored:
-        (node,) = node.inputs
-    return node
 
 
 def _evaluations(nodes: Sequence[Tensor], stored: set[Tensor]) -> dict[Tensor, float]:
