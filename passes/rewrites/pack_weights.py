@@ -10,7 +10,7 @@ from functools import cached_property, reduce
 from axfuse.graph.axes import numbered
 from axfuse.graph.dtypes import FLOAT32, INT32, DType
 from axfuse.graph.index import Index, IndexLike, Var, as_index, assign, counter, flatten, unflatten
-from axfuse.graph.lengths import ceil_div
+from axfuse.graph.lengths import ceil_div, typical
 from axfuse.graph.primitives import scalar
 from axfuse.graph.primitives.contraction import Contract
 from axfuse.graph.primitives.elementwise import cast
@@ -19,7 +19,7 @@ from axfuse.graph.primitives.joining import Concat
 from axfuse.graph.primitives.leaves import full
 from axfuse.graph.primitives.reductions import Reduce
 from axfuse.graph.primitives.scalar import Map
-from axfuse.graph.primitives.views import view
+from axfuse.graph.primitives.views import View, view
 from axfuse.graph.tensor import Tensor, count, is_open, sizes
 from axfuse.graph.walk import in_order, rewrite
 from axfuse.passes.analysis.access import Access, access, own_loops, permute
@@ -27,7 +27,16 @@ from axfuse.passes.analysis.affine import Affine, as_affine, holds_codes, is_who
 from axfuse.passes.analysis.inverse import extent, variables
 from axfuse.passes.analysis.loop_nest import LoopNest, swap_operands
 from axfuse.passes.context import Context
-from axfuse.passes.lowered.packed import GROUP, PANEL, PackedProduct, in_panels, pack_codes, packed, unpack_codes
+from axfuse.passes.lowered.packed import (
+    GROUP,
+    PANEL,
+    Packed,
+    PackedProduct,
+    in_panels,
+    pack_codes,
+    packed,
+    unpack_codes,
+)
 from axfuse.passes.tiling.packed_tiles import FEW_ROWS, LONGEST_SUM
 
 
@@ -36,6 +45,7 @@ def pack_weights(roots: list[Tensor], context: Context) -> tuple[list[Tensor], i
     if not any(isinstance(node.op, Field) or holds_codes(node) for node in nodes):
         return roots, 0
     fixed = context.fixed(nodes)
+    orders: dict[Tensor, Sequence[int]] = {}  # in which products want quantised data
 
     def lower_product(node: Tensor, original: Tensor) -> Tensor | None:
         if not isinstance(node.op, Contract) or not all(map(count, node.inputs)):
@@ -45,7 +55,7 @@ def pack_weights(roots: list[Tensor], context: Context) -> tuple[list[Tensor], i
                 nest = LoopNest(node if position else swap_operands(node))
                 read = nest.operand(1)
                 if not read.guards and not is_open(read.base) and (weight := as_affine(read.base)):
-                    return _Product(nest, weight, context).lowered()
+                    return _Product(nest, weight, context, orders).lowered()
         return None
 
     def store_field(node: Tensor, original: Tensor) -> Tensor | None:
@@ -55,7 +65,17 @@ def pack_weights(roots: list[Tensor], context: Context) -> tuple[list[Tensor], i
             return in_panels(node.inputs[0])
         return unpack_codes(pack_codes(node.inputs[0], node.op.bits), node.op.bits, node.axes)
 
+    def store_data(node: Tensor, original: Tensor) -> Tensor | None:
+        """So that its other readers, such as a residual sum, read the same bytes."""
+        if original in orders and isinstance(node.op, Map):
+            return view(_stored_in(node, orders[original]), node.axes, own_loops(node))
+        if isinstance(node.op, Packed) and isinstance(node.inputs[0].op, View):
+            read = access(node.inputs[0])
+            return _node(read, own_loops(node)) if isinstance(read.base.op, Packed) and _is_all_of(read, node) else None
+        return None
+
     roots, products = rewrite(roots, lower_product)
+    roots, _ = rewrite(roots, store_data)
     roots, fields = rewrite(roots, store_field)
     return roots, products + fields
 
@@ -63,8 +83,8 @@ def pack_weights(roots: list[Tensor], context: Context) -> tuple[list[Tensor], i
 class _Product:
     """A contraction whose right operand is quantised, as a matrix of `column` by `term`."""
 
-    def __init__(self, nest: LoopNest, weight: Affine, context: Context) -> None:
-        self._nest, self._context = nest, context
+    def __init__(self, nest: LoopNest, weight: Affine, context: Context, orders: dict[Tensor, Sequence[int]]) -> None:
+        self._nest, self._context, self._orders = nest, context, orders
         self._rows = nest.at([*nest.batch, *nest.rows])
         self._columns = variables(nest.at(nest.columns))
         plain = nest.operand(0).index
@@ -80,7 +100,13 @@ class _Product:
         if nest.extent(nest.batch) != 1 or is_open(nest.node.inputs[1]):
             return None
         tiled = not target.has.work_groups and nest.size(nest.summed) <= LONGEST_SUM
-        if tiled and (nest.node.dtype == INT32 or target.integer_dots) and (exact := self._in_integers()) is not None:
+        # An image's few channels would be gathered byte by byte, which takes longer than the product does in floats.
+        in_runs = len(self._summed) < 2 or typical(self._summed[-1].size) % (GROUP // 2) == 0
+        if (
+            tiled
+            and (nest.node.dtype == INT32 or (target.integer_dots and in_runs))
+            and (exact := self._in_integers()) is not None
+        ):
             return exact
         # A convolution's weights are few and its methods many, so those are decoded once.
         if nest.node.dtype != FLOAT32 or not (self._is_marked or len(nest.op.right) <= 2) or not self._block:
@@ -189,8 +215,18 @@ class _Product:
         """`codes` from a buffer of bytes, in which the innermost terms lie side by side."""
         axes = range(len(codes.axes))
         order = sorted(axes, key=lambda axis: not read.index[axis].variables.isdisjoint(self._summed[-1:]))
-        stored = packed(permute(codes, order))
-        return _node(Access(stored, tuple(own_loops(codes)[axis] for axis in order)), own_loops(codes))
+        if _is_all_of(source := access(codes), codes):
+            self._orders.setdefault(source.base, order)
+        return _stored_in(codes, order)
+
+
+def _stored_in(x: Tensor, order: Sequence[int]) -> Tensor:
+    return _node(Access(packed(permute(x, order)), tuple(own_loops(x)[axis] for axis in order)), own_loops(x))
+
+
+def _is_all_of(read: Access, node: Tensor) -> bool:
+    """Whether `node` is what it reads, as that lies."""
+    return not read.guards and sizes(read.base) == sizes(node) and tuple(read.index) == tuple(own_loops(node))
 
 
 def _spread(flat: Index, loops: Sequence[Var]) -> dict[Index, IndexLike]:
