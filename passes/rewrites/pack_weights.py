@@ -102,11 +102,8 @@ class _Product:
         tiled = not target.has.work_groups and nest.size(nest.summed) <= LONGEST_SUM
         # An image's few channels would be gathered byte by byte, which takes longer than the product does in floats.
         in_runs = len(self._summed) < 2 or typical(self._summed[-1].size) % (GROUP // 2) == 0
-        if (
-            tiled
-            and (nest.node.dtype == INT32 or (target.integer_dots and in_runs))
-            and (exact := self._in_integers()) is not None
-        ):
+        integers = nest.node.dtype == INT32 or (target.integer_dots and in_runs)
+        if tiled and integers and (exact := self._in_integers()) is not None:
             return exact
         # A convolution's weights are few and its methods many, so those are decoded once.
         if nest.node.dtype != FLOAT32 or not (self._is_marked or len(nest.op.right) <= 2) or not self._block:

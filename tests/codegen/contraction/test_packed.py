@@ -85,13 +85,13 @@ def dequantised(codes, zero, scale):
 
 def test_a_convolution_of_dequantised_values_runs_in_integers(each_skeleton):
     make = Leaves()
-    x = dequantised(make.given(integers((2, 19, 9, 7), "uint8"), "N", "C", "H", "W"), 121, 0.01)
-    codes = af.constant(integers((21, 19, 3, 3), "int8"), ("K", "C", "R", "S"), "int8")
+    x = dequantised(make.given(integers((2, 48, 9, 7), "uint8"), "N", "C", "H", "W") ^ 5, 121, 0.01)
+    codes = af.constant(integers((21, 48, 3, 3), "int8"), ("K", "C", "R", "S"), "int8")
     w = dequantised(codes, 0, af.constant(values((21,)) / 99, "K"))
     y = af.relu(af.conv(x, w, "C", WINDOW, pad=1) + make.weight(K=21))
     if each_skeleton.target.integer_dots and not each_skeleton.target.gpu:
         assert planned(y, target=each_skeleton.target).rewrites["pack_weights"]
-    check(y, each_skeleton)
+    check([y, x + 1], each_skeleton)
 
 
 @pytest.mark.parametrize("bits, block", [(4, 32), slow(4, 16), slow(2, 64), slow(8, 128), slow(4, 8)])
