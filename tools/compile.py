@@ -7,6 +7,9 @@ import shlex
 import sys
 import warnings
 from collections.abc import Mapping, Sequence
+from typing import TYPE_CHECKING
+
+import numpy as np
 
 import axfuse as af
 from axfuse._saved.bundle import Bundle, Port, unique_names
@@ -21,6 +24,9 @@ from axfuse.runtime.options import PRECISIONS
 from axfuse.runtime.progress import Progress
 from axfuse.tools.onnx_input import parse_shape, read_inputs, user_path
 from axfuse.tools.programs import add_device_argument, names_python, python_executor
+
+if TYPE_CHECKING:
+    from axfuse.onnx import ValueInfo
 
 Shapes = dict[str, list[tuple[int, ...]]]
 
@@ -43,7 +49,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         action="append",
         default=[],
         metavar="[NAME=]FILE",
-        help="an example of an ONNX model's input, for one whose values decide shapes or branches",
+        help="an example of an ONNX model's input, for one whose values decide shapes or branches; repeat it for several",
     )
     parser.add_argument(
         "--target",
@@ -62,8 +68,8 @@ def run(args: argparse.Namespace) -> int:
     wanted = described_device(args.target, args.device) if args.target else args.device
     with warnings.catch_warnings(record=True) as caught, Progress("Compiling", args.model):
         bundle, device = (_from_python if names_python(args.model) else _from_onnx)(args, wanted)
-    for warning in caught:
-        print(f"axfuse: warning: {warning.message}", file=sys.stderr)
+    for warning in dict.fromkeys(str(each.message) for each in caught):
+        print(f"axfuse: warning: {warning}", file=sys.stderr)
     count = len(bundle.variants)
     print(f"compiled {count} program{'s' * (count != 1)} for {device.name} ({device.platform})")
     if args.output:
@@ -91,18 +97,33 @@ def _check_destinations(args: argparse.Namespace) -> None:
 def _from_onnx(args: argparse.Namespace, device: af.Device | str | None) -> tuple[Bundle, af.Device]:
     from axfuse._saved.models import bundle_of_model
     from axfuse.onnx.compiled_routes import CompiledRoutes
-    from axfuse.onnx.interface import check_names
 
     model = CompiledRoutes(user_path(args.model), device, args.precision or "fp32", args.disable, specialize=False)
     declared = {info.name: info for info in model.interface.inputs}
-    arrays = read_inputs(model.interface.required_inputs, args.input)
-    check_names(arrays, model.interface.inputs, "input")
-    arrays = {name: convert(array, declared[name].dtype, f'input "{name}"') for name, array in arrays.items()}
+    arrays = _examples(model.interface.inputs, args.input)
     named = [length for info in declared.values() for length in info.shape if isinstance(length, str)]
     lengths, shapes = _parsed_shapes(args.shape, list(declared), named)
     if both := arrays.keys() & shapes.keys():
         raise af.Error(f'"{min(both)}" has both a file and a --shape.')
     return bundle_of_model(model, lengths, shapes, arrays, binaries=not args.no_binaries), model.device
+
+
+def _examples(declared: Sequence[ValueInfo], texts: Sequence[str]) -> dict[str, list[np.ndarray]]:
+    """An input that is named several times has several arrays."""
+    from axfuse.onnx.interface import check_names
+
+    dtypes = {info.name: info.dtype for info in declared}
+    named = [text for text in texts if any(text.startswith(f"{name}=") for name in dtypes)]
+    groups = [read_inputs(declared, [text]) for text in named]
+    others = [info for info in declared if not any(info.name in group for group in groups)]
+    arrays: dict[str, list[np.ndarray]] = {}
+    for group in [*groups, read_inputs(others, [text for text in texts if text not in named])]:
+        check_names(group, declared, "input")
+        for name, array in group.items():
+            arrays.setdefault(name, []).append(convert(array, dtypes[name], f'input "{name}"'))
+            if array.shape != arrays[name][0].shape:
+                raise af.Error(f'the files for the input "{name}" hold arrays of different shapes.')
+    return arrays
 
 
 def _from_python(args: argparse.Namespace, device: af.Device | str | None) -> tuple[Bundle, af.Device]:

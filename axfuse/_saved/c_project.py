@@ -19,6 +19,7 @@ from axfuse.runtime.build.hidden_ptx import HIDDEN
 from axfuse.runtime.device.devices import Device
 from axfuse.runtime.device.drivers import embedded_runtime
 from axfuse.runtime.device.quirks import INTEL_CPU, LLVMPIPE, NVIDIA, POCL_CPU, QUIRKS
+from axfuse.runtime.launch.runnable import as_launched
 
 _SOURCES = Path(__file__).with_name("c")
 _TABLES, _WEIGHTS = "model.c", "model.weights"
@@ -43,7 +44,7 @@ def write_project(bundle: Bundle, device: Device, folder: Path) -> None:
         raise Error("a C project gives only tensors, but an output of this model is a sequence or has no value.")
     data = _Data()
     leaves = [data.add(x.numpy() if isinstance(x, SavedVariable) else x.array) for x in bundle.leaves]
-    programs = [_program(program, bundle, device, data) for program in bundle.programs]
+    programs = [_program(as_launched(program, device.target), bundle, device, data) for program in bundle.programs]
     variants = [_variant(variant, data) for variant in bundle.variants]
     try:
         folder.mkdir(parents=True, exist_ok=True)

@@ -3,27 +3,28 @@
 from __future__ import annotations
 
 import warnings
-from collections import Counter
+from collections import Counter, deque
 from collections.abc import Callable, Collection, Hashable, Iterable, Iterator, Mapping, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
 
 from axfuse._saved.bundle import Binary, Bundle, Condition, Port, SavedVariable, Variant
+from axfuse._saved.examples import Places, edges
 from axfuse._saved.needs import needs_of
 from axfuse._saved.packing import pruned, setup_results, without_setup
 from axfuse._saved.programs import values_if_served
 from axfuse.codegen.program import CONSTANT, VARIABLE, Program
 from axfuse.graph.digest import digest
-from axfuse.graph.errors import AxisError
+from axfuse.graph.errors import AxisError, Error
 from axfuse.graph.size_classes import Given, class_key, size_limits
 from axfuse.graph.trees import Structure
 from axfuse.runtime.build import builder
 from axfuse.runtime.device.absent import AbsentDevice
 from axfuse.runtime.device.devices import Device
 from axfuse.runtime.device.memory import Mapped, as_bytes
-from axfuse.runtime.launch.quantities import Shapes
-from axfuse.runtime.launch.runnable import Runnable
+from axfuse.runtime.launch.quantities import Shapes, values_for
+from axfuse.runtime.launch.runnable import Runnable, as_launched
 
 _MOST_IN_A_CLASS = 4  # programs with different assumptions
 _MOST_REFUSED = 8  # examples in a class; each may cost the import of a model
@@ -40,39 +41,49 @@ class Found(NamedTuple):
     def runnables(self) -> list[Runnable]:
         return [self.runnable, *(source for source, _ in self.probes if isinstance(source, Runnable))]
 
+    def serves(self, shapes: Shapes) -> bool:
+        return values_if_served(self.runnable.program, shapes) is not None
+
+    def assumes(self, shapes: Shapes) -> bool:
+        return values_for(self.runnable.program, shapes) is not None
+
 
 Classed = tuple[Sequence[Given], Found]
 
 
 def for_each_class(
-    examples: Iterable[Shapes],
+    examples: Sequence[Shapes],
     classed: Callable[[Shapes], Sequence[Given]],
     compiled: Callable[[Shapes], Found],
-    made_up: bool,
+    free: Sequence[Places],
 ) -> list[Classed]:
-    """The more special classes come first. An example that is `made_up` is dropped if it does not suit the graph."""
+    """If any lengths are `free`, the examples are made up, and one that does not suit the graph is dropped.
+
+    Where a program's assumptions end, as at a model's greatest length, the example just beyond is tried too.
+    """
     found: dict[Hashable, list[Classed]] = {}
     refusals: Counter[Hashable] = Counter()
     exact: set[Hashable] = set()  # classes whose programs would serve nothing but a made-up example
-    first_refusal, unserved = "", []
-    for shapes in examples:
-        key = None
+    first_refusal, unserved, pending = "", [], deque(examples)
+    while pending:
+        key, shapes = None, pending.popleft()
         try:
             key = class_key(lengths := classed(shapes))
             known = found.setdefault(key, [])
-            if any(values_if_served(each.runnable.program, shapes) is not None for _, each in known):
+            if any(each.serves(shapes) for _, each in known):
                 continue
-            if made_up and (len(known) == _MOST_IN_A_CLASS or key in exact):
+            if free and (len(known) == _MOST_IN_A_CLASS or key in exact):
                 unserved.append(shapes)
-            elif not made_up or refusals[key] < _MOST_REFUSED:
+            elif not free or refusals[key] < _MOST_REFUSED:
                 each = compiled(shapes)
-                if made_up and any(length.typical for length in lengths) and not each.runnable.program.lengths:
+                if free and any(length.typical for length in lengths) and not each.runnable.program.lengths:
                     exact.add(key)
                     unserved.append(shapes)
                 else:
                     known.append((lengths, each))
-        except AxisError as error:
-            if not made_up:
+                    pending.extendleft(edges(shapes, free, each.assumes))
+        except Error as error:
+            if not (free or len(examples) > 1) or not (isinstance(error, AxisError) or any(found.values())):
                 raise
             first_refusal = first_refusal or f"For the shapes {str(shapes)[1:-1].rstrip(',')}: {error}"
             refusals[key] += 1
@@ -80,13 +91,15 @@ def for_each_class(
         raise AxisError(
             f"no lengths that suit the graph were found, so give some as lengths= or --shape. {first_refusal}".strip()
         )
+    if first_refusal and not free:
+        warnings.warn(f"some of the lengths do not suit the graph together. {first_refusal}", stacklevel=2)
     if unserved:
         warnings.warn(
             f"the programs depend on the exact lengths, so the file will refuse some calls, such as those with the "
             f"shapes {unserved[0]}. Name the lengths that you need, with lengths= or --shape.",
             stacklevel=2,
         )
-    return sorted((each for known in found.values() for each in known), key=lambda each: _generality(each[0]))
+    return [each for known in found.values() for each in known]
 
 
 def _generality(lengths: Sequence[Given]) -> tuple[int, int]:
@@ -116,7 +129,7 @@ def bundled(
 
     variants = [
         Variant(number_of(each.runnable), size_limits(lengths), [condition(*x) for x in each.probes], each.layout)
-        for lengths, each in found
+        for lengths, each in sorted(found, key=lambda each: _generality(each[0]))
     ]
     leaves, here = _Leaves(variables), not isinstance(device, AbsentDevice)
     with device.lock:
@@ -205,6 +218,7 @@ def _without_spare_leaves(programs: Sequence[Program], leaves: Sequence[Any]) ->
 def _binaries(programs: Sequence[Program], device: Device) -> Iterator[Binary]:
     """They are built anew, since one from the cache may hold other kernels too, which would all have to be loaded."""
     for program in programs:
-        for share, binary in builder.build(program.kernels, device) if program.kernels else ():
+        kernels = as_launched(program, device.target).kernels
+        for share, binary in builder.build(kernels, device) if kernels else ():
             data = np.frombuffer(bytes(binary.binaries[0]), np.uint8)
-            yield Binary([program.kernels[position].name for position in share], data)
+            yield Binary([kernels[position].name for position in share], data)

@@ -8,7 +8,7 @@ from typing import Any
 
 from axfuse._saved.bundle import Bundle, Port
 from axfuse._saved.collecting import Found, bundled, for_each_class
-from axfuse._saved.examples import checked_lengths, example_shapes, open_names
+from axfuse._saved.examples import checked_lengths, example_shapes, free_lengths
 from axfuse._saved.manifest import write_bundle
 from axfuse.graph.errors import Error
 from axfuse.graph.primitives.leaves import Variable
@@ -38,11 +38,11 @@ def bundle_of(executor: Executor, lengths: Lengths, binaries: bool) -> Bundle:
     inputs = input_ports(executor)
     outputs = [_port(path if path.strip("0123456789") else None, x) for path, x in zip(paths, computation.outputs)]
     chosen = checked_lengths(lengths, inputs)
-    made_up = len(chosen) < len(open_names(inputs))
+    free = free_lengths(inputs, chosen)
 
     def class_of(shapes: Shapes) -> dict[Any, Given]:
         given = computation.lengths(shapes)
-        return given if settings.specialize and not made_up else dict(zip(given, classed(list(given.values()))))
+        return given if settings.specialize and not free else dict(zip(given, classed(list(given.values()))))
 
     def compiled(shapes: Shapes) -> Found:
         runnable = executor._compiler(class_of(shapes), {}).cached_runnable(executor.device)
@@ -52,9 +52,9 @@ def bundle_of(executor: Executor, lengths: Lengths, binaries: bool) -> Bundle:
         return Found(runnable, [True] * len(outputs))
 
     examples = example_shapes(inputs, chosen)
-    if made_up and not chosen and executor._latest:  # its lengths suit the graph, even if no made-up ones do
+    if free and not chosen and executor._latest:  # its lengths suit the graph, even if no made-up ones do
         examples.insert(0, executor._latest[0])
-    found = for_each_class(examples, lambda shapes: list(class_of(shapes).values()), compiled, made_up)
+    found = for_each_class(examples, lambda shapes: list(class_of(shapes).values()), compiled, free)
     variables = _named(list(computation.updates))
     return bundled(found, (inputs, outputs), computation.structure, variables, executor.device, binaries)
 

@@ -2,19 +2,23 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping, Sequence
+import itertools
+import warnings
+from collections.abc import Collection, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import asdict, replace
+from functools import partial
 from typing import Any
 
 import numpy as np
 
 from axfuse._saved.bundle import Bundle, Port
 from axfuse._saved.collecting import Found, bundled, for_each_class
-from axfuse._saved.examples import example_shapes, open_names
+from axfuse._saved.examples import example_shapes, free_lengths, length_names
 from axfuse._saved.programs import values_if_served
 from axfuse.graph.dtypes import is_float
 from axfuse.graph.errors import AxisError, Error
+from axfuse.graph.size_classes import Given
 from axfuse.graph.trees import Structure
 from axfuse.onnx.compiled_routes import CompiledRoutes
 from axfuse.onnx.interface import ValueInfo, check_shape
@@ -26,27 +30,32 @@ def bundle_of_model(
     model: CompiledRoutes,
     lengths: Mapping[str, Sequence[int]],
     shapes: Mapping[str, Sequence[Sequence[int]]],
-    arrays: Mapping[str, np.ndarray],
+    arrays: Mapping[str, Sequence[np.ndarray]],
     binaries: bool,
 ) -> Bundle:
     """The examples have these `lengths`, by the model's names for them, and these `shapes` or `arrays` for inputs.
 
-    An optional input, or one that has a default, stays an input only if it has a shape or an array.
+    The arrays for one input have one shape. An optional input, or one that has a default, stays an input only if it has
+    a shape or an array.
     """
-    shapes = {**shapes, **{name: [array.shape] for name, array in arrays.items()}}
+    shapes = {**shapes, **{name: [own[0].shape] for name, own in arrays.items()}}
     interface = model.interface
     infos = [x for x in interface.inputs if x.name in shapes or not _may_be_left_out(x, interface.defaults)]
     inputs = [_input_port(info, shapes.get(info.name, ())) for info in infos]
     ports, chosen = _with_shapes(inputs, shapes, lengths)
     names = [info.name for info in interface.outputs]
 
-    def feeds_for(example: Shapes) -> dict[str, Any]:
+    def feeds_for(given: Mapping[str, np.ndarray], example: Shapes) -> dict[str, Any]:
         absent = {x.name: None for x in interface.required_inputs if x not in infos}
-        given = {x.name: arrays[x.name] if x.name in arrays else _made_up(x, shape) for x, shape in zip(infos, example)}
-        return given | absent
+        return {
+            x.name: given[x.name] if x.name in given else _made_up(x, own) for x, own in zip(infos, example)
+        } | absent
 
-    def compiled(example: Shapes) -> Found:
-        feeds = feeds_for(example)
+    def classed(given: Mapping[str, np.ndarray], example: Shapes) -> list[Given]:
+        return model.lengths(feeds_for(given, example), general=True)
+
+    def compiled(given: Mapping[str, np.ndarray], example: Shapes) -> Found:
+        feeds = feeds_for(given, example)
 
         def traced(general: bool) -> Found | None:
             request = Request([feeds[info.name] for info in infos], example, model.draws, seed=0, number=0)
@@ -63,10 +72,11 @@ def bundle_of_model(
         assert exact is not None
         return exact
 
-    made_up = len(chosen) < len(open_names(ports))
-    found = for_each_class(
-        example_shapes(ports, chosen), lambda x: model.lengths(feeds_for(x), True), compiled, made_up
-    )
+    examples, free, found = example_shapes(ports, chosen), free_lengths(ports, chosen), []
+    for values in itertools.product(*arrays.values()):
+        given = dict(zip(arrays, values))
+        found += for_each_class(examples, partial(classed, given), partial(compiled, given), free)
+    _warn_of_made_up_values([each for _, each in found], infos, arrays.keys())
     random = any(model.draws in runnable.leaves for _, each in found for runnable in each.runnables)
     structure = Structure(list, tuple(range(len(names))), (Structure(None, (), ()),) * len(names))
     outputs = [Port(x.name, x.dtype and x.dtype.name, x.shape if x.ranked else None, x.type) for x in interface.outputs]
@@ -74,6 +84,22 @@ def bundle_of_model(
         found, (inputs, outputs), structure, {model.draws: "draws"} if random else {}, model.device, binaries
     )
     return replace(bundle, draws=0 if random else None, metadata=asdict(model.metadata()))
+
+
+def _warn_of_made_up_values(found: Sequence[Found], infos: Sequence[ValueInfo], given: Collection[str]) -> None:
+    probed: set[int] = set()
+    for source, _ in (probe for each in found for probe in each.probes):
+        if isinstance(source, int):
+            probed.add(source)
+        else:
+            read = {number for launch in source.program.launches() for number in source.program.buffers_of(launch)}
+            probed.update(position for position, number in enumerate(source.program.inputs) if number in read)
+    if names := [f'"{infos[number].name}"' for number in sorted(probed) if infos[number].name not in given]:
+        warnings.warn(
+            f"the model's branches or shapes depend on the values of {', '.join(names)}, and the result serves only "
+            "made-up ones. Give each value that you need as --input NAME=FILE.",
+            stacklevel=2,
+        )
 
 
 def _may_be_left_out(info: ValueInfo, defaults: Sequence[str]) -> bool:
@@ -94,16 +120,18 @@ def _input_port(info: ValueInfo, shapes: Sequence[Sequence[int]]) -> Port:
 def _with_shapes(
     ports: Sequence[Port], shapes: Mapping[str, Sequence[Sequence[int]]], lengths: Mapping[str, Sequence[int]]
 ) -> tuple[list[Port], dict[str, list[int]]]:
-    """The ports with a name for each length that a shape gives, and the values of all named lengths."""
+    """The ports with a name for each open length, and the values that were given for those.
+
+    Lengths of one name that were given different values are told apart.
+    """
     chosen = {name: list(values) for name, values in lengths.items()}
     named = []
-    for port in ports:
-        own = list(port.shape or ())
-        for shape in shapes.get(str(port.name), ()):
-            for axis, value in enumerate(shape):
-                if not isinstance(length := own[axis], int):
-                    own[axis] = name = length or f"{port.name} {axis}"
-                    chosen[name] = list(dict.fromkeys([*chosen.get(name, ()), value]))
+    for port, own in zip(ports, length_names(ports)):
+        for axis, given in enumerate(zip(*shapes.get(str(port.name), ()))):
+            values = list(dict.fromkeys(given))
+            if isinstance(name := own[axis], str) and chosen.setdefault(name, values) != values:
+                own[axis] = name = f"{port.name} {axis}"
+                chosen[name] = values
         named.append(port._replace(shape=own))
     return named, chosen
 

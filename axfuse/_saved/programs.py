@@ -107,8 +107,9 @@ class Programs:
         check_process()
         with self._lock:
             if number not in self._runnables:
-                self._load_binaries(program := self.bundle.programs[number])
-                self._runnables[number] = Runnable(program, self.bundle.leaves, self.device)
+                runnable = Runnable(self.bundle.programs[number], self.bundle.leaves, self.device)
+                self._load_binaries(runnable.launched)
+                self._runnables[number] = runnable
                 self.loaded += 1
             return self._runnables[number]
 

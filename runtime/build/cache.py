@@ -29,13 +29,10 @@ def source_digest() -> str:
     package = os.path.dirname(os.path.abspath(sys.modules["axfuse"].__file__ or "."))
     layers = [find_spec(f"axfuse.{name}") for name in ("graph", "passes", "codegen", "runtime")]
     folders = [package, *(folder for layer in layers if layer for folder in layer.submodule_search_locations or ())]
-    paths = {
-        os.path.realpath(parent) + os.sep + name: None
-        for folder in folders
-        for parent, _, names in sorted(os.walk(folder))
-        for name in sorted(names)
-        if name.endswith((".py", ".j2"))
-    }
+    walked = {os.path.realpath(parent): names for folder in folders for parent, _, names in sorted(os.walk(folder))}
+    paths = [
+        folder + os.sep + x for folder, names in walked.items() for x in sorted(names) if x.endswith((".py", ".j2"))
+    ]
     return digest(*(Path(path).read_bytes() for path in paths)) if paths else os.urandom(20).hex()
 
 

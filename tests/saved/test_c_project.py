@@ -137,7 +137,9 @@ def test_the_manual(make):
         Path(name).write_text(page.partition(f"```{language}\n")[2].partition("```")[0].replace("net/", "c/"))
     assert main(["compile", "model.py:f", "--c", "c", "--shape", "N=5"]) == 0
     make()
-    subprocess.run(["cc", "-fsanitize=address,undefined", "-Ic", "main.c", "c/libmodel.a", "-ldl"], check=True)
+    subprocess.run(
+        ["cc", "-fsanitize=address,undefined", "-Ic", "main.c", "c/libmodel.a", "-ldl", "-pthread"], check=True
+    )
     assert started("./a.out").stdout == "0\n"
 
 
@@ -213,7 +215,9 @@ def test_an_application_grows_its_arrays_feeds_outputs_back_and_survives_errors(
     project_of(af.executor(af.flip(x, "N") + y + step + calls, x, y, index, updates={calls: calls + 1}))
     make()
     Path("main.c").write_text(APPLICATION)
-    subprocess.run(["cc", "-fsanitize=address,undefined", "-Ic", "main.c", "c/libmodel.a", "-ldl"], check=True)
+    subprocess.run(
+        ["cc", "-fsanitize=address,undefined", "-Ic", "main.c", "c/libmodel.a", "-ldl", "-pthread"], check=True
+    )
     done = started("./a.out")
     assert (done.returncode, done.stderr) == (0, "")
     assert done.stdout.splitlines()[:3] == ["5 67", "500 76", "50000 85"] and "50000" in done.stdout.splitlines()[3]

@@ -56,12 +56,31 @@ def test_sequences_and_tiny_types_among_the_outputs():
     assert main(["compile", "model.onnx", "--c", "c"]) == 1
 
 
-def test_a_value_that_was_compiled_in_is_checked():
-    np.save("axes.npy", [1])
-    saved, _ = compiled(RESHAPE, "-i", "axes=axes.npy")
-    assert saved.run(None, {"x": normal(2, 3), "axes": [1]})[0].shape == (2, 1, 3)
+def test_values_that_are_compiled_in_are_asked_for_and_checked(capsys):
+    compiled(RESHAPE)
+    assert 'depend on the values of "axes"' in capsys.readouterr().err
+    np.save("one.npy", [1])
+    np.save("two.npy", [2])
+    saved, _ = compiled(RESHAPE, "-i", "axes=one.npy", "-i", "axes=two.npy")
+    assert not capsys.readouterr().err
+    assert [saved.run(None, {"x": normal(2, 3), "axes": [n]})[0].shape for n in (1, 2)] == [(2, 1, 3), (2, 3, 1)]
     with pytest.raises(af.Error, match="other values of the inputs"):
         saved.run(None, {"x": normal(2, 3), "axes": [0]})
+
+
+@pytest.mark.slow
+def test_the_greatest_length_that_a_model_takes_is_served():
+    saved, original = compiled("""g (float[n, 16] x) => (y) <int64[1] zero = {0}> {
+        n = Shape <end = 1> (x)  positions = Slice (w, zero, n)  y = Add (x, positions) }""")
+    for feeds in ({"x": normal(n, 16)} for n in (1, 2, 31, 32)):
+        assert_same_bits(saved.run(None, feeds), original.run(None, feeds))
+    with pytest.raises(af.AxisError):
+        saved.run(None, {"x": normal(33, 16)})
+
+
+def test_lengths_without_names():
+    saved, _ = compiled("g (float[?, ?] x, float[2, ?, 1] state) => (y) { y = Add (x, state) }", "--shape", "x=3,7")
+    assert saved.run(None, {"x": normal(5, 4), "state": normal(2, 5, 1)})[0].shape == (2, 5, 4)
 
 
 def test_a_device_that_is_not_here(capsys):

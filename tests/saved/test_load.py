@@ -77,16 +77,17 @@ def test_the_weights_are_packed_safetensors(path):
 
 
 def test_loading_imports_no_compiler_and_builds_nothing(path, cache_folder):
-    (f := layer()).save(path)
+    f, (arrays, *_) = training()
+    f.save(path)
     script = f"""
 import sys, numpy, axfuse as af
 from axfuse.runtime.build import builder
 builder.build = None
-print(af.load({str(path)!r})(numpy.ones((4, 32))).sum())
+print(af.load({str(path)!r})({arrays[0].tolist()}, {arrays[1].tolist()}))
 print([x for x in sys.modules if x.startswith(("onnx", "jinja2", "axfuse.passes.pipeline", "axfuse.graph.tensor"))])
 """
     done = subprocess.run([sys.executable, "-c", script], capture_output=True, text=True)
-    assert done.stdout.splitlines() == [str(f(np.ones((4, 32))).sum()), "[]"], done.stderr
+    assert done.stdout.splitlines() == [str(f(*arrays)), "[]"], done.stderr
 
 
 def test_lengths_that_were_not_saved_are_refused(path):

@@ -8,10 +8,10 @@ libmodel.a: $(OBJECTS)
 	$(AR) rcs $@ $(OBJECTS)
 
 libmodel.so: $(OBJECTS)
-	$(CC) $(CFLAGS) $(LDFLAGS) -shared -o $@ $(OBJECTS) -ldl
+	$(CC) $(CFLAGS) $(LDFLAGS) -shared -o $@ $(OBJECTS) -ldl -pthread
 
 run: run.o npy.o libmodel.a
-	$(CC) $(CFLAGS) $(LDFLAGS) -o $@ run.o npy.o libmodel.a -ldl -lm
+	$(CC) $(CFLAGS) $(LDFLAGS) -o $@ run.o npy.o libmodel.a -ldl -pthread -lm
 
 %.o: %.c axfuse.h npy.h opencl.h state.h tables.h
 	$(CC) -std=c99 -fPIC $(CPPFLAGS) $(CFLAGS) -c -o $@ $<

@@ -45,10 +45,8 @@ int axfuse_create(axfuse_model **created, const axfuse_description *description,
         return axfuse_fail(model, "out of memory.");
     for (int n = 0; n < tables->programs.count; n++)
         TRY(axfuse_start_replay(model, &model->replays[n], &tables->programs.at[n]));
-    TRY(axfuse_map_weights(model, weights));
-    if (tables->variants.count > 1) axfuse_let_pages_go(model); /* few processes use the weights of every variant */
     ENTER_DRIVER();
-    model->created = !axfuse_open_device(model, device);
+    model->created = !axfuse_open_weights_and_device(model, weights, device);
     LEAVE_DRIVER();
     return !model->created;
 }

@@ -57,7 +57,8 @@ typedef struct {
 struct axfuse_model {
     const axfuse_description *description;
     const struct axfuse_tables *tables;
-    char *file;
+    char *file; /* of weights */
+    uint32_t checksum;
     OpenCL cl;
     Device device;
     Handle context, queue;
@@ -79,7 +80,7 @@ int axfuse_fail(axfuse_model *model, const char *format, ...);
 int axfuse_check(axfuse_model *model, int32_t status, const char *doing);
 
 /* weights.c */
-int axfuse_map_weights(axfuse_model *model, const char *path);
+int axfuse_open_weights_and_device(axfuse_model *model, const char *path, const char *device);
 void axfuse_let_pages_go(axfuse_model *model);
 void axfuse_unmap_weights(axfuse_model *model);
 

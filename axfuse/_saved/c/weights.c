@@ -4,6 +4,7 @@
 #include <errno.h>
 #include <fcntl.h>
 #include <inttypes.h>
+#include <pthread.h>
 #include <string.h>
 #include <sys/mman.h>
 #include <sys/stat.h>
@@ -46,11 +47,24 @@ static int map(axfuse_model *model, int file, const char *path) {
     return 0;
 }
 
-int axfuse_map_weights(axfuse_model *model, const char *path) {
+static void *sum_up(void *argument) {
+    axfuse_model *model = argument;
+    model->checksum = checksum(model->file, model->tables->file_size);
+    return NULL;
+}
+
+/* The checksum is worked out on another thread while the driver starts. Nothing is used before it has been compared. */
+int axfuse_open_weights_and_device(axfuse_model *model, const char *path, const char *device) {
+    pthread_t thread;
     int file = open(path, O_RDONLY), failed = map(model, file, path);
     if (file >= 0) close(file);
-    if (!failed && checksum(model->file, model->tables->file_size) != model->tables->checksum)
+    TRY(failed);
+    if (pthread_create(&thread, NULL, sum_up, model)) return axfuse_fail(model, "cannot start a thread.");
+    failed = axfuse_open_device(model, device);
+    pthread_join(thread, NULL);
+    if (model->checksum != model->tables->checksum)
         return axfuse_fail(model, "%s is damaged, or belongs to another model: its checksum differs.", path);
+    if (model->tables->variants.count > 1) axfuse_let_pages_go(model); /* few processes use every variant's weights */
     return failed;
 }
 
