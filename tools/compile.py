@@ -49,7 +49,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         action="append",
         default=[],
         metavar="[NAME=]FILE",
-        help="an example of an ONNX model's input, for one whose values decide shapes or branches; repeat it for several",
+        help="an example of an ONNX input whose values decide shapes or branches; repeat it for several",
     )
     parser.add_argument(
         "--target",
