@@ -41,7 +41,7 @@ from axfuse.graph.primitives.loops import Carried, Handover, Repeat, Result, Rol
 from axfuse.graph.tensor import Op, Tensor, sizes
 from axfuse.passes.lowered.work import flops
 from axfuse.passes.pipeline import operations
-from axfuse.passes.sharding.collectives import AllGather, Collective
+from axfuse.passes.sharding.collectives import Collective, InParts
 
 _BUCKET_BYTES = 2**21  # a message is closed once it has this many, and a tensor that has travels alone
 _ALIGNMENT = 256
@@ -209,16 +209,15 @@ class Assembly:
         return len(self._buffers) - 1
 
     def _messages(self, exchanges: Sequence[tuple[Tensor, Collective]]) -> list[Message]:
-        """The last round has a lane of its own, and travels beside the others."""
         messages: list[Message] = []
         filling: dict[Hashable, list[int]] = {}
         filled: dict[Hashable, int] = defaultdict(int)
         for tensor, op in exchanges:
-            kind = op if isinstance(op, AllGather) else (op.round, tensor.dtype)
+            kind = op if isinstance(op, InParts) else (op.round, tensor.dtype)
             if kind not in filling or max(filled[kind], typical(byte_size(tensor))) >= _BUCKET_BYTES:
                 filling[kind], filled[kind] = [], 0
-                cuts = op.cuts if isinstance(op, AllGather) else None
-                messages.append(Message(filling[kind], cuts, lane=int(op.round == exchanges[-1][1].round)))
+                cuts = op.cuts if isinstance(op, InParts) else None
+                messages.append(Message(filling[kind], cuts, lane=int(op.leisurely)))
             filling[kind].append(self._buffer(tensor))
             filled[kind] += typical(byte_size(tensor))
         return messages

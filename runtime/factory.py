@@ -32,6 +32,7 @@ def executor(
     tune: float = 0,
     debug: str | None = None,
     specialize: bool = False,
+    shard_state: bool = False,
 ) -> Executor:
     """Compile `outputs`, a tensor or a tree of them, as a function of the placeholders `inputs`.
 
@@ -42,16 +43,18 @@ def executor(
     many seconds for faster tiles, for each new set of shapes; later executors on this device use the winners too.
     `debug="nan"` raises at the first op that makes a NaN, and `debug="compare"` at the first kernel or pass that
     differs from the reference. `shard` splits that axis among the ranks that mpiexec started. Each passes and gets
-    whole arrays, or with `local_slices` only its own slice. `specialize` compiles for each exact set of shapes, as
-    `tune`, `debug` and `shard` do; otherwise one program serves many lengths.
+    whole arrays, or with `local_slices` only its own slice. With `shard_state` the ranks also share out the optimiser's
+    state and its update. `specialize` compiles for each exact set of shapes, as `tune`, `debug` and `shard` do;
+    otherwise one program serves many lengths.
     """
     make: Callable[..., Executor] = Executor
     if shard is not None:  # first, so that an error on one rank ends them all
         from axfuse.runtime.distributed import sharding
 
-        make, device = partial(sharding.ShardedExecutor, shard, local_slices), sharding.own_device(device)
-    elif local_slices:
-        raise Error("local_slices=True needs shard=, the axis that is sliced.")
+        make, device = partial(sharding.ShardedExecutor, shard, local_slices, shard_state), sharding.own_device(device)
+    elif local_slices or shard_state:
+        option = "local_slices" if local_slices else "shard_state"
+        raise Error(f"{option}=True needs shard=, the axis that is sliced.")
     if precision not in PRECISIONS:
         raise Error(f"precision must be one of {', '.join(PRECISIONS)}, but got {precision!r}.")
     if convolution not in CONVOLUTIONS:

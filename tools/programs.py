@@ -107,6 +107,7 @@ def _with_options(
         disable={*disable, *old._settings.disabled},
         shard=old.shard,
         local_slices=getattr(old, "_local_slices", False),
+        shard_state=getattr(old, "_shard_state", False),
         convolution=context.convolution,
     )
 

@@ -12,7 +12,7 @@ import axfuse as af
 from axfuse._torch import residence
 from axfuse.graph.axes import suggestion
 
-_NOT_FOR_PYTORCH = ("outputs", "inputs", "updates", "shard", "local_slices")
+_NOT_FOR_PYTORCH = ("outputs", "inputs", "updates", "shard", "local_slices", "shard_state")
 _warned: set[str] = set()
 
 

@@ -2,7 +2,8 @@
 
 Ranks with uneven slices compile different kernels, so the order comes from the graph alone. An exchange's round is one
 more than that of any exchange before it. Those that lead to no other, as gradients do, all belong to the last round,
-and travel while the earlier rounds and the kernels between them run.
+and travel while the earlier rounds and the kernels between them run. So do gradients that are summed in pieces, in a
+round that they share.
 """
 
 from __future__ import annotations
@@ -22,6 +23,7 @@ from axfuse.passes.sharding.splits import Cuts
 @dataclass(frozen=True)
 class Collective(Exchange):
     turn: tuple[int, int] = (0, 0)  # its depth in the unsharded graph, and a serial number: the order within a round
+    leisurely: bool = False  # it travels beside the others, in a lane of its own
 
 
 @dataclass(frozen=True)
@@ -34,10 +36,22 @@ class AllReduce(Collective):
 
 
 @dataclass(frozen=True)
-class AllGather(Collective):
-    """Each rank has filled in its own part of the first axis, and receives the others."""
+class InParts(Collective):
+    cuts: Cuts = ()  # of the first axis
 
-    cuts: Cuts = ()
+
+@dataclass(frozen=True)
+class ReduceScatter(InParts):
+    """Each rank's own part becomes that of the sum of every rank's value. The rest means nothing afterwards."""
+
+    @property
+    def label(self) -> str:
+        return "reduce_scatter"
+
+
+@dataclass(frozen=True)
+class AllGather(InParts):
+    """Each rank has filled in its own part, and receives the others."""
 
     @property
     def label(self) -> str:
@@ -60,17 +74,26 @@ def with_rounds(roots: Sequence[Tensor]) -> list[Tensor]:
     for node in reversed(nodes):
         if node in leads_on or isinstance(node.op, Collective):
             leads_on.update(node.inputs)
-    rounds: dict[Tensor, int] = {}
-    for node in nodes:
-        rounds[node] = max((rounds[x] for x in node.inputs), default=0) + isinstance(node.op, Collective)
+    rounds = _earliest_rounds(nodes, 0)
+    if scattering := max((rounds[node] for node in nodes if isinstance(node.op, ReduceScatter)), default=0):
+        rounds = _earliest_rounds(nodes, scattering)
     last = max(rounds.values(), default=0)
 
     def rule(node: Tensor, original: Tensor) -> Tensor | None:
         if not isinstance(node.op, Collective):
             return None
-        return with_op(node, round=rounds[original] if original in leads_on else last)
+        own = rounds[original] if original in leads_on else last
+        return with_op(node, round=own, leisurely=own >= (scattering or last))
 
     return rewrite(roots, rule)[0]
+
+
+def _earliest_rounds(nodes: Sequence[Tensor], scattering: int) -> dict[Tensor, int]:
+    rounds: dict[Tensor, int] = {}
+    for node in nodes:
+        earliest = max((rounds[x] for x in node.inputs), default=0) + isinstance(node.op, Collective)
+        rounds[node] = max(earliest, scattering) if isinstance(node.op, ReduceScatter) else earliest
+    return rounds
 
 
 def between_rounds(groups: Sequence[Group], roots: Sequence[Tensor]) -> list[list[Group]]:
@@ -79,7 +102,9 @@ def between_rounds(groups: Sequence[Group], roots: Sequence[Tensor]) -> list[lis
     What the next round does not need, such as a filter gradient, runs while that round travels. So a rank that is
     ahead has work to do in place of waiting.
     """
-    last = max((op.round for _, op in collectives(roots)), default=0)
+    ops = [op for _, op in collectives(roots)]
+    last = max((op.round for op in ops), default=0)
+    first_leisurely = min((op.round for op in ops if op.leisurely), default=last)
     awaited = rounds_awaited(in_order(roots))
     inputs = {group: group.inputs for group in groups}
 
@@ -96,7 +121,7 @@ def between_rounds(groups: Sequence[Group], roots: Sequence[Tensor]) -> list[lis
         earliest = max((x.op.round if isinstance(x.op, Exchange) else awaited[x] for x in inputs[group]), default=0)
         if earliest > latest[group]:
             raise Tangled(f"the exchange after {group.nodes[-1].origin} has no place in the order of the ranks.")
-        if earliest < last:
+        if earliest < first_leisurely:
             reached = max(reached, earliest)
         run = min(max(earliest, reached) + 1, latest[group])
         runs[group] = run, earliest == run

@@ -9,7 +9,7 @@ from __future__ import annotations
 
 import itertools
 from collections import Counter
-from collections.abc import Callable, Hashable, Sequence
+from collections.abc import Callable, Collection, Hashable, Mapping, Sequence
 from typing import NamedTuple
 
 from axfuse.graph.axes import Axes, Axis
@@ -28,8 +28,9 @@ from axfuse.graph.primitives.scalar import Map
 from axfuse.graph.primitives.views import Fold, View, align, order, view
 from axfuse.graph.tensor import Op, Tensor, count, typical_count, with_inputs, with_op
 from axfuse.graph.walk import in_order, rewrite
-from axfuse.passes.sharding.collectives import AllGather, AllReduce, Collective, with_rounds
+from axfuse.passes.sharding.collectives import AllGather, AllReduce, Collective, ReduceScatter, with_rounds
 from axfuse.passes.sharding.splits import Partition, Split, local_map, split_of_source, split_of_view
+from axfuse.passes.sharding.state import wanted_pieces
 
 PieceOfVariable = Callable[[Variable], Variable]
 
@@ -45,12 +46,14 @@ def shard(
     inputs: Sequence[Tensor],
     partition: Partition,
     piece_of_variable: PieceOfVariable,
+    updated: Collection[Tensor],
 ) -> Share:
     """The rank's graph. Each root is whole, or the piece that `wanted` gives. Inputs that have the axis are pieces."""
     roots = _without_repeats(roots)
     nodes = in_order([*inputs, *roots])
     uses = Counter([*roots, *(source for node in nodes for source in set(node.inputs))])
-    sharder = _Sharder(partition, piece_of_variable, uses)
+    enough = wanted_pieces(roots, [partition.state.get(variable) for variable in updated])
+    sharder = _Sharder(partition, piece_of_variable, uses, enough)
     for node in nodes:
         with inheriting(node.origin):
             sharder.add(node)
@@ -102,7 +105,15 @@ def _loops(node: Tensor) -> _Loops:
 class _Sharder:
     """A node may be in both `_wholes` and `_pieces`, if it takes no exchange to have either."""
 
-    def __init__(self, partition: Partition, piece_of_variable: PieceOfVariable, uses: Counter[Tensor]) -> None:
+    def __init__(
+        self,
+        partition: Partition,
+        piece_of_variable: PieceOfVariable,
+        uses: Counter[Tensor],
+        enough: Mapping[Tensor, Split],
+    ) -> None:
+        """`enough` has the nodes of which no reader needs more than that piece."""
+        self._enough = enough
         self._partition, self._rank = partition, partition.rank
         self._piece_of_variable, self._uses = piece_of_variable, uses
         self._wholes: dict[Tensor, Tensor] = {}
@@ -125,7 +136,14 @@ class _Sharder:
             parts = [self._partials[x] for x in node.inputs]
             casts = node.op == Map(scalar.CAST)
             self._partials[node] = parts[0] if casts else Tensor(node.op, parts, node.axes, parts[0].dtype)
-        elif not any(x in self._pieces for x in node.inputs):
+        else:
+            self._add_computed(node)
+
+    def _add_computed(self, node: Tensor) -> None:
+        for x in node.inputs:
+            if x in self._partials and x in self._enough and x not in self._pieces:
+                self._pieces[x] = self._enough[x], self._scattered_sum(x, self._enough[x])
+        if not any(x in self._pieces for x in node.inputs):
             self._add_whole(node)
         elif isinstance(node.op, View):
             self._add_view(node, node.op)
@@ -165,6 +183,12 @@ class _Sharder:
         index.insert(split.axis, along - split.cuts[self._rank])
         return order(self._exchange(AllGather(cuts=split.cuts), view(piece, outermost, index), node), axes.names)
 
+    def _scattered_sum(self, node: Tensor, split: Split) -> Tensor:
+        name = node.axes[split.axis].name
+        outermost = order(self._partials[node], [name, *node.axes.without(name).names])
+        total = order(self._exchange(ReduceScatter(cuts=split.cuts), outermost, node), node.axes.names)
+        return cast(view(total, split.axes(node.axes, self._rank), split.positions(node.axes, self._rank)), node.dtype)
+
     def _local(self, node: Tensor, op: Op, inputs: Sequence[Tensor], split: Split) -> Tensor:
         return Tensor(op, inputs, split.axes(node.axes, self._rank), node.dtype)
 
@@ -179,7 +203,7 @@ class _Sharder:
             self._wholes[node] = self._gather(split, self.fed[node], node.axes, node)
 
     def _add_stored(self, node: Tensor) -> None:
-        split = self._partition.held(node.axes)
+        split = self._partition.of_variable(node)
         if split and isinstance(node, Variable):
             self._pieces[node] = split, self._piece_of_variable(node)
             return

@@ -10,6 +10,7 @@ from typing import NamedTuple, TypeAlias
 from axfuse.graph.axes import Axes
 from axfuse.graph.index import Index, IndexLike, assign, counters, needed
 from axfuse.graph.primitives.views import IndexMap
+from axfuse.graph.tensor import Tensor
 
 Cuts: TypeAlias = tuple[int, ...]  # rank r holds the positions from cuts[r] up to cuts[r + 1]
 
@@ -45,6 +46,7 @@ class Partition:
     rank: int
     ranks: int
     given: Mapping[int, Cuts] = field(default_factory=dict)  # by whole length, where the callers made the cuts
+    state: Mapping[Tensor, Split] = field(default_factory=dict)  # variables that are cut along another axis
 
     def cuts(self, length: int) -> Cuts:
         """As `numpy.array_split` cuts, unless others were given."""
@@ -57,6 +59,9 @@ class Partition:
     def held(self, axes: Axes) -> Split | None:
         """`by_name`, except that an axis of length 1 stays whole: index maps do not mention it."""
         return self.by_name(axes) if self.name in axes and axes[self.name].length > 1 and all(axes.lengths) else None
+
+    def of_variable(self, variable: Tensor) -> Split | None:
+        return self.state.get(variable) or self.held(variable.axes)
 
 
 def cuts_between(lengths: Sequence[int]) -> Cuts:

@@ -11,6 +11,7 @@ import numpy as np
 import pyopencl as cl
 
 from axfuse.codegen.program import Message, Program, Receive, Send
+from axfuse.passes.sharding.collectives import ReduceScatter
 from axfuse.runtime.device import memory
 from axfuse.runtime.device.devices import Device
 from axfuse.runtime.distributed.ranks import World, world
@@ -65,6 +66,7 @@ class _Transit:
             whole = np.zeros(sum(sizes), np.uint8)
             for number in own:
                 replay.arguments.bind(number, memory.allocate(device, int(replay.program.buffers[number].size)))
+        self.scatters = buffers[0].label == ReduceScatter().label
         self.array = whole.view(buffers[0].dtype)
         self.parts = dict(zip(message.buffers, np.split(whole, np.cumsum(sizes[:-1], dtype=int))))
         self.downloads: list[cl.Event] = []
@@ -137,10 +139,11 @@ class _Post(Exchanges):
                     computing.append(transit)
                     break
                 transit.downloads[-1].wait()  # raises if a kernel failed
-                if cuts is not None:
-                    transit.request = world.start_gather(transit.array, tuple(cuts), lane)
-                else:
+                if cuts is None:
                     transit.request = world.start_sum(transit.array, lane)
+                else:
+                    start = world.start_scattered_sum if transit.scatters else world.start_gather
+                    transit.request = start(transit.array, tuple(cuts), lane)
                 self._travelling.append(waiting.popleft())
         for transit in self._travelling:
             transit.arrived = world.is_done(transit.request)

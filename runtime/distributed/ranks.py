@@ -13,6 +13,7 @@ import time
 import traceback
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
+from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
@@ -24,8 +25,17 @@ from axfuse.runtime.distributed.mpi_job import end_job, end_job_on_uncaught_erro
 _TIMEOUT_VARIABLE, _DEFAULT_TIMEOUT = "AXFUSE_SHARD_TIMEOUT", 600.0  # seconds
 _EAGER_SECONDS, _NAP_SECONDS = 0.25, 0.002  # a wait keeps its core at first, and then lets others have it
 _LONGEST_ALARM, _STDERR = 1e6, 2
+_MOST_BYTES = 2**30  # in one call: before MPI 4, counts and displacements are 32 bits wide
 _ENDING = "has ended"
 _ERRORS = {kind.__name__: kind for kind in (Error, AxisError, DeviceError)}
+
+
+@dataclass
+class _Request:
+    """The calls that one message takes, and what is left to do when they have ended."""
+
+    calls: list[Any]
+    finish: Callable[[], None] | None = None
 
 
 class World:
@@ -45,6 +55,9 @@ class World:
 
     def start_gather(self, array: np.ndarray, cuts: tuple[int, ...], lane: int) -> Any:
         """Start an all-gather in place, along the first axis."""
+
+    def start_scattered_sum(self, array: np.ndarray, cuts: tuple[int, ...], lane: int) -> Any:
+        """Start a reduce-scatter along the first axis. Each rank's part of the sum takes the place of that part."""
 
     def is_done(self, request: Any) -> bool:
         return True
@@ -70,11 +83,9 @@ class _MpiWorld(World):
         self.rank, self.size = mpi.COMM_WORLD.rank, mpi.COMM_WORLD.size
         end_job_on_uncaught_errors()
         self._timeout = _timeout()
-        self._lanes = []
-        for _ in range(2):
-            lane, request = mpi.COMM_WORLD.Idup()
-            self.wait(request)
-            self._lanes.append(lane)
+        # Not Idup: mpi4py sets the new communicator's error handler at once, which the standard forbids until it ends.
+        self.wait(_Request([mpi.COMM_WORLD.Ibarrier()]))
+        self._lanes = [mpi.COMM_WORLD.Dup() for _ in range(2)]
         hosts = self.meet("is starting", mpi.Get_processor_name)
         self.rank_on_host = hosts[: self.rank].count(hosts[self.rank])
         atexit.register(self._leave)
@@ -103,23 +114,37 @@ class _MpiWorld(World):
         text, lengths = np.frombuffer(json.dumps(value).encode(), np.uint8), np.empty(self.size, np.int64)
         own = np.array([text.size], np.int64)
         with self.in_step():
-            self.wait(self._lanes[0].Iallgather(own, lengths))
+            self.wait(_Request([self._lanes[0].Iallgather(own, lengths)]))
             texts = np.empty(lengths.sum(), np.uint8)
-            self.wait(self._lanes[0].Iallgatherv(text, [texts, lengths.tolist()]))
+            self.wait(_Request([self._lanes[0].Iallgatherv(text, [texts, lengths.tolist()])]))
         return [json.loads(each.tobytes()) for each in np.split(texts, lengths.cumsum()[:-1])]
 
     def broadcast(self, array: np.ndarray) -> None:
-        self.wait(self._lanes[0].Ibcast(as_bytes(array)))
+        self.wait(_Request([self._lanes[0].Ibcast(piece) for piece in _pieces(as_bytes(array))]))
 
     def start_sum(self, array: np.ndarray, lane: int) -> Any:
-        return self._lanes[lane].Iallreduce(self._mpi.IN_PLACE, array)
+        return _Request([self._lanes[lane].Iallreduce(self._mpi.IN_PLACE, piece) for piece in _pieces(array)])
 
     def start_gather(self, array: np.ndarray, cuts: tuple[int, ...], lane: int) -> Any:
-        counts = np.diff(cuts) * (array.nbytes // cuts[-1])
-        return self._lanes[lane].Iallgatherv(self._mpi.IN_PLACE, [as_bytes(array), counts.tolist()])
+        whole, ranks = as_bytes(array), self._lanes[lane]
+        parts = _parts(whole, cuts)
+        if whole.nbytes <= _MOST_BYTES:
+            return _Request([ranks.Iallgatherv(self._mpi.IN_PLACE, [whole, list(map(len, parts))])])
+        return _Request([ranks.Ibcast(piece, root) for root, part in enumerate(parts) for piece in _pieces(part)])
+
+    def start_scattered_sum(self, array: np.ndarray, cuts: tuple[int, ...], lane: int) -> Any:
+        if array.nbytes > _MOST_BYTES:
+            return self.start_sum(array, lane)
+        parts = _parts(array, cuts)
+        received = np.empty_like(parts[self.rank])
+        call = self._lanes[lane].Ireduce_scatter(array, received, list(map(len, parts)))
+        return _Request([call], functools.partial(np.copyto, parts[self.rank], received))
 
     def is_done(self, request: Any) -> bool:
-        return bool(request.Test())
+        done = bool(self._mpi.Request.Testall(request.calls))
+        if done and request.finish:
+            request.finish()
+        return done
 
     def patience(self) -> Iterator[None]:
         start = time.monotonic()
@@ -148,6 +173,17 @@ class _MpiWorld(World):
             self.meet(_ENDING)
         except Error as error:
             end_job(str(error))
+
+
+def _pieces(array: np.ndarray) -> list[np.ndarray]:
+    """Views of a flat array, each short enough for one call."""
+    step = _MOST_BYTES // array.itemsize
+    return [array[start : start + step] for start in range(0, len(array), step)]
+
+
+def _parts(array: np.ndarray, cuts: tuple[int, ...]) -> list[np.ndarray]:
+    """Each rank's view of a flat array."""
+    return np.split(array, [cut * (len(array) // cuts[-1]) for cut in cuts[1:-1]])
 
 
 @functools.cache

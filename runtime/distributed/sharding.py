@@ -23,6 +23,7 @@ from axfuse.graph.walk import in_order
 from axfuse.passes.sharding.collectives import Tangled
 from axfuse.passes.sharding.shard import shard
 from axfuse.passes.sharding.splits import Partition, Split
+from axfuse.passes.sharding.state import split_state
 from axfuse.runtime.compiler import Compiler
 from axfuse.runtime.device import devices
 from axfuse.runtime.device.devices import Device, check_process
@@ -53,11 +54,18 @@ class ShardedExecutor(Executor):
     shard: str
 
     def __init__(
-        self, axis: str, local_slices: bool, computation: Computation, device: Device, settings: Settings
+        self,
+        axis: str,
+        local_slices: bool,
+        shard_state: bool,
+        computation: Computation,
+        device: Device,
+        settings: Settings,
     ) -> None:
         self.shard, self._local_slices, self._world = axis, bool(local_slices), world()
+        self._shard_state = bool(shard_state)
         self.rank, self.ranks = self._world.rank, self._world.size
-        self._partition = Partition(axis, self.rank, self.ranks)
+        self._partition = _partition(computation, axis, self.rank, self.ranks, shard_state)
         self._calling = f"is calling an executor of ({', '.join(computation.labels)})"
         nodes = in_order([*computation.inputs, *computation.roots, *computation.updates])
         self._stored = [node for node in nodes if isinstance(node, Variable)]
@@ -68,10 +76,10 @@ class ShardedExecutor(Executor):
                 raise Error("debug= and tune= work on one process, so leave out shard= while you use them.")
             self._variables = SharedVariables(self._stored, self._partition, self._world)
             Executor.__init__(self, computation, device, settings)
-            return [axis, self._local_slices]
+            return [axis, self._local_slices, self._shard_state]
 
         options = self._world.meet("is making an executor", make)
-        check_alike(options, "shard= or local_slices=", "Give every rank the same.")
+        check_alike(options, "shard=, local_slices= or shard_state=", "Give every rank the same.")
         if all(None not in node.shape for node in computation.inputs):
             self._agree(lambda: self.plan)
             self._variables.equalise(self._world.meet("is making an executor", self._variables.changed))
@@ -218,8 +226,9 @@ class _RankCompiler(Compiler):
         roots = without_loops(roots, "shard=")
         outputs = roots[: len(computation.outputs)]
         wanted = [partition.by_name(output.axes) if local_slices else None for output in outputs]
-        wanted += [partition.held(variable.axes) for variable in computation.updates]
-        share, updated = shard(roots, wanted, inputs, partition, local), tuple(map(local, computation.updates))
+        wanted += map(partition.of_variable, computation.updates)
+        share = shard(roots, wanted, inputs, partition, local, computation.updates)
+        updated = tuple(map(local, computation.updates))
         if any(split is None for split in wanted[len(outputs) :]):
             disabled |= {"sparse_updates"}  # an update in place comes too late to be copied from the first rank
         super().__init__(BoundGraph(share.roots, share.inputs), replace(context, updated=updated), disabled)
@@ -245,12 +254,19 @@ def preview(executor: Executor, axis: str, ranks: int, shapes: Sequence[Shape]) 
     if ranks < 1:
         raise Error(f"the number of ranks is 1 or more, but got {ranks}.")
     _check_axis(axis, executor._computation)
-    partition = Partition(axis, 0, ranks)
+    partition = _partition(executor._computation, axis, 0, ranks, getattr(executor, "_shard_state", False))
     nodes = in_order([*executor._computation.roots, *executor._computation.updates])
-    splits = {node: partition.held(node.axes) for node in nodes if isinstance(node, Variable)}
+    splits = {node: partition.of_variable(node) for node in nodes if isinstance(node, Variable)}
     local = {node: blank_piece(node, split, 0) if split else node for node, split in splits.items()}
     compiler = _RankCompiler(executor, partition, shapes, local.__getitem__, getattr(executor, "_local_slices", False))
     return Plan(compiler, compiler.runnable(executor.device), Values())
+
+
+def _partition(computation: Computation, axis: str, rank: int, ranks: int, shard_state: bool) -> Partition:
+    partition = Partition(axis, rank, ranks)
+    if not shard_state:
+        return partition
+    return replace(partition, state=split_state(computation.roots, computation.updates, partition))
 
 
 def _check_axis(axis: object, computation: Computation) -> None:

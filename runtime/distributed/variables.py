@@ -59,7 +59,7 @@ class SharedVariables:
         self._records = [_records.setdefault(variable.op.contents, _Record()) for variable in variables]
         self._pieces: dict[Variable, _Piece] = {}
         for variable, record in zip(variables, self._records):
-            if split := partition.held(variable.axes):
+            if split := partition.of_variable(variable):
                 piece = _Piece(blank_piece(variable, split, world.rank), split, world)
                 self._pieces[variable] = record.pieces.setdefault(split, piece)
 

@@ -11,13 +11,11 @@ import pytest
 def mpiexec():
     """Runs a script from this folder on real ranks of this machine."""
     pytest.importorskip("mpi4py")
-    launcher = shutil.which("mpiexec", path=os.pathsep.join([str(Path(sys.executable).parent), os.environ["PATH"]]))
-    if launcher is None:
-        pytest.skip("there is no mpiexec")
+    path = os.pathsep.join([str(Path(sys.executable).parent), os.environ["PATH"]])
 
-    def launch(ranks, script, *arguments, **environment):
+    def launch(ranks, script, *arguments, launcher="mpiexec", **environment):
         command = [
-            launcher,
+            shutil.which(launcher, path=path) or pytest.skip(f"there is no {launcher}"),
             "-n",
             str(ranks),
             sys.executable,

@@ -9,7 +9,8 @@ import pytest
 from mpi4py import MPI
 
 import axfuse as af
-from axfuse import checkpoint
+from axfuse import checkpoint, nn, optim
+from axfuse.runtime.distributed import ranks
 
 RANK, RANKS = MPI.COMM_WORLD.rank, MPI.COMM_WORLD.size
 FOLDER = Path(sys.argv[1])
@@ -118,6 +119,65 @@ def mlp():
         step(*batch)
 
 
+def state():
+    """Adam's moments are cut, with a norm and a check across all gradients. It resumes as `mlp` does."""
+    x, labels = af.placeholder({"N": 12, "C": 33}), af.placeholder({"N": 12}, "int32")
+    layers = nn.Linear({"C": 33}, {"F": 36}, rng=0), nn.BatchNorm({"F": 36}), af.tanh
+    model = nn.Sequential(*layers, nn.Linear({"F": 36}, {"G": 35}, rng=1), nn.Linear({"G": 35}, {"K": 31}, rng=2))
+    loss = af.mean(af.cross_entropy(model(x), labels, "K"), "N")
+    optimizer = optim.AdamW(model.parameters(), 0.01, eps=1e-3, clip_norm=0.5, loss_scale=optim.LossScale())
+    updates, path = optimizer.minimize(loss), FOLDER / "state.safetensors"
+    step = af.executor([loss], x, labels, updates=updates, shard="N", shard_state=True)
+    assert af.dump(step, stage="kernels").count("= reduce_scatter") == 3
+
+    variables, batch = list(updates), (normal(0, 12, 33), np.arange(12, dtype="int32"))
+    reference = af.reference([loss, *variables], x, labels, updates=updates)
+    done = checkpoint.load(path, [model, optimizer]) if path.exists() else 0
+    for _ in range(done):
+        reference(*batch)
+    follows_one_process(step, reference, variables, [batch] * 2)
+    with pytest.raises(af.Error, match="index 31 is out of range"):
+        step(batch[0], batch[1] + 20)
+    follows_one_process(step, reference, variables, [batch])
+    checkpoint.save(path, [model, optimizer], extra=done + 3)
+
+
+def llama():
+    """A block whose heads and hidden axis are split. Both are called "P", since one name is sharded."""
+    x, heads = af.placeholder({"T": 20, "C": 16}), {"P": 4, "D": 8}
+    first, second = nn.RMSNorm({"C": 16}), nn.RMSNorm({"C": 16})
+    shapes = [{**heads, "G": 2}, heads, heads, {"P": 44}, {"P": 44}]
+    query, key, value, gate, up = (nn.Linear({"C": 16}, each, False, rng=n) for n, each in enumerate(shapes))
+    output, down = (nn.Linear(shapes[n], {"C": 16}, False, rng=n) for n in (0, 3))
+    q, k = (af.rotary_embedding(layer(first(x)), "D", "T") for layer in (query, key))
+    k, v, plane = k.rename(T="S"), value(first(x)).rename(T="S"), {"T": 20, "S": 20}
+    h = x + output(af.attention(q, k, v, "D", "S", af.iota(plane, "S") <= af.iota(plane, "T")))
+    y = h + down(af.silu(gate(second(h))) * up(second(h)))
+    weights = nn.Sequential(first, second, query, key, value, gate, up, output, down).parameters()
+    updates = momentum_updates(af.mean(y * y, ("T", "C")), list(weights.values()))
+    step = af.executor([y], x, updates=updates, shard="P")
+    assert "all_gather" not in af.dump(step, stage="kernels")
+    reference = af.reference([y, *updates], x, updates=updates)
+    follows_one_process(step, reference, list(updates), [(normal(n, 20, 16),) for n in range(2)])
+
+
+def long_messages():
+    """A message that is too long for one call of MPI goes in several."""
+    world, cuts = ranks.world(), (0, *range(7, 7 + RANKS - 1), 12)
+    own, whole = slice(3 * cuts[RANK], 3 * cuts[RANK + 1]), np.arange(36, dtype="float32")
+    for limit in (ranks._MOST_BYTES, 20):
+        with pytest.MonkeyPatch.context() as patch:
+            patch.setattr(ranks, "_MOST_BYTES", limit)
+            summed, scattered, copied, gathered = whole.copy(), whole.copy(), whole + RANK, np.zeros_like(whole)
+            gathered[own] = whole[own]
+            world.wait(world.start_sum(summed, 0))
+            world.wait(world.start_scattered_sum(scattered, cuts, 1))
+            world.wait(world.start_gather(gathered, cuts, 1))
+            world.broadcast(copied)
+        np.testing.assert_array_equal([summed / RANKS, copied, gathered], [whole] * 3)
+        np.testing.assert_array_equal(scattered[own], RANKS * whole[own])
+
+
 def ops():
     """Every way in which a cut passes through a primitive, also with fewer positions than ranks."""
     x, picks = af.placeholder({"C": 4, "N": None}), af.placeholder({"N": None}, "int32")
@@ -189,7 +249,7 @@ def refusals():
         af.executor(af.sum(x * (2.0 + RANK), "N"), x, shard="N")
     with pytest.raises(af.AxisError, match='cannot shard "N"'):
         af.executor(af.flip(x, "N"), x, shard="N")
-    with pytest.raises(af.Error, match="shard= or local_slices= differs"):
+    with pytest.raises(af.Error, match="local_slices= or shard_state= differs"):
         af.executor(x, x, shard="NC"[RANK % 2])
 
 

@@ -7,6 +7,7 @@ import numpy as np
 import pytest
 
 import axfuse as af
+from axfuse import optim
 from axfuse.runtime.distributed.sharding import preview
 
 
@@ -61,6 +62,18 @@ def test_bad_options():
 
 def message_bytes(plan):
     return [sum(plan.program.buffers[n].size for n in message.buffers) for message in plan.program.messages]
+
+
+def test_state_for_each_rank_falls_with_the_ranks():
+    x, w = af.placeholder({"N": 8, "C": 64}), weight(64, 48, axes="CK")
+    updates = optim.Adam([w]).minimize(af.sum(af.tanh(af.dot(x, w, "C")), ("N", "K")))
+    for ranks, piece in ((2, (32, 48)), (3, (64, 16)), (8, (8, 48))):
+        plan = plan_of([], x, ranks=ranks, updates=updates, shard="N", shard_state=True)
+        shapes = [tuple(each.shape) for each in plan.program.buffers if each.role == "variable" and each.shape]
+        assert sorted(shapes) == [piece, piece, (64, 48)]
+        assert [op.label for _, op in plan.compilation.exchanges] == ["reduce_scatter", "all_gather"]
+    with pytest.raises(af.Error, match="shard_state=True needs shard="):
+        af.executor(x, x, shard_state=True)
 
 
 def test_a_weight_used_many_times_travels_once():

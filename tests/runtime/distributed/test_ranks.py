@@ -4,9 +4,23 @@ import pytest
 from marks import slow
 
 CHECKS = {
-    2: ["cnn", "mlp", "ops", "embedding", "local_slices", "refusals"],
-    3: ["cnn", "mlp", "ops", "local_slices"],
-    4: ["cnn", "mlp"],
+    2: ["cnn", "mlp", "ops", "embedding", "local_slices", "refusals", "state", "long_messages"],
+    3: ["cnn", "mlp", "ops", "local_slices", "state", "llama", "long_messages"],
+    4: ["cnn", "mlp", "state", "llama"],
+}
+OVER_TCP = {
+    "mpich": {"MPIR_CVAR_NOLOCAL": "1", "MPIR_CVAR_CH4_NETMOD": "ofi", "FI_PROVIDER": "tcp", "FI_TCP_IFACE": "lo"},
+    "openmpi": {
+        "launcher": "mpiexec.openmpi",  # Debian's name
+        "MPI4PY_LIBMPI": "libmpi.so.40",
+        "OMPI_ALLOW_RUN_AS_ROOT": "1",
+        "OMPI_ALLOW_RUN_AS_ROOT_CONFIRM": "1",
+        "OMPI_MCA_rmaps_base_oversubscribe": "1",
+        "OMPI_MCA_pml": "ob1",
+        "OMPI_MCA_btl": "self,tcp",
+        "OMPI_MCA_btl_tcp_if_include": "lo",
+        "OMPI_MCA_oob_tcp_if_include": "lo",
+    },
 }
 
 
@@ -21,6 +35,15 @@ def test_ranks_match_one_process(mpiexec, folder, ranks):
     job = mpiexec(ranks, "on_ranks.py", folder, *CHECKS[ranks])
     assert job.returncode == 0, job.stderr
     assert job.stdout.splitlines() == [f"{check} passed" for check in CHECKS[ranks]]
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("library", ["mpich", "openmpi"])
+def test_over_tcp_on_the_loopback_address(mpiexec, folder, library):
+    checks = ["cnn", "mlp", "ops", "state", "llama", "long_messages"]
+    job = mpiexec(2, "on_ranks.py", folder, *checks, **OVER_TCP[library])
+    assert job.returncode == 0, job.stderr
+    assert job.stdout.splitlines() == [f"{check} passed" for check in checks]
 
 
 @pytest.mark.slow
