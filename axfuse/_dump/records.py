@@ -160,7 +160,8 @@ def _launch(
     parts = KernelSummary(kernel, values)
     unfused: dict[int, Unfused] = {}
     for reader, operand, reason in parts.boundaries:  # the first op that stayed apart is the one that decided it
-        other = made_by[operand]
+        if (other := made_by.get(operand)) is None:  # a loop's result, which no one kernel makes
+            continue
         sentence = f"{reader.op.label} %{ids[reader]} " + reason.replace("that kernel", f"kernel {other}")
         unfused.setdefault(other, Unfused(other, ids[reader], ids[operand], sentence))
     return Launch(

@@ -127,3 +127,9 @@ def test_a_models_names_follow_their_tensors_through_the_passes():
             "exp": ("inner",),
             "tanh": ("y", "alias"),
         }
+
+
+def test_a_kernel_may_read_the_result_of_a_loop():
+    x = af.placeholder({"T": 5, "C": 3})
+    last, _ = af.scan(lambda h, row: (af.sin(h) + row, None), af.sum(x, "T"), x, "T")
+    assert "tanh" in af.dump(af.executor(af.tanh(last), x), stage="kernels")
