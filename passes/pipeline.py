@@ -27,6 +27,7 @@ from axfuse.passes.rewrites.fuse_conv_bias import fuse_conv_bias
 from axfuse.passes.rewrites.join_gradients import join_gradients
 from axfuse.passes.rewrites.join_products import join_products
 from axfuse.passes.rewrites.lower_folds import lower_folds
+from axfuse.passes.rewrites.pack_floats import pack_floats
 from axfuse.passes.rewrites.pack_weights import pack_weights
 from axfuse.passes.rewrites.round_operands import round_operands
 from axfuse.passes.rewrites.simplify import simplify
@@ -52,6 +53,7 @@ PIPELINE: tuple[Pass, ...] = (
     simplify,
     fuse_conv_bias,
     fold_batch_norm,
+    pack_floats,
     thin_contractions,
     store_live_parts,
     round_operands,

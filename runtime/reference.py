@@ -263,8 +263,12 @@ def _attention(op: Attention | AttentionGradient | FurtherResult, node: Tensor, 
 
 
 def _packed_product(op: PackedProduct, node: Tensor, left: np.ndarray, *parts: np.ndarray) -> np.ndarray:
-    planes, terms = [placeholder(x.axes, x.dtype) for x in node.inputs[4:]], left.shape[-1]
-    unpacked = unpack_codes(planes, op.bits, numbered([fixed_shape(node)[-1], terms]))
+    terms, columns = left.shape[-1], fixed_shape(node)[-1]
+    if not op.bits:
+        panels, _, lanes, _ = parts[3].shape
+        return left @ parts[3].transpose(0, 2, 1, 3).reshape(panels * lanes, -1)[:columns, :terms].T
+    planes = [placeholder(x.axes, x.dtype) for x in node.inputs[4:]]
+    unpacked = unpack_codes(planes, op.bits, numbered([columns, terms]))
     (codes,) = evaluate([unpacked], dict(zip(planes, parts[3:])))
     zero, scale, shift = (np.repeat(part, op.block, axis=1)[:, :terms] for part in parts[:3])
     return left @ ((codes - zero) * scale + shift).T

@@ -14,7 +14,7 @@ from axfuse.graph.tensor import count, sizes
 from axfuse.passes.analysis.access import own_loops
 from axfuse.passes.analysis.inverse import extent, variables
 from axfuse.passes.fusion.groups import Group
-from axfuse.passes.lowered.packed import GROUP, PANEL, PackedProduct, planes_of
+from axfuse.passes.lowered.packed import GROUP, PANEL, PackedProduct, Plane, planes_of
 from axfuse.passes.lowered.values import Literal, Product, Value, choose, substituted, walk
 
 
@@ -32,7 +32,9 @@ class PackedKernel:
         self._factors = dict(zip(("zero", "scale", "shift"), factors))
         self._stores = flat_stores(group.stores)
         self.m, self.n, self.k = extent(self._rows), typical(sizes(zero)[0]), typical(sizes(left)[-1])
-        self.groups, self.panels, self.planes = ceil_div(self.k, GROUP), ceil_div(self.n, PANEL), planes_of(op.bits)
+        self.groups, self.panels = ceil_div(self.k, GROUP), ceil_div(self.n, PANEL)
+        self.weight_type = self._words[0].dtype
+        self.planes = planes_of(op.bits) or [Plane(8 * self.weight_type.itemsize, 0)]
 
     def constant(self, name: str) -> float | None:
         """The zero, the scale or the shift, if it is one number."""

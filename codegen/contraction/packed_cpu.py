@@ -3,7 +3,8 @@
 from __future__ import annotations
 
 from axfuse.codegen.contraction.packed import PackedKernel
-from axfuse.codegen.emit.block import lane_of
+from axfuse.codegen.emit.block import Block, lane_of
+from axfuse.codegen.emit.c_types import memory_type
 from axfuse.codegen.emit.kernel import Writer, render
 from axfuse.codegen.emit.loops import declare
 from axfuse.graph.lengths import ceil_div
@@ -26,10 +27,10 @@ class CpuPacked(PackedKernel):
         }
         self.work_items = self._items["row_block"] * self._items["column_block"]
         # Several tiles of rows share the work of decoding a panel, unless the instructions take the codes as they lie.
-        shared = self.tile.most_rows > self.tile.rows and (op.bits < 8 or self.tile.method != "quads")
+        shared = self.tile.most_rows > self.tile.rows and op.bits and (op.bits < 8 or self.tile.method != "quads")
         self.stages = shared and self.k * PANEL * 4 <= 2**20
         # Pairs of bytes add up in 16 bits, for so many quads.
-        self.chain = min(2**15 // (2 * 128 * (2**op.bits - 1)), op.block // 4)
+        self.chain = min(2**15 // (2 * 128 * max(2**op.bits - 1, 1)), op.block // 4)
 
     def body(self) -> str:
         return render("contraction/packed_cpu", kernel=self, index=self.writer.index_type)
@@ -38,6 +39,12 @@ class CpuPacked(PackedKernel):
 
     def dot(self, method: str) -> str:
         return self.writer.helper(f"dot_{method}_x", self.width)
+
+    def float_weights(self, term: int, vector: int) -> str:
+        """Those for a term of the group, where the plane has floats."""
+        pointer = f"(global const {memory_type(self.weight_type)} *)words0 + (group * 32 + {term}) * 16"
+        text = f"{self.writer.unaligned('load', self.weight_type, self.width)}({vector}, {pointer})"
+        return Block(self.writer).from_memory(text, self.weight_type, self.width)
 
     def decode_item(self) -> str:
         return declare(self.writer, "item", self._items)

@@ -135,7 +135,7 @@ class LoopKernel:
     def _share(self, cost: int) -> Rows | Teams:
         steps = typical(self.steps)
         if not self.target.has.work_groups:
-            work = steps * typical_extent(self._unrolled) * self.width * max(cost // 16, 1)
+            work = steps * typical_extent(self._unrolled) * self.width * max(cost // 8, 1)
             return Rows(self.outer, work, bool(self.sweeps), self.target)
         shared_bytes = sum(max(total.dtype.itemsize, 4) for total in self._names) * self.total_width
         # A launch that follows others into the variables must not be refused for its size.

@@ -4,6 +4,8 @@ A matrix lies in panels of 16 rows, which are a product's columns, with those ro
 32, in planes of 8, 4, 2 or 1 of their bits. A plane of `w` bits has `w` words for each group and row. A word has four
 neighbouring codes in its four bytes, as the instructions for integer dot products want them, so a shift and a mask
 bring out a *quad*: quad `j` is in word `j % w`, from bit `w * (j // w)` of each byte.
+
+Float weights are one plane, in their own type. For the instructions for bfloat16, neighbouring terms lie in pairs.
 """
 
 from __future__ import annotations
@@ -37,15 +39,15 @@ class PackedProduct(Op):
     A weight is `(code - zero) * scale + shift`. The result is (rows..., columns).
     """
 
-    bits: int
+    bits: int  # of a code, or 0 if the one plane has the weights themselves
     block: int  # terms that share a zero, a scale and a shift: a group, or half of one
-    # The left operand is used as it is, or rounded to 8 bits in groups, or is integers of 8 bits. Those meet only
-    # the first `zero`, and give int32.
-    left: Literal["float", "rounded", "integer"]
+    # The left operand is used as it is, or rounded to bfloat16, or rounded to 8 bits in groups, or is integers of 8
+    # bits. Those meet only the first `zero`, and give int32.
+    left: Literal["float", "bfloat16", "rounded", "integer"]
 
     @property
     def label(self) -> str:
-        return f"contract_{self.bits}bit"
+        return f"contract_{self.bits}bit" if self.bits else "contract_packed"
 
 
 class Plane(NamedTuple):
@@ -84,6 +86,14 @@ def pack_codes(codes: Tensor, bits: int) -> list[Tensor]:
         placed = shifted_left(bits_of(spread, low, width), byte * 8 + part * width)
         planes.append(packed(Tensor(Reduce(scalar.ADD, (4, 5)), [placed], numbered(words), INT32)))
     return planes
+
+
+def pack_floats_of(matrix: Tensor, together: int) -> Tensor:
+    """The plane (panels, steps, lanes, terms of a step)."""
+    columns, terms = sizes(matrix)
+    axes = numbered([ceil_div(columns, PANEL), ceil_div(terms, GROUP) * (GROUP // together), PANEL, together])
+    panel, step, lane, within = counters(axes.extents)
+    return packed(_as_matrix(matrix, axes, panel * PANEL + lane, step * together + within))
 
 
 def unpack_codes(planes: Sequence[Tensor], bits: int, axes: Axes) -> Tensor:

@@ -9,10 +9,9 @@ from functools import cached_property, reduce
 
 from axfuse.graph.axes import numbered
 from axfuse.graph.dtypes import FLOAT32, INT32, DType
-from axfuse.graph.index import Index, IndexLike, Var, as_index, assign, counter, flatten, unflatten
-from axfuse.graph.lengths import ceil_div, typical
+from axfuse.graph.index import Index, Var, as_index, counter, flatten
+from axfuse.graph.lengths import ceil_div
 from axfuse.graph.primitives import scalar
-from axfuse.graph.primitives.contraction import Contract
 from axfuse.graph.primitives.elementwise import cast
 from axfuse.graph.primitives.fields import Field
 from axfuse.graph.primitives.joining import Concat
@@ -20,12 +19,12 @@ from axfuse.graph.primitives.leaves import full
 from axfuse.graph.primitives.reductions import Reduce
 from axfuse.graph.primitives.scalar import Map
 from axfuse.graph.primitives.views import View, view
-from axfuse.graph.tensor import Tensor, count, is_open, sizes
+from axfuse.graph.tensor import Tensor, count, sizes
 from axfuse.graph.walk import in_order, rewrite
 from axfuse.passes.analysis.access import Access, access, own_loops, permute
 from axfuse.passes.analysis.affine import Affine, as_affine, holds_codes, is_whole, sources, varies_with
-from axfuse.passes.analysis.inverse import extent, variables
-from axfuse.passes.analysis.loop_nest import LoopNest, swap_operands
+from axfuse.passes.analysis.inverse import extent
+from axfuse.passes.analysis.matrix_form import MatrixForm, matrix_form, positional
 from axfuse.passes.context import Context
 from axfuse.passes.lowered.packed import (
     GROUP,
@@ -48,15 +47,9 @@ def pack_weights(roots: list[Tensor], context: Context) -> tuple[list[Tensor], i
     orders: dict[Tensor, Sequence[int]] = {}  # in which products want quantised data
 
     def lower_product(node: Tensor, original: Tensor) -> Tensor | None:
-        if not isinstance(node.op, Contract) or not all(map(count, node.inputs)):
-            return None
-        for position in (1, 0):
-            if original.inputs[position] in fixed:
-                nest = LoopNest(node if position else swap_operands(node))
-                read = nest.operand(1)
-                if not read.guards and not is_open(read.base) and (weight := as_affine(read.base)):
-                    return _Product(nest, weight, context, orders).lowered()
-        return None
+        form = matrix_form(node, original, fixed)
+        weight = form and as_affine(form.weights.base)
+        return _Product(form, weight, context, orders).lowered() if form and weight else None
 
     def store_field(node: Tensor, original: Tensor) -> Tensor | None:
         if not isinstance(node.op, Field) or not count(node) or not node.axes:
@@ -71,7 +64,11 @@ def pack_weights(roots: list[Tensor], context: Context) -> tuple[list[Tensor], i
             return view(_stored_in(node, orders[original]), node.axes, own_loops(node))
         if isinstance(node.op, Packed) and isinstance(node.inputs[0].op, View):
             read = access(node.inputs[0])
-            return _node(read, own_loops(node)) if isinstance(read.base.op, Packed) and _is_all_of(read, node) else None
+            return (
+                positional(read, own_loops(node))
+                if isinstance(read.base.op, Packed) and _is_all_of(read, node)
+                else None
+            )
         return None
 
     roots, products = rewrite(roots, lower_product)
@@ -81,28 +78,17 @@ def pack_weights(roots: list[Tensor], context: Context) -> tuple[list[Tensor], i
 
 
 class _Product:
-    """A contraction whose right operand is quantised, as a matrix of `column` by `term`."""
+    """A contraction whose weights are quantised."""
 
-    def __init__(self, nest: LoopNest, weight: Affine, context: Context, orders: dict[Tensor, Sequence[int]]) -> None:
-        self._nest, self._context, self._orders = nest, context, orders
-        self._rows = nest.at([*nest.batch, *nest.rows])
-        self._columns = variables(nest.at(nest.columns))
-        plain = nest.operand(0).index
-        # A convolution's channels go innermost, as they lie in its input.
-        self._summed = tuple(sorted(variables(nest.at(nest.summed)), key=lambda loop: loop in plain))
-        self._column, self._term = counter("column", extent(self._columns)), counter("term", extent(self._summed))
-        self._flat = _spread(self._column, self._columns) | _spread(self._term, self._summed)
-        at = nest.operand(1).substitute(self._flat).index
-        self._weight = weight.moved(lambda part: _node(Access(part, at), [self._column, self._term]))
+    def __init__(self, form: MatrixForm, weight: Affine, context: Context, orders: dict[Tensor, Sequence[int]]) -> None:
+        self._form, self._nest, self._context, self._orders = form, form.nest, context, orders
+        self._summed, self._column, self._term = form.summed, form.column, form.term
+        self._weight = weight.moved(form.matrix)
 
     def lowered(self) -> Tensor | None:
         nest, target = self._nest, self._context.target
-        if nest.extent(nest.batch) != 1 or is_open(nest.node.inputs[1]):
-            return None
         tiled = not target.has.work_groups and nest.size(nest.summed) <= LONGEST_SUM
-        # An image's few channels would be gathered byte by byte, which takes longer than the product does in floats.
-        in_runs = len(self._summed) < 2 or typical(self._summed[-1].size) % (GROUP // 2) == 0
-        integers = nest.node.dtype == INT32 or (target.integer_dots and in_runs)
+        integers = nest.node.dtype == INT32 or (target.integer_dots and self._form.has_runs_of(GROUP // 2))
         if tiled and integers and (exact := self._in_integers()) is not None:
             return exact
         # A convolution's weights are few and its methods many, so those are decoded once.
@@ -116,7 +102,7 @@ class _Product:
             return self._with_decoded_weights()
         rounds = self._context.precision == "int8" and tiled and target.integer_dots
         op = PackedProduct(self._weight.bits, self._block, "rounded" if rounds else "float")
-        return self._as_result(self._product(op, self._left(left), FLOAT32))
+        return self._form.result(self._product(op, self._form.left(left), FLOAT32))
 
     @property
     def _is_marked(self) -> bool:
@@ -137,7 +123,7 @@ class _Product:
         """From 0 up."""
         read = access(self._weight.codes)
         base = read.base.inputs[0] if isinstance(read.base.op, Field) else read.base
-        codes = cast(_node(replace(read, base=base), own_loops(self._weight.codes)), INT32)
+        codes = cast(positional(replace(read, base=base), own_loops(self._weight.codes)), INT32)
         return codes + 128 if self._weight.signed else codes
 
     def _zero(self, dtype: DType) -> Tensor:
@@ -149,7 +135,7 @@ class _Product:
         scale, shift = (None, None) if op.left == "integer" else self._weight[2:]
         factors = [zero, _or_else(scale, 1, codes, dtype), _or_else(shift, 0, codes, dtype)]
         inputs = [left, *(self._for_each_block(x, op.block) for x in factors), *pack_codes(self._codes, op.bits)]
-        return Tensor(op, inputs, numbered([*sizes(left)[:-1], extent(self._columns)]), dtype)
+        return Tensor(op, inputs, numbered([*sizes(left)[:-1], extent(self._form.columns)]), dtype)
 
     def _for_each_block(self, part: Tensor, length: int) -> Tensor:
         block = counter("block", ceil_div(extent(self._summed), length))
@@ -158,21 +144,13 @@ class _Product:
         marked = any(isinstance(source.op, Field) for source, _ in sources(part, at))
         return in_panels(each) if len(varies_with(part, at)) == 2 and not marked else each
 
-    def _left(self, read: Access) -> Tensor:
-        return _node(read.substitute(self._flat), [*self._rows, self._term])
-
-    def _as_result(self, product: Tensor) -> Tensor:
-        column = flatten(self._columns, [loop.size for loop in self._columns])
-        node = self._nest.node
-        return Access(product, (*self._rows, column)).as_node(own_loops(node), node.axes)
-
     def _with_decoded_weights(self) -> Tensor:
         nest, weight = self._nest, self._weight
         codes = unpack_codes(pack_codes(self._codes, weight.bits), weight.bits, self._codes.axes)
         decoded = cast(codes, FLOAT32) - self._zero(FLOAT32)
         decoded = decoded if weight.scale is None else decoded * weight.scale
         decoded = decoded if weight.shift is None else decoded + weight.shift
-        index = tuple(flatten(loops, [loop.size for loop in loops]) for loops in (self._columns, self._summed))
+        index = tuple(flatten(loops, [loop.size for loop in loops]) for loops in (self._form.columns, self._summed))
         right = Access(decoded, index).as_node(nest.at(nest.op.right))
         return Tensor(replace(nest.op, weight=1), [nest.node.inputs[0], right], nest.node.axes, FLOAT32)
 
@@ -180,7 +158,7 @@ class _Product:
         """Where the left operand is quantised too, and no zero point or scale changes along the sum."""
         read, weight = self._nest.operand(0), self._weight
         data = as_affine(read.base)
-        data = data and data.moved(lambda part: _node(access(part), own_loops(part)))
+        data = data and data.moved(lambda part: positional(access(part), own_loops(part)))
         if data is None or data.codes.dtype.itemsize != 1 or data.shift is not None or weight.shift is not None:
             return None
         if any(part.zero is not None and not is_whole(part.zero) for part in (data, weight)):
@@ -192,21 +170,21 @@ class _Product:
 
         def for_each_row(part: Tensor, loops: Sequence[Index]) -> Tensor:
             at = [form if form.variables & of_data else as_index(0) for form in read.index]
-            return _node(Access(part, tuple(at)), loops)
+            return positional(Access(part, tuple(at)), loops)
 
         # The instructions take signed bytes, so the sum is made with those, and their zero point is taken off after.
         zero = _or_else(data.zero, 0, data.codes, INT32)
         centred = cast(self._channels_last(data.codes, read), INT32) - zero
         moved = zero if data.signed else zero - 128
-        left = self._left(replace(read, base=centred)) + for_each_row(moved, [*self._rows, self._term])
+        left = self._form.left(replace(read, base=centred)) + for_each_row(moved, [*self._form.rows, self._term])
         product = self._product(PackedProduct(weight.bits, GROUP, "integer"), left, INT32)
-        loops = [*self._rows, self._column]
+        loops = [*self._form.rows, self._column]
         sums = Tensor(Reduce(scalar.ADD, (1,)), [self._codes - self._zero(INT32)], self._codes.axes[:1], INT32)
-        product = product - for_each_row(moved, loops) * _node(Access(sums, (self._column,)), loops)
+        product = product - for_each_row(moved, loops) * positional(Access(sums, (self._column,)), loops)
         product = cast(product, self._nest.node.dtype)
         scales = [] if data.scale is None else [for_each_row(data.scale, loops)]
-        scales += [] if weight.scale is None else [_node(Access(weight.scale, (self._column, as_index(0))), loops)]
-        return self._as_result(product * reduce(operator.mul, scales) if scales else product)
+        scales += [] if weight.scale is None else [positional(Access(weight.scale, (self._column, as_index(0))), loops)]
+        return self._form.result(product * reduce(operator.mul, scales) if scales else product)
 
     def _channels_last(self, codes: Tensor, read: Access) -> Tensor:
         """`codes` from a buffer of bytes, in which the innermost terms lie side by side."""
@@ -218,7 +196,7 @@ class _Product:
 
 
 def _stored_in(x: Tensor, order: Sequence[int]) -> Tensor:
-    return _node(Access(packed(permute(x, order)), tuple(own_loops(x)[axis] for axis in order)), own_loops(x))
+    return positional(Access(packed(permute(x, order)), tuple(own_loops(x)[axis] for axis in order)), own_loops(x))
 
 
 def _is_all_of(read: Access, node: Tensor) -> bool:
@@ -226,15 +204,5 @@ def _is_all_of(read: Access, node: Tensor) -> bool:
     return not read.guards and sizes(read.base) == sizes(node) and tuple(read.index) == tuple(own_loops(node))
 
 
-def _spread(flat: Index, loops: Sequence[Var]) -> dict[Index, IndexLike]:
-    return assign(loops, unflatten(flat, [loop.size for loop in loops]))
-
-
 def _or_else(part: Tensor | None, number: int, like: Tensor, dtype: DType) -> Tensor:
     return full(like.axes, number, dtype) if part is None else cast(part, dtype)
-
-
-def _node(read: Access, loops: Sequence[Index]) -> Tensor:
-    """With numbered axes, so that the operators, which go by names, match these nodes by position."""
-    node = read.as_node(loops)
-    return view(node, numbered(sizes(node)), own_loops(node))

@@ -15,9 +15,18 @@ _MOST_ROWS = 48
 _WIDE = 1024  # columns
 _LEAST_WORK = 2**17  # multiply-adds that repay a work-item
 
-# How codes meet the left operand: as floats, or four bytes at once, or as pairs of bytes, or as pairs of shorts
-Method = Literal["floats", "quads", "byte_pairs", "short_pairs"]
-LEFT_TYPES = {"floats": ("float", 4), "quads": ("char", 1), "byte_pairs": ("char", 1), "short_pairs": ("short", 2)}
+TILE_ROWS = 16  # of an AMX tile
+
+# How weights meet the left operand: as floats, or four bytes at once, or in pairs, or in AMX's tiles of bfloat16
+Method = Literal["floats", "quads", "byte_pairs", "short_pairs", "bfloat16_pairs", "tiles"]
+LEFT_TYPES = {
+    "floats": ("float", 4),
+    "quads": ("char", 1),
+    "byte_pairs": ("char", 1),
+    "short_pairs": ("short", 2),
+    "bfloat16_pairs": ("ushort", 2),
+    "tiles": ("ushort", 2),
+}
 
 
 class PackedTile(NamedTuple):
@@ -37,6 +46,8 @@ def packed_tile(op: PackedProduct, rows: Size, columns: int, terms: int, target:
     most = 8 if op.left == "rounded" else 12
     in_registers = min((target.vector_registers - spare) // (PANEL // target.vector_width), most, fitting)
     tile_rows = ceil_div(usual, ceil_div(usual, in_registers))
+    if method == "tiles":  # three for sums, three for rows, and two that take turns for the weights
+        tile_rows = TILE_ROWS * max(min(ceil_div(usual, TILE_ROWS), fitting // TILE_ROWS, 3), 1)
     tiles, most_tiles = greatest(ceil_div(rows, tile_rows), 1), max(min(fitting, _MOST_ROWS) // tile_rows, 1)
     most_tiles = min(most_tiles, tiles) if isinstance(tiles, int) else most_tiles
 
@@ -54,6 +65,8 @@ def packed_tile(op: PackedProduct, rows: Size, columns: int, terms: int, target:
 def _method(op: PackedProduct, target: Target) -> Method:
     if op.left == "float":
         return "floats"
+    if op.left == "bfloat16":
+        return "tiles" if target.bfloat16_dots == "tiles" else "bfloat16_pairs"
     if target.integer_dots != "pairs":
         return "quads"
     return "byte_pairs" if op.bits < 8 else "short_pairs"  # a pair of full bytes would saturate

@@ -15,6 +15,7 @@ from axfuse.codegen.program import Kernel
 from axfuse.graph.digest import digest
 from axfuse.runtime.build import builder, cache
 from axfuse.runtime.build.entry_points import shared_entry_point
+from axfuse.runtime.device import amx
 from axfuse.runtime.device.devices import Device
 
 _MOST_AT_ONCE = 256
@@ -22,6 +23,8 @@ _MOST_AT_ONCE = 256
 
 def binaries_for(kernels: Sequence[Kernel], device: Device) -> dict[str, cl.Program]:
     """A built binary that holds each kernel, by the kernel's name, which has a digest of its source."""
+    if device.target.bfloat16_dots == "tiles" and amx.uses_tiles(kernels):
+        amx.ask_for_tiles()
     found = {kernel.name: binary for kernel in kernels if (binary := device.binaries.get(kernel.name)) is not None}
     found |= _from_disk([kernel for kernel in kernels if kernel.name not in found], device)
     missing = [kernel for kernel in kernels if kernel.name not in found]

@@ -22,6 +22,7 @@ from axfuse.runtime.device.quirks import INTEL_CPU, LLVMPIPE, NVIDIA, POCL_CPU, 
 # These make a CPU runtime compile for another processor than the host's.
 _RETARGETING = ("CL_CONFIG_CPU_TARGET_ARCH", "POCL_LLVM_CPU_NAME", "POCL_KERNELLIB_NAME")
 DOT_FEATURES = {8: {"quads": "avx_vnni", "pairs": "avx2"}, 16: {"quads": "avx512_vnni", "pairs": "avx512bw"}}
+BFLOAT16_FEATURES = {"tiles": "amx_bf16", "pairs": "avx512_bf16"}
 
 
 class Device:
@@ -178,17 +179,18 @@ def _describe(device: cl.Device) -> Target:
         fp64="cl_khr_fp64" in device.extensions,
         cuda_capability=capability,
         tensor_cores="bulk" if capability == 90 else "mma" if capability >= 80 else "",
-        integer_dots=_integer_dots(width) if driver_of(device) in (INTEL_CPU, POCL_CPU) else "",
+        integer_dots=_claimed(DOT_FEATURES.get(width, {})) if driver_of(device) in (INTEL_CPU, POCL_CPU) else "",
+        bfloat16_dots=_claimed(BFLOAT16_FEATURES) if driver_of(device) == INTEL_CPU and width == 16 else "",
         # Only NVIDIA's driver tells. The others reset a GPU that is busy for long, with or without a display.
         watchdog=bool(device.kernel_exec_timeout_nv) if nvidia else ranking.kind_of(device) == ranking.GPU,
         quirks=quirks_of(device),
     )
 
 
-def _integer_dots(width: int) -> str:
-    """What the processor claims for vectors of this width. runtime/proofs tries it before it is used."""
+def _claimed(kinds: dict[str, str]) -> str:
+    """The first whose feature the processor claims. runtime/proofs tries it before it is used."""
     features = _host_processor().split()
-    return next((kind for kind, feature in DOT_FEATURES.get(width, {}).items() if feature in features), "")
+    return next((kind for kind, feature in kinds.items() if feature in features), "")
 
 
 def _surely_has_fma(device: cl.Device) -> bool:

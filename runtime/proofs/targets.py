@@ -11,7 +11,7 @@ from axfuse.graph.walk import in_order
 from axfuse.passes.analysis.affine import holds_codes
 from axfuse.passes.target import Target
 from axfuse.runtime.device.devices import Device
-from axfuse.runtime.proofs.integer_dots import prove_integer_dots
+from axfuse.runtime.proofs.cpu_dots import prove_dots
 from axfuse.runtime.proofs.tensor_cores import prove_tensor_cores
 
 
@@ -22,5 +22,7 @@ def proven_target(device: Device, roots: Iterable[Tensor], precision: str) -> Ta
     if device.target.tensor_cores and (precision not in ("fp32", "int8") or any(x.dtype in HALVES for x in products)):
         prove_tensor_cores(device)
     if device.target.integer_dots and any(map(holds_codes, in_order(products))):
-        prove_integer_dots(device)
+        prove_dots(device, "integer_dots")
+    if precision == "bf16" and products:
+        prove_dots(device, "bfloat16_dots")
     return device.target

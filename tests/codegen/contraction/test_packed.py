@@ -9,7 +9,7 @@ import axfuse as af
 from axfuse.graph.ops.block_formats import FORMATS
 from axfuse.graph.ops.quantized import packed_codes
 from axfuse.graph.primitives.elementwise import cast
-from axfuse.runtime.proofs import integer_dots
+from axfuse.runtime.proofs import cpu_dots
 
 
 def weight(format, rows=37, length=512):
@@ -118,7 +118,7 @@ def test_weights_take_their_own_size_on_the_device(each_skeleton):
 
 
 def test_integer_dots_that_fail_their_trial_are_not_used(device, monkeypatch, cache_folder):
-    monkeypatch.setattr(integer_dots.sys, "executable", "false")
+    monkeypatch.setattr(cpu_dots.sys, "executable", "false")
     other, x = device.imitating(gpu=False, integer_dots="quads"), af.placeholder({"K": 512})
     with pytest.warns(UserWarning, match="failed their trial"):
         f = af.executor(af.dot(x, weight("q4_0"), "K"), x, precision="int8", device=other)
@@ -126,7 +126,41 @@ def test_integer_dots_that_fail_their_trial_are_not_used(device, monkeypatch, ca
     np.testing.assert_allclose(f(values((512,))), af.reference(weight("q4_0"))() @ values((512,)), atol=1e-4)
 
 
-def test_the_devices_own_integer_dots_pass_their_trial(device):
+def test_the_devices_own_dots_pass_their_trial(device):
     own = device.imitating()
-    integer_dots.prove_integer_dots(own)
-    assert own.target == device.target and integer_dots.multiplies_rightly(own)
+    cpu_dots.prove_dots(own, "integer_dots")
+    cpu_dots.prove_dots(own, "bfloat16_dots")
+    assert own.target == device.target and cpu_dots.multiplies_integers(own)
+
+
+@pytest.mark.parametrize("dtype", ["float32", "bfloat16", slow("float16")])
+def test_a_single_row_streams_float_weights_in_their_own_type(dtype, device):
+    make = Leaves()
+    y = af.dot(make.data(M=1, K=300), make.weight(dtype, K=300, N=250).astype("float32"), "K")
+    y = af.relu(y + make.weight(N=250))
+    assert planned(y).rewrites["pack_floats"] == 1
+    check(y, device)
+
+
+@pytest.mark.parametrize("kind", ["own", "pairs", "tiles"])
+def test_bfloat16_products_and_convolutions(kind, device):
+    """What the host lacks is emulated."""
+    if device.target.gpu or (kind == "own" and not device.target.bfloat16_dots):
+        pytest.skip("this device has no such instructions")
+    if kind != "own":
+        quirks = tuple(set(device.target.quirks) - {"llvm_intrinsics"})
+        device = device.imitating(bfloat16_dots=kind, quirks=quirks, vector_width=16, vector_registers=32)
+        device.proven.add("bfloat16_dots")
+    assert cpu_dots.multiplies_bfloat16(device)
+
+    def exact(*shape):
+        return values(shape, "bfloat16").astype(np.float32)
+
+    x = af.placeholder({"N": None, "C": 48, "H": 5, "W": 3})
+    y = af.conv(x, af.constant(exact(21, 48, 3, 3), ("K", "C", "R", "S")), "C", WINDOW, pad=1)
+    outputs = [y + af.constant(values((21,)), "K"), af.dot(x, af.constant(exact(48, 35), ("C", "J")), "C")]
+    f = af.executor(outputs, x, precision="bf16", device=device, convolution="direct")
+    assert f.plan_for((7, 48, 5, 3)).rewrites["pack_floats"]
+    for data in (exact(2, 48, 5, 3), exact(7, 48, 5, 3)):
+        for found, wanted in zip(f(data), af.reference(outputs, x)(data)):
+            np.testing.assert_allclose(found, wanted, atol=1e-4)

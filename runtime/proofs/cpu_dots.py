@@ -1,4 +1,4 @@
-"""A CPU's integer dot products are tried in a child process, since a driver that lacks one ends the process.
+"""A CPU's narrow dot products are tried in a child process, since a driver that lacks one ends the process.
 
 Run as a module, this is that process. The verdict is cached.
 """
@@ -9,6 +9,7 @@ import subprocess
 import sys
 import warnings
 from dataclasses import replace
+from typing import Any
 
 import numpy as np
 
@@ -24,21 +25,23 @@ from axfuse.runtime.compiler import Compiler
 from axfuse.runtime.device.devices import Device, devices
 from axfuse.runtime.launch.quantities import Values
 
-_FALLBACK = {"quads": "pairs", "pairs": ""}
+# For each field of a target, what takes the place of a kind that fails. Beside AMX, pairs are no faster than floats.
+_FALLBACK = {"integer_dots": {"quads": "pairs", "pairs": ""}, "bfloat16_dots": {"tiles": "", "pairs": ""}}
 _PATIENCE = 120  # seconds
 
 
-def prove_integer_dots(device: Device) -> None:
-    """Leaves the device's description with only integer dot products that work."""
+def prove_dots(device: Device, field: str) -> None:
+    """Leaves that field of the device's description with only a kind that works."""
     with device.lock:
-        while (kind := device.target.integer_dots) and "integer_dots" not in device.proven and not _works(device):
-            warnings.warn(f"integer dot products of {kind} failed their trial on {device.name}.", stacklevel=5)
-            device.target = replace(device.target, integer_dots=_FALLBACK[kind])
-        device.proven.add("integer_dots")
+        while (kind := getattr(device.target, field)) and field not in device.proven and not _works(device, field):
+            warnings.warn(f"{field.replace('_', ' ')} in {kind} failed their trial on {device.name}.", stacklevel=5)
+            changed: dict[str, Any] = {field: _FALLBACK[field][kind]}
+            device.target = replace(device.target, **changed)
+        device.proven.add(field)
 
 
-def _works(device: Device) -> bool:
-    trial = [device.identity, device.target.integer_dots, str(device.target.vector_width)]
+def _works(device: Device, field: str) -> bool:
+    trial = [device.identity, field, getattr(device.target, field), str(device.target.vector_width)]
     entry = digest(cache.source_digest(), *trial) + ".dots"
     if cache.load(entry) is not None:
         return True
@@ -53,7 +56,7 @@ def _works(device: Device) -> bool:
     return True
 
 
-def multiplies_rightly(device: Device) -> bool:
+def multiplies_integers(device: Device) -> bool:
     """Whole bytes and halves of them, which take different instructions, with the extremes that would saturate."""
     left = (np.arange(64) ** 2 % 251 - 128).astype(np.int8)
     right = (255 - np.arange(16 * 64).reshape(16, 64) ** 2 % 241).astype(np.uint8)
@@ -66,7 +69,17 @@ def multiplies_rightly(device: Device) -> bool:
     return all(map(np.array_equal, program.call([left], Values()), wanted))
 
 
+def multiplies_bfloat16(device: Device) -> bool:
+    """Small integers are exact. There are several tiles of rows, panels and groups, and a part of each."""
+    left, right = (np.arange(n * 104, dtype=np.float32).reshape(n, 104) ** 2 % 13 - 6 for n in (117, 40))
+    x = placeholder({"M": 117, "K": 104})
+    graph = BoundGraph([dot(x, constant(right, ("N", "K")), "K")], [x])
+    (found,) = Compiler(graph, Context(device.target, "bf16")).runnable(device).call([left], Values())
+    return np.array_equal(found, left @ right.T)
+
+
 if __name__ == "__main__":
-    identity, dots, width = sys.argv[1:]
+    identity, tried, kind, width = sys.argv[1:]
     found = next(each for each in devices() if each.identity == identity)
-    sys.exit(not multiplies_rightly(found.imitating(integer_dots=dots, vector_width=int(width))))
+    multiplies = multiplies_integers if tried == "integer_dots" else multiplies_bfloat16
+    sys.exit(not multiplies(found.imitating(**{tried: kind}, vector_width=int(width))))

@@ -1,0 +1,52 @@
+"""A CPU streams fixed float weights from panels: past a single row, or into its instructions for bfloat16."""
+
+from __future__ import annotations
+
+from axfuse.graph.axes import numbered
+from axfuse.graph.dtypes import BFLOAT16, FLOAT32, HALVES, carried
+from axfuse.graph.lengths import ceil_div
+from axfuse.graph.primitives.contraction import Contract
+from axfuse.graph.primitives.elementwise import cast
+from axfuse.graph.primitives.leaves import full
+from axfuse.graph.primitives.scalar import CAST, Map
+from axfuse.graph.tensor import Tensor, sizes
+from axfuse.graph.walk import in_order, rewrite
+from axfuse.passes.analysis.matrix_form import MatrixForm, matrix_form
+from axfuse.passes.context import Context
+from axfuse.passes.lowered.packed import GROUP, PANEL, PackedProduct, pack_floats_of
+from axfuse.passes.tiling.packed_tiles import LONGEST_SUM
+
+_WORTH_STREAMING = 2**16  # weights
+
+
+def pack_floats(roots: list[Tensor], context: Context) -> tuple[list[Tensor], int]:
+    nodes = in_order(roots)
+    if context.target.has.work_groups or not any(isinstance(node.op, Contract) for node in nodes):
+        return roots, 0
+    fixed = context.fixed(nodes)
+
+    def rule(node: Tensor, original: Tensor) -> Tensor | None:
+        if original in fixed or carried(node.dtype) != FLOAT32 or not (form := matrix_form(node, original, fixed)):
+            return None
+        _, rows, columns, terms = form.nest.extents
+        if columns < PANEL or not GROUP <= terms <= LONGEST_SUM or not form.has_runs_of(GROUP // 2):
+            return None
+        weights = form.weights.base
+        narrow = weights.inputs[0] if weights.op == Map(CAST) and weights.inputs[0].dtype in HALVES else weights
+        # Winograd's method saves as much as pairs would.
+        dots = context.target.bfloat16_dots if context.precision == "bf16" and terms <= LONGEST_SUM // 4 else ""
+        if dots == "tiles" or (dots and len(form.summed) == 1):
+            return _product(form, cast(narrow, BFLOAT16), in_pairs=rows > 1)
+        single = form.nest.extent(form.nest.rows) == 1
+        return _product(form, narrow, in_pairs=False) if single and columns * terms >= _WORTH_STREAMING else None
+
+    return rewrite(roots, rule)
+
+
+def _product(form: MatrixForm, weights: Tensor, in_pairs: bool) -> Tensor:
+    left, matrix = form.left(form.data), form.matrix(weights)
+    columns, terms = sizes(matrix)
+    factors = [full(numbered([columns, ceil_div(terms, GROUP)]), number, FLOAT32) for number in (0, 1, 0)]
+    inputs = [cast(left, FLOAT32), *factors, pack_floats_of(matrix, 2 if in_pairs else 1)]
+    op = PackedProduct(0, GROUP, "bfloat16" if in_pairs else "float")
+    return form.result(cast(Tensor(op, inputs, numbered([*sizes(left)[:-1], columns]), FLOAT32), form.nest.node.dtype))
