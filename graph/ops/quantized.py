@@ -11,6 +11,7 @@ from axfuse.graph.axes import Axes, AxisNames, as_names, numbered, suggestion
 from axfuse.graph.dtypes import FLOAT16, FLOAT32, INT32, as_dtype
 from axfuse.graph.errors import AxisError, Error
 from axfuse.graph.index import Index, IndexLike, counters, flatten
+from axfuse.graph.ops.bits import float_values
 from axfuse.graph.ops.block_formats import FORMATS, Format, Numbers, encode
 from axfuse.graph.primitives import scalar
 from axfuse.graph.primitives.elementwise import cast
@@ -97,10 +98,7 @@ class _Blocks:
     def __init__(self, data: np.ndarray, format: Format, name: str | None) -> None:
         self._format, self._rows = format, len(data)
         self._length = data.shape[1] // format.size * format.length
-        self._bytes, self._halves = (
-            Tensor(Constant(name, array), (), numbered(array.shape), array.dtype)
-            for array in (data, data.view(FLOAT16))
-        )
+        self._bytes = Tensor(Constant(name, data), (), numbered(data.shape), data.dtype)
 
     def weights(self) -> Tensor:
         format = self._format
@@ -132,7 +130,8 @@ class _Blocks:
     def _factor(self, start: int, numbers: Numbers | None) -> Tensor:
         """A block's float16, times the small integers if there are any, at each weight."""
         axes, row, block, _ = self._positions(self._format.length)
-        common = self._spread(field(view(self._halves, axes, [row, block * (self._format.size // 2) + start // 2])))
+        low, high = (cast(view(self._bytes, axes, [row, block * self._format.size + start + n]), INT32) for n in (0, 1))
+        common = self._spread(field(cast(float_values(low + shifted_left(high, 8), FLOAT16), FLOAT16)))
         if numbers is None:
             return common
         return common * self._spread(field(cast(self._numbers(numbers), as_dtype("int8"))))

@@ -189,7 +189,7 @@ def _describe(device: cl.Device) -> Target:
 
 def _claimed(kinds: dict[str, str]) -> str:
     """The first whose feature the processor claims. runtime/proofs tries it before it is used."""
-    features = _host_processor().split()
+    features = [] if _retargeting() else _host_processor().split()
     return next((kind for kind, feature in kinds.items() if feature in features), "")
 
 
