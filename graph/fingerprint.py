@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 
-from axfuse.graph.primitives.leaves import Leaf
+from axfuse.graph.primitives.leaves import Constant, Leaf
 from axfuse.graph.tensor import Op, Tensor
 
 
@@ -16,6 +16,9 @@ def describe_nodes(nodes: Sequence[Tensor]) -> list[str]:
     for node in nodes:
         op = node.op
         attributes = (op.label, leaves.setdefault(op, len(leaves))) if isinstance(op, Leaf) else op
+        reduced = isinstance(op, Constant) and op.has_reduced_range  # the one fact of its values that counts
         sources = [numbers[source] for source in node.inputs]
-        lines.append(f"{attributes!r} {node.axes.names} {node.axes.extents} {node.dtype.type} {sources}")
+        lines.append(
+            f"{attributes!r} {node.axes.names} {node.axes.extents} {node.dtype.type} {sources}" + "<" * reduced
+        )
     return lines

@@ -70,12 +70,14 @@ class PackedKernel:
         start = f"(long)panel * {self.groups * self.planes[plane].bits * PANEL}"
         return f"(global const uint *){self.writer.buffer(self._words[plane])} + {start}"
 
+    def _result_at(self, width: int) -> dict[Index, IndexLike]:
+        column = counter("n_vector", self.n // width) * width + lane_of(width)
+        return spread(counter("m", self.m), self._rows) | assign([self._column], [column])
+
     def store(self, width: int) -> str:
         """The epilogue for `product`, which is the row `m` at `n_vector`."""
-        column = counter("n_vector", self.n // width) * width + lane_of(width)
-        at = spread(counter("m", self.m), self._rows) | assign([self._column], [column])
         products = [value for value in walk(store.value for store in self._stores) if isinstance(value, Product)]
-        block = Block(self.writer, at, width, dict.fromkeys(products, Term("product", width)))
+        block = Block(self.writer, self._result_at(width), width, dict.fromkeys(products, Term("product", width)))
         for store in self._stores:
             block.store(store)
         return str(block)

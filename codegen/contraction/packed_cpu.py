@@ -6,6 +6,7 @@ from axfuse.codegen.contraction.packed import PackedKernel
 from axfuse.codegen.emit.block import Block, lane_of
 from axfuse.codegen.emit.c_types import memory_type
 from axfuse.codegen.emit.kernel import Writer, render
+from axfuse.codegen.emit.lookahead import large_accesses, prefetch
 from axfuse.codegen.emit.loops import declare
 from axfuse.graph.lengths import ceil_div
 from axfuse.passes.fusion.groups import Group
@@ -27,8 +28,9 @@ class CpuPacked(PackedKernel):
         }
         self.work_items = self._items["row_block"] * self._items["column_block"]
         # Several tiles of rows share the work of decoding a panel, unless the instructions take the codes as they lie.
-        shared = self.tile.most_rows > self.tile.rows and op.bits and (op.bits < 8 or self.tile.method != "quads")
+        shared = self.tile.most_rows > self.tile.rows and op.bits and (op.bits < 8 or "quads" not in self.tile.method)
         self.stages = shared and self.k * PANEL * 4 <= 2**20
+        self.streams = large_accesses(self._stores) if self.n >= PANEL and self.tile.rows > 1 else []
         # Pairs of bytes add up in 16 bits, for so many quads.
         self.chain = min(2**15 // (2 * 128 * max(2**op.bits - 1, 1)), op.block // 4)
 
@@ -38,6 +40,8 @@ class CpuPacked(PackedKernel):
     # Hooks
 
     def dot(self, method: str) -> str:
+        for needed in ("byte_pairs", "short_pairs") if method == "paired_quads" else ():
+            self.dot(needed)
         return self.writer.helper(f"dot_{method}_x", self.width)
 
     def float_weights(self, term: int, vector: int) -> str:
@@ -45,6 +49,13 @@ class CpuPacked(PackedKernel):
         pointer = f"(global const {memory_type(self.weight_type)} *)words0 + (group * 32 + {term}) * 16"
         text = f"{self.writer.unaligned('load', self.weight_type, self.width)}({vector}, {pointer})"
         return Block(self.writer).from_memory(text, self.weight_type, self.width)
+
+    def prefetch_epilogue(self) -> str:
+        """Each row has a line of its own in the large tensors, which the hardware does not see coming."""
+        block = Block(self.writer, self._result_at(PANEL), PANEL)
+        for each in self.streams:
+            prefetch(block, each)
+        return str(block)
 
     def decode_item(self) -> str:
         return declare(self.writer, "item", self._items)

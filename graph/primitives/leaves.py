@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass, field, replace
+from functools import cached_property
 from typing import Any, Protocol, Self
 
 import numpy as np
@@ -44,6 +45,11 @@ class Placeholder(Leaf):
 @dataclass(frozen=True, eq=False)
 class Constant(Leaf):
     array: np.ndarray = field(repr=False)
+
+    @cached_property
+    def has_reduced_range(self) -> bool:
+        """Whether it is int8 within 64 of zero, as quantisers write it for CPUs without VNNI."""
+        return bool(self.array.dtype == np.int8 and -64 <= self.array.min(initial=0) <= self.array.max(initial=0) <= 64)
 
 
 @dataclass(eq=False)

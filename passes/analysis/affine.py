@@ -5,8 +5,6 @@ from __future__ import annotations
 from collections.abc import Callable, Iterator, Sequence
 from typing import NamedTuple
 
-import numpy as np
-
 from axfuse.graph.dtypes import FLOAT32, INT32
 from axfuse.graph.index import Index, Var, assign
 from axfuse.graph.primitives import scalar
@@ -36,6 +34,12 @@ class Affine(NamedTuple):
     @property
     def signed(self) -> bool:
         return self.codes.dtype.name == "int8"
+
+    @property
+    def lift(self) -> int:
+        """What makes the codes count from 0 up. None is then more than twice this."""
+        op = access(self.codes).base.op
+        return 0 if not self.signed else 64 if isinstance(op, Constant) and op.has_reduced_range else 128
 
     def moved(self, move: Callable[[Tensor], Tensor]) -> Affine:
         return Affine(move(self.codes), *(None if part is None else move(part) for part in self[1:]))
@@ -82,9 +86,8 @@ def _parsed(node: Tensor, parts: int) -> Affine | None:
 def is_whole(node: Tensor) -> bool:
     """Whether a zero point is surely integers, even if its type is a float."""
     op = node.op
-    if isinstance(op, Fill | Constant) and node.dtype == FLOAT32:
-        numbers = np.asarray(op.value if isinstance(op, Fill) else op.array)
-        return bool(np.all((numbers == np.rint(numbers)) & (np.abs(numbers) < 256)))
+    if isinstance(op, Fill):
+        return float(op.value).is_integer() and abs(op.value) < 2**24
     passes_on = op.transparent or isinstance(op, View) or op == Map(scalar.CAST)
     return node.dtype.kind in "iu" or (passes_on and is_whole(node.inputs[0]))
 

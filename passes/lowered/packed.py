@@ -44,6 +44,7 @@ class PackedProduct(Op):
     # The left operand is used as it is, or rounded to bfloat16, or rounded to 8 bits in groups, or is integers of 8
     # bits. Those meet only the first `zero`, and give int32.
     left: Literal["float", "bfloat16", "rounded", "integer"]
+    reduced_range: bool = False  # no code of 8 bits exceeds 128
 
     @property
     def label(self) -> str:

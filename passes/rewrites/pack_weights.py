@@ -101,7 +101,7 @@ class _Product:
         elif not tiled:
             return self._with_decoded_weights()
         rounds = self._context.precision == "int8" and tiled and target.integer_dots
-        op = PackedProduct(self._weight.bits, self._block, "rounded" if rounds else "float")
+        op = PackedProduct(self._weight.bits, self._block, "rounded" if rounds else "float", self._weight.lift == 64)
         return self._form.result(self._product(op, self._form.left(left), FLOAT32))
 
     @property
@@ -124,11 +124,11 @@ class _Product:
         read = access(self._weight.codes)
         base = read.base.inputs[0] if isinstance(read.base.op, Field) else read.base
         codes = cast(positional(replace(read, base=base), own_loops(self._weight.codes)), INT32)
-        return codes + 128 if self._weight.signed else codes
+        return codes + self._weight.lift if self._weight.signed else codes
 
     def _zero(self, dtype: DType) -> Tensor:
         zero = _or_else(self._weight.zero, 0, self._weight.codes, dtype)
-        return zero + 128 if self._weight.signed else zero
+        return zero + self._weight.lift if self._weight.signed else zero
 
     def _product(self, op: PackedProduct, left: Tensor, dtype: DType) -> Tensor:
         codes, zero = self._weight.codes, self._zero(dtype)
@@ -177,7 +177,7 @@ class _Product:
         centred = cast(self._channels_last(data.codes, read), INT32) - zero
         moved = zero if data.signed else zero - 128
         left = self._form.left(replace(read, base=centred)) + for_each_row(moved, [*self._form.rows, self._term])
-        product = self._product(PackedProduct(weight.bits, GROUP, "integer"), left, INT32)
+        product = self._product(PackedProduct(weight.bits, GROUP, "integer", weight.lift == 64), left, INT32)
         loops = [*self._form.rows, self._column]
         sums = Tensor(Reduce(scalar.ADD, (1,)), [self._codes - self._zero(INT32)], self._codes.axes[:1], INT32)
         product = product - for_each_row(moved, loops) * positional(Access(sums, (self._column,)), loops)

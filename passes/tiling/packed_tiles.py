@@ -18,10 +18,11 @@ _LEAST_WORK = 2**17  # multiply-adds that repay a work-item
 TILE_ROWS = 16  # of an AMX tile
 
 # How weights meet the left operand: as floats, or four bytes at once, or in pairs, or in AMX's tiles of bfloat16
-Method = Literal["floats", "quads", "byte_pairs", "short_pairs", "bfloat16_pairs", "tiles"]
+Method = Literal["floats", "quads", "paired_quads", "byte_pairs", "short_pairs", "bfloat16_pairs", "tiles"]
 LEFT_TYPES = {
     "floats": ("float", 4),
     "quads": ("char", 1),
+    "paired_quads": ("char", 1),
     "byte_pairs": ("char", 1),
     "short_pairs": ("short", 2),
     "bfloat16_pairs": ("ushort", 2),
@@ -69,4 +70,6 @@ def _method(op: PackedProduct, target: Target) -> Method:
         return "tiles" if target.bfloat16_dots == "tiles" else "bfloat16_pairs"
     if target.integer_dots != "pairs":
         return "quads"
-    return "byte_pairs" if op.bits < 8 else "short_pairs"  # a pair of full bytes would saturate
+    if op.bits < 8:
+        return "byte_pairs"
+    return "paired_quads" if op.reduced_range else "short_pairs"  # a pair of full bytes would saturate

@@ -164,3 +164,13 @@ def test_bfloat16_products_and_convolutions(kind, device):
     for data in (exact(2, 48, 5, 3), exact(7, 48, 5, 3)):
         for found, wanted in zip(f(data), af.reference(outputs, x)(data)):
             np.testing.assert_allclose(found, wanted, atol=1e-4)
+
+
+def test_weights_of_a_reduced_range_do_not_saturate_nor_lend_their_program_to_others(each_method):
+    x, data = af.placeholder({"M": 7, "K": 64}, "int8"), integers((7, 64), "int8")
+    data[1] = 127
+    for most in (64, 65):
+        weights = integers((17, 64), "int8", 1).clip(-most, most)
+        weights[1] = most
+        y = af.dot(cast(x, "int32"), cast(af.constant(weights, ("N", "K"), "int8"), "int32"), "K")
+        np.testing.assert_array_equal(af.executor(y, x, device=each_method)(data), data.astype(int) @ weights.T)
