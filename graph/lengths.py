@@ -149,7 +149,7 @@ class Formula(Atom):
 
     def __init__(self, operation: str, left: Size, right: Size, low: float = 0, high: float = math.inf) -> None:
         self.operation, self.left, self.right = operation, left, right
-        value = OPERATIONS[operation](typical(left), typical(right))
+        value = OPERATIONS[operation](_typical_span(left), _typical_span(right))
         self._become(f"{operation}({left}, {right})", low, high, value, unknowns_in(left) | unknowns_in(right))
 
 
@@ -160,7 +160,7 @@ class Extent(Atom):
 
     def __init__(self, total: Length) -> None:
         self.sum = total
-        self._become(f"({total.key})", max(total.low, 0), total.high, total.typical, total.unknowns)
+        self._become(f"({total.key})", max(total.low, 0), total.high, _typical_span(total), total.unknowns)
 
 
 @overload
@@ -172,6 +172,12 @@ def typical(size: Size | float) -> float: ...
 def typical(size: Size | float) -> float:
     """The value for which tiles, layouts and other choices of speed are made."""
     return size.typical if isinstance(size, Length) else size
+
+
+def _typical_span(size: Size) -> int:
+    """All measured lengths have one typical value, but the span between two is not typically empty."""
+    measured = [unknown.typical for unknown in unknowns_in(size) if unknown.round]
+    return min(measured) // 2 if len(measured) > 1 and not typical(size) else typical(size)
 
 
 def unknowns_in(size: Size) -> frozenset[Unknown]:

@@ -107,7 +107,8 @@ class _Relayer:
     def _operands(self, launch: Launch) -> Iterator[tuple[str, Hashable, Any]]:
         """Of the work-items and each argument: the kind of parameter that brings it, or none for a fixed number."""
         kinds = LONG + self._program.kernels[launch.kernel].parameters
-        for kind, argument in zip(kinds, (launch.work_items, *launch.arguments)):
+        arguments: list[Any] = [launch.work_items, *launch.arguments]
+        for kind, argument in zip(kinds, arguments):
             if kind not in (READ, WRITTEN, START):
                 yield LONG * isinstance(argument, str), argument, argument
                 continue
@@ -154,7 +155,7 @@ class _Relayer:
 
     def _final(self, steps: Sequence[Any]) -> list[Any]:
         """With the kernels that are still launched numbered afresh."""
-        found = []
+        found: list[Any] = []
         for step in steps:
             if isinstance(step, _Run):
                 found += [self._launches[step]] if step in self._launches else self._final(step.launches)

@@ -33,7 +33,16 @@ def in_empty_folder(tmp_path, monkeypatch):
 
 @pytest.mark.parametrize(
     "page",
-    ["tutorial.md", "recipes.md", "api.md", "lengths-and-loops.md", "architecture.md", "extending.md", "tools.md"],
+    [
+        "tutorial.md",
+        "recipes.md",
+        "api.md",
+        "lengths-and-loops.md",
+        "architecture.md",
+        "extending.md",
+        "tools.md",
+        "quantisation.md",
+    ],
 )
 def test_python_examples(page):
     assert "af" in run_page(page)

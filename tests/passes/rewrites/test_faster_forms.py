@@ -76,7 +76,7 @@ def test_a_flattened_image_is_copied_to_the_order_of_the_matrix(each_skeleton):
     x, w = make.data(C=3, H=8, W=8), make.weight(K=16, C=3, R=3, S=3)
     flat = af.merge(af.relu(af.conv(x, w, "C", WINDOW)), ("K", "H", "W"), "F")
     y = af.dot(flat, make.weight(O=300, F=576), "F")
-    assert (576,) in [each.shape for each in planned(y).kernels[-1].arguments]
+    assert (576,) in [each.shape for each in planned(y, disable=("pack_floats",)).kernels[-1].arguments]
     check(y, each_skeleton)
 
 
