@@ -3,15 +3,27 @@
 from __future__ import annotations
 
 import math
+from dataclasses import dataclass
 
 from axfuse.graph.axes import AxisNames, as_names
-from axfuse.graph.dtypes import BOOL, carried, is_float, promote
+from axfuse.graph.dtypes import BOOL, DType, carried, is_float, promote
 from axfuse.graph.errors import AxisError, Error
 from axfuse.graph.primitives.contraction import dot
 from axfuse.graph.primitives.elementwise import cast, exp, rsqrt, where
 from axfuse.graph.primitives.reductions import Softmax, peak, size, softmax, sum
 from axfuse.graph.primitives.views import order, within
-from axfuse.graph.tensor import Operand, Tensor, check_tensors
+from axfuse.graph.tensor import Op, Operand, Tensor, check_tensors
+
+
+@dataclass(frozen=True)
+class RoundedGradient(Op):
+    """Its input, whose gradient is rounded to `dtype`, so that the products which read it can use tensor cores."""
+
+    dtype: DType
+    transparent = True
+
+    def gradient(self, node: Tensor, upstream: Tensor, position: int) -> Tensor:
+        return cast(cast(upstream, self.dtype), upstream.dtype)
 
 
 def attention(
@@ -40,8 +52,14 @@ def attention(
         )
     dtype = promote([q.dtype, k.dtype, v.dtype], [1.0])
     scores = dot(cast(q, carried(dtype)), cast(k, carried(dtype)), over)
+    if dtype != scores.dtype:
+        scores = Tensor(RoundedGradient(dtype), [scores], scores.axes, scores.dtype)
     scores = scores * (rsqrt(size(q, over, scores.dtype)) if scale is None else scale)
-    weights = softmax(scores, along) if mask is None else _softmax_or_zeros(_masked(scores, mask), along)
+    scores = scores if mask is None else _masked(scores, mask)
+    weights = softmax(scores, along) if mask is None else _softmax_or_zeros(scores, along)
+    # The gradient reads the rounded weights too, so that no wider ones are kept.
+    rounded = cast(cast(weights, dtype), scores.dtype)
+    weights = Tensor(Softmax(along, logarithm=False), [rounded, scores], scores.axes, scores.dtype)
     result = dot(cast(weights, dtype), cast(v, dtype), along)
     return order(result, q.axes.names) if set(result.axes.names) == set(q.axes.names) else result
 
@@ -59,5 +77,4 @@ def _softmax_or_zeros(scores: Tensor, over: tuple[str, ...]) -> Tensor:
     top = peak(scores, over)
     powers = exp(scores - where(top == -math.inf, 0, top))
     total = sum(powers, over)
-    weights = powers * where(total == 0, 0, 1 / total)
-    return Tensor(Softmax(over, logarithm=False), [weights, scores], scores.axes, scores.dtype)
+    return powers * where(total == 0, 0, 1 / total)

@@ -118,8 +118,9 @@ class Forward:
             *(extra.as_node([*batch, *rows, key]) for extra in extras),
         ]
 
-    def tile(self) -> AttentionTile | CpuAttentionTile:
-        size, dtypes, target = self.size, {x.base.dtype for x in self._operands}, self._context.target
+    def tile(self, tensor_cores: bool = True) -> AttentionTile | CpuAttentionTile:
+        size, target = self.size, self._context.target
+        dtypes = {x.base.dtype for x in self._operands} if tensor_cores else {FLOAT32}
         tile = attention_tile(size, dtypes, target) if target.has.work_groups else cpu_attention_tile(size, target)
         if tile is None:
             raise Mismatch

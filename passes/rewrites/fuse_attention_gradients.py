@@ -27,14 +27,14 @@ from axfuse.graph.primitives.elementwise import cast
 from axfuse.graph.primitives.reductions import Reduce
 from axfuse.graph.primitives.scalar import Map
 from axfuse.graph.primitives.views import View
-from axfuse.graph.tensor import Tensor, count, sizes
+from axfuse.graph.tensor import Tensor, count, sizes, typical_count
 from axfuse.graph.walk import in_order, post_order, readers, replace_nodes
 from axfuse.passes.analysis.access import Access, access, only_rearranges, own_loops, pads_with_zero, rearrangement
 from axfuse.passes.analysis.inverse import extent, variables
 from axfuse.passes.analysis.loop_nest import LoopNest
 from axfuse.passes.analysis.scores import Mismatch, in_place_of, rearranged, require, score_steps
 from axfuse.passes.context import Context
-from axfuse.passes.lowered.attention import AttentionSize, AttentionTile, Zeroed
+from axfuse.passes.lowered.attention import AttentionSize, Zeroed
 from axfuse.passes.lowered.attention_gradient import (
     TO_KEYS,
     TO_QUERIES,
@@ -50,6 +50,7 @@ from axfuse.passes.target import Target
 from axfuse.passes.tiling.choice import uses_tensor_cores
 
 _MOST_NODES = 80  # that have an element for each score
+_BEYOND_MEMORY = 2**31  # scores: only then do these kernels replace tensor cores, which are faster
 _SHORTEST = 16  # of the rows and of the keys
 
 
@@ -86,13 +87,13 @@ def _fused(first: Tensor, graph: _Graph, context: Context) -> dict[Tensor, Tenso
     region, ends = _region(first, graph)
     require(any(node.op == Map(scalar.EXP) for node in region))
     products = [node for node in graph.ordered(ends) if isinstance(node.op, Contract)]
-    require(products and not any(uses_tensor_cores(LoopNest(x), context) for x in (first, *products)))
+    on_tensor_cores = any(uses_tensor_cores(LoopNest(x), context) for x in (first, *products))
+    require(products and (not on_tensor_cores or typical_count(first) > _BEYOND_MEMORY))
     found: dict[Tensor, Tensor] = {}
     forward = _forward(region, products, graph, context)
     if forward:
-        tile = forward.tile()
+        tile = forward.tile(tensor_cores=False)
         require(forward.softmax.zeroed is not Zeroed.ANY and _pays(forward.size, context.target))
-        require(not isinstance(tile, AttentionTile) or not tile.tensor_cores)
         require(context.target.has.work_groups or forward.pays(tile))
         found = forward.replacements(tile, statistics=True)
         require(not graph.depends(list(found.values()), on=found))

@@ -15,6 +15,7 @@ from axfuse.passes.pipeline import optimise
 from axfuse.passes.rewrites import fuse_attention, fuse_attention_gradients
 
 PASS = "fuse_attention_gradients"
+HOPPER = replace(GPU, local_bytes=49152, cuda_capability=90, tensor_cores="bulk")
 SMALL_GPU = {"gpu": True, "units": 8, "max_group": 256, "local_bytes": 32768, "tensor_cores": ""}
 
 
@@ -132,6 +133,17 @@ def test_every_stage_keeps_the_values(target, eager):
     assert planned([y for case in cases for y in case], target=target).rewrites[PASS] == len(cases)
 
 
+@pytest.mark.parametrize("fused", [False, True])
+def test_half_types_beside_tensor_cores(fused, eager, monkeypatch):
+    if fused:
+        monkeypatch.setattr(fuse_attention_gradients, "_BEYOND_MEMORY", 0)
+    new = Leaves()
+    q, k, v = operands(new, "float16", 128, 128, 64, 64, H=2)
+    plan = planned(with_gradients(new, af.attention(q, k, v, "D", "S", band(q, k)), (q, k, v)), target=HOPPER)
+    assert plan.rewrites[PASS] == fused
+    assert sum("mma" in kernel.source for kernel in plan.kernels) == (0 if fused else 6)
+
+
 @pytest.mark.slow
 def test_one_program_serves_many_lengths(each_skeleton, eager):
     q, k, v, u = (af.placeholder({"H": 2, time: None, "D": 8}) for time in "TSST")
@@ -177,7 +189,8 @@ def test_what_is_left_alone(eager):
         (CPU, "float32", 8, False),
         (GPU, "float32", 1024, False),
         (GPU, "float32", 8192, True),
-        (replace(GPU, cuda_capability=90, tensor_cores="mma"), "bfloat16", 8192, False),
+        (HOPPER, "bfloat16", 8192, False),
+        (HOPPER, "bfloat16", 16384, True),
     ],
 )
 def test_it_fires_where_it_pays(target, dtype, length, fires):
