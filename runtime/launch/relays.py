@@ -1,33 +1,19 @@
-"""On a CPU, brief launches that follow each other become one launch of a relay: see build/relay_kernel.py."""
+"""On a CPU, brief launches that follow each other become one launch of a relay, and so do a loop's trips."""
 
 from __future__ import annotations
 
-from collections.abc import Hashable, Iterator, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass, field
-from typing import Any
+from typing import Any, TypeGuard
 
-import numpy as np
-
-from axfuse.codegen.program import (
-    LONG,
-    PREPARED,
-    READ,
-    START,
-    TEMPORARY,
-    WRITTEN,
-    ZEROS,
-    Buffer,
-    Kernel,
-    Launch,
-    Loop,
-    Program,
-    Step,
-)
+from axfuse.codegen.program import LONG, ZEROS, Buffer, Kernel, Launch, Loop, Program, Step
 from axfuse.passes.target import Target
-from axfuse.runtime.build.relay_kernel import counter_bytes, relay_kernel
+from axfuse.runtime.build.relay_kernel import MOST, counter_bytes, relay_kernel
+from axfuse.runtime.launch.relay_script import Script
 
 _MOST_SOURCE = 120_000  # characters in one relay, so that a large program is still built by several processes
-_MOST = {WRITTEN: 76, START: 16, LONG: 32}  # with four more, they fit the 128 parameters that every device takes
+_MOST_TRIPS = 1024  # in one launch, of a loop that may be long, which bounds the wait after Ctrl-C
+_ALL_TRIPS = 2**60
 
 
 def with_relays(program: Program, target: Target) -> Program:
@@ -42,113 +28,99 @@ class _Relay:
 
 @dataclass(eq=False)
 class _Run:
-    """Launches that become one, with the arguments of each kind that it needs, by what they stand for."""
+    """Launches that become one."""
 
     relay: _Relay
-    launches: list[Launch] = field(default_factory=list)
-    given: dict[str, dict[Hashable, Any]] = field(default_factory=lambda: {kind: {} for kind in _MOST})
+    script: Script
+    launches: list[Launch]
+    repeats: bool = False
 
 
 class _Relayer:
     def __init__(self, program: Program, units: int) -> None:
         self._program, self._units = program, units
+        self._buffers = list(program.buffers)
         self._relays: list[_Relay] = []
         self._kernels: dict[Kernel, int] = {}
         self._launches: dict[_Run, Launch] = {}
 
     def relayed(self) -> Program:
-        program = self._program
+        program, size = self._program, counter_bytes(self._units)
         steps, commit = self._in_runs(program.steps), self._in_runs(program.commit)
         for relay in self._relays:
-            if any(len(run.launches) > 1 for run in relay.runs):
-                self._write(relay)
+            if any(run.repeats or len(run.launches) > 1 for run in relay.runs):
+                self._write(relay, counters=len(self._buffers))
         if not self._launches:
             return program
-        size = counter_bytes(self._units)
-        buffers = [*program.buffers, Buffer(ZEROS, "uint8", [size], size, "counters", ["byte"], 0)]
+        buffers = [*self._buffers, Buffer(ZEROS, "uint8", [size], size, "counters", ["byte"], 0)]
         setup, steps, commit = map(self._final, (program.setup, steps, commit))
         return program._replace(buffers=buffers, kernels=list(self._kernels), setup=setup, steps=steps, commit=commit)
+
+    def _is_brief(self, step: Step) -> TypeGuard[Launch]:
+        return isinstance(step, Launch) and step.brief and self._program.kernels[step.kernel].lone_items
 
     def _in_runs(self, steps: Sequence[Step]) -> list[Any]:
         found: list[Any] = []
         for step in steps:
             if isinstance(step, Loop):
-                found.append(step._replace(steps=self._in_runs(step.steps)))
-            elif not isinstance(step, Launch) or not step.brief or not self._program.kernels[step.kernel].lone_items:
+                found.append(self._in_batches(step) or step._replace(steps=self._in_runs(step.steps)))
+            elif not self._is_brief(step):
                 found.append(step)
             else:
-                run, latest = _Run(self._relay_for(step.kernel)), found[-1] if found else None
-                if not (isinstance(latest, _Run) and latest.relay is run.relay and self._joins(latest, step)):
-                    found.append(run if self._joins(run, step) else step)
-                    run.relay.runs += [run] * bool(run.launches)
+                latest = found[-1] if found and isinstance(found[-1], _Run) else None
+                run = self._run([step], latest and latest.relay)
+                if latest and latest.relay is run.relay and latest.script.took(step):
+                    latest.launches.append(step)
+                elif run.script.took(step):
+                    run.relay.runs.append(run)
+                    found.append(run)
+                else:
+                    found.append(step)
         return found
 
-    def _relay_for(self, kernel: int) -> _Relay:
-        for relay in self._relays:
-            if kernel in relay.kernels:
-                return relay
-        held = [*self._relays[-1].kernels, kernel] if self._relays else []
-        if not held or sum(len(self._program.kernels[each].source) for each in held) > _MOST_SOURCE:
-            self._relays.append(_Relay())
-        self._relays[-1].kernels.append(kernel)
-        return self._relays[-1]
+    def _in_batches(self, loop: Loop) -> Loop | None:
+        """A loop over batches of trips, if a relay can run those. The host can count only batches of a fixed limit."""
+        launches = list(filter(self._is_brief, loop.steps))
+        if not launches or len(launches) < len(loop.steps) or (loop.guarded and isinstance(loop.limit, str)):
+            return None
+        run, limit = self._run(launches, None), loop.limit
+        if not run.script.took_loop(loop, launches, _ALL_TRIPS if isinstance(limit, str) else _MOST_TRIPS):
+            return None
+        run.repeats = True
+        run.relay.runs.append(run)
+        carries = []
+        for carry in loop.carries:  # halves of no size, so that the host always finds a carry in the first
+            carries.append(carry._replace(halves=len(self._buffers)))
+            self._buffers.append(self._buffers[carry.halves]._replace(shape=[0], size=0))
+        batches = None if limit is None else 1 if isinstance(limit, str) else -(-limit // _MOST_TRIPS)
+        steps: list[Any] = [run]
+        return Loop(loop.trip, batches, False, loop.guarded and batches != 1, [], carries, [], steps)
 
-    def _joins(self, run: _Run, launch: Launch) -> bool:
-        """Adds it to the run, if there are parameters enough."""
-        given = {kind: dict(own) for kind, own in run.given.items()}
-        for kind, meaning, argument in self._operands(launch):
-            if kind:
-                given[kind].setdefault(meaning, argument)
-        if fits := all(len(given[kind]) <= most for kind, most in _MOST.items()):
-            run.given = given
-            run.launches.append(launch)
-        return fits
+    def _run(self, launches: list[Launch], preferred: _Relay | None) -> _Run:
+        """With an empty script, in a relay that has their kernels."""
+        needed = dict.fromkeys(launch.kernel for launch in launches)
+        candidates = [*filter(None, [preferred]), *self._relays]
+        if (relay := next((each for each in candidates if needed.keys() <= set(each.kernels)), None)) is None:
+            held = {*self._relays[-1].kernels, *needed} if self._relays else ()
+            if not held or sum(len(self._program.kernels[each].source) for each in held) > _MOST_SOURCE:
+                self._relays.append(_Relay())
+            relay = self._relays[-1]
+            relay.kernels += [each for each in needed if each not in relay.kernels]
+        return _Run(relay, Script(self._program, relay.kernels.index), launches)
 
-    def _operands(self, launch: Launch) -> Iterator[tuple[str, Hashable, Any]]:
-        """Of the work-items and each argument: the kind of parameter that brings it, or none for a fixed number."""
-        kinds = LONG + self._program.kernels[launch.kernel].parameters
-        arguments: list[Any] = [launch.work_items, *launch.arguments]
-        for kind, argument in zip(kinds, arguments):
-            if kind not in (READ, WRITTEN, START):
-                yield LONG * isinstance(argument, str), argument, argument
-                continue
-            buffer = self._program.buffers[argument]
-            if kind != START:  # the temporaries of one slot share a pointer
-                yield WRITTEN, (TEMPORARY, buffer.place) if buffer.role == TEMPORARY else argument, argument
-            elif buffer.role in (TEMPORARY, PREPARED):
-                yield "", None, buffer.offset // np.dtype(buffer.dtype).itemsize
-            else:
-                yield START, argument, argument
-
-    def _write(self, relay: _Relay) -> None:
-        counts = {kind: max(len(run.given[kind]) for run in relay.runs) for kind in _MOST}
-        script: list[int] = []
-        ranges = []
+    def _write(self, relay: _Relay, counters: int) -> None:
+        counts = {kind: max(len(run.script.given[kind]) for run in relay.runs) for kind in MOST}
+        functions = [self._program.kernels[number] for number in relay.kernels]
+        kernel = self._number(relay_kernel(functions, [x for run in relay.runs for x in run.script.words], counts))
+        end = 0
         for run in relay.runs:
-            start = len(script)
-            script += self._script(run, first_long=counts[START])
-            ranges.append((start, len(script)))
-        kernel = relay_kernel([self._program.kernels[number] for number in relay.kernels], script, *counts.values())
-        counters = len(self._program.buffers)
-        for run, (start, end) in zip(relay.runs, ranges):
             arguments: list[Any] = []
-            for kind, own in run.given.items():
-                arguments += [*own.values(), *[0 if kind == LONG else counters] * (counts[kind] - len(own))]
+            for kind, own in run.script.given.items():
+                unused = [0 if kind == LONG else counters] * (counts[kind] - len(own))
+                arguments += [*(argument for _, argument in own.values()), *unused]
             items = [self._units if isinstance(each.work_items, str) else each.work_items for each in run.launches]
-            threads = min(max(items), self._units)
-            self._launches[run] = Launch(self._number(kernel), threads, [*arguments, counters, start, end, threads])
-
-    def _script(self, run: _Run, first_long: int) -> Iterator[int]:
-        places = {kind: {meaning: place for place, meaning in enumerate(own)} for kind, own in run.given.items()}
-        for launch in run.launches:
-            yield from (len(launch.arguments) + 3, run.relay.kernels.index(launch.kernel))
-            for kind, meaning, argument in self._operands(launch):
-                if not kind:
-                    yield 2 * argument
-                elif kind == WRITTEN:
-                    yield places[kind][meaning]
-                else:
-                    yield 2 * (places[kind][meaning] + first_long * (kind == LONG)) + 1
+            threads, start, end = min(max(1, *items), self._units), end, end + len(run.script.words)
+            self._launches[run] = Launch(kernel, threads, [*arguments, counters, start, end, threads])
 
     def _number(self, kernel: Kernel) -> int:
         return self._kernels.setdefault(kernel, len(self._kernels))

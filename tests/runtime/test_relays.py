@@ -5,6 +5,7 @@ import pytest
 from compiling import values
 
 import axfuse as af
+from axfuse.codegen.program import Loop
 from axfuse.runtime.launch import relays
 
 
@@ -45,9 +46,26 @@ def test_runs_end_where_the_parameters_or_the_source_would_be_too_many(cpu, monk
     wanted, whole = layers(one_by_one(cpu), 9)(data), layers(cpu, 9)
     np.testing.assert_array_equal(whole(data), wanted)
     assert len(launched(whole)) == 1
-    for name, most in (("_MOST", dict.fromkeys(relays._MOST, 8)), ("_MOST_SOURCE", 6000)):
+    for name, most in (("relay_script.MOST", dict.fromkeys(relays.MOST, 8)), ("relays._MOST_SOURCE", 6000)):
         with monkeypatch.context() as patch:
-            patch.setattr(relays, name, most)
+            patch.setattr(f"axfuse.runtime.launch.{name}", most)
             f = layers(cpu, 9)
             np.testing.assert_array_equal(f(data), wanted)
             assert len(launched(f)) > 1
+
+
+@pytest.mark.parametrize("units", [2, 37])
+def test_loops_run_inside_a_relay_for_any_number_of_trips(cpu, units):
+    xs, goal = af.placeholder({"T": None, "C": 70}), af.placeholder({}, "int32")
+    zeros, nothing = af.full({"C": 70}, 0.0), af.full({}, 0, "int32")
+    (a, b), stack = af.scan(lambda h, x: ((af.tanh(h[1] + x), h[0]), h[0] * x), (zeros, zeros + 1), xs, "T", True)
+    count, c = af.while_loop(lambda s: s[0] < goal, lambda s: (s[0] + 1, af.sin(s[1]) + b), (nothing, a))
+    outputs = [stack, count, af.cond(goal % 2 == 0, lambda: c * 2, lambda: af.softmax(c, "C"))]
+    devices = cpu.imitating(units=units), one_by_one(cpu.imitating(units=units))
+    f, plain = (af.executor(outputs, xs, goal, device=each) for each in devices)
+    for steps, trips in [(9, 0), (2, 1), (0, 2), (1501, 1024), (40, 1025), (7, 2051)]:
+        for found, wanted in zip(*(each(values((steps, 70)), trips) for each in (f, plain))):
+            np.testing.assert_array_equal(found, wanted)
+    loops = [step for step in f.plan_for((9, 70), ()).runnable.launched.steps if isinstance(step, Loop)]
+    assert sorted(loop.limit or 0 for loop in loops) == [0, 1, 1, 1]
+    assert not any(loop.stacks for loop in loops)

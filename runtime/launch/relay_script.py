@@ -1,0 +1,142 @@
+"""Launches and loops as the lines of a relay's script: see build/relay_kernel.py."""
+
+from __future__ import annotations
+
+import itertools
+from collections.abc import Callable, Hashable, Sequence
+from typing import Any
+
+import numpy as np
+
+from axfuse.codegen.program import LONG, PREPARED, READ, START, TEMPORARY, WRITTEN, Launch, Loop, Program, Quantity
+from axfuse.runtime.build.relay_kernel import BUILT_IN, FIRST, MOST, OWN, OWN_PLACES, TABLE
+
+
+def _fixed(number: int) -> int:
+    return 2 * number
+
+
+def _at(place: int) -> int:
+    return 2 * place + 1
+
+
+_ZERO, _ONE, _TWO = map(_fixed, range(3))
+
+
+class Script:
+    """What one launch of a relay does. `function` gives the number of a kernel among the relay's.
+
+    The methods take and give operands as the script spells them.
+    """
+
+    def __init__(self, program: Program, function: Callable[[int], int]) -> None:
+        self._program, self._function = program, function
+        self.words: list[int] = []
+        self.given: dict[str, dict[Hashable, tuple[int, Any]]] = {kind: {} for kind in MOST}  # places and arguments
+        self._own_numbers: dict[Quantity, int] = {}
+        self._aliases: dict[int, int] = {}
+        self._places = itertools.count(OWN_PLACES)
+
+    def took(self, launch: Launch) -> bool:
+        """Adds it, if there are parameters enough."""
+        length, given = len(self.words), {kind: dict(own) for kind, own in self.given.items()}
+        self._launch(launch)
+        if not (fits := self._fits()):
+            self.words[length:], self.given = [], given
+        return fits
+
+    def took_loop(self, loop: Loop, launches: Sequence[Launch], trips: int) -> bool:
+        """So many `trips` at most, an even number, of which the scalar `loop.trip` counts the earlier batches.
+
+        The carries end in the first of their halves.
+        """
+        if any(scalar.operation not in OWN for scalar in loop.scalars):
+            return False
+        buffers, batch = self._program.buffers, self._number(loop.trip)
+        turn = self._compute("multiply", batch, _fixed(trips))
+        end = self._compute("add", turn, _fixed(trips))
+        limit = end if loop.limit is None else self._number(loop.limit)
+        end, is_first = self._compute("least", end, limit), self._minus(_ONE, self._compute("differ", batch, _ZERO))
+        carries = []
+        for carry in loop.carries:
+            halves, size = self._pointer(carry.halves), self._number(buffers[carry.first].size)
+            carries.append(
+                (carry, halves, self._compute("divide", self._number(buffers[carry.halves].size), _TWO), size)
+            )
+            self._line(BUILT_IN["copy"], is_first, halves, self._pointer(carry.first), size)
+
+        top = len(self.words)
+        odd = self._minus(turn, self._compute("multiply", self._compute("divide", turn, _TWO), _TWO))
+        currents = []
+        for carry, halves, half, _ in carries:
+            offset = self._compute("multiply", odd, half)
+            currents.append(self._point(carry.current, halves, offset))
+            self._point([carry.next], halves, self._minus(half, offset))
+        exits = [self._line(OWN["jump_if_equal"], 0, turn, end)]
+        if loop.guarded:
+            self._line(BUILT_IN["stop_unless"], _ONE, currents[0])
+            exits.append(self._line(OWN["jump_if_stopped"], 0))
+        position = self._minus(self._minus(limit, _ONE), turn) if loop.reverse else turn
+        self._own_numbers[loop.trip] = position
+        for name, operation, left, right in loop.scalars:
+            self._own_numbers[name] = self._compute(operation, self._number(left), self._number(right))
+        for whole, row in loop.stacks:
+            offset = self._compute("multiply", position, self._number(buffers[row].size))
+            self._point([row], self._pointer(whole), offset)
+        for launch in launches:
+            self._launch(launch)
+        self._line(OWN["add"], turn, turn, _ONE)
+        self._line(OWN["jump_if_equal"], top - len(self.words), _ZERO, _ZERO)
+
+        for place in exits:
+            self.words[place + 2] = len(self.words) - place
+        for current, (_, halves, _, size) in zip(currents, carries):
+            self._line(BUILT_IN["copy"], odd, halves, current, size)
+        return self._fits() and next(self._places) <= TABLE
+
+    def _fits(self) -> bool:
+        return all(len(self.given[kind]) <= most for kind, most in MOST.items())
+
+    def _line(self, *words: int) -> int:
+        self.words += [len(words) + 1, *words]
+        return len(self.words) - len(words) - 1
+
+    def _launch(self, launch: Launch) -> None:
+        operand = {READ: self._pointer, WRITTEN: self._pointer, START: self._start}
+        given = zip(self._program.kernels[launch.kernel].parameters, launch.arguments)
+        arguments = [operand.get(kind, self._number)(argument) for kind, argument in given]
+        self._line(len(BUILT_IN) + self._function(launch.kernel), self._number(launch.work_items), *arguments)
+
+    def _compute(self, operation: str, left: int, right: int) -> int:
+        result = _at(next(self._places))
+        self._line(OWN[operation], result, left, right)
+        return result
+
+    def _minus(self, left: int, right: int) -> int:
+        return self._compute("add", left, self._compute("multiply", right, _fixed(-1)))
+
+    def _point(self, aliases: Sequence[int], base: int, offset: int) -> int:
+        self._aliases |= dict.fromkeys(aliases, place := next(self._places))
+        self._line(OWN["point"], place, base, offset)
+        return place
+
+    def _parameter(self, kind: str, meaning: Hashable, argument: Any) -> int:
+        return self.given[kind].setdefault(meaning, (FIRST[kind] + len(self.given[kind]), argument))[0]
+
+    def _pointer(self, number: int) -> int:
+        """The temporaries of one slot share theirs."""
+        if number in self._aliases:
+            return self._aliases[number]
+        buffer = self._program.buffers[number]
+        return self._parameter(WRITTEN, (TEMPORARY, buffer.place) if buffer.role == TEMPORARY else number, number)
+
+    def _start(self, number: int) -> int:
+        buffer = self._program.buffers[number]
+        if number in self._aliases or buffer.role in (TEMPORARY, PREPARED):
+            return _fixed(buffer.offset // np.dtype(buffer.dtype).itemsize)
+        return _at(self._parameter(START, number, number))
+
+    def _number(self, quantity: Quantity) -> int:
+        if isinstance(quantity, int):
+            return _fixed(quantity)
+        return self._own_numbers.get(quantity) or _at(self._parameter(LONG, quantity, quantity))
