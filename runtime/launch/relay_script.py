@@ -60,9 +60,8 @@ class Script:
         carries = []
         for carry in loop.carries:
             halves, size = self._pointer(carry.halves), self._number(buffers[carry.first].size)
-            carries.append(
-                (carry, halves, self._compute("divide", self._number(buffers[carry.halves].size), _TWO), size)
-            )
+            half = self._compute("divide", self._number(buffers[carry.halves].size), _TWO)
+            carries.append((carry, halves, half, size))
             self._line(BUILT_IN["copy"], is_first, halves, self._pointer(carry.first), size)
 
         top = len(self.words)

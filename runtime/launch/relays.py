@@ -68,7 +68,7 @@ class _Relayer:
                 found.append(step)
             else:
                 latest = found[-1] if found and isinstance(found[-1], _Run) else None
-                run = self._run([step], latest and latest.relay)
+                run = self._run([step], latest.relay if latest else None)
                 if latest and latest.relay is run.relay and latest.script.took(step):
                     latest.launches.append(step)
                 elif run.script.took(step):
@@ -83,7 +83,8 @@ class _Relayer:
         launches = list(filter(self._is_brief, loop.steps))
         if not launches or len(launches) < len(loop.steps) or (loop.guarded and isinstance(loop.limit, str)):
             return None
-        run, limit = self._run(launches, None), loop.limit
+        limit = min(loop.limit, _ALL_TRIPS) if isinstance(loop.limit, int) else loop.limit
+        run, loop = self._run(launches, None), loop._replace(limit=limit)
         if not run.script.took_loop(loop, launches, _ALL_TRIPS if isinstance(limit, str) else _MOST_TRIPS):
             return None
         run.repeats = True
