@@ -117,7 +117,7 @@ def _variant(variant: Variant, data: _Data) -> str:
 def _needs(bundle: Bundle) -> str:
     needs, device = bundle.needs, bundle.device
     quirks = [[name for name, quirk in QUIRKS.items() if driver in quirk.drivers] for driver in _DRIVERS]
-    on_intel = device["identity"] and "Intel" in device["platform"] and "vectorises_work_items" in needs.quirks
+    on_intel = "Intel" in device["platform"] and "vectorises_work_items" in needs.quirks
     return record(
         *(text(device[key]) for key in ("name", "platform", "identity")),
         text(str(embedded_runtime() or "") if on_intel else ""),

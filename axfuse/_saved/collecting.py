@@ -44,6 +44,12 @@ class Found(NamedTuple):
     def serves(self, shapes: Shapes) -> bool:
         return values_if_served(self.runnable.program, shapes) is not None
 
+    def fixes(self, length: Places) -> bool:
+        """At one value other than 1, which is always fixed."""
+        program = self.runnable.program
+        own = (program.buffers[program.inputs[number]].shape[axis] for number, axis in length)
+        return any(isinstance(value, int) and value > 1 for value in own)
+
     def assumes(self, shapes: Shapes) -> bool:
         return values_for(self.runnable.program, shapes) is not None
 
@@ -76,7 +82,7 @@ def for_each_class(
                 unserved.append(shapes)
             elif not free or refusals[key] < _MOST_REFUSED:
                 each = compiled(shapes)
-                if free and any(length.typical for length in lengths) and not each.runnable.program.lengths:
+                if shapes in examples and any(map(each.fixes, free)):
                     exact.add(key)
                     unserved.append(shapes)
                 else:

@@ -12,8 +12,8 @@ from axfuse.graph.axes import suggestion
 from axfuse.graph.errors import Error
 from axfuse.runtime.launch.quantities import Shapes
 
-# Together they reach every class. They have many divisors, since a graph may split or halve a length.
-_LENGTHS = (96, 12, 384, 3072, 60, 840, 8)
+# Together they reach every class. The first have many divisors, since a graph may split or halve a length.
+_LENGTHS = (96, 12, 384, 3072, 60, 840, 8, 7, 101)
 _MOST_ELEMENTS = 2**28
 _LONGEST_TRIED = 2**17  # in the search for the end of what a program assumes
 
