@@ -10,29 +10,22 @@ import axfuse as af
 from axfuse.llm._network import Network, attention, visible
 
 FEWEST_TOKENS = 16  # a shorter run is padded, since one program serves all lengths from here up
-_MOST_VALUES = 2**26  # in a variable that several layers share, so that any device can allocate it
 
 
 class Cache:
-    """Room for `capacity` positions, of which the first are those of `smaller`.
-
-    Layers lie along "L" in a few variables, since each variable takes a launch of its own to be written.
-    """
+    """Room for `capacity` positions, of which the first are those of `smaller`."""
 
     def __init__(
         self, network: Network, compile: Callable[..., af.Executor], capacity: int, dtype: str, smaller: Cache | None
     ) -> None:
         self.capacity, self._network, self._compile = capacity, network, compile
         design = network.weights.design
-        layers, shape = len(design.windows), (2, design.key_heads, capacity, design.head_width)
-        self._together = max(_MOST_VALUES // int(np.prod(shape)), 1)
-        earlier = (layer for variable in (smaller._variables if smaller else ()) for layer in variable.numpy())
-        self._variables: list[af.Variable] = []
-        for first in range(0, layers, self._together):
-            values = np.zeros((min(self._together, layers - first), *shape), dtype)
-            for layer, kept in zip(values, earlier):
-                layer[:, :, : kept.shape[2]] = kept
-            self._variables.append(af.variable(values, ("L", "kv", "H", "P", "D")))
+        self._layers: list[af.Variable] = []  # with one variable each, all layers have the same kernels
+        for number in range(len(design.windows)):
+            pairs = np.zeros((2, design.key_heads, capacity, design.head_width), dtype)
+            if smaller:
+                pairs[:, :, : smaller.capacity] = smaller._layers[number].numpy()
+            self._layers.append(af.variable(pairs, ("kv", "H", "P", "D")))
         self._programs: dict[bool, af.Executor] = {}
 
     def read(self, ids: Sequence[int], start: int) -> np.ndarray:
@@ -56,12 +49,13 @@ class Cache:
 
         end = as_length(start)
         firsts = {window: as_length(af.maximum(start - window + 1, 0)) if window else 0 for window in set(windows)}
-        added: dict[af.Variable, list[af.Tensor]] = {variable: [] for variable in self._variables}
+        updates = {}
 
         def attend(layer: int, queries: af.Tensor, pairs: af.Tensor) -> af.Tensor:
-            kept, window = self._variables[layer // self._together], windows[layer]
-            earlier = kept[{"L": layer % self._together, "P": slice(firsts[window], end)}]
-            added[kept].append(narrow := pairs.astype(kept.dtype))
+            kept, window = self._layers[layer], windows[layer]
+            earlier, narrow = kept[{"P": slice(firsts[window], end)}], pairs.astype(kept.dtype)
+            rows = af.broadcast(positions, [*kept.axes[:2], *ids.axes])  # so that the scatter is of `kept` as it lies
+            updates[kept] = af.scatter(kept, rows, narrow, "P")
             if is_single:
                 return _attend_once(queries, earlier.astype("float32"), pairs)
             seen = af.concat([earlier, narrow.rename(T="P")], "P").astype("float32")
@@ -69,10 +63,6 @@ class Cache:
             return attention(queries, seen, visible(own_places, af.iota([seen.axes["P"]], "P"), window))
 
         hidden = self._network.hidden(ids, positions, attend)
-        updates = {  # with rows for each of the leading axes, the scatter is of the variable as it lies
-            kept: af.scatter(kept, af.broadcast(positions, [*kept.axes[:3], *ids.axes]), af.stack(pairs, "L"), "P")
-            for kept, pairs in added.items()
-        }
         return self._compile(hidden.order("T", "C"), ids, start, updates=updates)
 
 
@@ -82,6 +72,8 @@ def _attend_once(queries: af.Tensor, earlier: af.Tensor, own: af.Tensor) -> af.T
     keys = af.concat([own[{"kv": 0}].rename(T="P"), earlier[{"kv": 0}]], "P")
     scores = af.sum(af.broadcast(keys, [*heads, keys.axes["P"], features]) * queries, "D")
     shares = af.softmax(scores * af.rsqrt(af.size(queries, "D")), "P")
-    values = af.broadcast(earlier[{"kv": 1}], [*heads, earlier.axes["P"], features])
-    mixed = af.sum(values * shares[{"P": slice(1, None)}], "P")
+    values = af.broadcast(earlier[{"kv": 1}], [*heads.without("G"), earlier.axes["P"], features])
+    # A sum for each head of a group, so that one sweep over the values serves them all.
+    sums = [af.sum(values * shares[{"G": g, "P": slice(1, None)}], "P") for g in range(queries.axes["G"].length or 0)]
+    mixed = af.stack(sums, "G")
     return mixed + af.broadcast(own[{"kv": 1}], queries.axes) * shares[{"P": 0}]

@@ -43,13 +43,14 @@ def test_a_window_in_some_layers(tiny, ids):
 
 
 @pytest.mark.slow
-def test_a_layer_takes_few_launches_for_a_token(tiny, ids):
+def test_a_further_layer_takes_few_launches_and_no_new_kernels(tiny, ids):
     def launches(kind):
         model = llm.load(tiny(kind).folder, "q8_0")
         next(model.generate(ids[:1], ignore_eos=True))
-        return len(model._decoder._cache._programs[True].plan.kernels)
+        return [kernel.name for kernel in model._decoder._cache._programs[True].plan.kernels]
 
-    assert launches("deep") - launches("llama") <= 11
+    deep, shallow = launches("deep"), launches("llama")
+    assert len(deep) - len(shallow) <= 12 and len(set(deep)) <= len(set(shallow)) + 1
 
 
 def test_one_token_and_a_few(tiny, llama, ids):
