@@ -5,6 +5,8 @@ from __future__ import annotations
 from collections.abc import Callable, Iterator, Sequence
 from typing import NamedTuple
 
+import numpy as np
+
 from axfuse.graph.dtypes import FLOAT32, INT32
 from axfuse.graph.index import Index, Var, assign
 from axfuse.graph.primitives import scalar
@@ -40,6 +42,13 @@ class Affine(NamedTuple):
         """What makes the codes count from 0 up. None is then more than twice this."""
         op = access(self.codes).base.op
         return 0 if not self.signed else 64 if isinstance(op, Constant) and op.has_reduced_range else 128
+
+    @property
+    def ranges(self) -> tuple[tuple[int, int], tuple[int, int]] | None:
+        """Of the codes and of the zero point, if that is integers."""
+        codes = (-128, 127) if self.signed else (0, 255)
+        zero = (0, 0) if self.zero is None else whole_range(self.zero)
+        return zero and (codes, zero)
 
     def moved(self, move: Callable[[Tensor], Tensor]) -> Affine:
         return Affine(move(self.codes), *(None if part is None else move(part) for part in self[1:]))
@@ -83,13 +92,23 @@ def _parsed(node: Tensor, parts: int) -> Affine | None:
     return max(found, key=lambda each: typical_count(access(each.codes).base), default=None)
 
 
-def is_whole(node: Tensor) -> bool:
-    """Whether a zero point is surely integers, even if its type is a float."""
+def whole_range(node: Tensor) -> tuple[int, int] | None:
+    """The least and the greatest that a node can be, if it surely is integers, even if its type is a float."""
     op = node.op
     if isinstance(op, Fill):
-        return float(op.value).is_integer() and abs(op.value) < 2**24
-    passes_on = op.transparent or isinstance(op, View) or op == Map(scalar.CAST)
-    return node.dtype.kind in "iu" or (passes_on and is_whole(node.inputs[0]))
+        return (int(op.value), int(op.value)) if float(op.value).is_integer() and abs(op.value) < 2**24 else None
+    if isinstance(op, Field) and op.bits:
+        return 0, 2**op.bits - 1
+    own = (int(np.iinfo(node.dtype).min), int(np.iinfo(node.dtype).max)) if node.dtype.kind in "iu" else None
+    if op.transparent or op == Map(scalar.CAST) or (isinstance(op, View) and not op.conditions(node.inputs[0].axes)):
+        found = whole_range(node.inputs[0])
+    elif op == Map(scalar.ADD) and isinstance(access(node.inputs[1]).base.op, Fill):
+        a, b = map(whole_range, node.inputs)
+        found = a and b and (a[0] + b[0], a[1] + b[1])
+    else:
+        return own
+    low, high = own or (-256, 256)  # every float type holds these
+    return found if found and low <= found[0] and found[1] <= high else own
 
 
 def sources(node: Tensor, at: Sequence[Index], steps: int = _MOST_STEPS) -> Iterator[tuple[Tensor, Sequence[Index]]]:

@@ -22,7 +22,7 @@ from axfuse.graph.primitives.views import View, view
 from axfuse.graph.tensor import Tensor, count, sizes
 from axfuse.graph.walk import in_order, rewrite
 from axfuse.passes.analysis.access import Access, access, own_loops, permute
-from axfuse.passes.analysis.affine import Affine, as_affine, holds_codes, is_whole, sources, varies_with
+from axfuse.passes.analysis.affine import Affine, as_affine, holds_codes, sources, varies_with
 from axfuse.passes.analysis.inverse import extent
 from axfuse.passes.analysis.matrix_form import MatrixForm, matrix_form, positional
 from axfuse.passes.context import Context
@@ -161,7 +161,7 @@ class _Product:
         data = data and data.moved(lambda part: positional(access(part), own_loops(part)))
         if data is None or data.codes.dtype.itemsize != 1 or data.shift is not None or weight.shift is not None:
             return None
-        if any(part.zero is not None and not is_whole(part.zero) for part in (data, weight)):
+        if not self._integers_hold(data, padded=bool(read.guards)):
             return None
         of_data = frozenset().union(*(varies_with(part, read.index) for part in data[1:]))
         of_weight = frozenset().union(*(varies_with(part, (self._column, self._term)) for part in weight[1:]))
@@ -185,6 +185,17 @@ class _Product:
         scales = [] if data.scale is None else [for_each_row(data.scale, loops)]
         scales += [] if weight.scale is None else [positional(Access(weight.scale, (self._column, as_index(0))), loops)]
         return self._form.result(product * reduce(operator.mul, scales) if scales else product)
+
+    def _integers_hold(self, data: Affine, padded: bool) -> bool:
+        """Padding becomes the code that stands for zero, so there must be one. Only an integer result may wrap."""
+        left, right = data.ranges, self._weight.ranges
+        if left is None or right is None:
+            return False
+        codes, zero = left
+        if padded and not codes[0] <= zero[0] <= zero[1] <= codes[1]:
+            return False
+        a, b = (max(codes[1] - zero[0], zero[1] - codes[0]) for codes, zero in (left, right))
+        return self._nest.node.dtype != FLOAT32 or a * b * self._nest.size(self._nest.summed) < 2**31
 
     def _channels_last(self, codes: Tensor, read: Access) -> Tensor:
         """`codes` from a buffer of bytes, in which the innermost terms lie side by side."""

@@ -34,7 +34,8 @@ PATIENCE = 180  # seconds, after which a batch counts as hung
 
 def make(seed, target, args):
     choices = random.Random(seed)
-    return random_graph(choices, choices.random() < args.large, target.fp64, stretches(seed, args), args.closing)
+    large, packs = choices.random() < args.large, random.Random(f"packs {seed}").random() < args.packed
+    return random_graph(choices, large, target.fp64, stretches(seed, args), args.closing, packs)
 
 
 def setting_for(seed, target, args):
@@ -141,6 +142,7 @@ def parse(argv):
     parser.add_argument("--open", type=float, default=0.4, help="the share of graphs that run at several lengths")
     parser.add_argument("--large", type=float, default=0.15, help="the share of large graphs")
     parser.add_argument("--closing", type=float, default=0.2, help="the share that end in a loop, a sort or the like")
+    parser.add_argument("--packed", type=float, default=0.15, help="the share with quantised or streamed weights")
     parser.add_argument("--no-device", action="store_true", help="check the passes only, and build nothing")
     parser.add_argument("--replay", type=int, nargs="+", metavar="SEED", help="give the campaign's other options too")
     return parser.parse_args(argv)

@@ -80,6 +80,7 @@ def random_setting(choices, target, precision="fp32"):
             limits |= {"local_bytes": target.local_bytes} if limits["tensor_cores"] else {}
         else:
             limits |= {"vector_width": choices.choice([4, 8, 16]), "vector_registers": choices.choice([16, 32])}
+            limits |= {} if limits["vector_width"] == target.vector_width else {"integer_dots": ""}
     disable = tuple(name for name in OPTIONAL if choices.random() < 0.1)
     copies, any_tile = choices.random() < 0.4, choices.random() < 0.4
     return Setting(limits, disable, precision, choices.choice(["auto", "auto", "winograd"]), copies, any_tile)

@@ -4,7 +4,7 @@ import math
 from dataclasses import dataclass
 
 import numpy as np
-from fuzz import steps
+from fuzz import quantised, steps
 
 import axfuse as af
 from axfuse.graph.computation import Computation
@@ -18,6 +18,7 @@ NAMES = "ABCDEFGHIJKL"
 LENGTHS = (2, 1, 2, 3, 3, 4, 4, 5, 6, 7, 8, 8, 9, 12, 13, 16, 16, 17, 31, 32, 33, 65, 129)
 EDGES = (0, 1, 2, 3, 5, 6, 7, 8, 9, 15, 16, 17, 31, 33, 63, 64, 65, 127, 129, 257, 289, 1023, 4097)
 LONG = (257, 300, 513, 1031, 2048, 4099, 9001, 70001)
+KINDS = ("placeholder", "variable", "variable", "constant")
 FLOAT_TYPES = ("float32",) * 12 + ("float16", "float16", "bfloat16", "float64")
 INTEGER_TYPES = ("int32", "int32", "int64", "int8", "uint8", "int16", "uint16", "uint32", "uint64")
 
@@ -68,8 +69,8 @@ class Graph:
 class Builder:
     """The tensors so far, and the kinds of choice that steps make."""
 
-    def __init__(self, random, large, fp64, stretches=False):
-        self.random, self.large, self.fp64, self.stretches = random, large, fp64, stretches
+    def __init__(self, random, large, fp64, stretches=False, packs=False):
+        self.random, self.large, self.fp64, self.stretches, self.packs = random, large, fp64, stretches, packs
         self.seed = random.randrange(2**16)
         self.numbers = np.random.default_rng(self.seed)
         self.most_elements = 300_000 if large else 4000
@@ -120,14 +121,17 @@ class Builder:
             values.flat[self.numbers.integers(values.size)] = self.one_of(np.nan, np.inf, -np.inf, -0.0)
         return values
 
-    def leaf(self, axes, dtype=None, scale=1.0, kinds=("placeholder", "variable", "variable", "constant"), values=None):
-        """A new leaf that has `axes`, in any order."""
+    def leaf(self, axes, dtype=None, scale=1.0, kinds=KINDS, values=None, packs=True):
+        """A new leaf that has `axes`, in any order, or a quantised weight in its place."""
         axes, dtype, kind = af.Axes(self.shuffled(af.Axes(axes))), dtype or self.float_type, self.one_of(*kinds)
         if self.stretches and None in axes.lengths and "placeholder" in kinds:  # any other kind would fix the length
             kind = "placeholder"
         shape = tuple(self.shape(axes).values())
         if math.prod(shape) > 4 * self.most_elements:
             raise steps.Unsuitable
+        may_pack = self.packs and packs and len(shape) > 1 and "constant" in kinds and not values
+        if may_pack and is_float(np.dtype(dtype)) and None not in axes.lengths and self.chance(0.85):
+            return quantised.weight(self, self.shape(axes), scale).astype(dtype)
         array = np.asarray(values(shape) if values else self.array(shape, dtype, scale)).astype(dtype)
         if kind == "constant":
             return af.constant(array, axes.names, dtype=dtype)
@@ -209,14 +213,18 @@ class Builder:
         return graph
 
 
-def random_graph(random, large=False, fp64=True, stretches=False, closing=0.0):
+def random_graph(random, large=False, fp64=True, stretches=False, closing=0.0, packs=False):
     """`large` graphs reach what small ones do not: layout copies, packing, split sums and several blocks of terms.
 
     One that `stretches` has several open lengths, which no weight fixes. `closing` is the chance that it ends in
-    a loop, a branch, a sort, a transform or a long chain of views.
+    a loop, a branch, a sort, a transform or a long chain of views. One that `packs` has quantised weights, or a
+    single row for float ones.
     """
-    b = Builder(random, large, fp64, stretches)
-    if large:
+    b = Builder(random, large, fp64, stretches, packs)
+    if packs:
+        b.large, b.most_elements, b.special_values = True, 300_000, False
+        shape, first = quantised.start(b)
+    elif large:
         shape, first = b.one_of(_image, _image, _matrix, _long)(b)
     elif b.chance(0.15):
         shape, first = {name: b.one_of(2, 3, 4, 5, 7, 8) for name in "NCHW"}, steps.conv

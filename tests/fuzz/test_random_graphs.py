@@ -36,6 +36,18 @@ def test_kernels_agree_with_the_reference(each_skeleton, disable):
     assert excused <= checked / 10
 
 
+@pytest.mark.parametrize("seed", range(8))
+def test_every_pass_keeps_the_values_of_quantised_graphs(seed):
+    check_stages(random_graph(random.Random(seed), packs=True), [CPU, GPU][seed % 2], Setting())
+
+
+@pytest.mark.slow
+def test_kernels_with_quantised_weights_agree_with_the_reference(each_skeleton):
+    graphs = [random_graph(random.Random(seed), fp64=each_skeleton.target.fp64, packs=True) for seed in range(6)]
+    checked, excused = check_on_device(graphs, each_skeleton, Setting())
+    assert excused <= checked / 10
+
+
 def test_a_campaign_reports_its_counts(capfd):
     assert campaign.main(["--graphs", "3", "--seed", "8", "--large", "0", "--no-device"]) == 0
     assert ": 3 graphs, " in capfd.readouterr().out

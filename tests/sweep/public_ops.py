@@ -14,7 +14,7 @@ from sweep.operands import FEW_POINTS, ONE, TWO, Given, Integers, extremes, grid
 import axfuse as af
 
 # The public names that are no ops. Every other one needs a row.
-NOT_OPS = {"apply", "device", "devices", "dump", "executor", "grad", "placeholder", "reference", "to_networkx"}
+NOT_OPS = {"apply", "device", "devices", "dump", "executor", "grad", "load", "placeholder", "reference", "to_networkx"}
 
 JUDGES_NOISE = 1e-14  # PyTorch makes these tails from the result, or from 1 + erf, so even float64 loses them
 OF_THE_ROW = 2e-6  # the error of a softmax goes with its greatest term, and that of a sum with its terms
@@ -96,7 +96,7 @@ row(
     torch.exp,
     *ONE,
 )
-row("recompute", af.recompute(lambda x: af.tanh(x) * x), lambda x: torch.tanh(x) * x, *ONE)
+row("recompute", af.recompute(lambda x: af.sin(af.abs(x))), lambda x: x.abs().sin(), *ONE)
 row("debug_print", af.debug_print, lambda x: x, Given(1))
 row("where", af.where, torch.where, mask("NC"), "NC", "C")
 

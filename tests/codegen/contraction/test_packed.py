@@ -174,3 +174,17 @@ def test_weights_of_a_reduced_range_do_not_saturate_nor_lend_their_program_to_ot
         weights[1] = most
         y = af.dot(cast(x, "int32"), cast(af.constant(weights, ("N", "K"), "int8"), "int32"), "K")
         np.testing.assert_array_equal(af.executor(y, x, device=each_method)(data), data.astype(int) @ weights.T)
+
+
+@pytest.mark.parametrize("dtype, zero", [("int8", 128), slow("uint8", -7), slow("uint8", 300)])
+def test_padding_is_zero_even_if_no_code_stands_for_that(dtype, zero, device):
+    x = dequantised(Leaves().given(integers((16, 4, 4), dtype), "C", "H", "W"), zero, 0.01)
+    w = dequantised(af.constant(integers((5, 16, 3, 3), "int8") // 2, ("K", "C", "R", "S"), "int8"), 0, 0.01)
+    check(af.conv(x, w, "C", WINDOW, pad=1), device)
+
+
+@pytest.mark.parametrize("terms, zero", [(64, -(2**20)), slow(40_000, 0)])
+def test_a_float_sum_of_codes_may_pass_32_bits(terms, zero, device):
+    x, codes = af.placeholder({"K": terms}, "uint8"), np.full((2, terms), 255, np.uint8)
+    y = af.dot(dequantised(x, zero, 1), dequantised(af.constant(codes, ("N", "K"), "uint8"), 0, 1), "K")
+    np.testing.assert_allclose(af.executor(y, x, device=device)(codes[0]), terms * 255.0 * (255 - zero), rtol=1e-3)
