@@ -6,6 +6,8 @@ from dataclasses import dataclass
 from functools import cached_property
 from typing import NamedTuple
 
+from axfuse.passes.gpu_families import GPU_FAMILIES, GpuFamily
+
 
 class Traits(NamedTuple):
     """What a family of devices is like."""
@@ -58,7 +60,13 @@ class Target:
     integer_dots: str = ""  # where a CPU has them: "pairs" of bytes or shorts, or "quads" of bytes
     bfloat16_dots: str = ""  # where a CPU has them: "pairs" in vectors, or AMX's "tiles"
     quirks: tuple[str, ...] = ()  # of its driver, by their names in runtime/device/quirks.py
+    subgroups: bool = False  # work-items that run in step can total their values without local memory
+    family: str = ""  # a GPU's row of GPU_FAMILIES
 
     @cached_property
     def has(self) -> Traits:
         return FAMILIES["gpu" if self.gpu else "cpu"]
+
+    @property
+    def hardware(self) -> GpuFamily:
+        return GPU_FAMILIES[self.family]

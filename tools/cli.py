@@ -21,6 +21,7 @@ COMMANDS = {
     "compile": ("save a model as a program, or as a C project", "axfuse compile model.onnx -o net.axf"),
     "chat": ("talk with a language model", "axfuse chat HuggingFaceTB/SmolLM2-135M-Instruct --weights q8_0"),
     "profile": ("time each kernel of a model on the device", "axfuse profile model.onnx --trace trace.json"),
+    "registers": ("compile networks for AMD's and Intel's GPUs, and report spills", "axfuse registers --family arc"),
     "bench": ("time workloads beside their peers", "axfuse bench resnet18"),
     "tune": ("search for the fastest tiles on this device, and keep them", "axfuse tune model.onnx"),
 }

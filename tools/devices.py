@@ -57,6 +57,8 @@ def describe(device: af.Device) -> dict[str, Any]:
         "GPU kernels, tiled in local memory"
         if target.has.work_groups
         else f"CPU kernels with {target.vector_width}-wide vectors",
+        *[f"tiles for the family {target.family}"] * bool(target.family),
+        *["subgroup reductions"] * target.subgroups,
         *[f"tensor cores ({target.tensor_cores})"] * bool(target.tensor_cores),
         *["large arrays are used in place"] * target.has.host_arrays,
     ]

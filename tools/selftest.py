@@ -27,6 +27,7 @@ _FOLDERS = re.compile(r"""(?<![\w.])(?:[A-Za-z]:)?[/\\](?:[^/\\\n":]+[/\\])+""")
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     add_device_argument(parser)
     parser.add_argument("--json", action="store_true", help="print the report as JSON")
+    parser.add_argument("--only", action="append", metavar="TEXT", help="run only the cases whose names contain TEXT")
     parser.add_argument("--report", type=Path, metavar="FILE", help="also write it to FILE, with timings")
 
 
@@ -39,6 +40,10 @@ def run(args: argparse.Namespace) -> int:
         if args.report:
             args.report.write_text(json.dumps(report, indent=2) + "\n")
 
+    for text in args.only or []:
+        if not any(text in case.name for case in CASES):
+            raise af.Error(f'no case has "{text}" in its name. There are: {"; ".join(case.name for case in CASES)}.')
+    cases = [case for case in CASES if any(text in case.name for text in args.only or [""])]
     device, start = af.device(args.device), time.perf_counter()
     versions = {"axfuse": af.__version__, "python": platform.python_version()}
     versions |= {name: metadata.version(name) for name in ("pyopencl", "numpy")}
@@ -47,7 +52,7 @@ def run(args: argparse.Namespace) -> int:
     report["cases"] = results
     say(", ".join(f"{name} {version}" for name, version in versions.items()), report["system"])
     say(device.name, *fact_lines(report["device"]), "")
-    for case in CASES:
+    for case in cases:
         # First, so that the screen and the file both name a case that crashes the driver.
         results.append(result := {"name": case.name, "status": "did not end", "reason": ""})
         save()

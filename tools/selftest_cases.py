@@ -26,6 +26,9 @@ class Inputs:
     def integers(self, below: int, **axes: int) -> af.Tensor:
         return self._fed(axes, "int32", self._random.integers(below, size=tuple(axes.values())))
 
+    def array(self, **axes: int) -> np.ndarray:
+        return self._random.standard_normal(tuple(axes.values()))
+
     def weights(self, dtype: str = "float32", **axes: int) -> af.Variable:
         return af.variable(self._random.standard_normal(tuple(axes.values())), tuple(axes), dtype=dtype)
 
@@ -133,6 +136,19 @@ def _packed_weights(new: Inputs) -> list[af.Tensor]:
     return [af.relu(normalised), af.dot(new.floats(M=5, K=301), new.weights(K=301, N=203), "K")]
 
 
+def _quantised(*formats: str, rows: int) -> Callable[[Inputs], list[af.Tensor]]:
+    def build(new: Inputs) -> list[af.Tensor]:
+        x = new.floats(M=rows, K=512)
+        return [af.dot(x, af.quantize(new.array(N=37, K=512), ("N", "K"), "K", name), "K") for name in formats]
+
+    return build
+
+
+def _integer_products(new: Inputs) -> list[af.Tensor]:
+    codes = af.constant(np.clip(60 * new.array(N=21, K=75), -128, 127).astype("int8"), ("N", "K"), "int8")
+    return [af.dot(new.integers(256, M=29, K=75).astype("uint8").astype("int32"), codes.astype("int32"), "K")]
+
+
 def _updates(new: Inputs) -> list[af.Tensor]:
     table, w = new.weights(V=1009, C=21), new.weights(C=21, K=13)
     loss = af.sum(af.tanh(af.dot(af.take(table, new.integers(1009, N=17), "V"), w, "C")), ("N", "K"))
@@ -223,6 +239,9 @@ CASES = (
     Case("long loops", _long_loops),
     Case("matrix products", _products),
     Case("packed weights", _packed_weights),
+    Case("quantised, one row", _quantised("q4_0", "q8_0", "q4_k", "q6_k", rows=1)),
+    Case("quantised, many rows", _quantised("q4_0", "q8_0", rows=45)),
+    Case("products of bytes", _integer_products),
     Case("updates", _updates),
     Case("recurrence", _recurrence),
     Case("open lengths", _open_lengths),

@@ -35,6 +35,8 @@ from axfuse.passes.lowered.values import (
     walk,
 )
 
+_SUBGROUP_OPS = {scalar.ADD: "add", scalar.MAXIMUM: "max", scalar.MINIMUM: "min"}
+
 
 @dataclass
 class Sweep:
@@ -227,6 +229,14 @@ class LoopKernel:
 
     def combine(self, total: Total, left: str, right: str, width: int | None = None) -> str:
         return scalar_expression(total.op.combine, [left, right], total.dtype, width or self.total_width)
+
+    def in_subgroups(self, totals: Sequence[Total]) -> list[str]:
+        """For each total, its combination over a subgroup. Nothing, unless that can serve them all."""
+        usable = self.target.subgroups and isinstance(self.share, Teams) and self.share.teams == 1
+        if not usable or any(x.op.combine not in _SUBGROUP_OPS or self.type(x) not in ("float", "int") for x in totals):
+            return []
+        self.writer.helper("subgroups_x", 1)
+        return [f"subgroup_{_SUBGROUP_OPS[x.op.combine]}_{self.type(x)}({self.name(x)})" for x in totals]
 
     def accumulate(self, sweep: Sweep, in_tail: bool = False) -> str:
         """One inner position: a vector of them into `<total>_lanes` if vectors run that way, or one of the tail."""

@@ -10,6 +10,7 @@ from axfuse.passes.analysis.inverse import extent, typical_extent
 from axfuse.passes.target import Target
 
 _LEAST_WORK = 8192  # elements that repay a work-item of a CPU
+_OWN_GROUP = 64  # work-items that keep a GPU busy as a work-group
 
 
 class Rows:
@@ -63,6 +64,8 @@ class Teams:
         smallest = max(64, self.team * (1 if lanes_inner else 8)) if alone else size
         while size > smallest and items * self.team < size * target.units:
             size //= 2
+        if target.subgroups and alone and lanes_inner and self.team >= _OWN_GROUP:
+            size = self.team  # OpenCL does not say which work-items form a subgroup, so a team needs the whole group
         self.group_size, self.teams = size, size // self.team
         self.local_bytes = shared_bytes * size if self.team > 1 else 0
         self.work_items = ceil_div(positions, self.teams) * size

@@ -77,6 +77,11 @@ _GPU_TILES = (
     GpuTile(16, 16, 16, 4, 4),
     GpuTile(4, 4, 4, 4, 4),
 )
+# Without local memory only the caches are shared, so small work-groups lose little. A patch is always 4 by 4.
+_DIRECT_TILES = tuple(
+    GpuTile(rows, columns, 4, 4, 4)
+    for rows, columns in ((64, 32), (32, 64), (32, 32), (64, 16), (16, 64), (128, 8), (8, 128), (16, 16), (4, 4))
+)
 _MMA_TILES = (
     TensorTile(128, 128, 64, 64, 3),
     TensorTile(128, 64, 64, 32, 2),
@@ -104,9 +109,10 @@ _LAUNCH_CYCLES = 14000
 
 
 def gpu_tiles(extents: Extents, target: Target) -> list[GpuTile]:
-    fitting = [
-        tile for tile in _GPU_TILES if tile.threads <= target.max_group and tile.local_bytes <= target.local_bytes
-    ]
+    tiles = _GPU_TILES if target.hardware.local_memory else _DIRECT_TILES
+    fitting = [tile for tile in tiles if tile.threads <= target.max_group and tile.local_bytes <= target.local_bytes]
+    fitting = [tile for tile in fitting if tile.patch_rows * tile.patch_columns <= target.hardware.patch]
+    fitting = [tile for tile in fitting if tile.threads >= target.hardware.least_group] or fitting
     return sorted(_with_parts(fitting, extents, target), key=lambda tile: _gpu_cycles(tile, extents, target))
 
 
@@ -155,15 +161,17 @@ def _adding_cycles(tile: GpuTile | TensorTile, extents: Extents, target: Target)
 
 # Both models set the time that a compute unit is busy against the time that its work-groups would take if nothing
 # hid their waits. Their constants are fitted to `axfuse tune` on an H200, where the best-ranked tile was on average
-# within 10% of the fastest one tried.
+# within 10% of the fastest one tried. Other GPUs differ only by their row of passes/gpu_families.py.
 
 
 def _gpu_cycles(tile: GpuTile, extents: Extents, target: Target) -> float:
     turns, slices = _load(tile, extents, target)
-    patch = tile.patch_rows * tile.patch_columns
-    waves = ceil_div(turns, min(65536 // (tile.threads * (patch + 64)), 32))
+    patch, unit = tile.patch_rows * tile.patch_columns, target.hardware
+    waves = ceil_div(turns, min(unit.unit_registers // (tile.threads * (patch + 64)), unit.unit_groups))
     loads = 0.15 * (tile.patch_rows + tile.patch_columns) / patch + 8 / tile.rows + 14 / tile.columns
-    busy = turns * tile.rows * tile.columns * (slices * tile.depth * (1 + loads) + tile.threads / 8) / 128
+    busy = (
+        turns * tile.rows * tile.columns * (slices * tile.depth * (1 + loads) + tile.threads / 8) / unit.unit_products
+    )
     alone = waves * (slices * (450 + tile.depth * (35 + 0.15 * patch)) + 700 + 90 * patch)
     return math.hypot(busy, alone) + _adding_cycles(tile, extents, target)
 

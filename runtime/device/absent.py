@@ -4,11 +4,12 @@ from __future__ import annotations
 
 import json
 import threading
-from dataclasses import asdict
+from dataclasses import asdict, replace
 from pathlib import Path
 from typing import Any, NoReturn
 
 from axfuse.graph.errors import DeviceError, Error
+from axfuse.passes.gpu_families import GPU_FAMILIES
 from axfuse.passes.target import Target
 from axfuse.runtime.device.devices import Device
 
@@ -17,7 +18,7 @@ _LONGEST_DESCRIPTION = 2**20  # bytes
 
 class AbsentDevice(Device):
     def __init__(self, name: str, platform: str, target: Target, memory: int, largest_buffer: int) -> None:
-        self.name, self.platform, self.target = name, platform, target
+        self.name, self.platform, self.target = name, platform, replace(target, subgroups=False)  # not proven
         self.memory, self.largest_buffer = memory, largest_buffer
         self.identity, self.is_cpu = f"absent | {platform} | {name}", not target.gpu
         self.lock = threading.RLock()
@@ -63,5 +64,7 @@ def _from_facts(facts: dict[str, Any]) -> AbsentDevice:
     typed = all(type(value) is type(usual[field]) for field, value in fields.items())
     counts = [memory, largest, *(fields[field] for field, value in usual.items() if type(value) is int and value)]
     if not typed or min(counts) < 1 or fields["vector_width"] not in (4, 8, 16):
+        raise ValueError
+    if fields.get("family", "") not in GPU_FAMILIES:
         raise ValueError
     return AbsentDevice(str(name), str(platform), Target(**fields), memory, largest)

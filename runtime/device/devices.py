@@ -14,8 +14,9 @@ from typing import Any
 import pyopencl as cl
 
 from axfuse.graph.errors import DeviceError
+from axfuse.passes.gpu_families import GPU_FAMILIES
 from axfuse.passes.target import Target
-from axfuse.runtime.device import drivers, fma, pocl, ranking
+from axfuse.runtime.device import drivers, families, fma, pocl, ranking
 from axfuse.runtime.device.loop_limit import LoopFlag
 from axfuse.runtime.device.quirks import INTEL_CPU, LLVMPIPE, NVIDIA, POCL_CPU, driver_of, quirks_of
 
@@ -166,15 +167,15 @@ def _describe(device: cl.Device) -> Target:
     is_cpu &= driver_of(device) != LLVMPIPE
     width = max(device.native_vector_width_float, device.preferred_vector_width_float)
     width = 16 if width >= 16 else 8 if width >= 8 else 4
-    nvidia = driver_of(device) == NVIDIA
+    nvidia, family = driver_of(device) == NVIDIA, families.family_of(device)
     capability = 10 * device.compute_capability_major_nv + device.compute_capability_minor_nv if nvidia else 0
     return Target(
         gpu=not is_cpu,
-        units=device.max_compute_units,
+        units=families.units_of(device),
         vector_width=width,
         vector_registers=32 if width == 16 or platform.machine().lower() in ("aarch64", "arm64") else 16,
         max_group=min(device.max_work_group_size, device.max_work_item_sizes[0]),
-        local_bytes=device.local_mem_size,
+        local_bytes=min(device.local_mem_size, GPU_FAMILIES[family].local_bytes),
         max_arguments=device.max_parameter_size // 8,
         fp64="cl_khr_fp64" in device.extensions,
         cuda_capability=capability,
@@ -184,6 +185,8 @@ def _describe(device: cl.Device) -> Target:
         # Only NVIDIA's driver tells. The others reset a GPU that is busy for long, with or without a display.
         watchdog=bool(device.kernel_exec_timeout_nv) if nvidia else ranking.kind_of(device) == ranking.GPU,
         quirks=quirks_of(device),
+        subgroups=ranking.kind_of(device) == ranking.GPU and not nvidia and families.offers_subgroups(device),
+        family=family,
     )
 
 

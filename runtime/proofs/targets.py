@@ -12,6 +12,7 @@ from axfuse.passes.analysis.affine import holds_codes
 from axfuse.passes.target import Target
 from axfuse.runtime.device.devices import Device
 from axfuse.runtime.proofs.cpu_dots import prove_dots
+from axfuse.runtime.proofs.subgroups import prove_subgroups
 from axfuse.runtime.proofs.tensor_cores import prove_tensor_cores
 
 
@@ -25,4 +26,6 @@ def proven_target(device: Device, roots: Iterable[Tensor], precision: str) -> Ta
         prove_dots(device, "integer_dots")
     if precision == "bf16" and products:
         prove_dots(device, "bfloat16_dots")
+    if device.target.subgroups:  # many ops become reductions only in a pass
+        prove_subgroups(device)
     return device.target

@@ -23,7 +23,12 @@ def test_the_cases_reach_every_template_and_every_pass():
     nvidia = replace(GPU, units=132, max_group=1024, local_bytes=49152, cuda_capability=90)
     templates, rewrites = kernel._environment(), Counter()
     templates.cache.clear()
-    for target in (CPU, GPU, *(replace(nvidia, tensor_cores=name) for name in tensor_cores._FALLBACK)):
+    for target in (
+        CPU,
+        GPU,
+        replace(GPU, family="mali"),
+        *(replace(nvidia, tensor_cores=name) for name in tensor_cores._FALLBACK),
+    ):
         for case in CASES:
             computation = Computation(case.build(new := Inputs()), list(new.feeds), new.updates)
             lengths = computation.lengths([array.shape for array in new.feeds.values()])
@@ -59,3 +64,10 @@ def test_the_report_has_timings_and_no_folders_and_outlives_a_crash(tmp_path, mo
 
 def test_folders_on_windows_are_left_out_too():
     assert selftest._FOLDERS.sub("", r"It is in C:\Users\Q. O'Hara\Temp\a.cl.") == "It is in a.cl."
+
+
+def test_only_some_cases_are_run(capsys):
+    assert main(["selftest", "--json", "--only", "products of bytes", "--only", "one row"]) == 0
+    names = [case["name"] for case in json.loads(capsys.readouterr().out)["cases"]]
+    assert names == ["quantised, one row", "products of bytes"]
+    assert main(["selftest", "--only", "nothing"]) == 1 and 'no case has "nothing"' in capsys.readouterr().err

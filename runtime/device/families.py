@@ -1,0 +1,47 @@
+"""Which row of passes/gpu_families.py a GPU belongs to, and what it offers, from what its driver reports."""
+
+from __future__ import annotations
+
+import re
+
+import pyopencl as cl
+
+from axfuse.runtime.device import ranking
+from axfuse.runtime.device.quirks import NVIDIA, driver_of
+
+# The first pattern that is found in the vendor and the name decides. AMD's driver names the instruction set, and Mesa
+# the chip. A newer chip gets its maker's latest row, and an older one the earliest.
+_PATTERNS = {
+    "rdna3": r"\bgfx1[1-9]\d\w|\bnavi[3-9]\d|\bphoenix",
+    "rdna2": r"\bgfx10\d\w|\bnavi[12]\d|sienna_cichlid|navy_flounder|dimgrey_cavefish|beige_goby|yellow_carp|vangogh"
+    r"|rembrandt|raphael|mendocino",
+    "gcn": r"\bamd\b|advanced micro devices|\bradeon\b",
+    "arc": r"\bintel\b.*(\barc\b|data center gpu)",
+    "xe": r"\bintel\b",
+    "mali": r"\bmali\b|\bimmortalis\b",
+    "adreno": r"\badreno\b|\bqualcomm\b|\bfreedreno\b",
+    "apple": r"\bapple [am]\d",
+}
+_ENGINES_IN_A_UNIT = 16
+
+
+def family_of(device: cl.Device) -> str:
+    """Nothing for NVIDIA's GPUs, for unknown ones, and for other devices."""
+    if ranking.kind_of(device) != ranking.GPU or driver_of(device) == NVIDIA:
+        return ""
+    found = (name for name, pattern in _PATTERNS.items() if re.search(pattern, f"{device.vendor} {device.name}", re.I))
+    family = next(found, "")
+    return "arc" if family == "xe" and "cl_intel_subgroup_matrix_multiply_accumulate" in device.extensions else family
+
+
+def offers_subgroups(device: cl.Device) -> bool:
+    """runtime/proofs tries them before they are used."""
+    return not {"cl_khr_subgroups", "cl_intel_subgroups"}.isdisjoint(device.extensions.split())
+
+
+def units_of(device: cl.Device) -> int:
+    """Those that run a work-group each. Intel's driver counts their vector engines, and Mesa counts RDNA's halves."""
+    family, mesa = family_of(device), device.platform.name.strip().lower() == "rusticl"
+    if family in ("xe", "arc") and not mesa:
+        return int(-(-device.max_compute_units // _ENGINES_IN_A_UNIT))
+    return int(-(-device.max_compute_units // 2) if family.startswith("rdna") and mesa else device.max_compute_units)
