@@ -70,6 +70,12 @@ def bind_graph(
     )
 
 
+def refuse_measures(graph: BoundGraph) -> None:
+    if graph.measures:
+        made = next(iter(graph.measures.values())).origin
+        raise Error(f"this needs lengths that follow from the shapes, but the data decides the one made at {made}.")
+
+
 class _Binder:
     def __init__(self, given: Mapping[Unknown, Given]) -> None:
         self.names: dict[Atom, Size] = {}

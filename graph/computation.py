@@ -7,7 +7,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from axfuse.graph.arguments import arranged
-from axfuse.graph.binding import bind_graph
+from axfuse.graph.binding import bind_graph, refuse_measures
 from axfuse.graph.dtypes import is_float
 from axfuse.graph.errors import AxisError, Error
 from axfuse.graph.lengths import Atom, Size, Unknown, bind
@@ -99,9 +99,7 @@ class Computation:
     def bind(self, shapes: Sequence[Shape]) -> tuple[list[Tensor], list[Tensor]]:
         """The roots and the inputs for exactly these input shapes, with every length checked."""
         graph = bind_graph(self.roots, self.inputs, self.lengths(shapes))
-        if graph.measures:
-            made = next(iter(graph.measures.values())).origin
-            raise Error(f"this needs lengths that follow from the shapes, but the data decides the one made at {made}.")
+        refuse_measures(graph)
         return list(graph.roots), list(graph.inputs)
 
     def lengths(self, shapes: Sequence[Shape]) -> dict[Unknown, Given]:

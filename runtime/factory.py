@@ -44,7 +44,7 @@ def executor(
     `debug="nan"` raises at the first op that makes a NaN, and `debug="compare"` at the first kernel or pass that
     differs from the reference. `shard` splits that axis among the ranks that mpiexec started. Each passes and gets
     whole arrays, or with `local_slices` only its own slice. With `shard_state` the ranks also share out the optimiser's
-    state and its update. `specialize` compiles for each exact set of shapes, as `tune`, `debug` and `shard` do;
+    state and its update. `specialize` compiles for each exact set of shapes, as `tune` and `debug` do;
     otherwise one program serves many lengths.
     """
     make: Callable[..., Executor] = Executor

@@ -285,7 +285,7 @@ class _Sharder:
             axis, cuts = self._pieces[x][0]
             if (loop := own[axis]) is not None:
                 renamed = x.axes[axis].name != self._partition.name
-                offers.append(((x in self._wholes, renamed, -count(x)), Split(loop, cuts)))
+                offers.append(((x in self._wholes, renamed, -typical_count(x)), Split(loop, cuts)))
             elif isinstance(node.op, Concat) and x not in self._wholes:
                 raise self._refusal(node, x, "is concatenated along it")
         return min(offers)[1] if offers else None

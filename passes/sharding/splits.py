@@ -8,6 +8,7 @@ from dataclasses import dataclass, field, replace
 from typing import NamedTuple, TypeAlias
 
 from axfuse.graph.axes import Axes
+from axfuse.graph.errors import AxisError
 from axfuse.graph.index import Index, IndexLike, assign, counters, needed
 from axfuse.graph.primitives.views import IndexMap
 from axfuse.graph.tensor import Tensor
@@ -54,11 +55,16 @@ class Partition:
         return self.given.get(length) or cuts_between([share + (rank < extra) for rank in range(self.ranks)])
 
     def by_name(self, axes: Axes) -> Split | None:
-        return Split(axes.position(self.name), self.cuts(axes[self.name].length)) if self.name in axes else None
+        if self.name not in axes:
+            return None
+        if axes[self.name].length is None:
+            raise AxisError(f'cannot shard "{self.name}" while its length is open.')
+        return Split(axes.position(self.name), self.cuts(axes[self.name].length))
 
     def held(self, axes: Axes) -> Split | None:
         """`by_name`, except that an axis of length 1 stays whole: index maps do not mention it."""
-        return self.by_name(axes) if self.name in axes and axes[self.name].length > 1 and all(axes.lengths) else None
+        split = self.by_name(axes)
+        return split if split and split.cuts[-1] > 1 and 0 not in axes.lengths else None
 
     def of_variable(self, variable: Tensor) -> Split | None:
         return self.state.get(variable) or self.held(variable.axes)

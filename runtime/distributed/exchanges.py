@@ -15,6 +15,7 @@ from axfuse.passes.sharding.collectives import ReduceScatter
 from axfuse.runtime.device import memory
 from axfuse.runtime.device.devices import Device
 from axfuse.runtime.distributed.ranks import World, world
+from axfuse.runtime.launch.quantities import Values
 from axfuse.runtime.launch.replay import Exchanges, Replay
 
 _POLL_SECONDS = 0.0005  # MPI moves data only when it is asked, but a CPU device needs the core too
@@ -28,6 +29,10 @@ class ShardedReplay(Replay):
         self._world = world()
         self.exchanges: _Post = _Post(self, self._world)
         self.replicated: Sequence[int] = ()  # the results that have to be copied from the first rank
+
+    def resize(self, values: Values) -> None:
+        self.exchanges.resize(self, values)
+        super().resize(values)
 
     def enqueue(self) -> None:
         with self._world.in_step():
@@ -54,18 +59,19 @@ class _Transit:
     Where the device shares memory, a buffer that travels alone is written and read right there.
     """
 
-    def __init__(self, message: Message, results: Collection[int], replay: Replay) -> None:
+    def __init__(self, message: Message, results: Collection[int], replay: Replay, sizes: Sequence[int]) -> None:
         self.message, device = message, replay.device
         buffers = [replay.program.buffers[number] for number in message.buffers]
-        sizes, own = [int(buffer.size) for buffer in buffers], [n for n in message.buffers if n not in results]
+        own = {number: size for number, size in zip(message.buffers, sizes) if number not in results}
         self.in_place = device.shares_memory and len(sizes) == len(own) == 1 and sizes[0] > 0
         if self.in_place:
             shared, whole = memory.allocate_visible(device, sizes[0])
-            replay.arguments.bind(own[0], shared)
+            replay.arguments.bind(message.buffers[0], shared)
         else:
             whole = np.zeros(sum(sizes), np.uint8)
-            for number in own:
-                replay.arguments.bind(number, memory.allocate(device, int(replay.program.buffers[number].size)))
+            for number, size in own.items():
+                replay.arguments.bind(number, memory.allocate(device, size))
+        self.sizes = sizes
         self.scatters = buffers[0].label == ReduceScatter().label
         self.array = whole.view(buffers[0].dtype)
         self.parts = dict(zip(message.buffers, np.split(whole, np.cumsum(sizes[:-1], dtype=int))))
@@ -78,18 +84,28 @@ class _Transit:
 
 class _Post(Exchanges):
     def __init__(self, replay: Replay, world: World) -> None:
-        self.device, self._arguments, self._world, program = replay.device, replay.arguments, world, replay.program
-        results = {*program.outputs, *(update.buffer for update in program.updates)}  # each call binds these
-        self._transits = [_Transit(message, results, replay) for message in program.messages]
-        self._transit_of = {number: transit for transit in self._transits for number in transit.parts}
+        self.device, self._arguments, self._world = replay.device, replay.arguments, world
+        self._transits: dict[int, _Transit] = {}  # by the number of their messages
+        self._transit_of: dict[int, _Transit] = {}
         self._unstarted: list[deque[_Transit]] = []
         self._travelling: list[_Transit] = []
         self._sends = 0
 
+    def resize(self, replay: Replay, values: Values) -> None:
+        program = replay.program
+        results = {*program.outputs, *(update.buffer for update in program.updates)}  # each call binds these
+        for place, message in enumerate(program.messages):
+            sizes = [values[program.buffers[number].size] for number in message.buffers]
+            if place not in self._transits or self._transits[place].sizes != sizes:
+                self.device.queue.finish()  # an enqueued call may still use the memory that goes
+                self._transits[place] = _Transit(message, results, replay, sizes)
+                self._transit_of |= dict.fromkeys(message.buffers, self._transits[place])
+
     def begin(self) -> None:
-        for transit in self._transits:
+        transits = self._transits.values()
+        for transit in transits:
             transit.downloads, transit.arrived = [], False
-        self._unstarted = [deque(each for each in self._transits if each.message.lane == lane) for lane in (0, 1)]
+        self._unstarted = [deque(each for each in transits if each.message.lane == lane) for lane in (0, 1)]
 
     def send(self, step: Send) -> None:
         """An urgent one leaves at once, since a CPU runtime that is waited on may first run all that it has."""

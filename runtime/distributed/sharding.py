@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import math
 import os
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Hashable, Sequence
 from dataclasses import replace
 from functools import partial
 from typing import Any, cast
@@ -14,10 +14,11 @@ import pyopencl as cl
 import pyopencl.array
 
 from axfuse.graph.axes import suggestion
-from axfuse.graph.binding import BoundGraph
+from axfuse.graph.binding import bind_graph, refuse_measures
 from axfuse.graph.computation import Computation, Shape
 from axfuse.graph.errors import AxisError, Error
 from axfuse.graph.primitives.leaves import Variable
+from axfuse.graph.size_classes import class_key
 from axfuse.graph.unrolling import without_loops
 from axfuse.graph.walk import in_order
 from axfuse.passes.sharding.collectives import Tangled
@@ -49,7 +50,7 @@ def own_device(which: Device | str | int | None) -> Device:
 
 
 class ShardedExecutor(Executor):
-    """`rank` and `ranks` are public. Programs are kept under the whole shapes, then any cuts that a call chose."""
+    """`rank` and `ranks` are public. A call is known by its whole shapes, then any cuts that it chose."""
 
     shard: str
 
@@ -68,6 +69,7 @@ class ShardedExecutor(Executor):
         self._partition = _partition(computation, axis, self.rank, self.ranks, shard_state)
         self._calling = f"is calling an executor of ({', '.join(computation.labels)})"
         nodes = in_order([*computation.inputs, *computation.roots, *computation.updates])
+        self._only_exact: set[Hashable] = set()  # the classes of calls that cannot be cut with open lengths
         self._stored = [node for node in nodes if isinstance(node, Variable)]
 
         def make() -> list[Any]:
@@ -147,6 +149,7 @@ class ShardedExecutor(Executor):
     def _ready(self, shapes: Shapes) -> Plan:
         plan = self._plan_for(shapes)
         try:
+            plan.runnable.build(plan.values)
             plan.runnable.ready(plan.values)
         except FAILURES as error:
             raise plan.runnable.failure(error, plan.values) from None
@@ -166,8 +169,25 @@ class ShardedExecutor(Executor):
         return len(set(builds)) == 1
 
     def _plan_for(self, shapes: Shapes) -> Plan:
-        """The cuts follow from the lengths, so each set of shapes has a program of its own."""
-        return self._compiled.find(shapes, lambda each: each.plan_for(shapes), partial(self._counted, {}, shapes))
+        """The cuts follow from the length of the sharded axis, so that is fixed. The others stay open if they can."""
+        inputs = self._computation.inputs
+        whole, cuts = shapes[: len(inputs)], shapes[len(inputs) :]
+        lengths = self._class_of(whole)
+        for unknown, given in lengths.items():
+            if not given.value or inputs[given.input].axes[given.axis].name == self.shard:
+                lengths[unknown] = given._replace(typical=None)
+        key = class_key(lengths.values()), cuts
+        if key not in self._only_exact and any(given.typical for given in lengths.values()):
+            try:
+                plan = self._found_under(key, lengths, shapes)
+                if plan.values.fit_indices(plan.program):
+                    return plan
+            except _NeedsExactLengths:
+                self._only_exact.add(key)
+        return self._found_under(shapes, self._computation.lengths(whole), shapes)
+
+    def _found_under(self, key: Hashable, lengths: Lengths, shapes: Shapes) -> Plan:
+        return self._compiled.find(key, lambda each: each.plan_for(shapes), partial(self._counted, lengths, shapes))
 
     def _compile(self, lengths: Lengths, shapes: Shapes) -> Compiled:
         inputs = len(self._computation.inputs)
@@ -178,7 +198,7 @@ class ShardedExecutor(Executor):
                     f"{variable.op.label} {variable.axes} is cut into {np.diff(split.cuts).tolist()} on "
                     f'"{self.shard}", as numpy.array_split cuts. The slices of the inputs have to match.'
                 )
-        compiler = _RankCompiler(self, partition, shapes[:inputs], self._variables.local, self._local_slices)
+        compiler = _RankCompiler(self, partition, lengths, self._variables.local, self._local_slices)
         return Compiled(compiler, compiler.runnable(self.device, ShardedReplay))
 
     def _own_slices(self, given: Sequence[Any], cut: Callable[[Any, Split, int], Any]) -> list[Any]:
@@ -210,6 +230,10 @@ class ShardedExecutor(Executor):
         return piece
 
 
+class _NeedsExactLengths(Exception):
+    """As where the sharded axis is merged with an open one, or a loop has to be written out. All ranks find that."""
+
+
 class _RankCompiler(Compiler):
     """Of one rank's share, with what the ranks compare before they run it."""
 
@@ -217,21 +241,29 @@ class _RankCompiler(Compiler):
         self,
         executor: Executor,
         partition: Partition,
-        shapes: Sequence[Shape],
+        lengths: Lengths,
         local: Callable[[Variable], Variable],
         local_slices: bool,
     ) -> None:
         computation, (context, disabled, *_) = executor._computation, executor._settings
-        roots, inputs = computation.bind(shapes)
-        roots = without_loops(roots, "shard=")
-        outputs = roots[: len(computation.outputs)]
-        wanted = [partition.by_name(output.axes) if local_slices else None for output in outputs]
-        wanted += map(partition.of_variable, computation.updates)
-        share = shard(roots, wanted, inputs, partition, local, computation.updates)
+        graph = bind_graph(computation.roots, computation.inputs, lengths)
+        refuse_measures(graph)
+        try:
+            roots, inputs = without_loops(graph.roots, "shard="), graph.inputs
+            outputs = roots[: len(computation.outputs)]
+            wanted = [partition.by_name(output.axes) if local_slices else None for output in outputs]
+            wanted += map(partition.of_variable, computation.updates)
+            share = shard(roots, wanted, inputs, partition, local, computation.updates)
+            splits = list(filter(None, (partition.by_name(node.axes) for node in in_order(roots))))
+        except Error as error:
+            if graph.lengths:
+                raise _NeedsExactLengths from error
+            raise
         updated = tuple(map(local, computation.updates))
         if any(split is None for split in wanted[len(outputs) :]):
             disabled |= {"sparse_updates"}  # an update in place comes too late to be copied from the first rank
-        super().__init__(BoundGraph(share.roots, share.inputs), replace(context, updated=updated), disabled)
+        own = replace(graph, roots=share.roots, inputs=share.inputs)
+        super().__init__(own, replace(context, updated=updated), disabled)
         try:
             program = self.assembly.program
         except Tangled:  # this pass can make a sum wait for an operand that it did not need
@@ -241,12 +273,11 @@ class _RankCompiler(Compiler):
         self.fingerprint = Fingerprint(roots, inputs, list(computation.updates))  # of the whole graph
         results = zip([*program.outputs, *(update.buffer for update in program.updates)], wanted)
         self.whole_results = [number for number, split in results if split is None and program.buffers[number].size]
-        splits = filter(None, (partition.by_name(node.axes) for node in in_order(roots)))
-        lengths = sorted({len(split.span(partition.rank)) for split in splits})
+        spans = sorted({len(split.span(partition.rank)) for split in splits})
         launches = [(len(launch.arguments), launch.work_items) for launch in (*program.setup, *program.launches())]
         options = [context.target, context.precision, context.convolution, sorted(context.tiles.items())]
         # Equal on ranks whose kernels round alike.
-        self.build = checksum([executor.device.identity, options, sorted(disabled), lengths, launches])
+        self.build = checksum([executor.device.identity, options, sorted(disabled), spans, launches])
 
 
 def preview(executor: Executor, axis: str, ranks: int, shapes: Sequence[Shape]) -> Plan:
@@ -258,7 +289,8 @@ def preview(executor: Executor, axis: str, ranks: int, shapes: Sequence[Shape]) 
     nodes = in_order([*executor._computation.roots, *executor._computation.updates])
     splits = {node: partition.of_variable(node) for node in nodes if isinstance(node, Variable)}
     local = {node: blank_piece(node, split, 0) if split else node for node, split in splits.items()}
-    compiler = _RankCompiler(executor, partition, shapes, local.__getitem__, getattr(executor, "_local_slices", False))
+    lengths = executor._computation.lengths(shapes)
+    compiler = _RankCompiler(executor, partition, lengths, local.__getitem__, getattr(executor, "_local_slices", False))
     return Plan(compiler, compiler.runnable(executor.device), Values())
 
 

@@ -253,6 +253,19 @@ def refusals():
         af.executor(x, x, shard="NC"[RANK % 2])
 
 
+def open_lengths():
+    """One program serves a class of lengths, even with a gathered output. A merge with the sharded axis needs more."""
+    x, w = af.placeholder({"N": None, "T": None, "C": 8}), af.variable(normal(0, 8, 8), ("C", "K"))
+    y = af.softmax(af.dot(x, w, "C"), "T")
+    outputs = [y, af.grad(af.mean(y * y, ("N", "T", "K")), w)]
+    for wanted, compilations in ((outputs, 2), ([af.merge(y, ("N", "T"), "P")], 4)):
+        f = af.executor(wanted, x, shard="N")
+        for length in (9, 30, 0, 5, 9):
+            for found, expected in zip(f(data := normal(length, 5, length, 8)), af.reference(wanted, x)(data)):
+                close(found, expected)
+        assert f.compilations == compilations
+
+
 for name in sys.argv[2:]:
     globals()[name]()
     if RANK == 0:

@@ -15,25 +15,32 @@ from fuzz.oracle import Oracle
 import axfuse as af
 
 
+def check_call(f, graph, label):
+    oracle = Oracle(*graph.bound())
+    results = f(*graph.feeds.values()) + [variable.numpy() for variable in graph.computation.updates]
+    assert [array.dtype for array in results] == [root.dtype for root in oracle.roots]
+    oracle.check(results, label)
+    assert len(set(MPI.COMM_WORLD.allgather(b"".join(array.tobytes() for array in results)))) == 1
+
+
 def check(seed):
     """Whether the graph could be sharded."""
     choices, device = random.Random(seed), af.device()
-    graph = random_graph(choices, fp64=device.target.fp64)
+    graph = random_graph(choices, fp64=device.target.fp64, stretches=seed % 2 == 1)
     names = sorted({name for leaf in [*graph.feeds, *graph.variables] for name in leaf.axes.names})
     setting = random_setting(random.Random(seed * 64 + MPI.COMM_WORLD.rank), device.target)
     options = {"updates": graph.updates, "device": device.imitating(**setting.limits), "disable": setting.disable}
     for axis in choices.sample(names, len(names)):
-        oracle = Oracle(*graph.bound())
         try:
             with setting.applied(), poisoned_memory():
-                results = af.executor(graph.outputs, *graph.feeds, shard=axis, **options)(*graph.feeds.values())
+                f = af.executor(graph.outputs, *graph.feeds, shard=axis, **options)
+                for _ in range(3 if seed % 2 else 1):
+                    check_call(f, graph, f"seed {seed}, axis {axis}")
+                    if seed % 2:
+                        graph.stretch(choices)
         except af.AxisError as error:
             assert str(error).startswith(f'cannot shard "{axis}"')
             continue
-        results += [variable.numpy() for variable in graph.computation.updates]
-        assert [array.dtype for array in results] == [root.dtype for root in oracle.roots]
-        oracle.check(results, f"seed {seed}, axis {axis}")
-        assert len(set(MPI.COMM_WORLD.allgather(b"".join(array.tobytes() for array in results)))) == 1
         return True
     return False
 
