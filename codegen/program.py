@@ -83,7 +83,7 @@ class Message(NamedTuple):
     """Buffers that travel together between the ranks, and are changed in place."""
 
     buffers: Sequence[int]
-    cuts: Sequence[int] | None  # of the first axis, for an all-gather; None for an all-reduce
+    cuts: Sequence[int] | None  # of the first axis, for an all-gather or a reduce-scatter; None for an all-reduce
     lane: int  # each of the lanes 0 and 1 has an order of its own
 
 

@@ -4,12 +4,13 @@ from __future__ import annotations
 
 import os
 from collections.abc import Iterator, Sequence
+from typing import Any
 
 from axfuse._saved.bundle import Bundle, Needs
 from axfuse.codegen.program import Kernel
 from axfuse.graph.errors import DeviceError
 from axfuse.passes.target import Target
-from axfuse.runtime.device.devices import DOT_FEATURES, Device, device, devices
+from axfuse.runtime.device.devices import BFLOAT16_FEATURES, DOT_FEATURES, Device, device, devices
 
 # A driver that has one of the first needs kernels that were written for it. The second work with no other driver.
 _MUST_BE_HEEDED = ("vectorises_work_items", "unsafe_loop_vectoriser", "hangs_on_integer_lanes", "limited_loops")
@@ -22,7 +23,10 @@ def needs_of(kernels: Sequence[Kernel], target: Target) -> Needs:
         return any(text in kernel.source for kernel in kernels)
 
     special = {"cuda_capability": target.cuda_capability} if target.cuda_capability else {}
-    dots = {"integer_dots": target.integer_dots, "vector_width": target.vector_width} if target.integer_dots else {}
+    dots: dict[str, Any] = {"integer_dots": target.integer_dots} if target.integer_dots else {}
+    if any_has("bf16ps"):
+        dots["bfloat16_dots"] = target.bfloat16_dots
+    dots |= {"vector_width": target.vector_width} if dots else {}
     return Needs(
         gpu_kernels=target.gpu,
         float64=any_has("cl_khr_fp64"),
@@ -65,7 +69,7 @@ def _shortcomings(needs: Needs, target: Target) -> Iterator[str]:
     if (capability := needs.instructions.get("cuda_capability", 0)) not in (0, target.cuda_capability):
         yield f"it needs an NVIDIA GPU of compute capability {capability / 10}"
     if (feature := processor_feature(needs)) and feature not in _dot_features(target):
-        yield f"it needs the integer dot products of {feature}"
+        yield f"it needs the dot products of {feature}"
     if target.watchdog and not needs.watchdog:
         yield "the system limits how long a launch may take, and these cannot be cut into parts"
     for name in driver_differences(needs, target.quirks):
@@ -74,13 +78,15 @@ def _shortcomings(needs: Needs, target: Target) -> Iterator[str]:
 
 def driver_differences(needs: Needs, quirks: Sequence[str]) -> list[str]:
     """The quirks by which a driver that has these cannot run the kernels."""
-    relied_on = _MUST_BE_PRESENT + _WAYS_TO_INTEGER_DOTS * ("integer_dots" in needs.instructions)
+    relied_on = _MUST_BE_PRESENT + _WAYS_TO_INTEGER_DOTS * ("vector_width" in needs.instructions)
     unheeded = [name for name in _MUST_BE_HEEDED if name in quirks and name not in needs.quirks]
     return unheeded + [name for name in relied_on if name in needs.quirks and name not in quirks]
 
 
 def processor_feature(needs: Needs) -> str:
-    """The one that a CPU must have, as /proc/cpuinfo spells it, or nothing."""
+    """The one that a CPU must have, as /proc/cpuinfo spells it, or nothing. Those for bfloat16 imply the others."""
+    if kind := needs.instructions.get("bfloat16_dots"):
+        return BFLOAT16_FEATURES[kind]
     kind = needs.instructions.get("integer_dots")
     return DOT_FEATURES[needs.instructions["vector_width"]][kind] if kind else ""
 
@@ -90,4 +96,5 @@ def _dot_features(target: Target) -> set[str]:
     if not target.integer_dots:
         return set()
     pairs = {kinds["pairs"] for width, kinds in DOT_FEATURES.items() if width <= target.vector_width}
-    return pairs | {DOT_FEATURES.get(target.vector_width, {}).get(target.integer_dots, "")}
+    halves = {BFLOAT16_FEATURES["pairs"], BFLOAT16_FEATURES[target.bfloat16_dots]} if target.bfloat16_dots else set()
+    return pairs | {DOT_FEATURES.get(target.vector_width, {}).get(target.integer_dots, "")} | halves

@@ -93,6 +93,8 @@ class Device:
         """This device, described to the compiler with other `Target` fields: another skeleton, or weaker limits."""
         other = Device(self.cl_device)
         other.target = replace(self.target, **limits)
+        if other.target.vector_width != self.target.vector_width:  # the processor claimed its dots for one width
+            other.target = replace(other.target, **{"integer_dots": "", "bfloat16_dots": "", **limits})
         other.queue, other.context, other.lock = self.queue, self.context, self.lock
         other.binaries, other.latest_binaries = self.binaries, self.latest_binaries
         return other

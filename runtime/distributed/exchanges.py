@@ -40,6 +40,10 @@ class ShardedReplay(Replay):
             super().enqueue()
             self._copy_replicated()
 
+    def wait(self) -> None:
+        """A message's upload may come after the last launch."""
+        self.device.queue.finish()
+
     def check_indices(self) -> None:
         """One rank's bad index fails the call on all of them, so that no variable changes anywhere."""
         self._world.meet("is finishing a call", super().check_indices)

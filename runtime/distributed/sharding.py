@@ -172,7 +172,7 @@ class ShardedExecutor(Executor):
         """The cuts follow from the length of the sharded axis, so that is fixed. The others stay open if they can."""
         inputs = self._computation.inputs
         whole, cuts = shapes[: len(inputs)], shapes[len(inputs) :]
-        lengths = self._class_of(whole)
+        lengths = dict(self._class_of(whole))
         for unknown, given in lengths.items():
             if not given.value or inputs[given.input].axes[given.axis].name == self.shard:
                 lengths[unknown] = given._replace(typical=None)

@@ -114,7 +114,7 @@ def test_quantised_weights_stay_small_and_need_their_instructions(path, device):
     assert sum(x.nbytes for name, x in safetensors.numpy.load_file(path).items() if "leaf" in name) < 32 * 64
     assert_same_bits(af.load(path)(*calls[1]), f(*calls[1]))
     if device.target.integer_dots:
-        with pytest.raises(af.DeviceError, match="needs the integer dot products of avx"):
+        with pytest.raises(af.DeviceError, match="needs the dot products of avx"):
             af.load(path, device.imitating(integer_dots=""))
 
 

@@ -78,6 +78,17 @@ static char *processor_features(char line[LONGEST_TEXT]) {
     return line;
 }
 
+/* Linux ends a process that uses AMX's tiles without having asked for them. */
+static int may_use_tiles(void) {
+#if defined(__linux__) && defined(__x86_64__)
+    enum { ARCH_PRCTL = 158, REQUEST_PERMISSION = 0x1023, TILE_DATA = 18 };
+    extern long syscall(long, ...);
+    return !syscall(ARCH_PRCTL, (long)REQUEST_PERMISSION, (long)TILE_DATA);
+#else
+    return 0;
+#endif
+}
+
 /* All that a driver's binary depends on, as axfuse writes it down. */
 static int has_identity(const OpenCL *cl, const Device *device, const char *wanted) {
     static const char *const retargeting[] = {"CL_CONFIG_CPU_TARGET_ARCH", "POCL_LLVM_CPU_NAME", "POCL_KERNELLIB_NAME"};
@@ -139,6 +150,8 @@ static const char *shortcoming(const OpenCL *cl, const Device *device, const Nee
     if (needs->arguments > number_of(cl, id, CL_DEVICE_MAX_PARAMETER_SIZE) / 8) return "it needs more arguments";
     if (*needs->processor_feature && !has_word(processor_features(text), needs->processor_feature))
         return "it needs instructions that this processor lacks";
+    if (!strcmp(needs->processor_feature, "amx_bf16") && !may_use_tiles())
+        return "the system does not let this process use AMX";
     if (needs->cuda_capability &&
         needs->cuda_capability != 10 * number_of(cl, id, CL_DEVICE_COMPUTE_CAPABILITY_MAJOR_NV) +
                                       number_of(cl, id, CL_DEVICE_COMPUTE_CAPABILITY_MINOR_NV))

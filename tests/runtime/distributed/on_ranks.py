@@ -253,6 +253,14 @@ def refusals():
         af.executor(x, x, shard="NC"[RANK % 2])
 
 
+def brief_calls():
+    """A result whose last step is an exchange is complete when the call returns."""
+    x = af.placeholder({"N": 4, "K": 64})
+    f = af.executor(af.sum(x, "K"), x, shard="N")
+    for number in range(200):
+        np.testing.assert_array_equal(f(np.full((4, 64), number)), np.full(4, 64 * number))
+
+
 def open_lengths():
     """One program serves a class of lengths, even with a gathered output. A merge with the sharded axis needs more."""
     x, w = af.placeholder({"N": None, "T": None, "C": 8}), af.variable(normal(0, 8, 8), ("C", "K"))

@@ -4,7 +4,18 @@ import pytest
 from marks import slow
 
 CHECKS = {
-    2: ["cnn", "mlp", "ops", "embedding", "local_slices", "refusals", "state", "long_messages", "open_lengths"],
+    2: [
+        "cnn",
+        "mlp",
+        "ops",
+        "embedding",
+        "local_slices",
+        "refusals",
+        "state",
+        "long_messages",
+        "open_lengths",
+        "brief_calls",
+    ],
     3: ["cnn", "mlp", "ops", "local_slices", "state", "llama", "long_messages"],
     4: ["cnn", "mlp", "state", "llama"],
 }
