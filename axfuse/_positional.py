@@ -13,7 +13,7 @@ from axfuse.graph.axes import Axes, Axis, Requirement, require
 from axfuse.graph.dtypes import as_scalar
 from axfuse.graph.errors import AxisError
 from axfuse.graph.index import counters, flatten, unflatten
-from axfuse.graph.lengths import Size, Unknown, differ, last_round, product
+from axfuse.graph.lengths import Size, Unknown, differ, last_round, product, surely_at_least
 from axfuse.graph.primitives.leaves import Constant, Fill, full
 from axfuse.graph.primitives.views import View, order, view
 from axfuse.graph.tensor import Tensor
@@ -82,7 +82,8 @@ def expand(x: Tensor, axes: Axes) -> Tensor:
     equal = [Requirement(own, 1 + (wanted - 1) * step, message) for (own, wanted, _), step in zip(pairs, steps)]
     if isinstance(x.op, Fill) and not require(equal):
         return Tensor(x.op, (), axes, x.dtype)
-    return view(x, axes, [at * step for (_, _, at), step in zip(pairs, steps)], requirements=equal)
+    index = [0 if own != wanted and _is_short(own) else at * step for (own, wanted, at), step in zip(pairs, steps)]
+    return view(x, axes, index, requirements=equal)
 
 
 def _step(own: Size, wanted: Size) -> Size:
@@ -91,7 +92,12 @@ def _step(own: Size, wanted: Size) -> Size:
         return int(own != 1)
     if is_known(own) and is_known(wanted):
         return int(is_equal(own, wanted) or not is_equal(own, 1))
-    return differ(own, 1) if _may_be_a_unit(own) else 1
+    return differ(own, 1) if _may_be_a_unit(own) or _is_short(own) else 1
+
+
+def _is_short(length: Size) -> bool:
+    """Whether it is 1 unless it is empty, as that of `x[:1]` is."""
+    return not isinstance(length, int) and surely_at_least(1, length)
 
 
 def _may_be_a_unit(length: Size) -> bool:
@@ -111,6 +117,8 @@ def _joint_length(first: Size, second: Size) -> Size:
         return first if isinstance(first, int) else second
     if is_known(first) and is_known(second):
         return first if _step(first, second) else second
+    if _is_short(first) != _is_short(second):
+        return second if _is_short(first) else first
     return second + (first - second) * differ(first, 1) if _may_be_a_unit(first) and _may_be_a_unit(second) else first
 
 

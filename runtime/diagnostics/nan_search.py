@@ -76,13 +76,14 @@ class NanSearch:
 
     def _first_infinity(self, rerun: _Rerun, node: Tensor, place: Place) -> str:
         """Follows an infinite element back, through earlier kernels too, to an op that read none."""
+        writers = dict(self._writers)  # each is followed once, as a loop's kernel may have written what it reads
         while True:
             while source := _infinite_source(node, place, rerun.values):
                 node, place = source
             value, holder = rerun.values[node][place], rerun.inputs.get(node, node)
-            if holder not in self._writers:
+            if node not in rerun.inputs or holder not in writers:
                 break
-            rerun = self._writers[holder]
+            rerun = writers.pop(holder)
             node = rerun.roots[holder]
             if not np.isinf(rerun.values[node][place]):
                 return f"{described(holder)}, where a sum overflowed on its way to {position(holder, place)}."

@@ -73,6 +73,5 @@ def start(b):
     else:
         shape = {"A": b.one_of(1, 1, 2, 5, 9, 13, 50, 70), "C": b.one_of(17, 32, 64, 96, 130, 256, 512, 1031)}
         shape |= {"B": b.one_of(1, 3)} if b.chance(0.3) else {}
-    return shape, b.one_of(
-        _product, _product, of_quantised_data, of_quantised_data if "H" in shape else of_a_single_row
-    )
+    other = of_quantised_data if "H" in shape else of_a_single_row
+    return shape, b.one_of(_product, _product, of_quantised_data, other)

@@ -44,12 +44,15 @@ FIRST_SEED = {
     "sparse_updates": 691,
     "unfold_channels": 78,
     "split_sums": 3,
+    "pack_floats": 18,
+    "pack_weights": 4,
 }
 
 
-def graphs(number, large=False, first=0, closing=0.0):
+def graphs(number, large=False, first=0, closing=0.0, packs=False):
     return (
-        random_graph(random.Random(seed), large, fp64=False, closing=closing) for seed in range(first, first + number)
+        random_graph(random.Random(seed), large, fp64=False, closing=closing, packs=packs)
+        for seed in range(first, first + number)
     )
 
 
@@ -87,9 +90,9 @@ STEPS = [slow(step) if step.__name__ == "split_sums" else step for step in REACH
 def test_in_a_pass(step, monkeypatch):
     name, faulty = step.__name__, [off_by_one(step) if each is step else each for each in pipeline.PIPELINE]
     target, setting = NEEDS.get(name, (CPU, Setting(copies=True)))
-    large = name == "split_sums"
+    large, closing, packs = name == "split_sums", float(name == "trim_loops"), name.startswith("pack_")
     with pytest.raises(WrongAnswer, match=f"after {name}"):
-        for graph in graphs(1000, large, FIRST_SEED.get(name, 0), closing=float(name == "trim_loops")):
+        for graph in graphs(1000, large, FIRST_SEED.get(name, 0), closing, packs):
             if fires(name, graph, target, setting):
                 with monkeypatch.context() as patch:
                     patch.setattr(pipeline, "PIPELINE", faulty)

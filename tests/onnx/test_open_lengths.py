@@ -74,6 +74,15 @@ def test_a_loaded_graph_broadcasts_an_open_length_that_is_one(model, normal):
             run(normal(2, 4), normal(3, 4))
 
 
+@pytest.mark.parametrize("start, end", [(0, 1), (-1, 2**62)])
+def test_a_loaded_graph_broadcasts_one_row_of_an_open_length(start, end, model, normal):
+    text = "g (float[n, 2] x) => (y, z) { row = Slice (x, start, end)  y = Sub (x, row)  z = Sub (row, x) }"
+    graph = axfuse.onnx.load(model(text, start=np.array([start]), end=np.array([end])))
+    with af.executor([*graph.outputs.values()], *graph.inputs.values()) as run:
+        for x in (normal(5, 2), normal(1, 2), normal(0, 2)):
+            np.testing.assert_array_equal(run(x), [x - x[start:end], x[start:end] - x], strict=True)
+
+
 def test_a_backward_slice_ends_where_the_data_says(model, agrees, normal):
     proto = model("g (float[5] x, int64[1] k) => (y) { n = Neg (k)  y = Slice (x, zero, n, zero, back) }", **CONSTANTS)
     agrees(proto, *({"x": normal(5), "k": np.array([k])} for k in (-1, 7)))

@@ -188,3 +188,9 @@ def test_a_float_sum_of_codes_may_pass_32_bits(terms, zero, device):
     x, codes = af.placeholder({"K": terms}, "uint8"), np.full((2, terms), 255, np.uint8)
     y = af.dot(dequantised(x, zero, 1), dequantised(af.constant(codes, ("N", "K"), "uint8"), 0, 1), "K")
     np.testing.assert_allclose(af.executor(y, x, device=device)(codes[0]), terms * 255.0 * (255 - zero), rtol=1e-3)
+
+
+def test_an_infinity_keeps_its_sign_past_weights_with_a_shift(each_skeleton):
+    x, data = af.placeholder({"K": 64}), values((64,))
+    y, data[3] = af.dot(x, weight("q4_1", 17, 64), "K"), np.inf
+    np.testing.assert_array_equal(af.executor(y, x, device=each_skeleton)(data), af.reference(y, x)(data))

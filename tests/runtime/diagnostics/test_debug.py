@@ -121,6 +121,13 @@ def test_an_overflow_is_named_when_a_later_layer_makes_a_nan_of_it(each_skeleton
         f(np.zeros((3, 2)))
 
 
+def test_an_overflow_in_the_first_kernel_is_named(x):
+    y = af.exp(x)
+    f = af.executor(y - y, x, debug="nan", disable=["fuse_kernels"])
+    with pytest.raises(af.Error, match=r"from exp at .*\(N=1\)"):
+        f([1, 100, 1])
+
+
 @pytest.mark.parametrize(
     ("data", "cause"), [([1, 100, 1], r"from exp at .*\(N=1\)"), ([-1, -1, -1], "from the number -inf at")]
 )
