@@ -13,7 +13,7 @@ from axfuse.codegen.attention.cpu_gradient import CpuAttentionGradient
 from axfuse.codegen.attention.gpu_gradient import GpuAttentionGradient
 from axfuse.codegen.contraction.bulk import tensor_contraction
 from axfuse.codegen.contraction.cpu import CpuContraction
-from axfuse.codegen.contraction.gpu import GpuContraction
+from axfuse.codegen.contraction.matrix import gpu_contraction
 from axfuse.codegen.contraction.packed_cpu import CpuPacked
 from axfuse.codegen.contraction.packed_gpu import GpuPacked
 from axfuse.codegen.emit.kernel import GroupKernel, Writer, Zeros, render
@@ -38,7 +38,7 @@ from axfuse.passes.tiling.choice import CpuTile, GpuTile, TensorTile
 
 _CONTRACTIONS: dict[type, Callable[..., Skeleton]] = {
     CpuTile: CpuContraction,
-    GpuTile: GpuContraction,
+    GpuTile: gpu_contraction,
     TensorTile: tensor_contraction,
 }
 

@@ -57,6 +57,7 @@ class Target:
     watchdog: bool = False  # the system resets the device if one launch takes seconds
     cuda_capability: int = 0  # 90 on Hopper; 0 without inline PTX
     tensor_cores: str = ""  # where the device has them: "mma", "wgmma", or "bulk" for that with bulk copies
+    matrix_instruction: str = ""  # AMD's or Intel's: a row of passes/tiling/matrix_instructions.py
     integer_dots: str = ""  # where a CPU has them: "pairs" of bytes or shorts, or "quads" of bytes
     bfloat16_dots: str = ""  # where a CPU has them: "pairs" in vectors, or AMX's "tiles"
     quirks: tuple[str, ...] = ()  # of its driver, by their names in runtime/device/quirks.py

@@ -58,6 +58,7 @@ def describe(device: af.Device) -> dict[str, Any]:
         if target.has.work_groups
         else f"CPU kernels with {target.vector_width}-wide vectors",
         *[f"tiles for the family {target.family}"] * bool(target.family),
+        *[f"matrix instructions ({target.matrix_instruction})"] * bool(target.matrix_instruction),
         *["subgroup reductions"] * target.subgroups,
         *[f"tensor cores ({target.tensor_cores})"] * bool(target.tensor_cores),
         *["large arrays are used in place"] * target.has.host_arrays,

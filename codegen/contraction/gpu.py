@@ -29,7 +29,7 @@ class GpuContraction(TiledContraction):
             tile = replace(tile, patch_rows=tile.patch_columns, patch_columns=tile.patch_rows)
         self.cut(tile)
         self._staged = writer.target.hardware.local_memory
-        self.sides = [(_Loader if self._staged else _DirectLoader)(self, name) for name in "ab"]
+        self.sides = [(Loader if self._staged else _DirectLoader)(self, name) for name in "ab"]
         self.summed_side = None if self.bias_gradient is None else self.sides[not swapped]
         self.store_width = next((n for n in (4, 2) if self.n % n == 0 and self.contiguous_stores("n", n) >= 0), 1)
 
@@ -41,7 +41,7 @@ class GpuContraction(TiledContraction):
 class _InVectors(Side):
     """An operand that is read in vectors along its memory order."""
 
-    def __init__(self, kernel: GpuContraction, name: str) -> None:
+    def __init__(self, kernel: TiledContraction, name: str) -> None:
         super().__init__(kernel, name)
         ways = ((width, along_k) for width in (4, 2) for along_k in (False, True))
         self.width, self.along_k = next((way for way in ways if self.has_vectors(*way)), (1, self.nearer_in_k))
@@ -50,7 +50,7 @@ class _InVectors(Side):
 class _DirectLoader(_InVectors):
     """Reads the four rows or columns of a work-item's patch into the array `<name>[term][4]`."""
 
-    def __init__(self, kernel: GpuContraction, name: str) -> None:
+    def __init__(self, kernel: TiledContraction, name: str) -> None:
         super().__init__(kernel, name)
         self.patch, self.other_patch = ("patch_y", "patch_x")[:: 1 if name == "a" else -1]
         self._own_step, self._term_step = (1, self.width) if self.along_k else (self.width, 1)
@@ -73,10 +73,10 @@ class _DirectLoader(_InVectors):
         return str(block)
 
 
-class _Loader(_InVectors):
+class Loader(_InVectors):
     """Brings one operand's slice through registers into local memory."""
 
-    def __init__(self, kernel: GpuContraction, name: str) -> None:
+    def __init__(self, kernel: TiledContraction, name: str) -> None:
         super().__init__(kernel, name)
         self.vectors = self.length * kernel.tile.depth // self.width
         self.turns = range(ceil_div(self.vectors, kernel.tile.threads))
@@ -107,16 +107,19 @@ class _Loader(_InVectors):
 
     def stash(self) -> str:
         block = Block(self.kernel.writer)
+        for turn in self.turns:
+            (own, term, exists), whole = self._slot(turn), f"{self.name}_next{turn}"
+            lines = self.writes(block, own, term, [component(whole, self.width, n) for n in range(self.width)], whole)
+            block.lines += lines if exists.always else [f"if ({block.condition([exists])}) {{", *lines, "}"]
+        return str(block)
 
-        def place(own: Index, term: Index, width: int) -> str:
+    def writes(self, block: Block, own: Index, term: Index, fetched: list[str], whole: str) -> list[str]:
+        """The statements that put one vector, `whole`, or its lanes, `fetched`, into local memory."""
+
+        def place(term: Index, width: int) -> str:
             row = f"{self.name}_tile[stage][{block.index(term)}]"
             return f"((local {vector('float', width)} *){row})[{block.index(own)}]"
 
-        for turn in self.turns:
-            (own, term, exists), fetched, width = self._slot(turn), f"{self.name}_next{turn}", self.width
-            if self.along_k:
-                lines = [f"{place(own, term * width + n, 1)} = {component(fetched, width, n)};" for n in range(width)]
-            else:
-                lines = [f"{place(own, term, width)} = {fetched};"]
-            block.lines += lines if exists.always else [f"if ({block.condition([exists])}) {{", *lines, "}"]
-        return str(block)
+        if self.along_k:
+            return [f"{place(term * self.width + n, 1)} = {lane};" for n, lane in enumerate(fetched)]
+        return [f"{place(term, self.width)} = {whole};"]

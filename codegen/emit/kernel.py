@@ -73,6 +73,7 @@ class Writer:
         self.buffers: dict[Tensor, str] = {}
         self.outputs: set[Tensor] = set()
         self.lookups: dict[Tensor, int] = {}
+        self.attributes: list[str] = []
         self.helpers: dict[tuple[str, int], None] = {}
         self.uses_double = False
         self._names = 0

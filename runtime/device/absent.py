@@ -14,11 +14,12 @@ from axfuse.passes.target import Target
 from axfuse.runtime.device.devices import Device
 
 _LONGEST_DESCRIPTION = 2**20  # bytes
+_UNPROVEN: dict[str, Any] = {"subgroups": False, "matrix_instruction": ""}  # no user's GPU gets these untried
 
 
 class AbsentDevice(Device):
     def __init__(self, name: str, platform: str, target: Target, memory: int, largest_buffer: int) -> None:
-        self.name, self.platform, self.target = name, platform, replace(target, subgroups=False)  # not proven
+        self.name, self.platform, self.target = name, platform, replace(target, **_UNPROVEN)
         self.memory, self.largest_buffer = memory, largest_buffer
         self.identity, self.is_cpu = f"absent | {platform} | {name}", not target.gpu
         self.lock = threading.RLock()

@@ -182,6 +182,7 @@ def _describe(device: cl.Device) -> Target:
         fp64="cl_khr_fp64" in device.extensions,
         cuda_capability=capability,
         tensor_cores="bulk" if capability == 90 else "mma" if capability >= 80 else "",
+        matrix_instruction=families.matrix_instruction_of(device) if family else "",
         integer_dots=_claimed(DOT_FEATURES.get(width, {})) if driver_of(device) in (INTEL_CPU, POCL_CPU) else "",
         bfloat16_dots=_claimed(BFLOAT16_FEATURES) if driver_of(device) == INTEL_CPU and width == 16 else "",
         # Only NVIDIA's driver tells. The others reset a GPU that is busy for long, with or without a display.

@@ -22,6 +22,8 @@ _PATTERNS = {
     "adreno": r"\badreno\b|\bqualcomm\b|\bfreedreno\b",
     "apple": r"\bapple [am]\d",
 }
+_DPAS = "cl_intel_subgroup_matrix_multiply_accumulate"
+_SPLIT_DPAS = "cl_intel_subgroup_split_matrix_multiply_accumulate"  # only where a subgroup of 8 can use dpas
 _ENGINES_IN_A_UNIT = 16
 
 
@@ -31,12 +33,19 @@ def family_of(device: cl.Device) -> str:
         return ""
     found = (name for name, pattern in _PATTERNS.items() if re.search(pattern, f"{device.vendor} {device.name}", re.I))
     family = next(found, "")
-    return "arc" if family == "xe" and "cl_intel_subgroup_matrix_multiply_accumulate" in device.extensions else family
+    return "arc" if family == "xe" and _DPAS in device.extensions else family
 
 
 def offers_subgroups(device: cl.Device) -> bool:
     """runtime/proofs tries them before they are used."""
     return not {"cl_khr_subgroups", "cl_intel_subgroups"}.isdisjoint(device.extensions.split())
+
+
+def matrix_instruction_of(device: cl.Device) -> str:
+    """The one that it claims, which runtime/proofs tries. AMD's are reached only through AMD's own driver."""
+    if _SPLIT_DPAS in device.extensions:
+        return "dpas"
+    return "wmma" if re.match("gfx11", device.name) else "mfma" if re.match("gfx9(08|0a|[45])", device.name) else ""
 
 
 def units_of(device: cl.Device) -> int:

@@ -3,8 +3,9 @@
 from __future__ import annotations
 
 from collections.abc import Iterable
+from dataclasses import replace
 
-from axfuse.graph.dtypes import HALVES
+from axfuse.graph.dtypes import FLOAT16, HALVES
 from axfuse.graph.primitives.contraction import Contract
 from axfuse.graph.tensor import Tensor
 from axfuse.graph.walk import in_order
@@ -12,6 +13,7 @@ from axfuse.passes.analysis.affine import holds_codes
 from axfuse.passes.target import Target
 from axfuse.runtime.device.devices import Device
 from axfuse.runtime.proofs.cpu_dots import prove_dots
+from axfuse.runtime.proofs.matrix_instructions import prove_matrix_instruction
 from axfuse.runtime.proofs.subgroups import prove_subgroups
 from axfuse.runtime.proofs.tensor_cores import prove_tensor_cores
 
@@ -26,6 +28,9 @@ def proven_target(device: Device, roots: Iterable[Tensor], precision: str) -> Ta
         prove_dots(device, "integer_dots")
     if precision == "bf16" and products:
         prove_dots(device, "bfloat16_dots")
+    if device.target.matrix_instruction and products and any(node.dtype == FLOAT16 for node in nodes):
+        prove_matrix_instruction(device)
     if device.target.subgroups:  # many ops become reductions only in a pass
         prove_subgroups(device)
-    return device.target
+    # A pass may yet make a product in float16.
+    return device.target if "matrix_instruction" in device.proven else replace(device.target, matrix_instruction="")

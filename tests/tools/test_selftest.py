@@ -27,6 +27,7 @@ def test_the_cases_reach_every_template_and_every_pass():
         CPU,
         GPU,
         replace(GPU, family="mali"),
+        replace(GPU, matrix_instruction="wmma"),
         *(replace(nvidia, tensor_cores=name) for name in tensor_cores._FALLBACK),
     ):
         for case in CASES:

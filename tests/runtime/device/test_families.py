@@ -15,7 +15,7 @@ from axfuse.passes.gpu_families import GPU_FAMILIES
 from axfuse.passes.tiling.gpu_tiles import gpu_tiles
 from axfuse.runtime.build import builder
 from axfuse.runtime.device.absent import described_device
-from axfuse.runtime.device.families import family_of, offers_subgroups, units_of
+from axfuse.runtime.device.families import family_of, matrix_instruction_of, offers_subgroups, units_of
 from axfuse.tools.devices import describe
 
 AMD, INTEL = "Advanced Micro Devices, Inc.", "Intel(R) Corporation"
@@ -132,3 +132,11 @@ def test_subgroups_that_fail_their_proof_are_not_used(right, wrong, with_subgrou
     with pytest.warns(UserWarning, match="subgroups are not used"):
         total = af.executor(af.sum(x, "A"), x, device=with_subgroups)
     assert total(range(700)) == sum(range(700)) and "sub_group" not in total.plan.kernels[0].source
+
+
+def test_matrix_instructions_are_claimed_only_by_chips_that_have_them():
+    claims = {"gfx1101": "wmma", "gfx90a:xnack-": "mfma", "gfx942": "mfma", "gfx906": "", "gfx1030": "", "gfx1201": ""}
+    assert {name: matrix_instruction_of(reported(AMD, name)) for name in claims} == claims
+    plain, split = (f"cl_intel_subgroup_{kind}matrix_multiply_accumulate" for kind in ("", "split_"))
+    assert matrix_instruction_of(reported(INTEL, "Arc A770", extensions=f"{plain} {split}")) == "dpas"
+    assert not matrix_instruction_of(reported(INTEL, "Arc B580", extensions=plain))
