@@ -274,7 +274,8 @@ class _Backward:
         if (attended := self._result(forward.last, v, loops)) is None or second.inputs[2:]:
             raise Mismatch
         upstream, result = (cast(x.as_node(loops), FLOAT32) for x in (u, attended))
-        total = Tensor(Reduce(scalar.ADD, (len(outer),)), [upstream * result], upstream.axes[:-1], FLOAT32)
+        products = Tensor(Map(scalar.MULTIPLY), [upstream, result], upstream.axes, FLOAT32)
+        total = Tensor(Reduce(scalar.ADD, (len(outer),)), [products], upstream.axes[:-1], FLOAT32)
         row = tuple(form for axis, form in enumerate(self._at[terms]) if axis not in op.over)
         return in_place_of(Access(node, row), total, outer)
 
