@@ -249,8 +249,9 @@ def _pick_rows(op: Gather | Scatter, node: Tensor, table: np.ndarray, indices: n
 
 def _scatter(op: Scatter, node: Tensor, base: np.ndarray, indices: np.ndarray, updates: np.ndarray) -> np.ndarray:
     result, rows = base.copy(), _pick_rows(op, node, base, indices)
-    if op.adds:
-        np.add.at(result, rows, updates)
+    if op.combine:
+        combine: Any = op.combine.numpy  # a ufunc
+        combine.at(result, rows, updates)
     else:
         result[rows] = updates
     return result

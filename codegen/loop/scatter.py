@@ -9,7 +9,6 @@ from axfuse.codegen.emit.kernel import Writer, render
 from axfuse.codegen.emit.loops import declare, flat_stores, spread, with_offsets
 from axfuse.graph.index import counter
 from axfuse.graph.lengths import ceil_div, product, typical
-from axfuse.graph.primitives import scalar
 from axfuse.graph.primitives.indexing import Scatter
 from axfuse.graph.tensor import count, sizes
 from axfuse.passes.analysis.access import own_loops
@@ -75,8 +74,8 @@ class ScatterKernel:
 
     def update(self) -> str:
         block, dtype, value = Block(self.writer, self._at, self._width), self.node.dtype, self._update
-        if self.op.adds:
-            value = Apply(dtype, (Read(dtype, (), self.node, self._store.index), value), scalar.ADD)
+        if self.op.combine:
+            value = Apply(dtype, (Read(dtype, (), self.node, self._store.index), value), self.op.combine)
         block.store(replace(self._store, value=value))
         return str(block)
 

@@ -21,7 +21,7 @@ from axfuse.graph.primitives import scalar
 from axfuse.graph.primitives.contraction import Contract, dot
 from axfuse.graph.primitives.elementwise import where
 from axfuse.graph.primitives.gradient import StopGradient, backpropagate, seed
-from axfuse.graph.primitives.indexing import Gather, Scatter, scatter, take
+from axfuse.graph.primitives.indexing import Gather, Scatter, scatter_with, take
 from axfuse.graph.primitives.joining import Concat, stack
 from axfuse.graph.primitives.leaves import Fill, iota, ones_like
 from axfuse.graph.primitives.reductions import Reduce
@@ -175,7 +175,7 @@ class _Follower:
             result = dot(first, second, summed)
         elif isinstance(node.op, Scatter):
             base = align(first, Axes([*first.axes.without(_SAMPLE), self.samples]), "repeat")
-            result = scatter(base, second, others[0], "rows", node.op.adds)
+            result = scatter_with(node.op.combine, base, second, others[0], "rows")
         else:
             result = take(first, second, "rows")
         axes = Axes([*node.axes, self.samples])

@@ -2,14 +2,18 @@
 
 from __future__ import annotations
 
+from collections.abc import Sequence
 from dataclasses import dataclass
 
 from axfuse.graph.axes import Axes
 from axfuse.graph.dtypes import BOOL, INT32, INTEGERS, carried, promote
 from axfuse.graph.errors import AxisError, Error
 from axfuse.graph.index import counters, flatten
-from axfuse.graph.primitives.elementwise import cast, where
+from axfuse.graph.primitives import scalar
+from axfuse.graph.primitives.elementwise import cast, maximum, where
 from axfuse.graph.primitives.leaves import formula, full, iota
+from axfuse.graph.primitives.reductions import attains
+from axfuse.graph.primitives.scalar import ScalarOp
 from axfuse.graph.primitives.views import align, order
 from axfuse.graph.tensor import Op, Operand, Tensor, check_tensors
 
@@ -24,7 +28,7 @@ class Gather(Op):
     def gradient(self, node: Tensor, upstream: Tensor, position: int) -> Tensor:
         table, indices = node.inputs
         if len(indices.axes) > self.batch:
-            op = Scatter(self.batch, self.rows, adds=True)
+            op = Scatter(self.batch, self.rows, scalar.ADD)
             wide = cast(upstream, carried(table.dtype))
             return cast(
                 Tensor(op, [full(table.axes, 0, wide.dtype), indices, wide], table.axes, wide.dtype), table.dtype
@@ -42,7 +46,11 @@ class Scatter(Op):
 
     batch: int
     rows: str
-    adds: bool
+    combine: ScalarOp | None  # with what is there; None overwrites it
+
+    @property
+    def adds(self) -> bool:
+        return self.combine is scalar.ADD
 
     def gradient(self, node: Tensor, upstream: Tensor, position: int) -> Tensor:
         base, indices, updates = node.inputs
@@ -50,6 +58,9 @@ class Scatter(Op):
         picked = Tensor(gather, [upstream, indices], updates.axes, updates.dtype)
         if self.adds:
             return upstream if position == 0 else picked
+        if self.combine:
+            slope = self._product_of_others if self.combine is scalar.MULTIPLY else self._share_of_extreme
+            return slope(node, position, picked if position else upstream)
         picks = slice(self.batch, None)
         serial = flatten(counters(indices.axes.extents)[picks], indices.axes.extents[picks])
         turn, slots = formula(serial, indices.axes), base.axes[: self.batch + 1]
@@ -57,6 +68,36 @@ class Scatter(Op):
         if position == 0:
             return where(winners < 0, upstream, 0)
         return where(Tensor(gather, [winners, indices], indices.axes, INT32) == turn, picked, 0)
+
+    def _share_of_extreme(self, node: Tensor, position: int, upstream: Tensor) -> Tensor:
+        """Those that tie share it evenly."""
+        ties = [attains(node.inputs[each], self._seen_from(node, each, node)) for each in (0, 2)]
+        counts = self._seen_from(node, position, self._joined(node, scalar.ADD, ties))
+        return where(ties[position // 2], upstream / maximum(counts, 1), 0)
+
+    def _product_of_others(self, node: Tensor, position: int, upstream: Tensor) -> Tensor:
+        """Zeros are kept apart, so nothing is divided by one. Their sum is 0, but brings the second derivative."""
+        x, factors = node.inputs[position], node.inputs[::2]
+        rest, zeros, vanishing = (
+            self._seen_from(node, position, self._joined(node, combine, parts))
+            for combine, parts in (
+                (scalar.MULTIPLY, [where(each == 0, 1, each) for each in factors]),
+                (scalar.ADD, [each == 0 for each in factors]),
+                (scalar.ADD, [where(each == 0, each, 0) for each in factors]),
+            )
+        )
+        zeros, vanishing = zeros - cast(x == 0, x.dtype), vanishing - where(x == 0, x, 0)
+        return upstream * (rest / where(x == 0, 1, x)) * where(zeros == 0, 1, where(zeros == 1, vanishing, 0))
+
+    def _joined(self, node: Tensor, combine: ScalarOp, parts: Sequence[Tensor]) -> Tensor:
+        base, updates = (cast(part, node.dtype) for part in parts)
+        return Tensor(Scatter(self.batch, self.rows, combine), [base, node.inputs[1], updates], node.axes, node.dtype)
+
+    def _seen_from(self, node: Tensor, position: int, table: Tensor) -> Tensor:
+        """For each element of the base or of the updates, the entry of `table` in which it lands."""
+        if not position:
+            return table
+        return Tensor(Gather(self.batch, self.rows), [table, node.inputs[1]], node.inputs[2].axes, table.dtype)
 
 
 def take(table: Tensor, indices: Tensor, over: str) -> Tensor:
@@ -73,6 +114,11 @@ def take(table: Tensor, indices: Tensor, over: str) -> Tensor:
 
 def scatter(base: Tensor, indices: Tensor, updates: Operand, over: str, add: bool = False) -> Tensor:
     """`base` with `updates` written, or added, where `take(base, indices, over)` reads. The last write wins."""
+    return scatter_with(scalar.ADD if add else None, base, indices, updates, over)
+
+
+def scatter_with(combine: ScalarOp | None, base: Tensor, indices: Tensor, updates: Operand, over: str) -> Tensor:
+    """`combine` is a sum, a product, a maximum or a minimum."""
     check_tensors("scatter into", base)
     if not isinstance(updates, Tensor):
         updates = where(full({}, True, BOOL), updates, full({}, 0, base.dtype))  # a number, promoted as in arithmetic
@@ -80,10 +126,10 @@ def scatter(base: Tensor, indices: Tensor, updates: Operand, over: str, add: boo
     axes = Axes([*indices.axes, *arranged.axes[batch + 1 :]])
     if stray := updates.axes.without(axes.names):
         raise AxisError(f"cannot scatter {updates.axes} into {base.axes} at {indices.axes}: {stray} has no place.")
-    dtype = promote([base.dtype, updates.dtype, *([INT32] if add and base.dtype == bool else [])])
-    wide = carried(dtype) if add else dtype
+    dtype = promote([base.dtype, updates.dtype, *([INT32] if combine and base.dtype == bool else [])])
+    wide = carried(dtype) if combine else dtype
     inputs = [cast(arranged, wide), indices, align(cast(updates, wide), axes, "scatter")]
-    return order(cast(Tensor(Scatter(batch, over, add), inputs, arranged.axes, wide), dtype), base.axes.names)
+    return order(cast(Tensor(Scatter(batch, over, combine), inputs, arranged.axes, wide), dtype), base.axes.names)
 
 
 def one_hot(axes: Axes, indices: Tensor, over: str) -> Tensor:

@@ -47,11 +47,11 @@ def _in_place(new: Tensor, variable: Tensor, alone: bool) -> Tensor | None:
     op = new.op
     if isinstance(op, Patched) and new.inputs[1] is variable and new.dtype == variable.dtype:
         return _scattered(
-            new, ScatterInPlace(op.batch, op.rows, adds=False), variable, new.inputs[2], new.inputs[3], new.origin
+            new, ScatterInPlace(op.batch, op.rows, None), variable, new.inputs[2], new.inputs[3], new.origin
         )
     if alone and type(op) is Scatter and new.inputs[0] is variable:
         return _scattered(
-            new, ScatterInPlace(op.batch, op.rows, op.adds), variable, new.inputs[1], new.inputs[2], new.origin
+            new, ScatterInPlace(op.batch, op.rows, op.combine), variable, new.inputs[1], new.inputs[2], new.origin
         )
     return _descent(new, variable) if alone else None
 
@@ -72,7 +72,7 @@ def _descent(new: Tensor, variable: Tensor) -> Tensor | None:
             rate = Access(scale.base, scale.index).as_node(own_loops(updates))
         steps = Tensor(Map(scalar.MULTIPLY), [updates, rate], updates.axes, updates.dtype)
         steps = Tensor(Map(scalar.NEGATIVE), [steps], updates.axes, updates.dtype)
-        return _scattered(new, ScatterInPlace(0, op.rows, adds=True), variable, indices, steps, gradient.origin)
+        return _scattered(new, ScatterInPlace(0, op.rows, scalar.ADD), variable, indices, steps, gradient.origin)
     return None
 
 

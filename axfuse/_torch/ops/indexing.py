@@ -15,14 +15,12 @@ from axfuse.graph.dtypes import BOOL, INT32, INT64, is_float
 from axfuse.graph.index import counters
 from axfuse.graph.lengths import Size, product
 from axfuse.graph.primitives import scalar
-from axfuse.graph.primitives.elementwise import apply
-from axfuse.graph.primitives.indexing import one_hot
-from axfuse.graph.primitives.reductions import Reduce, reduce
+from axfuse.graph.primitives.indexing import one_hot, scatter_with
+from axfuse.graph.primitives.reductions import Reduce
 from axfuse.graph.primitives.views import view
 from axfuse.graph.tensor import Operand, Tensor
 
 _COMBINES = {"prod": scalar.MULTIPLY, "multiply": scalar.MULTIPLY, "amax": scalar.MAXIMUM, "amin": scalar.MINIMUM}
-_MOST_COMPARED = 256  # rows. A scatter that neither writes nor adds compares each update with every row
 
 
 def _apart(indices: Tensor, x: Tensor) -> Tensor:
@@ -170,25 +168,15 @@ def combined(base: Tensor, indices: Tensor, updates: Tensor, rows: str, how: str
         return af.scatter(base, indices, updates, rows)
     counts = af.scatter(af.full(base.axes, 0, INT32), indices, af.full((), 1, INT32), rows, add=True)
     if how in _COMBINES:
-        result = _extreme_or_product(base, indices, updates, rows, _COMBINES[how], include_self)
+        combine = _COMBINES[how]
+        start = base if include_self else af.full(base.axes, Reduce(combine, ()).identity(base.dtype), base.dtype)
+        result = scatter_with(combine, start, indices, updates, rows)
     else:
         result = af.scatter(base if include_self else af.zeros_like(base), indices, updates, rows, add=True)
     if how == "mean":
         terms = af.maximum(counts + int(include_self), 1)
         result = result / terms if is_float(base.dtype) else result // terms
     return result if include_self else af.where(counts > 0, result, base)
-
-
-def _extreme_or_product(
-    base: Tensor, indices: Tensor, updates: Tensor, rows: str, combine: af.ScalarOp, include_self: bool
-) -> Tensor:
-    if fixed(base.axes[rows].extent) > _MOST_COMPARED:
-        raise Unsupported(f"it has more than {_MOST_COMPARED} rows, and only a sum is fast beyond that")
-    pick = base.axes.fresh_name("pick")
-    indices, updates = indices.rename({rows: pick}), updates.rename({rows: pick})
-    lands = one_hot(Axes([*base.axes, indices.axes[pick]]), indices, rows)
-    total = reduce(combine, af.where(lands, updates, Reduce(combine, ()).identity(base.dtype)), pick)
-    return apply(combine, base, total) if include_self else total
 
 
 @converts("masked_scatter")

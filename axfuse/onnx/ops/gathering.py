@@ -8,17 +8,17 @@ import axfuse as af
 from axfuse._assumptions import fixed
 from axfuse._positional import along, axis_at, make_axes, named, position, stretch
 from axfuse.graph.axes import Axes, Axis
-from axfuse.graph.dtypes import BOOL, INT32, INT64, carried, is_float
+from axfuse.graph.dtypes import BOOL, INT32, INT64, is_float
 from axfuse.graph.lengths import Size, least
 from axfuse.graph.primitives import scalar
-from axfuse.graph.primitives.elementwise import apply, narrow, widen
+from axfuse.graph.primitives.elementwise import narrow, widen
+from axfuse.graph.primitives.indexing import scatter_with
 from axfuse.graph.primitives.leaves import Constant, formula
-from axfuse.graph.primitives.reductions import Reduce, reduce
 from axfuse.graph.tensor import Tensor
 from axfuse.onnx.registry import Call, choose, converts
 from axfuse.passes.analysis.affine import as_affine
 
-_COMBINES = {"mul": scalar.MULTIPLY, "max": scalar.MAXIMUM, "min": scalar.MINIMUM}
+_COMBINES = {"add": scalar.ADD, "mul": scalar.MULTIPLY, "max": scalar.MAXIMUM, "min": scalar.MINIMUM}
 
 
 def _length(extent: Size, like: Tensor) -> Tensor:
@@ -120,22 +120,13 @@ def _scatter_elements(
 
 
 def _scatter(base: Tensor, indices: Tensor, updates: Tensor, rows: str, reduction: str) -> Tensor:
-    combine = choose({**dict.fromkeys(("none", "add", "mean")), **_COMBINES}, reduction, "the reduction")
+    combine = choose({"none": None, "mean": None, **_COMBINES}, reduction, "the reduction")
     if reduction == "mean":
         counts = af.scatter(af.full(base.axes, 1, INT32), indices, af.full((), 1, INT32), rows, add=True)
         if is_float(base.dtype):
             return narrow(af.scatter(widen(base), indices, widen(updates), rows, add=True) / counts, base)
         return (af.scatter(base.astype(INT64), indices, updates, rows, add=True) // counts).astype(base.dtype)
-    if combine:
-        # Each update is combined with all that share its place, so it does not matter which of them is written last.
-        picks = indices.axes.without(base.axes.without(rows).names).names
-        twins = dict(zip(picks, names_apart(picks, updates.axes.names)))
-        others = indices.rename(twins)
-        same = af.broadcast(updates.astype(carried(updates.dtype)).rename(twins), updates.axes)
-        same = af.where(af.broadcast(indices, others.axes) == others, same, Reduce(combine, ()).identity(base.dtype))
-        updates = apply(combine, reduce(combine, same, twins.values()), af.take(base, indices, rows))
-        updates = updates.astype(base.dtype)
-    return af.scatter(base, indices, updates, rows, add=reduction == "add").astype(base.dtype)
+    return scatter_with(combine, base, indices, updates, rows).astype(base.dtype)
 
 
 @converts("TensorScatter")
