@@ -50,6 +50,19 @@ def test_oclgrind_finds_nothing(skeleton, tmp_path):
 
 
 @needs_oclgrind
+@pytest.mark.slow
+def test_oclgrind_finds_nothing_in_products_without_local_memory(tmp_path):
+    script = f"""
+        import axfuse as af
+        from compiling import check
+        from template_cases import contractions
+
+        check(contractions(), af.device(), limits={SKELETONS["gpu"] | {"family": "mali"}})
+    """
+    assert not under_oclgrind(script, tmp_path)
+
+
+@needs_oclgrind
 def test_oclgrind_would_notice_a_missing_barrier(tmp_path):
     script = f"""
         import axfuse as af
