@@ -8,6 +8,8 @@ from typing import NamedTuple
 
 from axfuse.passes.gpu_families import GPU_FAMILIES, GpuFamily
 
+HOST_ALIGNMENT = 16  # bytes, on which a GPU can count in an array of the caller's
+
 
 class Traits(NamedTuple):
     """What a family of devices is like."""
@@ -62,11 +64,13 @@ class Target:
     bfloat16_dots: str = ""  # where a CPU has them: "pairs" in vectors, or AMX's "tiles"
     quirks: tuple[str, ...] = ()  # of its driver, by their names in runtime/device/quirks.py
     subgroups: bool = False  # work-items that run in step can total their values without local memory
+    host_memory: bool = False  # a GPU works faster on the caller's arrays than on copies
     family: str = ""  # a GPU's row of GPU_FAMILIES
 
     @cached_property
     def has(self) -> Traits:
-        return FAMILIES["gpu" if self.gpu else "cpu"]
+        traits = FAMILIES["gpu" if self.gpu else "cpu"]
+        return traits._replace(host_arrays=traits.host_arrays or self.host_memory)
 
     @property
     def hardware(self) -> GpuFamily:

@@ -15,6 +15,7 @@ from axfuse.graph.dtypes import BOOL, FLOAT64, HALVES, INT32, INT64, DType, is_f
 from axfuse.graph.index import Division, Guard, Index, IndexLike, Remainder, Var, as_index, counter, needed
 from axfuse.graph.lengths import Size, ceil_div, greatest, surely_at_least, typical
 from axfuse.graph.primitives import scalar
+from axfuse.graph.primitives.leaves import Placeholder
 from axfuse.graph.tensor import Tensor
 from axfuse.passes.lowered.values import (
     Apply,
@@ -29,6 +30,7 @@ from axfuse.passes.lowered.values import (
     Value,
     walk,
 )
+from axfuse.passes.target import HOST_ALIGNMENT
 
 _SLOW_BUILTINS = re.compile(r"\b(exp|erf|erfc)\(")  # see emit/helpers.cl.j2
 _ALWAYS_INLINED = re.compile(r"\b(erfc)\(")
@@ -262,7 +264,8 @@ class Block:
         name, position = self.writer.buffer(tensor), self.index(offset)
         if width == 1:
             return f"{name}[{position}]"
-        if self._is_aligned(offset, width):
+        callers = self.writer.target.has.host_arrays and isinstance(tensor.op, Placeholder)
+        if self._is_aligned(offset, width) and not (callers and width * tensor.dtype.itemsize > HOST_ALIGNMENT):
             return f"*(global const {memory_type(tensor.dtype, width)} *)({name} + ({position}))"
         return f"{self.writer.unaligned('load', tensor.dtype, width)}(0, {name} + ({position}))"
 

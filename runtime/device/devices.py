@@ -16,7 +16,7 @@ import pyopencl as cl
 from axfuse.graph.errors import DeviceError
 from axfuse.passes.gpu_families import GPU_FAMILIES
 from axfuse.passes.target import Target
-from axfuse.runtime.device import drivers, families, fma, pocl, ranking
+from axfuse.runtime.device import drivers, families, fma, host_memory, pocl, ranking
 from axfuse.runtime.device.loop_limit import LoopFlag
 from axfuse.runtime.device.quirks import INTEL_CPU, LLVMPIPE, NVIDIA, POCL_CPU, driver_of, quirks_of
 
@@ -52,7 +52,8 @@ class Device:
         described = _describe(self.cl_device)
         if ranking.is_too_old(self.cl_device) or _surely_has_fma(self.cl_device):
             return described
-        return replace(described, emulated_fma=fma.is_emulated(self.context, self.identity))
+        shares = ranking.is_integrated(self.cl_device) and host_memory.is_worth_sharing(self.context, self.identity)
+        return replace(described, emulated_fma=fma.is_emulated(self.context, self.identity), host_memory=shares)
 
     @cached_property
     def queue(self) -> cl.CommandQueue:

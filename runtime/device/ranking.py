@@ -25,6 +25,14 @@ def is_too_old(device: cl.Device) -> bool:
     return bool(re.match(r"OpenCL 1\.[01]\b", device.version))
 
 
+def is_integrated(device: cl.Device) -> bool:
+    """Whether it is a GPU that shares the host's memory."""
+    try:
+        return kind_of(device) == GPU and bool(device.host_unified_memory)
+    except cl.Error:
+        return False
+
+
 def best_first(platforms: Iterable[cl.Platform]) -> list[cl.Device]:
     found: dict[Hashable, cl.Device] = {}
     for platform in platforms:
@@ -42,10 +50,6 @@ def best_first(platforms: Iterable[cl.Platform]) -> list[cl.Device]:
 
 def _rank(device: cl.Device) -> tuple[int, ...]:
     """Among GPUs, those with memory of their own come first. Among CPU runtimes, Intel's builds fastest."""
-    kind = kind_of(device)
-    try:
-        integrated = kind == GPU and bool(device.host_unified_memory)
-    except cl.Error:
-        integrated = False
+    kind, integrated = kind_of(device), is_integrated(device)
     speed = device.max_compute_units * device.max_clock_frequency
     return is_too_old(device), KINDS.index(kind), integrated, driver_of(device) != INTEL_CPU, -speed

@@ -67,6 +67,9 @@ class Arguments:
     def uses(self, buffer: int) -> bool:
         return buffer in self._pointers
 
+    def takes_start(self, buffer: int) -> bool:
+        return buffer in self._starts
+
     def memory(self, buffer: int) -> tuple[cl.Buffer, int]:
         """Where a buffer of the program is: in which of the device's, and from which byte."""
         return self._bound[buffer], self._offsets[buffer]

@@ -11,6 +11,7 @@ import pyopencl as cl
 
 from axfuse.runtime.device import memory
 from axfuse.runtime.device.devices import Device
+from axfuse.runtime.device.host_memory import PAGE
 from axfuse.runtime.device.memory import ALIGNMENT
 
 
@@ -25,7 +26,9 @@ class _Stretch:
 
 def buffers_over(arrays: Mapping[int, np.ndarray], access: int, device: Device) -> Iterator[tuple[int, cl.Buffer, int]]:
     """For each key, a buffer and the array's offset in it. Arrays that overlap get the same buffer."""
-    for stretch in _stretches(arrays):
+    for stretch in _stretches(arrays, PAGE if device.target.gpu else ALIGNMENT):
+        if device.target.gpu:
+            stretch.stop += -stretch.stop % PAGE
         if stretch.stop - stretch.start > device.largest_buffer:
             yield from ((key, memory.upload(device, arrays[key]), 0) for key in stretch.addresses)
             continue
@@ -35,10 +38,10 @@ def buffers_over(arrays: Mapping[int, np.ndarray], access: int, device: Device) 
             yield key, buffer, address - stretch.start
 
 
-def _stretches(arrays: Mapping[int, np.ndarray]) -> list[_Stretch]:
+def _stretches(arrays: Mapping[int, np.ndarray], alignment: int) -> list[_Stretch]:
     found: list[_Stretch] = []
     for address, key in sorted((array.ctypes.data, key) for key, array in arrays.items()):
-        start = address - address % ALIGNMENT
+        start = address - address % alignment
         if not found or found[-1].stop <= start:
             found.append(_Stretch(start, start, {}))
         found[-1].stop = max(found[-1].stop, address + arrays[key].nbytes)

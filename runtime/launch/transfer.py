@@ -11,7 +11,9 @@ import pyopencl as cl
 
 from axfuse.codegen.program import TEMPORARY
 from axfuse.graph.dtypes import DType
+from axfuse.passes.target import HOST_ALIGNMENT
 from axfuse.runtime.device import memory
+from axfuse.runtime.device.host_memory import LEAST_SHARED, PAGE, aligned_bytes
 from axfuse.runtime.device.memory import ALIGNMENT, as_bytes
 from axfuse.runtime.launch.host_arrays import buffers_over
 from axfuse.runtime.launch.quantities import Values
@@ -38,14 +40,15 @@ class _Port:
 
 
 class Transfer:
-    """A CPU device works on large arrays where they lie. All others are copied through buffers that are kept.
+    """A device in the host's memory works on large arrays where they lie. Others are copied through kept buffers.
 
     Where the device shares memory, the host makes those copies itself: a queued one costs as much as a launch.
     """
 
     def __init__(self, replay: Replay) -> None:
         self.replay, self.device = replay, replay.device
-        program, in_place = replay.program, replay.device.is_cpu and replay.device.target.has.host_arrays
+        program, target = replay.program, replay.device.target
+        in_place = replay.device.is_cpu and not target.gpu
 
         def port(number: int) -> _Port:
             return _Port(number, np.dtype(program.buffers[number].dtype))
@@ -53,7 +56,8 @@ class Transfer:
         self._inputs = [(turn, port(n)) for turn, n in enumerate(program.inputs) if replay.arguments.uses(n)]
         self._late = [(turn, n) for turn, n in enumerate(program.outputs) if program.buffers[n].role == TEMPORARY]
         self._outputs = [port(n) for n in program.outputs if program.buffers[n].role != TEMPORARY]
-        self._shared_from = _WORTH_SHARING if in_place else math.inf
+        self._shared_from = _WORTH_SHARING if in_place else LEAST_SHARED if target.host_memory else math.inf
+        self._block = ALIGNMENT if in_place else PAGE
         self._sees_buffers = in_place and self.device.shares_memory
         self._values: Values | None = None
 
@@ -69,7 +73,7 @@ class Transfer:
                 if port.visible is not None:
                     bind(port.number, port.kept)
                     port.visible[...] = array
-                elif port.size >= self._shared_from and array.flags.aligned:
+                elif port.size >= self._shared_from and self._can_share(port, array):
                     shared[port.number] = array
                 else:
                     pending += self._upload(port, array)
@@ -81,7 +85,7 @@ class Transfer:
                     results.append(port.visible)
                     continue
                 if port.size >= self._shared_from:
-                    results.append(_aligned(port))
+                    results.append(aligned_bytes(port.size, self._block).view(port.dtype).reshape(port.shape))
                     shared[port.number] = results[-1]
                     self._share({port.number: results[-1]}, cl.mem_flags.READ_WRITE)
                 else:
@@ -121,6 +125,12 @@ class Transfer:
                 port.visible = port.host[: port.size].view(port.dtype).reshape(port.shape)
         self._values = values
 
+    def _can_share(self, port: _Port, array: np.ndarray) -> bool:
+        if not self.device.target.gpu:
+            return bool(array.flags.aligned)
+        # A program that was saved for another GPU may take no offset.
+        return array.ctypes.data % HOST_ALIGNMENT == 0 and self.replay.arguments.takes_start(port.number)
+
     def _share(self, arrays: Mapping[int, np.ndarray], access: int) -> None:
         for number, buffer, offset in buffers_over(arrays, access, self.device):
             self.replay.arguments.bind(number, buffer, offset)
@@ -150,10 +160,3 @@ class Transfer:
             port.kept, port.host, port.capacity = memory.allocate(self.device, capacity), None, capacity
         self.replay.arguments.bind(port.number, port.kept)
         return port.kept
-
-
-def _aligned(port: _Port) -> np.ndarray:
-    """An empty array whose buffer will hold nothing else, and which the buffer over a neighbour does not reach."""
-    raw = np.empty(port.size + 2 * ALIGNMENT, np.uint8)
-    start = -raw.ctypes.data % ALIGNMENT
-    return raw[start : start + port.size].view(port.dtype).reshape(port.shape)
