@@ -15,6 +15,7 @@ from axfuse.runtime.device.devices import BFLOAT16_FEATURES, DOT_FEATURES, Devic
 # A driver that has one of the first needs kernels that were written for it. The second work with no other driver.
 _MUST_BE_HEEDED = ("vectorises_work_items", "unsafe_loop_vectoriser", "hangs_on_integer_lanes", "limited_loops")
 _MUST_BE_PRESENT = ("builtin_prefetch", "limited_loops")
+_PROVEN_FOR_EACH_GPU = ("subgroups", "matrix_instruction")
 _WAYS_TO_INTEGER_DOTS = ("llvm_intrinsics", "inline_assembly")
 
 
@@ -27,6 +28,7 @@ def needs_of(kernels: Sequence[Kernel], target: Target) -> Needs:
     if any_has("bf16ps"):
         dots["bfloat16_dots"] = target.bfloat16_dots
     dots |= {"vector_width": target.vector_width} if dots else {}
+    tried = {field: value for field in _PROVEN_FOR_EACH_GPU if (value := getattr(target, field))}
     return Needs(
         gpu_kernels=target.gpu,
         float64=any_has("cl_khr_fp64"),
@@ -35,7 +37,7 @@ def needs_of(kernels: Sequence[Kernel], target: Target) -> Needs:
         arguments=max((len(kernel.parameters) for kernel in kernels), default=0),
         watchdog=target.watchdog,
         quirks=target.quirks,
-        instructions=special | dots if any_has("asm") else {},
+        instructions=(special | dots if any_has("asm") else {}) | tried,
     )
 
 
@@ -45,16 +47,19 @@ def device_for(bundle: Bundle, which: Device | str | int | None, label: str) -> 
     if which is None and not os.environ.get("AXFUSE_DEVICE"):
         candidates = sorted(devices(), key=lambda each: each.identity != bundle.device["identity"])
     for candidate in candidates:
-        if not any(_shortcomings(bundle.needs, candidate.target)):
+        if not any(_shortcomings(bundle, candidate)):
             return candidate
-    first, reason = candidates[0], next(_shortcomings(bundle.needs, candidates[0].target))
+    first, reason = candidates[0], next(_shortcomings(bundle, candidates[0]))
     raise DeviceError(
         f"{label} was compiled for {bundle.device['name']} ({bundle.device['platform']}), and cannot run on "
         f"{first.name} ({first.platform}): {reason}. Compile it for this device, with --target if that is elsewhere."
     )
 
 
-def _shortcomings(needs: Needs, target: Target) -> Iterator[str]:
+def _shortcomings(bundle: Bundle, device: Device) -> Iterator[str]:
+    needs, target = bundle.needs, device.target
+    if device.identity != bundle.device["identity"] and not needs.instructions.keys().isdisjoint(_PROVEN_FOR_EACH_GPU):
+        yield "it has instructions that were tried only on that GPU and driver"
     if needs.gpu_kernels != target.gpu:
         yield f"its kernels are written for a {'GPU' if needs.gpu_kernels else 'CPU'}"
     if needs.float64 and not target.fp64:

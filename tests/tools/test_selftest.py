@@ -19,7 +19,9 @@ from axfuse.tools.selftest_cases import CASES, Case, Inputs
 
 
 @pytest.mark.slow
-def test_the_cases_reach_every_template_and_every_pass():
+def test_the_cases_reach_every_template_and_every_pass(monkeypatch):
+    # A GPU fuses attention's gradient only for more scores than a selftest's reference can work out.
+    monkeypatch.setattr("axfuse.passes.rewrites.fuse_attention_gradients.HUGE_SCORES", 0)
     nvidia = replace(GPU, units=132, max_group=1024, local_bytes=49152, cuda_capability=90)
     templates, rewrites = kernel._environment(), Counter()
     templates.cache.clear()
