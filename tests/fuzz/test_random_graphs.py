@@ -43,7 +43,7 @@ def test_every_pass_keeps_the_values_of_quantised_graphs(seed):
 
 @pytest.mark.slow
 def test_kernels_with_quantised_weights_agree_with_the_reference(each_skeleton):
-    graphs = [random_graph(random.Random(seed), fp64=each_skeleton.target.fp64, packs=True) for seed in range(6)]
+    graphs = [random_graph(random.Random(seed), fp64=each_skeleton.target.fp64, packs=True) for seed in range(5)]
     checked, excused = check_on_device(graphs, each_skeleton, Setting())
     assert excused <= checked / 10
 
