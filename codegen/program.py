@@ -31,7 +31,7 @@ INT, UNSIGNED, LONG = "i", "u", "l"  # the argument is a quantity
 
 class Scalar(NamedTuple):
     name: str
-    operation: str  # a key of graph.lengths.OPERATIONS
+    operation: str  # a key of graph.length_operations.OPERATIONS
     left: Quantity
     right: Quantity
 

@@ -9,11 +9,12 @@ from __future__ import annotations
 
 import itertools
 import math
-import operator
 import os
 from collections.abc import Callable, Iterable, Mapping
 from functools import lru_cache
 from typing import Any, TypeAlias, overload
+
+from axfuse.graph.length_operations import OPERATIONS
 
 Size: TypeAlias = "int | Length"
 Binding: TypeAlias = "Mapping[Atom, Size]"
@@ -21,24 +22,6 @@ _Monomial: TypeAlias = "tuple[Atom, ...]"
 
 _DEEPEST_PROOF = 8
 _PROCESS = os.urandom(4).hex()  # so that an unpickled length is not taken for a new one
-
-
-def _shift(divisor: int, bits: int) -> int:
-    return bits + max(divisor - 1, 0).bit_length()
-
-
-# A divisor of 0 belongs to an empty axis, whose indices nothing computes.
-OPERATIONS: dict[str, Callable[[int, int], int]] = {
-    "add": operator.add,
-    "multiply": operator.mul,
-    "divide": lambda left, right: left // right if right else 0,
-    "least": min,
-    "greatest": max,
-    "differ": lambda left, right: int(left != right),
-    # `x * reciprocal >> shift` is `x // left`, for every x below `2 ** right`.
-    "reciprocal": lambda left, right: -(-(1 << _shift(left, right)) // left) if left > 0 else 0,
-    "shift": _shift,
-}
 
 
 class Length:

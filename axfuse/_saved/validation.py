@@ -17,7 +17,7 @@ from axfuse._saved.tensor_file import Damaged
 from axfuse.codegen import program as kinds
 from axfuse.codegen.program import Buffer, Check, Kernel, Launch, Loop, Measure, Program, Scalar, Step
 from axfuse.graph.dtypes import BY_NAME
-from axfuse.graph.lengths import OPERATIONS
+from axfuse.graph.length_operations import OPERATIONS
 
 _BUFFER_KINDS = kinds.READ + kinds.WRITTEN + kinds.START
 _RANGES = {kinds.INT: range(-(2**31), 2**31), kinds.UNSIGNED: range(2**32), kinds.LONG: range(-(2**63), 2**63)}

@@ -58,6 +58,12 @@ def spectrum(parts: list[Tensor], over: str, bins: Size, inverse: bool) -> tuple
     return real, imag
 
 
+def _on_circle(turns: np.ndarray) -> np.ndarray:
+    """Quarter turns are exact, so the middle term of a real signal has no imaginary part."""
+    points = np.exp(2j * np.pi * turns)
+    return np.where(4 * turns % 1 == 0, np.round(points), points)
+
+
 def _transform(z: Tensor, names: _Names, sign: int) -> Tensor:
     over, length = names.over, z.axes[names.over].length
     radix = max(n for n in range(1, _RADIX + 1) if length % n == 0)
@@ -69,13 +75,13 @@ def _transform(z: Tensor, names: _Names, sign: int) -> Tensor:
     rest, low = length // radix, z.axes.fresh_name("low")
     z = _by_table(split(z, over, {low: radix, over: rest}), _Names(low, names.part), sign)
     turns = np.outer(np.arange(radix), np.arange(rest)) / length
-    z = _times(z, np.exp(sign * 2j * np.pi * turns), (low, over), names.part)
+    z = _times(z, _on_circle(sign * turns), (low, over), names.part)
     return merge(_transform(z, names, sign), (over, low), over)
 
 
 def _by_table(z: Tensor, names: _Names, sign: int) -> Tensor:
     steps = np.arange(z.axes[names.over].length)
-    table = _real_form(np.exp(sign * 2j * np.pi * (np.outer(steps, steps) % len(steps)) / len(steps)))
+    table = _real_form(_on_circle(sign * (np.outer(steps, steps) % len(steps)) / len(steps)))
     new = _Names(*map(z.axes.fresh_name, ("bin", "result")))
     table = table[: z.axes[names.part].length].transpose(0, 2, 1, 3)
     weights = constant(table, [names.part, names.over, new.part, new.over], dtype=z.dtype)

@@ -7,7 +7,7 @@ from typing import TypeAlias
 
 from axfuse.codegen.program import INT_REACH, Buffer, Check, Program, Quantity, Scalar
 from axfuse.graph.errors import AxisError
-from axfuse.graph.lengths import OPERATIONS
+from axfuse.graph.length_operations import OPERATIONS
 
 Shapes: TypeAlias = tuple[tuple[int, ...], ...]  # of the inputs
 

@@ -59,8 +59,7 @@ def test_one_token_and_a_few(tiny, llama, ids):
 
 
 @pytest.mark.slow
-def test_the_cache_grows_and_generation_ends_with_the_context(tiny, ids, monkeypatch):
-    monkeypatch.setattr("axfuse.llm._cache._MOST_VALUES", 2**16)  # the layers share a variable only at first
+def test_the_cache_grows_and_generation_ends_with_the_context(tiny, ids):
     peer, model = tiny(), llm.load(tiny().folder)
     peer.check_greedy(ids[:490], list(model.generate(ids[:490], 40, ignore_eos=True)))
     assert error_of(model.logits(ids[:1025]), peer.logits(ids[:1025])) < 1e-4
