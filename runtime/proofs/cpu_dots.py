@@ -5,7 +5,6 @@ Run as a module, this is that process. The verdict is cached.
 
 from __future__ import annotations
 
-import subprocess
 import sys
 import warnings
 from dataclasses import replace
@@ -14,20 +13,19 @@ from typing import Any
 import numpy as np
 
 from axfuse.graph.binding import BoundGraph
-from axfuse.graph.digest import digest
 from axfuse.graph.ops.quantized import packed_codes
 from axfuse.graph.primitives.contraction import dot
 from axfuse.graph.primitives.elementwise import cast
 from axfuse.graph.primitives.leaves import constant, placeholder
 from axfuse.passes.context import Context
-from axfuse.runtime.build import cache
 from axfuse.runtime.compiler import Compiler
 from axfuse.runtime.device.devices import Device, devices
 from axfuse.runtime.launch.quantities import Values
+from axfuse.runtime.proofs.child import verdict_of
 
 # For each field of a target, what takes the place of a kind that fails. Beside AMX, pairs are no faster than floats.
 _FALLBACK = {"integer_dots": {"quads": "pairs", "pairs": ""}, "bfloat16_dots": {"tiles": "", "pairs": ""}}
-_PATIENCE = 120  # seconds
+_WORKS = "works"
 
 
 def prove_dots(device: Device, field: str) -> None:
@@ -42,18 +40,7 @@ def prove_dots(device: Device, field: str) -> None:
 
 def _works(device: Device, field: str) -> bool:
     trial = [device.identity, field, getattr(device.target, field), str(device.target.vector_width)]
-    entry = digest(cache.source_digest(), *trial) + ".dots"
-    if cache.load(entry) is not None:
-        return True
-    if getattr(sys, "frozen", False):  # its executable is no Python
-        return False
-    try:
-        command = [sys.executable, "-P", "-m", __name__, *trial]
-        subprocess.run(command, stdin=subprocess.DEVNULL, capture_output=True, timeout=_PATIENCE, check=True)
-    except (OSError, subprocess.SubprocessError):
-        return False  # not cached, as the cause may pass
-    cache.save(entry, b"works")
-    return True
+    return verdict_of(__name__, trial, [_WORKS]) == _WORKS
 
 
 def multiplies_integers(device: Device) -> bool:
@@ -82,4 +69,5 @@ if __name__ == "__main__":
     identity, tried, kind, width = sys.argv[1:]
     found = next(each for each in devices() if each.identity == identity)
     multiplies = multiplies_integers if tried == "integer_dots" else multiplies_bfloat16
-    sys.exit(not multiplies(found.imitating(**{tried: kind}, vector_width=int(width))))
+    if multiplies(found.imitating(**{tried: kind}, vector_width=int(width))):
+        print(f"\n{_WORKS}")

@@ -6,7 +6,6 @@ process. The verdict is cached.
 
 from __future__ import annotations
 
-import subprocess
 import sys
 import timeit
 import warnings
@@ -15,19 +14,17 @@ from dataclasses import replace
 import numpy as np
 
 from axfuse.graph.binding import BoundGraph
-from axfuse.graph.digest import digest
 from axfuse.graph.errors import DeviceError
 from axfuse.graph.primitives.contraction import dot
 from axfuse.graph.primitives.leaves import placeholder
 from axfuse.passes.context import Context
-from axfuse.runtime.build import cache
 from axfuse.runtime.compiler import Compiler
 from axfuse.runtime.device.devices import Device, devices
 from axfuse.runtime.launch.quantities import Values
 from axfuse.runtime.launch.runnable import Runnable
+from axfuse.runtime.proofs.child import verdict_of
 
 FASTER, SLOWER, WRONG = VERDICTS = "faster", "no faster", "wrong"
-_PATIENCE = 120  # seconds
 _TIMED_SIDE = 2048
 _MARGIN = 0.9
 
@@ -43,22 +40,8 @@ def prove_matrix_instruction(device: Device) -> None:
 
 
 def _verdict(device: Device) -> str:
-    names = [device.identity, device.target.matrix_instruction]
-    entry = digest(cache.source_digest(), *names) + ".matrix"
-    if (stored := cache.load(entry)) is not None:
-        return stored.decode()
-    if getattr(sys, "frozen", False):  # its executable is no Python
-        return SLOWER
-    try:
-        command = [sys.executable, "-P", "-m", __name__, *names]
-        ended = subprocess.run(command, stdin=subprocess.DEVNULL, capture_output=True, timeout=_PATIENCE)
-    except (OSError, subprocess.SubprocessError):
-        return WRONG
-    verdict = ended.stdout.decode(errors="replace").strip().rpartition("\n")[2]
-    if verdict not in VERDICTS:
-        return WRONG  # not cached, as the cause may pass
-    cache.save(entry, verdict.encode())
-    return verdict
+    verdict = verdict_of(__name__, [device.identity, device.target.matrix_instruction], VERDICTS)
+    return SLOWER if verdict is None else verdict or WRONG
 
 
 def trial(device: Device) -> str:

@@ -24,7 +24,7 @@ def proven_target(device: Device, roots: Iterable[Tensor], precision: str) -> Ta
     products = [node for node in nodes if isinstance(node.op, Contract)]
     if device.target.tensor_cores and (precision not in ("fp32", "int8") or any(x.dtype in HALVES for x in products)):
         prove_tensor_cores(device)
-    if device.target.integer_dots and any(map(holds_codes, in_order(products))):
+    if device.target.integer_dots and any(map(holds_codes, nodes)) and any(map(holds_codes, in_order(products))):
         prove_dots(device, "integer_dots")
     if precision == "bf16" and products:
         prove_dots(device, "bfloat16_dots")
