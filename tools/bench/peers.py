@@ -58,6 +58,17 @@ def graphed(call: Callable[[], Sequence[Any]], device: str, label: str = "") -> 
     return replace(replayed, label=label)
 
 
+def training_step(loss_of_batch: Callable[[], Any], optimiser: Any) -> Callable[[], list[Any]]:
+    def call() -> list[Any]:
+        optimiser.zero_grad()
+        result = loss_of_batch()
+        result.backward()
+        optimiser.step()
+        return [result.detach()]
+
+    return call
+
+
 def compiled(model: Any, x: Any) -> Runner:
     """`torch.compile` with the weights frozen, in a CUDA graph on a GPU."""
     import torch._inductor.config

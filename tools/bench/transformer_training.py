@@ -65,13 +65,7 @@ def gpt_step(setting: Setting, shape: Shape, batch: int) -> Contest:
                 return peer(*given)
 
         loss_of_batch = torch.compile(forward) if label == "torch.compile" else forward
-
-        def call() -> list[Any]:
-            optimiser.zero_grad()
-            result = loss_of_batch()
-            result.backward()
-            optimiser.step()
-            return [result.detach()]
+        call = peers.training_step(loss_of_batch, optimiser)
 
         runner = peers.graphed(call, device, label)
         peer.load_state_dict(start)  # capturing a graph takes a few steps first

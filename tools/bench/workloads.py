@@ -193,13 +193,7 @@ def training(setting: Setting, name: str, batch: int) -> Contest:
         if compiled:
             torch._dynamo.reset()
         loss_of_batch = torch.compile(forward) if compiled else forward
-
-        def call() -> list[Any]:
-            optimiser.zero_grad()
-            result = loss_of_batch()
-            result.backward()
-            optimiser.step()
-            return [result.detach()]
+        call = peers.training_step(loss_of_batch, optimiser)
 
         def restart() -> None:
             model.load_state_dict(start)
