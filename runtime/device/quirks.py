@@ -61,6 +61,10 @@ QUIRKS = {
         "A launch takes 5 to 10 µs, even from a command buffer. But its work-items are threads, and its compiler is "
         "clang, with atomic builtins. So brief launches that follow each other become one: see launch/relays.py.",
     ),
+    "costly_events": Quirk(
+        (NVIDIA,),
+        "An event leaves the GPU idle for 2 µs, as long as the launch itself does. So launches go past pyopencl.",
+    ),
     "llvm_intrinsics": Quirk(
         (INTEL_CPU,),
         "It has no builtin for integer dot products, but calls any function that is declared under an LLVM intrinsic's "

@@ -28,6 +28,7 @@ from axfuse.graph.errors import Error
 from axfuse.runtime.device import group_limit, memory, pocl
 from axfuse.runtime.device.devices import Device
 from axfuse.runtime.launch.arguments import Arguments, BoundLaunch
+from axfuse.runtime.launch.eventless import EventlessLauncher
 from axfuse.runtime.launch.footprint import Footprint
 from axfuse.runtime.launch.interrupts import uninterrupted
 from axfuse.runtime.launch.loops import BoundLoop
@@ -83,6 +84,7 @@ class Replay:
         self._latest: cl.Event | None = None
         self._brief = False
         self._pacer = Pacer(program, device) if device.target.watchdog else None
+        self._eventless = EventlessLauncher(device.queue) if "costly_events" in device.target.quirks else None
         if "crowded_threads" in device.target.quirks:
             pocl.WORKERS.used_by(self)
 
@@ -178,6 +180,8 @@ class Replay:
     def launch(self, step: BoundLaunch) -> None:
         if self._pacer:
             self._latest = self._pacer.launch(step)
+        elif self._eventless:
+            self._eventless.launch(step)
         else:
             self._latest = cl.enqueue_nd_range_kernel(self.device.queue, step.kernel, step.work_items, step.group_size)
 
