@@ -317,6 +317,13 @@ def test_tails_keep_their_digits(expect):
     )
 
 
+def test_gelu_is_accurate_all_along(device):
+    x = af.placeholder({"A": 20_001})
+    ramp = np.linspace(-13, 13, 20_001, dtype="float32")
+    found, wanted = af.executor(af.gelu(x), x, device=device)(ramp), af.reference(af.gelu(x), x)(ramp)
+    assert (abs(found - wanted) <= 1e-6 * (1 + ramp**2 / 4) * abs(wanted)).all()
+
+
 def test_the_gradient_of_a_product_divides_by_nothing(expect):
     def product(x):
         return af.prod(x, "A")

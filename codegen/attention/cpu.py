@@ -35,7 +35,7 @@ class CpuAttention(AttentionKernel):
         self.widths = {side: fixed_factor(self.lengths[side], self.width) for side in ("feature", "n")}
         self.store_width = self._widest_store(self.width)
         self.rows, self.can_hide = RowVectors(self.lengths["m"], self.width), can_hide([self._score])
-        self.exp = writer.helper("exp_x", self.width)
+        self.exp = writer.helper("decay_x", self.width)
 
     def body(self) -> str:
         return render("attention/cpu", kernel=self, tile=self.tile, index=self.writer.index_type)

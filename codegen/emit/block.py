@@ -212,6 +212,8 @@ class Block:
             inlined = _SLOW_BUILTINS if self.writer.target.has.slow_builtins else _ALWAYS_INLINED
             if self.writer.target.cuda_capability and op in _ON_NVIDIA:
                 text = _ON_NVIDIA[op].format(*texts)
+            elif self.writer.target.has.slow_builtins and op is scalar.GELU:
+                text = f"{self.writer.helper('gelu_x', width)}({texts[0]})"
             text = inlined.sub(lambda call: self._inlined(call[1], width) + "(", text)
         if op.compares:
             text = f"convert_int{width}({text})" if width > 1 and operand_type.itemsize == 8 else text
@@ -220,8 +222,8 @@ class Block:
         return self._define(dtype, width, text)
 
     def _inlined(self, function: str, width: int) -> str:
-        if self.writer.target.has.slow_builtins:
-            self.writer.helper("exp_x", width)  # the others call it
+        if self.writer.target.has.slow_builtins and function != "exp":
+            self.writer.helper("decay_x", width)  # they call it
         return self.writer.helper(f"{function}_x", width)
 
     def _cast(self, text: str, source: DType, dtype: DType, width: int) -> str:

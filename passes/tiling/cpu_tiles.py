@@ -13,6 +13,7 @@ from axfuse.passes.analysis.loop_nest import Extents
 from axfuse.passes.target import Target
 
 _MOST_ROWS = 288
+_PANEL_FLOATS = 3 * 2**14  # of a block's right operand: under half of a small second-level cache
 _STACK_BYTES = 2_000_000  # a thread may have only 2 MiB
 
 
@@ -79,7 +80,10 @@ def _register_cycles(shape: tuple[int, int], extents: Extents, target: Target) -
 def _largest_block(extents: Extents, target: Target) -> tuple[int, int, int]:
     """Rows, columns and depth. In a large product, packing again costs more than letting the sums leave the cache."""
     if not _is_large(extents):
-        return _MOST_ROWS, 128 if extents[3] > 128 else 256, 256
+        terms = extents[3]
+        if target.vector_width < 16 and 320 < terms <= 768:  # in one pass, so that no sum is put aside
+            return _MOST_ROWS, _PANEL_FLOATS // terms, 768
+        return _MOST_ROWS, 128 if terms > 128 else 256, 256
     # Cores with 16-wide vectors have twice the cache.
     return (2052, 128, 1024) if target.vector_width >= 16 else (528, 256, 256)
 
