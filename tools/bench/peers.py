@@ -14,6 +14,7 @@ import torch
 import torch.nn.functional as F
 
 import axfuse as af
+from axfuse.runtime.device.quirks import NVIDIA, driver_of
 from axfuse.tools.bench.networks import Layers, Network, filter_weights, norm_weights, seeded
 from axfuse.tools.bench.timing import Runner
 
@@ -22,7 +23,7 @@ FORMATS = (torch.contiguous_format, torch.channels_last)
 
 def torch_device(device: af.Device, precision: str) -> str:
     """PyTorch's name for `device`, with its matrix precision set to match ours."""
-    if not device.is_cpu and not (device.target.cuda_capability and torch.cuda.is_available()):
+    if not device.is_cpu and not (driver_of(device.cl_device) == NVIDIA and torch.cuda.is_available()):
         raise af.Error(f"PyTorch cannot run on {device.name}, so there is no peer. Use `axfuse profile` there.")
     torch.backends.cudnn.benchmark = True
     torch.backends.cudnn.allow_tf32 = torch.backends.cuda.matmul.allow_tf32 = precision == "tf32"

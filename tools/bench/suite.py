@@ -77,6 +77,7 @@ def suite(base: Setting) -> Entries:
         yield from each("train-gpt2-b8", gpt, "mixed", transformer_training.GPT2, 8)
         for layer in _LAYERS:
             yield from each(f"layer-{'x'.join(map(str, layer))}", workloads.conv_layer, "fp32 half", *layer)
+        yield from _portable(base)
     yield "deployed-start-saved", partial(deploying.first_answer, base, "resnet50", from_c=False)
     yield "deployed-start-c", partial(deploying.first_answer, base, "resnet50", from_c=True)
     yield "deployed-call-resnet50", partial(deploying.call_from_c, base, "resnet50")
@@ -86,3 +87,13 @@ def suite(base: Setting) -> Entries:
     yield "one-kernel", partial(workloads.one_kernel, base)
     for name in OPS:
         yield f"op-{name}", partial(memory_bound, base, name)
+
+
+def _portable(base: Setting) -> Entries:
+    """The kernels that other makers' GPUs get, with NVIDIA's instructions turned off. The peers keep theirs."""
+    plain = replace(base, device=base.device.imitating(cuda_capability=0, tensor_cores=""))
+    yield "portable-product-4096-fp32", partial(workloads.product, plain, 4096)
+    networks = ("resnet50", 64, "fp32"), ("resnet50", 64, "half"), ("mobilenet", 64, "fp32"), ("bert", 32, "fp32")
+    for name, batch, precision in networks:
+        setting = replace(plain, precision=precision)
+        yield f"portable-{name}-b{batch}-{precision}", partial(workloads.inference, setting, name, batch)
