@@ -22,6 +22,7 @@ from axfuse.passes.context import Context
 from axfuse.runtime import fallbacks, tuning
 from axfuse.runtime.compiler import Compiler
 from axfuse.runtime.device.devices import Device, check_process
+from axfuse.runtime.device.heap import return_freed_memory
 from axfuse.runtime.diagnostics import debugging, profiling
 from axfuse.runtime.launch import device_arrays
 from axfuse.runtime.launch.quantities import Shapes
@@ -145,6 +146,7 @@ class Executor:
             self._latest = None
             self._compiled.clear()
             self._unchecked.clear()
+        return_freed_memory()
 
     def __enter__(self) -> Self:
         return self

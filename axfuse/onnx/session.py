@@ -15,6 +15,7 @@ from axfuse.onnx.interface import check_feeds, check_names, flatten
 from axfuse.onnx.metadata import ModelMetadata
 from axfuse.onnx.saved_routes import SavedRoutes
 from axfuse.onnx.source import Source
+from axfuse.runtime.device.heap import return_freed_memory
 from axfuse.runtime.options import PRECISIONS
 
 
@@ -86,6 +87,7 @@ class Session(InferenceApi):
     def close(self) -> None:
         """Free the compiled programs and their device memory. A later `run` compiles again."""
         self._routes.close()
+        return_freed_memory()
 
     def __enter__(self) -> Self:
         return self

@@ -1,6 +1,7 @@
 import gc
 import tracemalloc
 import weakref
+from collections import deque
 
 import numpy as np
 import pytest
@@ -80,3 +81,14 @@ def test_a_dropped_executor_leaves_nothing_behind(device):
     del run, x, w
     gc.collect()
     assert all(each() is None for each in watched) and not own.scratch and not own.constants
+
+
+def test_built_kernels_go_with_the_last_program_that_uses_them(device, monkeypatch):
+    own, x = device.imitating(), af.placeholder({"A": None})
+    own.binaries, own.latest_binaries = weakref.WeakValueDictionary(), deque(maxlen=1)
+    monkeypatch.setattr(executor, "_MOST_PROGRAMS", 2)
+    with af.executor(x + 1, x, device=own, specialize=True) as run:
+        for length in range(2, 7):
+            run(np.ones(length))
+        assert len(own.binaries) == 2
+    assert len(own.binaries) == 1

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import argparse
 import gc
+import itertools
 import mmap
 import multiprocessing
 import sys
@@ -25,6 +26,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--nodes", type=int, nargs="*", default=[1000, 10_000, 100_000], help="graph sizes to compile")
     parser.add_argument("--calls", type=int, default=100_000, help="calls of one executor")
     parser.add_argument("--executors", type=int, default=1000, help="executors to make and drop")
+    parser.add_argument("--kinds", type=int, default=300, help="kinds of call that one executor compiles for")
     parser.add_argument("--huge", action="store_true", help="also check a tensor of more than 2**31 elements (2 GB)")
 
 
@@ -39,6 +41,8 @@ def run(args: argparse.Namespace) -> int:
         print(_growth(lambda: step(batch), args.calls, "calls"), flush=True)
     if args.executors:
         print(_growth(lambda: _training_step(2, device)[0](batch), args.executors, "executors"), flush=True)
+    if args.kinds:
+        print(_many_shapes(args.kinds, device), flush=True)
     if args.huge:
         print(_huge(device))
     return 0
@@ -81,6 +85,15 @@ def _growth(action: Callable[[], object], times: int, what: str) -> str:
         gc.collect()
         readings.append(f"{_resident_bytes() / 1e6:.1f}")
     return f"{times:>9,} {what}: resident MB after each fifth: {', '.join(readings)}"
+
+
+def _many_shapes(shapes: int, device: af.Device) -> str:
+    x, rows = af.placeholder({"N": None, "C": _WIDTH}), itertools.count(1)
+    y = af.softmax(af.dot(x, af.variable(np.eye(_WIDTH), ("C", "K")), "C"), "K")
+    with af.executor(y, x, device=device, specialize=True) as each:
+        before = _resident_bytes()
+        growth = _growth(lambda: each(np.ones((next(rows), _WIDTH), "float32")), shapes, "shapes")
+    return f"{growth}; {before / 1e6:.1f} before, and {_resident_bytes() / 1e6:.1f} after close()"
 
 
 def _huge(device: af.Device) -> str:
