@@ -20,6 +20,7 @@ Size: TypeAlias = "int | Length"
 Binding: TypeAlias = "Mapping[Atom, Size]"
 _Monomial: TypeAlias = "tuple[Atom, ...]"
 
+_WIDEST_PROOF = 12  # terms. Trying each atom's bounds would take minutes where hundreds of lengths are joined.
 _DEEPEST_PROOF = 8
 _PROCESS = os.urandom(4).hex()  # so that an unpickled length is not taken for a new one
 
@@ -470,6 +471,8 @@ def _never_negative(size: Size, depth: int) -> bool:
         """With `replacement / scale` for the atom. An integer above -1 is not negative."""
         return _never_negative(factor * replacement + rest * scale + (scale - 1), depth - 1)
 
+    if len(size.terms) > _WIDEST_PROOF:
+        return isinstance(atom, Extent) and holds(atom.sum)
     if rises and not math.isinf(atom.low) and _never_negative(factor * int(atom.low) + rest, depth - 1):
         return True
     if isinstance(atom, Extent):

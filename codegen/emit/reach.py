@@ -22,6 +22,8 @@ def magnitude(size: Size) -> Size:
     """At least the absolute value of `size`, and of each part that it is summed from."""
     if isinstance(size, int):
         return abs(size)
+    if size.constant >= 0 and all(c > 0 and all(x.low >= 0 for x in atoms) for atoms, c in size.terms):
+        return size
     terms = (product(x if x.low >= 0 else greatest(x, -x) for x in atoms) * abs(c) for atoms, c in size.terms)
     return sum(terms, abs(size.constant))
 

@@ -1,11 +1,16 @@
 """Kinds of fault that importers of ONNX have shipped, each with its right value. tests/sweep has every op."""
 
+import io
+import warnings
+
 import numpy as np
 import pytest
-from numpy.testing import assert_allclose
+from marks import slow
+from numpy.testing import assert_allclose, assert_array_equal
 
 import axfuse as af
 import axfuse.onnx
+from axfuse.runtime.launch import runnable
 
 
 @pytest.fixture
@@ -26,6 +31,24 @@ def gradient(model):
         return af.reference(af.grad(af.sum(y, y.axes.names), placeholder), placeholder)(x)
 
     return gradient
+
+
+@pytest.mark.parametrize(
+    "shape, other, rounds", [([2, 18, 10, 15], [2, 12, 25, 9], 8), slow([1, 16, 14, 14], [1, 32, 7, 14], 12)]
+)
+def test_a_long_chain_of_views_neither_overflows_nor_swells(shape, other, rounds, run, monkeypatch):
+    def shuffle(n):
+        turned = f"a{n} = Reshape (x{n}, other) b{n} = Transpose <perm = [0, 3, 2, 1]> (a{n})"
+        return f"{turned} x{n + 1} = Reshape (b{n}, own)"
+
+    lengths, found = [], runnable.binaries_for
+    monkeypatch.setattr(runnable, "binaries_for", lambda *a: lengths.extend(len(k.source) for k in a[0]) or found(*a))
+    x = wanted = np.arange(np.prod(shape), dtype="float32").reshape(shape)
+    for _ in range(rounds):
+        wanted = wanted.reshape(other).transpose(0, 3, 2, 1).reshape(shape)
+    text = f"g (float{shape} x0) => (x{rounds}) {{ {' '.join(map(shuffle, range(rounds)))} }}"
+    assert_array_equal(run(text, x, other=other, own=shape)[0], wanted)
+    assert 0 < sum(lengths) < 10_000 * rounds
 
 
 @pytest.mark.parametrize("opset", [7, 13, 29])
@@ -74,6 +97,44 @@ def test_a_batch_of_one_is_no_missing_axis(model, agrees, normal):
     )
     source = model(text, a=np.array([1, 1, 2, 3]), b=np.array([1, 1, 2, 2, 3]))
     agrees(source, {"flat": normal(1, 2, 3), "deep": normal(1, 3, 4)})
+
+
+def test_a_loop_ends_itself_after_many_trips(run):
+    text = """g (float x) => (last, all) {
+        last, all = Loop (many, yes, x) <body = b (int64 i, bool c, float v) => (bool going, float w, float z) {
+            w = Add (v, one)
+            z = Identity (w)
+            going = Less (w, limit)
+        }>
+    }"""
+    last, steps = run(text, np.float32(0), many=2**62, yes=True, one=np.float32(1), limit=np.float32(100))
+    assert last == 100 and steps.tolist() == list(range(1, 101))
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("count", [64, 65])
+def test_many_values_decide_the_shapes_of_an_export(count, agrees, normal):
+    torch = pytest.importorskip("torch")
+
+    class Ragged(torch.nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.bag = torch.nn.EmbeddingBag.from_pretrained(torch.from_numpy(normal(50, 3)), mode="sum")
+
+        def forward(self, words, offsets, rows, repeats):
+            return self.bag(words, offsets), rows.repeat_interleave(repeats, 0)
+
+    def feeds(seed):
+        random = np.random.default_rng(seed)
+        offsets = np.sort([0, *random.integers(0, 400, count - 1)])
+        arrays = random.integers(0, 50, 400), offsets, normal(count, 2), random.integers(0, 4, count)
+        return dict(zip(("words", "offsets", "rows", "repeats"), arrays))
+
+    file, example = io.BytesIO(), feeds(0)
+    with warnings.catch_warnings(action="ignore"):
+        given = tuple(map(torch.from_numpy, example.values()))
+        torch.onnx.export(Ragged(), given, file, input_names=list(example), opset_version=17, dynamo=False)
+    agrees(file.getvalue(), example, feeds(1))
 
 
 def test_old_and_unofficial_spellings(model, agrees, normal):

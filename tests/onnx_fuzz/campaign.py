@@ -57,9 +57,7 @@ def main():
     parser.add_argument("--first", type=int, default=0, help="the first seed")
     parser.add_argument("--graphs", type=int, default=5000)
     parser.add_argument("--open", type=float, default=0.5, help="the share of graphs that have open lengths")
-    parser.add_argument(
-        "--batch", type=int, default=4, help="graphs in one model; with few, one program serves more calls"
-    )
+    parser.add_argument("--batch", type=int, default=1, help="graphs in one model, which then needs more programs")
     parser.add_argument("--show", action="store_true", help="print the graphs")
     args = parser.parse_args()
     seeds, failures = range(args.first, args.first + args.graphs), 0

@@ -73,6 +73,19 @@ def test_out_of_memory_names_the_size_and_the_largest_tensors():
         af.executor(af.broadcast(x, {"B": 2**20}) + 1, x)(np.zeros(2**20, "float32"))
 
 
+def test_an_allocation_that_fails_though_it_fits_says_so(monkeypatch):
+    def refused(*arguments):
+        raise MemoryError
+
+    x = af.placeholder({"A": 3})
+    run = af.executor(x + 1, x)
+    with monkeypatch.context() as patch:
+        patch.setattr("axfuse.runtime.launch.runnable.Runnable.ready", refused)
+        with pytest.raises(af.DeviceError, match=r"which fit the device's .* an allocation failed.*ulimit -v"):
+            run([1, 2, 3])
+    assert run([1, 2, 3]).tolist() == [2, 3, 4]
+
+
 def test_scratch_is_spread_over_buffers_that_fit(device):
     small, x = device.imitating(), af.placeholder({"A": 1000})
     small.largest_buffer = 4000
