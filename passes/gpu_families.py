@@ -22,7 +22,7 @@ GPU_FAMILIES = {
     "gcn": GpuFamily(unit_products=64, unit_groups=16, least_group=64),
     # A unit is a pair of compute units. The larger registers of some RDNA 3 chips are not counted on.
     "rdna2": GpuFamily(unit_registers=131072, least_group=32),
-    # LLVM 15 gives a work-item of RDNA 3 only 128 registers, so larger tiles spill.
+    # LLVM 15 gives a work-item of RDNA 3 only 128 registers, and larger tiles would spill there.
     "rdna3": GpuFamily(unit_products=256, unit_registers=131072, patch=32, least_group=32, local_bytes=24576),
     # A unit is 16 vector engines of 7 or 8 threads. A thread has 4 KiB of registers, for 8, 16 or 32 work-items.
     # Intel's compiler falls back to 8 of them for a larger patch, and spills for attention's larger tiles.

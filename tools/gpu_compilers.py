@@ -20,6 +20,8 @@ _AMD_PARTS = (
     *("opencl", "ocml", "ockl", "oclc_abi_version_400", "oclc_correctly_rounded_sqrt_on"),
     *("oclc_daz_opt_off", "oclc_finite_only_off", "oclc_unsafe_math_off"),
 )
+# LLVM 15 leaves half of RDNA 3's registers unused, which AMD's drivers for that chip do not.
+_CLANGS = ("clang-16", "clang-15", "clang")
 _EXACT = "-cl-fp32-correctly-rounded-divide-sqrt"
 
 
@@ -34,11 +36,11 @@ class MissingCompiler(Error):
 
 
 def amd_usage(kernels: Sequence[Kernel], chip: str) -> dict[str, Usage]:
-    clang = shutil.which("clang-15") or shutil.which("clang")
+    clang = next(filter(None, map(shutil.which, _CLANGS)), None)
     folders = filter(None, [os.environ.get("DEVICE_LIB_PATH"), *_AMD_LIBRARIES])
     folder = next((Path(each) for each in folders if Path(each, "opencl.bc").exists()), None)
     if not clang or not folder:
-        raise MissingCompiler("compiling for AMD's GPUs needs Debian's clang-15 and rocm-device-libs.")
+        raise MissingCompiler("compiling for AMD's GPUs needs Debian's clang-16 and rocm-device-libs.")
     # The libraries ask the version only which instructions exist, so an earlier one serves a chip that they lack.
     version = next(x for x in (chip.removeprefix("gfx"), "1030") if (folder / f"oclc_isa_version_{x}.bc").exists())
     waves = "off" if chip.startswith("gfx1") else "on"

@@ -1,6 +1,7 @@
 """The kernels for AMD's and Intel's GPUs, through their makers' compilers."""
 
 import json
+import shutil
 
 import pytest
 from compiling import Leaves, planned
@@ -59,10 +60,12 @@ def test_the_compilers_offer_subgroups(family):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("family", CARDS)
-def test_the_usual_models_build_without_spills(family, capsys):
+@pytest.mark.parametrize("family, batch", [*((family, "1") for family in CARDS), ("rdna3", "16")])
+def test_the_usual_models_build_without_spills(family, batch, capsys):
     usage(family, MODEST)
-    status = main(["registers", "--family", family, "--json"])
+    if batch != "1" and not shutil.which("clang-16"):
+        pytest.skip("clang 15 leaves half of the registers unused")
+    status = main(["registers", "--family", family, "--batch", batch, "--json"])
     kernels = {name: x for each in json.loads(capsys.readouterr().out) for name, x in each["kernels"].items()}
     assert [name for name, kernel in kernels.items() if kernel["spilled_bytes"]] == []
     assert status == 0 and len(kernels) > 50

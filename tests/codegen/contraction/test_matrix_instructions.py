@@ -13,7 +13,8 @@ from axfuse.runtime.proofs import matrix_instructions as proof
 from axfuse.tools.gpu_compilers import MissingCompiler, amd_usage, intel_usage
 from axfuse.tools.registers import target_of
 
-# Where the manuals put each element, as (lane, half) of A[i][k] and of B[k][j], and (lane, register) of D[i][j].
+# Where each element lies, as (lane, half) of A[i][k] and of B[k][j], and (lane, register) of D[i][j]. The sources are
+# AMD's Matrix Instruction Calculator, and the specification of cl_intel_subgroup_matrix_multiply_accumulate.
 MANUALS = {
     # Each half of the wave computes its rows from its own copy of the operands.
     "wmma": ("i + 16 * (i % 2), k", "j + 16 * (i % 2), k", "j + 16 * (i % 2), i / 2"),
