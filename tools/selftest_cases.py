@@ -241,6 +241,7 @@ CASES = (
     Case("packed weights", _packed_weights),
     Case("quantised, one row", _quantised("q4_0", "q8_0", "q4_k", "q6_k", rows=1)),
     Case("quantised, many rows", _quantised("q4_0", "q8_0", rows=45)),
+    Case("quantised, in bytes", _quantised("q4_0", "q8_0", rows=45), "int8"),
     Case("streamed weights", lambda new: [af.dot(new.floats(K=300), new.weights(K=300, N=250), "K")]),
     Case("products of bytes", _integer_products),
     Case("updates", _updates),
