@@ -64,6 +64,7 @@ class Target:
     bfloat16_dots: str = ""  # where a CPU has them: "pairs" in vectors, or AMX's "tiles"
     quirks: tuple[str, ...] = ()  # of its driver, by their names in runtime/device/quirks.py
     subgroups: bool = False  # work-items that run in step can total their values without local memory
+    half_arithmetic: bool = False  # a GPU adds and multiplies in float16, through cl_khr_fp16
     host_memory: bool = False  # a GPU works faster on the caller's arrays than on copies
     family: str = ""  # a GPU's row of GPU_FAMILIES
 

@@ -60,6 +60,7 @@ def describe(device: af.Device) -> dict[str, Any]:
         *[f"tiles for the family {target.family}"] * bool(target.family),
         *[f"matrix instructions ({target.matrix_instruction})"] * bool(target.matrix_instruction),
         *["subgroup reductions"] * target.subgroups,
+        *["arithmetic in half"] * target.half_arithmetic,
         *[f"tensor cores ({target.tensor_cores})"] * bool(target.tensor_cores),
         *["large arrays are used in place"] * target.has.host_arrays,
     ]

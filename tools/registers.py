@@ -100,7 +100,7 @@ def run(args: argparse.Namespace) -> int:
 def target_of(family: str) -> Target:
     card, local_bytes = CARDS[family], min(65536, GPU_FAMILIES[family].local_bytes)
     described = Target(gpu=True, units=card.units, max_group=card.max_group, local_bytes=local_bytes)
-    return replace(described, family=family, subgroups=True, watchdog=True)
+    return replace(described, family=family, subgroups=True, half_arithmetic=True, watchdog=True)
 
 
 def usage_of(graph: Graph, family: str) -> dict[str, dict[str, int]]:

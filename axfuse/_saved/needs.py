@@ -15,7 +15,7 @@ from axfuse.runtime.device.devices import BFLOAT16_FEATURES, DOT_FEATURES, Devic
 # A driver that has one of the first needs kernels that were written for it. The second work with no other driver.
 _MUST_BE_HEEDED = ("vectorises_work_items", "unsafe_loop_vectoriser", "hangs_on_integer_lanes", "limited_loops")
 _MUST_BE_PRESENT = ("builtin_prefetch", "limited_loops")
-_PROVEN_FOR_EACH_GPU = ("subgroups", "matrix_instruction")
+_PROVEN_FOR_EACH_GPU = ("subgroups", "half_arithmetic", "matrix_instruction")
 _WAYS_TO_INTEGER_DOTS = ("llvm_intrinsics", "inline_assembly")
 
 

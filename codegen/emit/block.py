@@ -9,9 +9,10 @@ from typing import NamedTuple
 
 from axfuse.codegen.emit.blends import blended, padded_read
 from axfuse.codegen.emit.c_types import component, literal, memory_type, register_type, vector
+from axfuse.codegen.emit.halves import SAME_IN_HALF, in_half, is_half
 from axfuse.codegen.emit.kernel import Writer
 from axfuse.codegen.emit.reach import reach_of
-from axfuse.graph.dtypes import BOOL, FLOAT64, HALVES, INT32, INT64, DType, is_float
+from axfuse.graph.dtypes import BOOL, FLOAT16, FLOAT64, HALVES, INT32, INT64, DType, is_float
 from axfuse.graph.index import Division, Guard, Index, IndexLike, Remainder, Var, as_index, counter, needed
 from axfuse.graph.lengths import Size, ceil_div, greatest, surely_at_least, typical
 from axfuse.graph.primitives import scalar
@@ -43,6 +44,7 @@ class Term(NamedTuple):
 
     text: str
     width: int = 1
+    is_half: bool = False  # it surely holds a value of float16
 
 
 class Across(NamedTuple):
@@ -168,12 +170,12 @@ class Block:
     def widened(self, value: Value, width: int) -> str:
         return _widen(self.value(value), value.dtype, width)
 
-    def _define(self, dtype: DType, width: int, expression: str) -> Term:
-        return Term(self.let(register_type(dtype, width), expression), width)
+    def _define(self, dtype: DType, width: int, expression: str, rounded: bool = False) -> Term:
+        return Term(self.let(register_type(dtype, width), expression), width, rounded and dtype == FLOAT16)
 
     def _compute(self, value: Value) -> Term:
         if isinstance(value, Literal):
-            return Term(literal(value.number, value.dtype))
+            return Term(literal(value.number, value.dtype), 1, value.dtype == FLOAT16 and is_half(value.number))
         if isinstance(value, Read):
             return self._read(value)
         if isinstance(value, Apply):
@@ -202,7 +204,10 @@ class Block:
         texts = [self.widened(operand, width) for operand in value.operands]
         op, dtype, operand_type = value.op, value.dtype, value.operands[-1].dtype
         if op is scalar.CAST:
-            return self._define(dtype, width, self._cast(texts[0], operand_type, dtype, width))
+            return self._define(dtype, width, self._cast(texts[0], operand_type, dtype, width), rounded=True)
+        halves = self.writer.target.half_arithmetic and all(self.value(operand).is_half for operand in value.operands)
+        if halves and op in SAME_IN_HALF:
+            return self._define(dtype, width, in_half(op, texts, width), rounded=True)
         if op in (scalar.WHERE, scalar.KEEP):
             mask = f"convert_long{width}({texts[0]})" if width > 1 and dtype.itemsize == 8 else texts[0]
             otherwise = texts[2] if op is scalar.WHERE else f"({register_type(dtype, width)})0"
@@ -219,7 +224,7 @@ class Block:
             text = f"convert_int{width}({text})" if width > 1 and operand_type.itemsize == 8 else text
         elif dtype != BOOL and not (op.exact and is_float(dtype)):
             text = self._rounded(text, dtype, width)
-        return self._define(dtype, width, text)
+        return self._define(dtype, width, text, rounded=not op.exact)
 
     def _inlined(self, function: str, width: int) -> str:
         if self.writer.target.has.slow_builtins and function != "exp":
@@ -279,7 +284,7 @@ class Block:
         else:
             lanes = [self._element(read, offset, lane) for lane in range(width)]
             text = f"({memory_type(dtype, width)})({', '.join(lanes)})"
-        return self._define(dtype, width, self.from_memory(text, dtype, width))
+        return self._define(dtype, width, self.from_memory(text, dtype, width), rounded=True)
 
     def _element(self, read: Read, offset: Index, lane: int) -> str:
         if self.across and read.index[0].substitute(self.at).stride(self.across.variable) == 1:

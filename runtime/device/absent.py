@@ -14,7 +14,8 @@ from axfuse.passes.target import Target
 from axfuse.runtime.device.devices import Device
 
 _LONGEST_DESCRIPTION = 2**20  # bytes
-_UNPROVEN: dict[str, Any] = {"subgroups": False, "matrix_instruction": ""}  # no user's GPU gets these untried
+# No user's GPU gets these untried.
+_UNPROVEN: dict[str, Any] = {"subgroups": False, "half_arithmetic": False, "matrix_instruction": ""}
 
 
 class AbsentDevice(Device):

@@ -172,6 +172,7 @@ def _describe(device: cl.Device) -> Target:
     width = 16 if width >= 16 else 8 if width >= 8 else 4
     nvidia, family = driver_of(device) == NVIDIA, families.family_of(device)
     capability = 10 * device.compute_capability_major_nv + device.compute_capability_minor_nv if nvidia else 0
+    portable_gpu = ranking.kind_of(device) == ranking.GPU and not nvidia
     return Target(
         gpu=not is_cpu,
         units=families.units_of(device),
@@ -189,7 +190,8 @@ def _describe(device: cl.Device) -> Target:
         # Only NVIDIA's driver tells. The others reset a GPU that is busy for long, with or without a display.
         watchdog=bool(device.kernel_exec_timeout_nv) if nvidia else ranking.kind_of(device) == ranking.GPU,
         quirks=quirks_of(device),
-        subgroups=ranking.kind_of(device) == ranking.GPU and not nvidia and families.offers_subgroups(device),
+        subgroups=portable_gpu and families.offers_subgroups(device),
+        half_arithmetic=portable_gpu and families.offers_half_arithmetic(device),
         family=family,
     )
 

@@ -41,6 +41,12 @@ def offers_subgroups(device: cl.Device) -> bool:
     return not {"cl_khr_subgroups", "cl_intel_subgroups"}.isdisjoint(device.extensions.split())
 
 
+def offers_half_arithmetic(device: cl.Device) -> bool:
+    """With subnormal numbers and the usual rounding, both of which are optional. runtime/proofs tries it too."""
+    needed = cl.device_fp_config.DENORM | cl.device_fp_config.ROUND_TO_NEAREST | cl.device_fp_config.INF_NAN
+    return "cl_khr_fp16" in device.extensions.split() and device.half_fp_config & needed == needed
+
+
 def matrix_instruction_of(device: cl.Device) -> str:
     """The one that it claims, which runtime/proofs tries. AMD's are reached only through AMD's own driver."""
     if _SPLIT_DPAS in device.extensions:

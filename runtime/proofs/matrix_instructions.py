@@ -83,4 +83,5 @@ def _product(device: Device, names: tuple[str, str], arrays: list[np.ndarray]) -
 if __name__ == "__main__":
     identity, instruction = sys.argv[1:]
     here = next(each for each in devices() if each.identity == identity)
-    print(f"\n{trial(here.imitating(gpu=True, subgroups=False, matrix_instruction=instruction))}")
+    alone = here.imitating(gpu=True, subgroups=False, half_arithmetic=False, matrix_instruction=instruction)
+    print(f"\n{trial(alone)}")

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Iterable
 from dataclasses import replace
+from typing import Any
 
 from axfuse.graph.dtypes import FLOAT16, HALVES
 from axfuse.graph.primitives.contraction import Contract
@@ -13,9 +14,12 @@ from axfuse.passes.analysis.affine import holds_codes
 from axfuse.passes.target import Target
 from axfuse.runtime.device.devices import Device
 from axfuse.runtime.proofs.cpu_dots import prove_dots
+from axfuse.runtime.proofs.half_arithmetic import prove_half_arithmetic
 from axfuse.runtime.proofs.matrix_instructions import prove_matrix_instruction
 from axfuse.runtime.proofs.subgroups import prove_subgroups
 from axfuse.runtime.proofs.tensor_cores import prove_tensor_cores
+
+_FOR_FLOAT16: dict[str, Any] = {"matrix_instruction": "", "half_arithmetic": False}
 
 
 def proven_target(device: Device, roots: Iterable[Tensor], precision: str) -> Target:
@@ -28,9 +32,12 @@ def proven_target(device: Device, roots: Iterable[Tensor], precision: str) -> Ta
         prove_dots(device, "integer_dots")
     if precision == "bf16" and products:
         prove_dots(device, "bfloat16_dots")
-    if device.target.matrix_instruction and products and any(node.dtype == FLOAT16 for node in nodes):
+    has_float16 = any(node.dtype == FLOAT16 for node in nodes)
+    if device.target.half_arithmetic and has_float16:
+        prove_half_arithmetic(device)
+    if device.target.matrix_instruction and products and has_float16:
         prove_matrix_instruction(device)
     if device.target.subgroups:  # many ops become reductions only in a pass
         prove_subgroups(device)
-    # A pass may yet make a product in float16.
-    return device.target if "matrix_instruction" in device.proven else replace(device.target, matrix_instruction="")
+    # A pass may yet make values in float16.
+    return replace(device.target, **{field: off for field, off in _FOR_FLOAT16.items() if field not in device.proven})

@@ -1,9 +1,11 @@
 """GPUs as their drivers describe them, and the kernels that each family gets."""
 
 import json
+import re
 from dataclasses import replace
 from types import SimpleNamespace
 
+import numpy as np
 import pyopencl as cl
 import pytest
 from compiling import GPU, WINDOW, Leaves, check, planned
@@ -15,7 +17,13 @@ from axfuse.passes.gpu_families import GPU_FAMILIES
 from axfuse.passes.tiling.gpu_tiles import gpu_tiles
 from axfuse.runtime.build import builder
 from axfuse.runtime.device.absent import described_device
-from axfuse.runtime.device.families import family_of, matrix_instruction_of, offers_subgroups, units_of
+from axfuse.runtime.device.families import (
+    family_of,
+    matrix_instruction_of,
+    offers_half_arithmetic,
+    offers_subgroups,
+    units_of,
+)
 from axfuse.tools.devices import describe
 
 AMD, INTEL = "Advanced Micro Devices, Inc.", "Intel(R) Corporation"
@@ -132,6 +140,46 @@ def test_subgroups_that_fail_their_proof_are_not_used(right, wrong, with_subgrou
     with pytest.warns(UserWarning, match="subgroups are not used"):
         total = af.executor(af.sum(x, "A"), x, device=with_subgroups)
     assert total(range(700)) == sum(range(700)) and "sub_group" not in total.plan.kernels[0].source
+
+
+@pytest.fixture
+def with_halves(gpu_skeleton):
+    if "cl_khr_fp16" not in gpu_skeleton.cl_device.extensions:
+        pytest.skip("the device has no arithmetic in half")
+    return gpu_skeleton.imitating(half_arithmetic=True)
+
+
+def test_arithmetic_in_half_changes_no_bit(with_halves):
+    x, y = (af.placeholder({"A": 2**16}, "float16") for _ in "xy")
+    outputs = [af.relu(x * y + 3) - abs(y), x * 0.1 + y, af.clip(af.exp(x) * y, 0, 6), (x * 2.0**-30).astype("float32")]
+    every = np.arange(2**16, dtype="uint16").view("float16")
+    arrays = every, np.random.default_rng(0).permutation(every)
+    fast, plain = (af.executor(outputs, x, y, device=with_halves.imitating(half_arithmetic=on)) for on in (True, False))
+    for found, wanted in zip(fast(*arrays), plain(*arrays)):
+        np.testing.assert_array_equal(found, wanted)
+    assert re.search(r"convert_half\d?\(\w+\) \* convert_half", fast.plan.kernels[0].source)
+    assert "convert_half" not in plain.plan.kernels[0].source
+
+
+@pytest.mark.slow
+def test_arithmetic_in_half_that_fails_its_proof_is_not_used(with_halves, monkeypatch, cache_folder):
+    def truncating(kernels, device):
+        wrong = r"convert_float\1(convert_half\1_rtz(\2 + \3))"
+        sums = r"convert_float(\d?)\(convert_half\d?\((\w+)\) \+ convert_half\d?\((\w+)\)\)"
+        return build([kernel._replace(source=re.sub(sums, wrong, kernel.source)) for kernel in kernels], device)
+
+    build, x = builder.build, af.placeholder({"A": 1}, "float16")
+    monkeypatch.setattr(builder, "build", truncating)
+    with_halves.binaries, with_halves.latest_binaries = {}, []
+    with pytest.warns(UserWarning, match="arithmetic in half is not used.*came out wrong"):
+        assert af.executor(x + 3, x, device=with_halves)([2048]) == 2052
+
+
+def test_arithmetic_in_half_needs_subnormal_numbers():
+    usual = cl.device_fp_config.ROUND_TO_NEAREST | cl.device_fp_config.INF_NAN
+    for config, offered in ((usual, False), (usual | cl.device_fp_config.DENORM, True)):
+        assert offers_half_arithmetic(SimpleNamespace(extensions="cl_khr_fp16", half_fp_config=config)) == offered
+    assert not offers_half_arithmetic(SimpleNamespace(extensions="cl_khr_fp64"))
 
 
 def test_matrix_instructions_are_claimed_only_by_chips_that_have_them():
