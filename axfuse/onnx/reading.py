@@ -58,7 +58,8 @@ def _from_text(data: bytes, form: str, what: str) -> onnx.ModelProto:
         with warnings.catch_warnings(action="ignore"):  # that one form is experimental
             model = onnx.load_model_from_string(data.decode(json.detect_encoding(data)), form)
     except Exception as error:  # each form's parser has errors of its own
-        reason = " ".join(str(error).split())[:200]
+        said = error.args[0] if error.args else ""
+        reason = " ".join((said.decode(errors="replace") if isinstance(said, bytes) else str(error)).split())[:200]
         raise Error(f"{what} is not an ONNX model in the form {form}, or is cut off: {reason}") from None
     return _checked(model, what)
 

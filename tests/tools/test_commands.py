@@ -1,3 +1,4 @@
+import io
 import json
 import os
 import subprocess
@@ -104,6 +105,13 @@ def test_bad_input_gives_one_line(arguments, message, capsys):
     assert main(arguments.split()) == 1
     (line,) = capsys.readouterr().err.removeprefix("loading\n").splitlines()
     assert message in line
+
+
+def test_a_name_that_the_terminal_cannot_show_is_escaped(tmp_path, monkeypatch):
+    (tmp_path / "s.py").write_text("import axfuse as af\nf = -af.placeholder({'größe': 2})", "utf-8")
+    monkeypatch.setattr(sys, "stdout", io.TextIOWrapper(shown := io.BytesIO(), "ascii", write_through=True))
+    assert main(["dump", f"{tmp_path / 's.py'}:f"]) == 0
+    assert rb"gr\xf6\xdfe" in shown.getvalue()
 
 
 def test_devices_marks_the_default(capsys, monkeypatch):
