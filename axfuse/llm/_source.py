@@ -57,6 +57,10 @@ class Design:
     def __post_init__(self) -> None:
         if self.heads % self.key_heads or self.head_width % 2:
             raise Error(f"{self.heads} heads of width {self.head_width} cannot share {self.key_heads} key heads.")
+        if not 0 <= self.eps < math.inf:
+            raise Error(f"the epsilon of the model's norms must be finite and not negative, but is {self.eps}.")
+        if not (np.isfinite(self.rates) & (self.rates > 0)).all():
+            raise Error("the base and the scaling factors of the model's rotary embedding must be finite and above 0.")
 
 
 @dataclass(frozen=True)
@@ -110,6 +114,7 @@ def count(settings: Mapping[str, Any], key: str, default: int | None = None, mos
     return value
 
 
+@np.errstate(all="ignore")  # Design refuses what is not finite
 def rotation_rates(head_width: int, base: float, kind: str, scaling: Mapping[str, Any]) -> np.ndarray:
     rates = float(base) ** (np.arange(0, head_width, 2) / -head_width)
     if kind in ("default", "none"):
