@@ -7,6 +7,7 @@ from collections.abc import Hashable, Sequence
 from typing import Any
 
 from axfuse.codegen import program
+from axfuse.codegen.brevity import is_brief
 from axfuse.codegen.compilation import Compilation
 from axfuse.codegen.emit.kernel import GroupKernel, Zeros
 from axfuse.codegen.emit.reach import envelope
@@ -39,14 +40,10 @@ from axfuse.graph.primitives.indexing import Gather, Scatter
 from axfuse.graph.primitives.leaves import Constant, Placeholder, State
 from axfuse.graph.primitives.loops import Carried, Handover, Repeat, Result, Role, handovers
 from axfuse.graph.tensor import Op, Tensor, sizes
-from axfuse.passes.lowered.work import flops
-from axfuse.passes.pipeline import operations
 from axfuse.passes.sharding.collectives import Collective, InParts
 
 _BUCKET_BYTES = 2**21  # a message is closed once it has this many, and a tensor that has travels alone
 _ALIGNMENT = 256
-_BRIEF = 2**22  # operations for each core, which take about as long as ten launches
-_BELOW_TYPICAL = 32  # how many times smaller a call with open lengths may well be
 _TOO_LARGE = "a length that the data decides makes an index of up to {right}, and the limit is {left}."
 
 
@@ -176,9 +173,7 @@ class Assembly:
             assert isinstance(node.op, Gather | Scatter)
             rows = self._scalars.quantity(sizes(node.inputs[0])[node.op.batch])
             self._lookups.append(Lookup(node.op.rows, rows, self._origin(node)))
-        works = [flops(node) for group in kernel.groups for node in operations(group.nodes)]
-        least = sum(work if isinstance(work, int) else typical(work) // _BELOW_TYPICAL for work in works)
-        brief = least <= _BRIEF * self.compilation.context.target.units
+        brief = is_brief(kernel, self.compilation.context.target)
         return Launch(number, self._scalars.quantity(kernel.work_items), arguments, brief)
 
     def _own_slot(self, size: Size) -> int:

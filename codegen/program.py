@@ -12,6 +12,7 @@ from typing import Any, NamedTuple, TypeAlias
 Quantity: TypeAlias = int | str  # a number, or the name of a scalar
 
 INT_REACH = 2**31 - 2**20  # loops and work-groups overshoot their ranges a little
+RELAY_GROUP = 512  # work-items of a GPU's relay, which runs many brief launches as one
 
 # The roles of buffers
 INPUT, RESULT = "input", "result"  # bound for each call. A result is an output, or a variable's next value

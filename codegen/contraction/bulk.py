@@ -59,19 +59,19 @@ class BulkContraction(Contraction):
         self.epilogue = StagedEpilogue(writer, self.stores, self.position, row_cut, self.column_cut)
         self.epilogue.read_early(tile.blocks, tile.registers - tile.sums - _WORKING_REGISTERS)
 
-        self.items = self.batch * self.parts * row_cut.tiles * self.column_cut.tiles
+        self.load = self._load(tiles=self.batch * self.parts * row_cut.tiles * self.column_cut.tiles)
+        self.cycles, self.shares = bulk_cycles(tile, self.load, writer.target)
+        self.items = self.load.tiles * self.shares
         self.groups = min(self.items, writer.target.units)
         self.group_size, self.work_items = tile.threads, self.groups * tile.threads
-        self.load = self._load()
-        self.cycles = bulk_cycles(tile, self.load, writer.target)
 
-    def _load(self) -> Load:
+    def _load(self, tiles: int) -> Load:
         (batch, m, n, k), epilogue = self.nest.extents, self.epilogue
         operands = min(typical_count(self.left.tensor), batch * m * k) + min(
             typical_count(self.right.tensor), batch * n * k
         )
         return Load(
-            tiles=self.items,
+            tiles=tiles,
             slices=self.terms.tiles / self.parts,
             padding=self.terms.tiles * self.terms.spans[-1] / k,
             memory_bytes=operands * self.left.tensor.dtype.itemsize + batch * m * n * self.parts * epilogue.bytes_moved,
@@ -95,7 +95,7 @@ class BulkContraction(Contraction):
         rows, columns = self.row_cut, self.column_cut
         band = max(n for n in range(1, _WIDEST_BAND // self.tile.columns + 1) if columns.tiles % n == 0)
         counts = {"batch": self.batch, "part": self.parts, "band": columns.tiles // band}
-        counts |= {"row_block": rows.tiles, "in_band": band}
+        counts |= {"row_block": rows.tiles, "in_band": band, "share": self.shares}
         lines = [
             declare(self.writer, "item", counts),
             f"const {self.writer.index_type} column_block = band * {band} + in_band;",

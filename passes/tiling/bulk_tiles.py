@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from abc import ABC, abstractmethod
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -18,6 +19,7 @@ _LOCAL_BYTES = 227 * 1024
 _SPARE_BYTES = 1024 + 256  # for alignment and barriers
 _STAGING_BYTES = 8 * 288  # of a warp: see codegen/contraction/staged.cl.j2
 _MOST_STAGES = 8
+_MOST_JOINED = 256  # floats that a work-item reads, to add up the shares of a sum
 # By the number of warp groups that multiply: the registers of their work-items, and of those that copy.
 _REGISTERS = {1: (255, 255), 2: (232, 40), 3: (160, 32), 4: (112, 32)}
 
@@ -103,8 +105,11 @@ BULK_TILES = (
     BulkTile(128, 128, 2, 2),
     BulkTile(64, 256, 1, 2),
     BulkTile(256, 64, 2, 2),
+    BulkTile(128, 64, 2, 1),
     BulkTile(128, 64, 2, 2),
     BulkTile(64, 128, 1, 2),
+    BulkTile(64, 128, 1, 1),
+    BulkTile(64, 64, 1, 1),
     BulkTile(64, 64, 1, 2),
     BulkTile(192, 128, 3, 1),
     BulkTile(192, 192, 3, 1),
@@ -161,13 +166,25 @@ class Load(NamedTuple):
 # within 3% of the fastest one tried.
 
 
-def bulk_cycles(tile: BulkTile, load: Load, target: Target) -> float:
+def _cycles(tile: BulkTile, load: Load, target: Target) -> float:
     turns, area = ceil_div(load.tiles, target.units), tile.rows * tile.columns
-    copying = (1.9 * tile.rows * min(load.padding, 2) + 2.5 * tile.columns) * min(load.tiles / target.units, 1)
-    summing = load.slices * _longer(area / 35, copying)
+    copying = 1.9 * tile.rows * min(load.padding, 2) + 2.5 * tile.columns
+    summing = load.slices * _longer(area / 35, copying * (1 if load.tiles > target.units else 0.9))
     storing = area * (34 + 10 * load.work + 33 * load.bytes_moved + 185 * load.late_reads) / 1000
     hidden = 0.32 * min(summing, storing) * (turns - 1) if tile.teams > 1 else 0
-    return 11500 + _longer(turns * (summing + storing) - hidden, load.memory_bytes / (13.8 * target.units))
+    start = 11500 if turns > 1 else 9300
+    return start + _longer(turns * (summing + storing) - hidden, load.memory_bytes / (13.8 * target.units))
+
+
+def bulk_cycles(tile: BulkTile, load: Load, target: Target) -> tuple[float, int]:
+    """The least cycles, and how many work-groups share the sum of each tile for that."""
+    if tile.teams > 1 and load.tiles <= target.units:  # the second team would be idle
+        return math.inf, 1
+    options = [(_cycles(tile, load, target), 1)]
+    for shares in range(2, min(target.units // load.tiles, int(load.slices), _MOST_JOINED // tile.sums) + 1):
+        shared = load._replace(tiles=load.tiles * shares, slices=math.ceil(load.slices / shares))
+        options.append((_cycles(tile, shared, target) + 2300 + shares * tile.rows * tile.columns / 14, shares))
+    return min(options)
 
 
 def comparable_cycles(cycles_without_bulk: float, memory_bytes: int, target: Target) -> float:

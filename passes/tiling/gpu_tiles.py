@@ -132,7 +132,8 @@ def tensor_tiles(extents: Extents, itemsize: int, target: Target, may_be_boxes: 
     if best.parts > whole.parts and batch == 1 and k % best.depth == 0 and may_be_boxes:
         # Bulk copies can probably read these operands, and they keep fewer work-groups busy enough.
         loads = {x: Load(ceil_div(m, x.rows) * ceil_div(n, x.columns), k / best.depth) for x in BULK_TILES}
-        if min(bulk_cycles(*each, target) for each in loads.items()) < 0.9 * comparable_cycles(cycles(best), 0, target):
+        fastest = min(bulk_cycles(*each, target)[0] for each in loads.items())
+        if fastest < 0.9 * comparable_cycles(cycles(best), 0, target):
             best = whole
     return [*(replace(best, bulk=name) for name in ("best", *(tile.name for tile in BULK_TILES))), *ranked]
 

@@ -61,6 +61,11 @@ QUIRKS = {
         "A launch takes 5 to 10 µs, even from a command buffer. But its work-items are threads, and its compiler is "
         "clang, with atomic builtins. So brief launches that follow each other become one: see launch/relays.py.",
     ),
+    "no_command_buffers": Quirk(
+        (NVIDIA,),
+        "The host takes 5 µs for each launch, and nothing can record them. But kernels may hold PTX, with its "
+        "barriers and ordered atomics. So here too, brief launches that follow each other become one.",
+    ),
     "costly_events": Quirk(
         (NVIDIA,),
         "An event leaves the GPU idle for 2 µs, as long as the launch itself does. So launches go past pyopencl.",

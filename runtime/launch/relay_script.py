@@ -8,8 +8,19 @@ from typing import Any
 
 import numpy as np
 
-from axfuse.codegen.program import LONG, PREPARED, READ, START, TEMPORARY, WRITTEN, Launch, Loop, Program, Quantity
-from axfuse.runtime.build.relay_kernel import BUILT_IN, FIRST, MOST, OWN, OWN_PLACES, TABLE
+from axfuse.codegen.program import (
+    LONG,
+    PREPARED,
+    READ,
+    START,
+    TEMPORARY,
+    WRITTEN,
+    Launch,
+    Loop,
+    Program,
+    Quantity,
+)
+from axfuse.runtime.build.relay_kernel import BUILT_IN, OWN, RelayKind
 
 
 def _fixed(number: int) -> int:
@@ -29,13 +40,13 @@ class Script:
     The methods take and give operands as the script spells them.
     """
 
-    def __init__(self, program: Program, function: Callable[[int], int]) -> None:
-        self._program, self._function = program, function
+    def __init__(self, program: Program, kind: RelayKind, function: Callable[[int], int]) -> None:
+        self._program, self._kind, self._function = program, kind, function
         self.words: list[int] = []
-        self.given: dict[str, dict[Hashable, tuple[int, Any]]] = {kind: {} for kind in MOST}  # places and arguments
+        self.given: dict[str, dict[Hashable, tuple[int, Any]]] = {x: {} for x in kind.most}  # places and arguments
         self._own_numbers: dict[Quantity, int] = {}
         self._aliases: dict[int, int] = {}
-        self._places = itertools.count(OWN_PLACES)
+        self._places = itertools.count(kind.own_places.start)
 
     def took(self, launch: Launch) -> bool:
         """Adds it, if there are parameters enough."""
@@ -91,10 +102,10 @@ class Script:
             self.words[place + 2] = len(self.words) - place
         for current, (_, halves, _, size) in zip(currents, carries):
             self._line(BUILT_IN["copy"], odd, halves, current, size)
-        return self._fits() and next(self._places) <= TABLE
+        return self._fits() and next(self._places) <= self._kind.own_places.stop
 
     def _fits(self) -> bool:
-        return all(len(self.given[kind]) <= most for kind, most in MOST.items())
+        return all(len(self.given[kind]) <= most for kind, most in self._kind.most.items())
 
     def _line(self, *words: int) -> int:
         self.words += [len(words) + 1, *words]
@@ -120,7 +131,7 @@ class Script:
         return place
 
     def _parameter(self, kind: str, meaning: Hashable, argument: Any) -> int:
-        return self.given[kind].setdefault(meaning, (FIRST[kind] + len(self.given[kind]), argument))[0]
+        return self.given[kind].setdefault(meaning, (self._kind.first[kind] + len(self.given[kind]), argument))[0]
 
     def _pointer(self, number: int) -> int:
         """The temporaries of one slot share theirs."""

@@ -1,4 +1,4 @@
-"""On a CPU, brief launches that follow each other become one launch of a relay, and so do a loop's trips."""
+"""Brief launches that follow each other become one launch of a relay, and so do a loop's trips."""
 
 from __future__ import annotations
 
@@ -8,16 +8,19 @@ from typing import Any, TypeGuard
 
 from axfuse.codegen.program import LONG, ZEROS, Buffer, Kernel, Launch, Loop, Program, Step
 from axfuse.passes.target import Target
-from axfuse.runtime.build.relay_kernel import MOST, counter_bytes, relay_kernel
+from axfuse.runtime.build.cpu_relay import CpuRelay
+from axfuse.runtime.build.gpu_relay import GpuRelay
+from axfuse.runtime.build.relay_kernel import RelayKind
 from axfuse.runtime.launch.relay_script import Script
 
-_MOST_SOURCE = 120_000  # characters in one relay, so that a large program is still built by several processes
 _MOST_TRIPS = 1024  # in one launch, of a loop that may be long, which bounds the wait after Ctrl-C
 _ALL_TRIPS = 2**60
 
 
 def with_relays(program: Program, target: Target) -> Program:
-    return _Relayer(program, target.units).relayed() if "slow_launches" in target.quirks else program
+    if "no_command_buffers" in target.quirks and target.cuda_capability >= 70 and not target.watchdog:
+        return _Relayer(program, GpuRelay(target)).relayed()
+    return _Relayer(program, CpuRelay(target)).relayed() if "slow_launches" in target.quirks else program
 
 
 @dataclass(eq=False)
@@ -37,18 +40,19 @@ class _Run:
 
 
 class _Relayer:
-    def __init__(self, program: Program, units: int) -> None:
-        self._program, self._units = program, units
+    def __init__(self, program: Program, kind: RelayKind) -> None:
+        self._program, self._kind = program, kind
+        self._callable = list(map(kind.can_call, program.kernels))
         self._buffers = list(program.buffers)
         self._relays: list[_Relay] = []
         self._kernels: dict[Kernel, int] = {}
         self._launches: dict[_Run, Launch] = {}
 
     def relayed(self) -> Program:
-        program, size = self._program, counter_bytes(self._units)
+        program, size = self._program, self._kind.counter_bytes
         steps, commit = self._in_runs(program.steps), self._in_runs(program.commit)
         for relay in self._relays:
-            if any(run.repeats or len(run.launches) > 1 for run in relay.runs):
+            if any(run.repeats or len(run.launches) >= self._kind.fewest_launches for run in relay.runs):
                 self._write(relay, counters=len(self._buffers))
         if not self._launches:
             return program
@@ -57,7 +61,7 @@ class _Relayer:
         return program._replace(buffers=buffers, kernels=list(self._kernels), setup=setup, steps=steps, commit=commit)
 
     def _is_brief(self, step: Step) -> TypeGuard[Launch]:
-        return isinstance(step, Launch) and step.brief and self._program.kernels[step.kernel].lone_items
+        return isinstance(step, Launch) and step.brief and self._callable[step.kernel]
 
     def _in_runs(self, steps: Sequence[Step]) -> list[Any]:
         found: list[Any] = []
@@ -103,25 +107,32 @@ class _Relayer:
         candidates = [*filter(None, [preferred]), *self._relays]
         if (relay := next((each for each in candidates if needed.keys() <= set(each.kernels)), None)) is None:
             held = {*self._relays[-1].kernels, *needed} if self._relays else ()
-            if not held or sum(len(self._program.kernels[each].source) for each in held) > _MOST_SOURCE:
+            if not held or sum(len(self._program.kernels[each].source) for each in held) > self._kind.most_source:
                 self._relays.append(_Relay())
             relay = self._relays[-1]
             relay.kernels += [each for each in needed if each not in relay.kernels]
-        return _Run(relay, Script(self._program, relay.kernels.index), launches)
+        return _Run(relay, Script(self._program, self._kind, relay.kernels.index), launches)
 
     def _write(self, relay: _Relay, counters: int) -> None:
-        counts = {kind: max(len(run.script.given[kind]) for run in relay.runs) for kind in MOST}
+        counts = {kind: max(len(run.script.given[kind]) for run in relay.runs) for kind in self._kind.most}
         functions = [self._program.kernels[number] for number in relay.kernels]
-        kernel = self._number(relay_kernel(functions, [x for run in relay.runs for x in run.script.words], counts))
-        end = 0
+        script = [word for run in relay.runs for word in run.script.words]
+        kernel, end = self._number(self._kind.kernel(functions, script, counts)), 0
         for run in relay.runs:
             arguments: list[Any] = []
             for kind, own in run.script.given.items():
                 unused = [0 if kind == LONG else counters] * (counts[kind] - len(own))
                 arguments += [*(argument for _, argument in own.values()), *unused]
-            items = [self._units if isinstance(each.work_items, str) else each.work_items for each in run.launches]
-            threads, start, end = min(max(1, *items), self._units), end, end + len(run.script.words)
-            self._launches[run] = Launch(kernel, threads, [*arguments, counters, start, end, threads])
+            members, start, end = self._members(run), end, end + len(run.script.words)
+            arguments += [counters, start, end, members]
+            self._launches[run] = Launch(kernel, members * self._kind.group_size, arguments)
+
+    def _members(self, run: _Run) -> int:
+        units = self._kind.target.units
+        if any(isinstance(each.work_items, str) for each in run.launches):
+            return units
+        groups = [int(each.work_items) // self._program.kernels[each.kernel].group_size for each in run.launches]
+        return min(max(1, *groups), units)
 
     def _number(self, kernel: Kernel) -> int:
         return self._kernels.setdefault(kernel, len(self._kernels))

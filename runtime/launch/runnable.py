@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import threading
+import warnings
 from collections.abc import Callable, Mapping, Sequence
 from functools import cached_property
 from typing import Any
@@ -67,14 +68,25 @@ class Runnable:
         if self._binaries is None:
             check_process()
             with self._building:
-                self._binaries = self._binaries or binaries_for(self.launched.kernels, self.device)
+                self._binaries = self._binaries or self._built()
         return self._binaries
+
+    def _built(self) -> Mapping[str, cl.Program]:
+        try:
+            return binaries_for(self.launched.kernels, self.device)
+        except DeviceError as error:
+            if set(self.launched.kernels) <= set(self.program.kernels):
+                raise
+            refusal = error
+        binaries, self.launched = binaries_for(self.program.kernels, self.device), self.program
+        warnings.warn(f"this program's launches are not joined, since {refusal}", stacklevel=2)
+        return binaries
 
     def ready(self, values: Values) -> Transfer:
         """Callers hold the device's lock."""
         if self._transfer is None:
-            make = self._make_replay or Replay
-            self._transfer = Transfer(make(self.launched, self.leaves, self.build(values), self.device))
+            make, binaries = self._make_replay or Replay, self.build(values)
+            self._transfer = Transfer(make(self.launched, self.leaves, binaries, self.device))
         if self._transfer.replay.values is not values:
             self._transfer.replay.resize(values)
         return self._transfer

@@ -16,6 +16,7 @@ from axfuse.runtime.device.devices import Device
 from axfuse.runtime.proofs.cpu_dots import prove_dots
 from axfuse.runtime.proofs.half_arithmetic import prove_half_arithmetic
 from axfuse.runtime.proofs.matrix_instructions import prove_matrix_instruction
+from axfuse.runtime.proofs.relays import prove_relays
 from axfuse.runtime.proofs.subgroups import prove_subgroups
 from axfuse.runtime.proofs.tensor_cores import prove_tensor_cores
 
@@ -37,6 +38,7 @@ def proven_target(device: Device, roots: Iterable[Tensor], precision: str) -> Ta
         prove_half_arithmetic(device)
     if device.target.matrix_instruction and products and has_float16:
         prove_matrix_instruction(device)
+    prove_relays(device)
     if device.target.subgroups:  # many ops become reductions only in a pass
         prove_subgroups(device)
     # A pass may yet make values in float16.

@@ -6,7 +6,7 @@ from compiling import values
 
 import axfuse as af
 from axfuse.codegen.program import Loop
-from axfuse.runtime.launch import relays
+from axfuse.runtime.build.cpu_relay import CpuRelay
 
 
 @pytest.fixture
@@ -46,9 +46,9 @@ def test_runs_end_where_the_parameters_or_the_source_would_be_too_many(cpu, monk
     wanted, whole = layers(one_by_one(cpu), 9)(data), layers(cpu, 9)
     np.testing.assert_array_equal(whole(data), wanted)
     assert len(launched(whole)) == 1
-    for name, most in (("relay_script.MOST", dict.fromkeys(relays.MOST, 8)), ("relays._MOST_SOURCE", 6000)):
+    for name, most in (("most_pointers", 8), ("most_source", 6000)):
         with monkeypatch.context() as patch:
-            patch.setattr(f"axfuse.runtime.launch.{name}", most)
+            patch.setattr(CpuRelay, name, most)
             f = layers(cpu, 9)
             np.testing.assert_array_equal(f(data), wanted)
             assert len(launched(f)) > 1

@@ -1,0 +1,32 @@
+"""Which launches are so brief that they are better run as stages of one: see runtime/launch/relays.py."""
+
+from __future__ import annotations
+
+from axfuse.codegen.emit.kernel import GroupKernel
+from axfuse.codegen.program import RELAY_GROUP
+from axfuse.graph.lengths import typical
+from axfuse.graph.tensor import typical_count
+from axfuse.passes.lowered.work import flops
+from axfuse.passes.pipeline import operations
+from axfuse.passes.target import Target
+
+_ON_A_CORE, _ON_A_GPU_UNIT = 2**22, 2**23  # operations, which take about as long as a few launches
+_BYTES_FOR_A_GPU_UNIT = 2**16
+_BELOW_TYPICAL = 32  # how many times smaller a call with open lengths may well be
+_MOST_TURNS = 4  # a unit could hold so many times more work-items than a relay has there
+
+
+def is_brief(kernel: GroupKernel, target: Target) -> bool:
+    works = [flops(node) for group in kernel.groups for node in operations(group.nodes)]
+    if not target.has.work_groups:
+        least = sum(work if isinstance(work, int) else typical(work) // _BELOW_TYPICAL for work in works)
+        return least <= _ON_A_CORE * target.units
+    # A GPU's relay is slower than a launch where there is much to do, so here an open length counts in full.
+    touched = kernel.outputs if kernel.lookups else kernel.arguments
+    largest = max((typical_count(x) * x.dtype.itemsize for x in touched), default=0)
+    return (
+        "no_command_buffers" in target.quirks
+        and typical(kernel.work_items) <= _MOST_TURNS * RELAY_GROUP * target.units
+        and sum(map(typical, works)) <= _ON_A_GPU_UNIT * target.units
+        and largest <= _BYTES_FOR_A_GPU_UNIT * target.units
+    )

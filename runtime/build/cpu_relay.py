@@ -1,0 +1,90 @@
+"""A CPU's relay. Its work-items are threads, which share out each stage and then wait until that is done.
+
+They take over each other's shares, so none waits for one that has not started.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from string import Template
+
+from axfuse.codegen.program import Kernel
+from axfuse.runtime.build.entry_points import as_functions
+from axfuse.runtime.build.relay_kernel import BUILT_IN, RelayKind, arguments_of
+
+_SOURCE = Template("""$functions
+$shared
+#ifndef HAS_STOPPED
+#define HAS_STOPPED (__atomic_load_n(STOPPED_AT, __ATOMIC_RELAXED) == awaited)
+static inline void copy_bytes(global char *to, global const char *from, const long size) {
+    long at = 0;
+    for (; at + 64 <= size; at += 64) *(global int16 *)(to + at) = *(global const int16 *)(from + at);
+    for (; at < size; at++) to[at] = from[at];
+}
+#endif
+__attribute__((vec_type_hint(float4)))
+__attribute__((reqd_work_group_size(1, 1, 1)))
+kernel void relay_MARK($parameters) {
+    global void *pointers[$table];
+    long numbers[$table];
+    $tables
+    const int me = get_global_id(0);
+    long opened = 0, awaited = 0;
+    for (constant long *line = script_MARK + start, *next; line < script_MARK + end; line = next) {
+        next = line + line[0];
+        if (line[1] < 0) {
+            switch (line[1]) {
+                $own
+            }
+            continue;
+        }
+        const long items = NUMBER(2);
+        if (items <= 0) continue;
+        const int shares = min(items, (long)members), pieces = min((items + shares - 1) / shares, 8L);
+        const int all = shares * pieces;
+        awaited += all;
+        for (uint turn = 0; __atomic_load_n(DONE, __ATOMIC_ACQUIRE) < awaited; turn++) {
+            // The others get time to start on their own shares, whose data is in their caches.
+            if (turn % 256 || (!turn && me >= shares)) continue;
+            const int share = (me + turn / 256) % shares;
+            long done = 0, seen = __atomic_load_n(CLAIMS(share), __ATOMIC_RELAXED);
+            while (seen < opened + pieces) {
+                const long claim = max(seen, opened) + 1, piece = share * pieces + claim - 1 - opened;
+                if (!__atomic_compare_exchange_n(CLAIMS(share), &seen, claim, 0, __ATOMIC_ACQ_REL, __ATOMIC_RELAXED))
+                    continue;
+                for (long item = items * piece / all, last = items * (piece + 1) / all; item < last; item++) {
+                    switch (line[1]) {
+                        case 0: copy_bytes(POINTER(3), POINTER(4), NUMBER(5)); break;
+                        case 1:
+                            if (!*(global char *)POINTER(3)) __atomic_store_n(STOPPED_AT, awaited, __ATOMIC_RELAXED);
+                            break;
+                        $stages
+                    }
+                }
+                seen = claim;
+                done++;
+            }
+            if (done) __atomic_fetch_add(DONE, done, __ATOMIC_ACQ_REL);
+        }
+        opened += pieces;
+    }
+    if (__atomic_add_fetch(MEMBERS_GONE, 1, __ATOMIC_ACQ_REL) == members) {
+        for (global long *counter = counters; counter < CLAIMS(members); counter += APART) *counter = 0;
+    }
+}
+""")
+
+
+class CpuRelay(RelayKind):
+    group_size, most_source, fewest_launches = 1, 120_000, 2
+    most_pointers = 76  # with the others, they fit the 128 parameters that every device takes
+
+    def can_call(self, kernel: Kernel) -> bool:
+        return kernel.lone_items
+
+    def _source(self, functions: Sequence[Kernel], tables: Sequence[str], **parts: str) -> str:
+        calls = enumerate((f"{each.name}_MARK(item{arguments_of(each)})" for each in functions), len(BUILT_IN))
+        stages = "\n".join(f"case {number}: {call}; break;" for number, call in calls)
+        return _SOURCE.substitute(
+            parts, functions=as_functions(functions, "_MARK"), tables=" ".join(tables), stages=stages
+        )

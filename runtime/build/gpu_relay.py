@@ -1,0 +1,202 @@
+"""A relay on NVIDIA's GPUs. Each of its work-groups stays on a compute unit, and acts as several of a function's.
+
+A stage has up to one piece for each unit. A work-group draws a ticket for the next piece, and waits until the pieces of
+all earlier stages are done. Only work-groups that run hold tickets, so none waits for one that has not started, however
+little of the GPU the launch gets.
+"""
+
+from __future__ import annotations
+
+import math
+import re
+from collections.abc import Sequence
+from string import Template
+from typing import NamedTuple
+
+from axfuse.codegen.program import RELAY_GROUP, Kernel
+from axfuse.runtime.build.hidden_ptx import HIDDEN
+from axfuse.runtime.build.relay_kernel import BUILT_IN, RelayKind, arguments_of
+
+_HOPPER_LOCAL_BYTES = 227 * 1024
+_TABLE_BYTES = 10 * 1024
+_NAMED_BARRIERS = 15
+_MOST_HELD = 2**16 // RELAY_GROUP - 32  # of a work-item's registers, by a function's arrays
+_BYTES = {"char": 1, "short": 2, "half": 2, "int": 4, "float": 4, "long": 8, "double": 8}
+_LOCAL_ARRAYS = re.compile(r"(?m)^ *local (u?([a-z]+)(\d*)) (\w+\[.*\]);$")
+_FLOAT_ARRAYS = re.compile(r"(?m)^ *float(\d*) (\w+\[.*\]);$")
+_ARRAY = re.compile(r"(\w+)\[(\d+)\]((?:\[\d+\])*)")
+_OWN_REGISTERS = re.compile(r"(?m)^.*(setmaxnreg|minnctapersm).*$")  # a relay's warps keep equal shares
+_LATE_START = "// No buffer is touched before this."
+
+_AS_FUNCTIONS = {
+    "kernel": "__attribute__((always_inline)) static inline",
+    "reqd_work_group_size(x, y, z)": "",
+    "get_local_id(dimension)": "local_id",
+    "get_group_id(dimension)": "group_id",
+    "get_global_id(dimension)": "(group_id * GROUP_SIZE + local_id)",
+    "barrier(fence)": "MEET(seat + 1, GROUP_SIZE)",
+}
+_HIDDEN_PARAMETERS = (
+    "const uint local_id, const uint group_id, const uint seat, local char *pool, global long *counters, long awaited"
+)
+
+_SOURCE = Template(r"""$shared
+#ifndef MEET
+#define MEET(number, size) asm volatile("bar.sync %0, %1;" :: "r"((uint)(number)), "r"(size) : "memory")
+// A wait that does not end stops the kernel with an error, rather than hang the device.
+static inline void await_pieces(global long *counters, const long awaited) {
+    long done;
+    for (uint tries = 0; ; tries++) {
+        asm volatile("ld.acquire.gpu.global.s64 %0, [%1];" : "=l"(done) : "l"(DONE) : "memory");
+        if (done >= awaited) break;
+        if (tries == 0x4000000) asm volatile("trap;");
+    }
+}
+#define HAS_STOPPED (await_pieces(counters, awaited), *(volatile global long *)STOPPED_AT == awaited)
+// Work-items that are left over take no part. `call` may use its local memory again once all have left it.
+#define STAGE(size, seats, has_local_memory, call) { \
+    const uint seat = seats > 1 ? warp / (size / 32) : 0, local_id = me - seat * size; \
+    if (warp < seats * size / 32) { \
+        _Pragma("unroll 1") \
+        for (uint group = piece + seat * pieces; group < groups; group += seats * pieces) { \
+            call; \
+            if (has_local_memory && group + seats * pieces < groups) MEET(seat + 1, size); \
+        } \
+    } \
+}
+#endif
+$functions
+constant uint shapes_MARK[][2] = {$shapes};
+__attribute__((reqd_work_group_size($size, 1, 1)))
+kernel void relay_MARK($parameters) {
+    asm volatile("//^.minnctapersm 1");
+    local uint4 memory[$memory];
+    global void *local pointers[$table];
+    local long numbers[$table], turn_awaits;
+    local uint turn[4];
+    const uint me = get_local_id(0);
+    uint warp;
+    asm volatile("shfl.sync.idx.b32 %0, %1, 0, 31, -1;" : "=r"(warp) : "r"(me >> 5));
+    $tables
+    if (me == 0) turn[0] = start, turn_awaits = 0;
+    barrier(CLK_LOCAL_MEM_FENCE);
+    for (;;) {
+        if (me == 0) {
+            long ticket, awaited = turn_awaits;
+            asm volatile("atom.relaxed.gpu.global.add.u64 %0, [%1], 1;" : "=l"(ticket) : "l"(CLAIMS(0)) : "memory");
+            constant long *line = script_MARK + turn[0], *next;
+            for (; line < script_MARK + end; line = next) {
+                next = line + line[0];
+                if (line[1] < 0) {
+                    switch (line[1]) {
+                        $own
+                    }
+                    continue;
+                }
+                const uint groups = (uint)max(NUMBER(2), 0L) / shapes_MARK[line[1]][0];
+                const uint pieces = min(groups, (uint)members);
+                if (ticket < awaited + pieces) {
+                    turn[1] = ticket - awaited, turn[2] = pieces, turn[3] = groups;
+                    break;
+                }
+                awaited += pieces;
+            }
+            turn[0] = line - script_MARK, turn_awaits = awaited;
+            if (line < script_MARK + end && !shapes_MARK[line[1]][1]) await_pieces(counters, awaited);
+        }
+        barrier(CLK_LOCAL_MEM_FENCE);
+        if (turn[0] >= end) break;
+        constant long *line = script_MARK + turn[0];
+        const uint piece = turn[1], pieces = turn[2], groups = turn[3];
+        switch ((int)line[1]) {
+            case 0:
+                for (long at = me; at < NUMBER(5); at += $size)
+                    ((global char *)POINTER(3))[at] = ((global char *)POINTER(4))[at];
+                break;
+            case 1:
+                if (me == 0 && !*(global char *)POINTER(3)) *STOPPED_AT = turn_awaits + 1;
+                break;
+            $stages
+        }
+        barrier(CLK_LOCAL_MEM_FENCE);
+        if (me == 32) asm volatile("red.release.gpu.global.add.u64 [%0], 1;" :: "l"(DONE) : "memory");
+    }
+    if (me == 0) {
+        long gone;
+        asm volatile("atom.acq_rel.gpu.global.add.u64 %0, [%1], 1;" : "=l"(gone) : "l"(MEMBERS_GONE) : "memory");
+        if (gone == members - 1) *DONE = *MEMBERS_GONE = *STOPPED_AT = *CLAIMS(0) = 0;
+    }
+}
+""")
+
+
+class _Function(NamedTuple):
+    source: str
+    local_bytes: int
+    starts_late: bool  # it has work to do before it needs its inputs, and says where to wait for them
+
+
+class GpuRelay(RelayKind):
+    group_size, most_source, fewest_launches = RELAY_GROUP, 300_000, 4
+    most_pointers = 448  # with the others, they fit the driver's 4,352 bytes of parameters
+
+    def can_call(self, kernel: Kernel) -> bool:
+        fits = kernel.group_size <= self.group_size and kernel.group_size % 32 == 0
+        found = _FLOAT_ARRAYS.findall(kernel.source)
+        held = sum(int(lanes or 1) * _count(*array[1:]) for lanes, arrays in found for array in _ARRAY.findall(arrays))
+        return fits and held <= _MOST_HELD and _function(kernel).local_bytes <= self._room
+
+    @property
+    def _room(self) -> int:
+        return (_HOPPER_LOCAL_BYTES if self.target.tensor_cores == "bulk" else self.target.local_bytes) - _TABLE_BYTES
+
+    def _source(self, functions: Sequence[Kernel], tables: Sequence[str], **parts: str) -> str:
+        texts = [f"#define {macro} {text}" for macro, text in _AS_FUNCTIONS.items()]
+        shapes, stages, memory = ["{1, 0}"] * len(BUILT_IN), [], 16
+        for number, kernel in enumerate(functions, len(BUILT_IN)):
+            (source, own, starts_late), size = _function(kernel), kernel.group_size
+            seats = 1 if starts_late else min(self.group_size // size, _NAMED_BARRIERS, self._room // max(own, 1))
+            memory = max(memory, seats * own)
+            texts += [f"#define GROUP_SIZE {size}", source, "#undef GROUP_SIZE"]
+            shapes.append(f"{{{size}, {starts_late:d}}}")
+            hidden = f"local_id, group, seat, (local char *)memory + seat * {own}, counters, turn_awaits"
+            call = f"{kernel.name}_MARK({hidden}{arguments_of(kernel)})"
+            stages.append(f"case {number}: STAGE({size}, {seats}, {own > 0:d}, {call}); break;")
+        texts += [f"#undef {macro.partition('(')[0]}" for macro in _AS_FUNCTIONS]
+        each = -(-len(tables) * 32 // self.group_size)  # the warps share out the filling of the tables
+        shares = enumerate(" ".join(tables[at : at + each]) for at in range(0, len(tables), each or 1))
+        return _SOURCE.substitute(
+            parts,
+            functions="\n".join(texts),
+            shapes=", ".join(shapes),
+            stages="\n".join(stages),
+            tables="\n".join(f"if (me == {32 * warp}) {{ {share} }}" for warp, share in shares),
+            memory=memory // 16,
+            size=self.group_size,
+        )
+
+
+def _function(kernel: Kernel) -> _Function:
+    """Its local arrays become pointers into the relay's memory, which the functions use in turn."""
+    used = 0
+
+    def pointers(declaration: re.Match[str]) -> str:
+        nonlocal used
+        kind, scalar, lanes, arrays = declaration.groups()
+        lines = []
+        for name, first, rest in _ARRAY.findall(arrays):
+            lines.append(f"local {kind} (*const {name}){rest} = (local {kind} (*){rest})(pool + {used});")
+            used += -(-_count(first, rest) * _BYTES[scalar] * int(lanes or 1) // 128) * 128
+        return "\n".join(lines)
+
+    source = _OWN_REGISTERS.sub("", _LOCAL_ARRAYS.sub(pointers, kernel.source))
+    source = source.replace(f"{kernel.name}(", f"{kernel.name}_MARK({_HIDDEN_PARAMETERS},")
+    if starts_late := _LATE_START in source:
+        # The copy engine has to see what others wrote, and no load may be moved above the wait.
+        wait = f'if (local_id == 0) {{ await_pieces(counters, awaited); asm volatile("{HIDDEN}fence.proxy.async;"); }}'
+        source = source.replace(_LATE_START, wait).replace("*restrict ", "*")
+    return _Function(source, used, starts_late)
+
+
+def _count(first: str, rest: str) -> int:
+    return int(first) * math.prod(map(int, re.findall(r"\d+", rest)))
