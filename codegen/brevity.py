@@ -22,11 +22,11 @@ def is_brief(kernel: GroupKernel, target: Target) -> bool:
         least = sum(work if isinstance(work, int) else typical(work) // _BELOW_TYPICAL for work in works)
         return least <= _ON_A_CORE * target.units
     # A GPU's relay is slower than a launch where there is much to do, so here an open length counts in full.
-    touched = kernel.outputs if kernel.lookups else kernel.arguments
-    largest = max((typical_count(x) * x.dtype.itemsize for x in touched), default=0)
+    work = sum(map(typical, works)) + sum(map(typical_count, kernel.outputs))
+    largest = max((min(typical_count(x), work) * x.dtype.itemsize for x in kernel.arguments), default=0)
     return (
         "no_command_buffers" in target.quirks
         and typical(kernel.work_items) <= _MOST_TURNS * RELAY_GROUP * target.units
-        and sum(map(typical, works)) <= _ON_A_GPU_UNIT * target.units
+        and work <= _ON_A_GPU_UNIT * target.units
         and largest <= _BYTES_FOR_A_GPU_UNIT * target.units
     )

@@ -18,10 +18,10 @@ from axfuse.codegen.contraction.packed_cpu import CpuPacked
 from axfuse.codegen.contraction.packed_gpu import GpuPacked
 from axfuse.codegen.emit.kernel import GroupKernel, Writer, Zeros, render
 from axfuse.codegen.loop.loop_kernel import LoopKernel
-from axfuse.codegen.loop.merge import MergeKernel
 from axfuse.codegen.loop.scatter import ScatterKernel
 from axfuse.codegen.program import INT_REACH
 from axfuse.codegen.signature import signature
+from axfuse.codegen.sorting.kernels import SortingKernel
 from axfuse.graph.errors import Error
 from axfuse.graph.lengths import Size, greatest, least, typical
 from axfuse.graph.primitives.contraction import Contract
@@ -150,5 +150,5 @@ def _skeleton(group: Group, writer: Writer) -> Skeleton:
             return CpuAttentionGradient(group, writer, op.tile)
         return GpuAttentionGradient(group, writer, op.tile)
     if isinstance(op, MergeRuns):
-        return MergeKernel(group, writer, op)
+        return SortingKernel(group, writer, op)
     return ScatterKernel(group, writer, op) if isinstance(op, Scatter) else LoopKernel(group, writer)

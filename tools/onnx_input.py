@@ -43,7 +43,7 @@ def add_input_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def onnx_graph(
-    path: str | Path, inputs: Sequence[str] = (), shapes: Sequence[str] = (), device: af.Device | None = None
+    path: str | Path | bytes, inputs: Sequence[str] = (), shapes: Sequence[str] = (), device: af.Device | None = None
 ) -> tuple[list[af.Tensor], list[af.Tensor], list[np.ndarray], dict[str, af.Tensor]]:
     """The model's outputs and placeholders, specialised on some arrays; those arrays; and its tensors by name.
 

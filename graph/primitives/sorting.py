@@ -7,14 +7,20 @@ from dataclasses import dataclass, replace
 from typing import Self
 
 from axfuse.graph.index import Resolve
-from axfuse.graph.lengths import Size, doublings
+from axfuse.graph.lengths import Size, ceil_div, doublings
 from axfuse.graph.primitives.loops import Loop
 from axfuse.graph.tensor import Op, Tensor
+
+BLOCK_LEVELS = 11
+BLOCK = 2**BLOCK_LEVELS  # keys that fit a GPU's local memory, and twice in a core's first cache
 
 
 @dataclass(frozen=True)
 class MergeRuns(Op):
-    """The input is uint64, and sorted in runs of `2 ** level` along its last axis. Each pair of runs becomes one."""
+    """The input is uint64, and sorted in runs of `2 ** level` along its last axis. They are merged in pairs.
+
+    Runs of one key are instead sorted in whole blocks of `BLOCK`. All other runs are at least that long.
+    """
 
     level: Size
 
@@ -31,6 +37,9 @@ class MergeRuns(Op):
 
 def sorted_keys(keys: Tensor) -> Tensor:
     """uint64 `keys` in rising order along their last axis."""
-    loop = Loop(doublings(keys.axes[-1].extent))
-    merged = Tensor(MergeRuns(loop.trip), [loop.carry(keys)], keys.axes, keys.dtype)
+    blocks, count = Tensor(MergeRuns(0), [keys], keys.axes, keys.dtype), ceil_div(keys.axes[-1].extent, BLOCK)
+    if isinstance(count, int) and count <= 1:
+        return blocks
+    loop = Loop(doublings(count))
+    merged = Tensor(MergeRuns(loop.trip + BLOCK_LEVELS), [loop.carry(blocks)], keys.axes, keys.dtype)
     return loop.close([merged])[0][0]

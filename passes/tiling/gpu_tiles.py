@@ -23,10 +23,11 @@ class GpuTile:
     patch_rows: int
     patch_columns: int
     parts: int = 1  # of the sum
+    teams: int = 1  # that share out the terms of a slice, so that a small product takes few steps
 
     @property
     def threads(self) -> int:
-        return self.rows * self.columns // (self.patch_rows * self.patch_columns)
+        return self.teams * self.rows * self.columns // (self.patch_rows * self.patch_columns)
 
     @property
     def local_bytes(self) -> int:
@@ -75,6 +76,9 @@ _GPU_TILES = (
     GpuTile(32, 64, 16, 4, 4),
     GpuTile(32, 32, 16, 4, 4),
     GpuTile(16, 16, 16, 4, 4),
+    GpuTile(32, 32, 64, 4, 4, teams=4),
+    GpuTile(16, 16, 64, 4, 4, teams=4),
+    GpuTile(16, 16, 128, 4, 4, teams=16),
     GpuTile(4, 4, 4, 4, 4),
 )
 # Without local memory only the caches are shared, so small work-groups lose little. A patch is always 4 by 4.
@@ -173,7 +177,10 @@ def _gpu_cycles(tile: GpuTile, extents: Extents, target: Target) -> float:
     busy = (
         turns * tile.rows * tile.columns * (slices * tile.depth * (1 + loads) + tile.threads / 8) / unit.unit_products
     )
-    alone = waves * (slices * (450 + tile.depth * (35 + 0.15 * patch)) + 700 + 90 * patch)
+    joins = tile.teams > 1
+    alone = waves * (
+        600 * joins + slices * (450 * (1 + joins) + tile.depth // tile.teams * (35 + 0.15 * patch)) + 700 + 90 * patch
+    )
     return math.hypot(busy, alone) + _adding_cycles(tile, extents, target)
 
 

@@ -21,6 +21,7 @@ from axfuse.codegen.program import Kernel
 from axfuse.graph.errors import DeviceError
 from axfuse.runtime.build.entry_points import program_text, shared_entry_point
 from axfuse.runtime.build.hidden_ptx import HIDDEN, uncovered
+from axfuse.runtime.build.relay_kernel import CONSTANT_BYTES, constant_bytes
 from axfuse.runtime.device.devices import Device, devices
 
 _WORTH_A_PROCESS = 60_000  # characters of source, which take about as long to build as a process does to start
@@ -41,9 +42,9 @@ def build(kernels: Sequence[Kernel], device: Device) -> Iterator[tuple[list[int]
     cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
     weight = sum(len(kernel.source) for kernel in kernels) * (1 if device.is_cpu else 4)
     count = max(min(cores, _MOST_PROCESSES, len(kernels), weight // _WORTH_A_PROCESS), 1)
-    shares = _shared_out(kernels, count, device)
+    shares = [part for share in _shared_out(kernels, count, device) for part in _within_constant_memory(share, kernels)]
     texts = [program_text([kernels[position] for position in share], device) for share in shares]
-    workers = [None, *(_start_worker(text, device) for text in texts[1:])]
+    workers = [None, *(_start_worker(text, device) if at < count else None for at, text in enumerate(texts) if at)]
     try:
         for share, text, worker in zip(shares, texts, workers):
             yield share, _result_of(worker, device) or _from_source(text, device)
@@ -70,6 +71,15 @@ def _shared_out(kernels: Sequence[Kernel], count: int, device: Device) -> list[l
             share = min(shares, key=length) if length(share) >= fair else share
             share.append(position)
     return [share for share in shares if share]
+
+
+def _within_constant_memory(share: list[int], kernels: Sequence[Kernel]) -> Iterator[list[int]]:
+    start = used = 0
+    for at, position in enumerate(share):
+        if (used := used + (own := constant_bytes(kernels[position]))) > CONSTANT_BYTES and at:
+            yield share[start:at]
+            start, used = at, own
+    yield share[start:]
 
 
 def _built(program: cl.Program, device: Device) -> cl.Program:

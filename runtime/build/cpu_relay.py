@@ -30,7 +30,7 @@ kernel void relay_MARK($parameters) {
     $tables
     const int me = get_global_id(0);
     long opened = 0, awaited = 0;
-    for (constant long *line = script_MARK + start, *next; line < script_MARK + end; line = next) {
+    for (constant $word *line = script_MARK + start, *next; line < script_MARK + end; line = next) {
         next = line + line[0];
         if (line[1] < 0) {
             switch (line[1]) {

@@ -84,7 +84,7 @@ kernel void relay_MARK($parameters) {
         if (me == 0) {
             long ticket, awaited = turn_awaits;
             asm volatile("atom.relaxed.gpu.global.add.u64 %0, [%1], 1;" : "=l"(ticket) : "l"(CLAIMS(0)) : "memory");
-            constant long *line = script_MARK + turn[0], *next;
+            constant $word *line = script_MARK + turn[0], *next;
             for (; line < script_MARK + end; line = next) {
                 next = line + line[0];
                 if (line[1] < 0) {
@@ -106,7 +106,7 @@ kernel void relay_MARK($parameters) {
         }
         barrier(CLK_LOCAL_MEM_FENCE);
         if (turn[0] >= end) break;
-        constant long *line = script_MARK + turn[0];
+        constant $word *line = script_MARK + turn[0];
         const uint piece = turn[1], pieces = turn[2], groups = turn[3];
         switch ((int)line[1]) {
             case 0:

@@ -9,6 +9,7 @@ stage, with its work-items first. A pointer is given by its place in a table of 
 
 from __future__ import annotations
 
+import re
 from abc import ABC, abstractmethod
 from collections.abc import Mapping, Sequence
 
@@ -36,7 +37,7 @@ _APART = 128  # bytes between counters, so that no two share a cache line or a p
 _SHARED = f"""#ifndef HAS_relay
 #define HAS_relay
 #define POINTER(place) pointers[line[place]]
-#define NUMBER(place) (line[place] & 1 ? numbers[line[place] >> 1] : line[place] >> 1)
+#define NUMBER(place) (line[place] & 1 ? numbers[line[place] >> 1] : (long)line[place] >> 1)
 #define RESULT numbers[line[2] >> 1]
 #define APART {_APART // 8}
 #define DONE counters
@@ -47,6 +48,8 @@ static inline long floor_quotient(const long a, const long b) {{
     return b ? a / b - (a % b && (a < 0) != (b < 0)) : 0;
 }}
 #endif"""
+CONSTANT_BYTES = 2**16  # that every device has for the scripts of one built program
+MOST_WORDS = CONSTANT_BYTES // 8 - 256
 _OWN_PLACES = 116  # of each table, to which a script may write
 
 
@@ -78,10 +81,12 @@ class RelayKind(ABC):
         given = [(kind, f"{kind}{n}", self.first[kind] + n) for kind, count in counts.items() for n in range(count)]
         parameters = [f"{'global void *' if kind == WRITTEN else 'long '}{name}" for kind, name, _ in given]
         parameters += ["global long *counters", "const int start", "const int end", "const int members"]
+        word = "int" if max(map(abs, script)) < 2**31 else "long"
         text = self._source(
             functions,
             [f"{'pointers' if kind == WRITTEN else 'numbers'}[{at}] = {name};" for kind, name, at in given],
-            shared=f"{_SHARED}\nconstant long script_MARK[] = {{{', '.join(map(str, script))}}};",
+            shared=f"{_SHARED}\nconstant {word} script_MARK[{len(script)}] = {{{', '.join(map(str, script))}}};",
+            word=word,
             parameters=", ".join(parameters),
             table=str(self.own_places.stop),
             own="\n".join(f"case {OWN[name]}: {text}; break;" for name, text in _OWN.items()),
@@ -94,3 +99,9 @@ def arguments_of(function: Kernel) -> str:
     """As a stage's line has them, each after a comma."""
     macros = ["POINTER" if kind in (READ, WRITTEN) else "NUMBER" for kind in function.parameters]
     return "".join(f", {macro}({place})" for place, macro in enumerate(macros, 3))
+
+
+def constant_bytes(kernel: Kernel) -> int:
+    """With room for a relay's other constants."""
+    found = re.search(r"constant (int|long) script_\w+\[(\d+)\]", kernel.source)
+    return int(found[2]) * (4 if found[1] == "int" else 8) + 2048 if found else 0

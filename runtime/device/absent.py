@@ -24,7 +24,7 @@ class AbsentDevice(Device):
         self.memory, self.largest_buffer = memory, largest_buffer
         self.identity, self.is_cpu = f"absent | {platform} | {name}", not target.gpu
         self.lock = threading.RLock()
-        self.proven = {"tensor_cores", "integer_dots", "bfloat16_dots"}  # they cannot be tried from here
+        self.proven = {"tensor_cores", "integer_dots", "bfloat16_dots", "relays"}  # they cannot be tried from here
 
     def __getattr__(self, name: str) -> NoReturn:
         """All that is not set above needs the device itself."""

@@ -10,11 +10,12 @@ from axfuse.codegen.program import LONG, ZEROS, Buffer, Kernel, Launch, Loop, Pr
 from axfuse.passes.target import Target
 from axfuse.runtime.build.cpu_relay import CpuRelay
 from axfuse.runtime.build.gpu_relay import GpuRelay
-from axfuse.runtime.build.relay_kernel import RelayKind
+from axfuse.runtime.build.relay_kernel import MOST_WORDS, RelayKind
 from axfuse.runtime.launch.relay_script import Script
 
 _MOST_TRIPS = 1024  # in one launch, of a loop that may be long, which bounds the wait after Ctrl-C
 _ALL_TRIPS = 2**60
+_LOOP_WORDS = 800  # a loop has about one line of its own for each place that a script may write to
 
 
 def with_relays(program: Program, target: Target) -> Program:
@@ -27,6 +28,7 @@ def with_relays(program: Program, target: Target) -> Program:
 class _Relay:
     kernels: list[int] = field(default_factory=list)
     runs: list[_Run] = field(default_factory=list)
+    words: int = 0  # of its scripts, at most
 
 
 @dataclass(eq=False)
@@ -88,7 +90,7 @@ class _Relayer:
         if not launches or len(launches) < len(loop.steps) or (loop.guarded and isinstance(loop.limit, str)):
             return None
         limit = min(loop.limit, _ALL_TRIPS) if isinstance(loop.limit, int) else loop.limit
-        run, loop = self._run(launches, None), loop._replace(limit=limit)
+        run, loop = self._run(launches, None, _LOOP_WORDS), loop._replace(limit=limit)
         if not run.script.took_loop(loop, launches, _ALL_TRIPS if isinstance(limit, str) else _MOST_TRIPS):
             return None
         run.repeats = True
@@ -101,16 +103,18 @@ class _Relayer:
         steps: list[Any] = [run]
         return Loop(loop.trip, batches, False, loop.guarded and batches != 1, [], carries, [], steps)
 
-    def _run(self, launches: list[Launch], preferred: _Relay | None) -> _Run:
+    def _run(self, launches: list[Launch], preferred: _Relay | None, extra_words: int = 0) -> _Run:
         """With an empty script, in a relay that has their kernels."""
         needed = dict.fromkeys(launch.kernel for launch in launches)
-        candidates = [*filter(None, [preferred]), *self._relays]
+        words = sum(len(each.arguments) + 3 for each in launches) + extra_words
+        candidates = [each for each in (preferred, *self._relays) if each and each.words + words <= MOST_WORDS]
         if (relay := next((each for each in candidates if needed.keys() <= set(each.kernels)), None)) is None:
-            held = {*self._relays[-1].kernels, *needed} if self._relays else ()
+            held = {*self._relays[-1].kernels, *needed} if self._relays and self._relays[-1] in candidates else ()
             if not held or sum(len(self._program.kernels[each].source) for each in held) > self._kind.most_source:
                 self._relays.append(_Relay())
             relay = self._relays[-1]
             relay.kernels += [each for each in needed if each not in relay.kernels]
+        relay.words += words
         return _Run(relay, Script(self._program, self._kind, relay.kernels.index), launches)
 
     def _write(self, relay: _Relay, counters: int) -> None:

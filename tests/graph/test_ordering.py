@@ -93,3 +93,15 @@ def test_ctc_loss_sums_over_all_alignments():
     found, gradient = af.executor([loss, af.grad(af.sum(loss[{"N": slice(2)}], "N"), logits)], logits)(data)
     np.testing.assert_allclose(np.exp(-found), wanted, rtol=1e-5)
     assert np.isfinite(gradient).all() and not gradient[1, 4].any() and gradient[0].any()
+
+
+@pytest.mark.parametrize("declared", [False, True])
+def test_rows_around_the_size_of_a_block_are_sorted(each_skeleton, declared):
+    shapes = [(700, 5), (3, 2048), (2, 2049), (2, 70001)]
+    inputs = [af.placeholder(dict(zip("NT", shape if declared else (None, None))), "int32") for shape in shapes]
+    inputs = inputs if declared else inputs[:1]
+    run = af.executor([af.argsort(x, "T") for x in inputs], *inputs, device=each_skeleton)
+    arrays = [RNG.integers(-900, 900, shape, "int32") for shape in shapes]
+    results = run(*arrays) if declared else [run(array)[0] for array in arrays]
+    for found, array in zip(results, arrays):
+        np.testing.assert_array_equal(found, np.argsort(array, 1, kind="stable"))

@@ -77,7 +77,7 @@ def run(args: argparse.Namespace) -> int:
     if args.json:
         print(json.dumps({"device": device.name, "workloads": {name: asdict(each) for name, each in outcomes.items()}}))
     else:
-        _print_layer_means(outcomes)
+        _print_means(outcomes)
     return int(len(outcomes) < len(contests))
 
 
@@ -106,9 +106,8 @@ def _row(name: str, outcome: Outcome) -> str:
     return f"{name:32} {time_text(outcome.seconds):>9}   {'; '.join(peers)}   [{', '.join(notes)}]"
 
 
-def _print_layer_means(outcomes: Mapping[str, Outcome]) -> None:
-    for precision in ("fp32", "half"):
-        layers = [each for name, each in outcomes.items() if name.startswith("layer-") and name.endswith(precision)]
-        if layers:
-            ratio = statistics.geometric_mean(each.peers["PyTorch"] / each.seconds for each in layers)
-            print(f"geometric mean of {len(layers)} layers in {precision}: {ratio:.2f}")
+def _print_means(outcomes: Mapping[str, Outcome]) -> None:
+    for pattern in ("layer-*-fp32", "layer-*-half", "torchvision-*-b64-half", "torchvision-*-b1-half"):
+        if rows := [outcomes[name] for name in fnmatch.filter(outcomes, pattern)]:
+            ratio = statistics.geometric_mean(each.peers["PyTorch"] / each.seconds for each in rows)
+            print(f"geometric mean of {len(rows)} rows of {pattern}: {ratio:.2f}")

@@ -82,10 +82,10 @@ def compiled(model: Any, x: Any) -> Runner:
 
 
 def export(model: Any, x: np.ndarray) -> bytes:
-    file = io.BytesIO()
+    file, given = io.BytesIO(), torch.from_numpy(x).to(next(model.parameters()).device)
     with warnings.catch_warnings():
         warnings.simplefilter("ignore")
-        torch.onnx.export(model, (torch.from_numpy(x),), file, input_names=["x"], opset_version=17, dynamo=False)
+        torch.onnx.export(model, (given,), file, input_names=["x"], opset_version=17, dynamo=False)
     return file.getvalue()
 
 

@@ -12,6 +12,7 @@ from axfuse.tools.bench import peers
 from axfuse.tools.bench.networks import seeded
 from axfuse.tools.bench.timing import Contest, Runner, our_runner
 from axfuse.tools.bench.workloads import Setting
+from axfuse.tools.onnx_input import onnx_graph
 
 
 def argsort(setting: Setting, length: int) -> Contest:
@@ -50,8 +51,14 @@ class _Outputs(torch.nn.LSTM):
 
 def lstm(setting: Setting, layers: int, width: int, steps: int, batch: int) -> Contest:
     torch.manual_seed(0)
-    x = seeded("x", (steps, batch, width))
-    return _beside_onnx_runtime(setting, peers.export(_Outputs(width, width, layers).eval(), x), {"x": x})
+    x, model = seeded("x", (steps, batch, width)), _Outputs(width, width, layers).eval().requires_grad_(False)
+    exported = peers.export(model, x)
+    if setting.device.is_cpu:
+        return _beside_onnx_runtime(setting, exported, {"x": x})
+    outputs, inputs, *_ = onnx_graph(exported)
+    model, given = model.to(setting.torch_device), peers.to_torch(x, setting.torch_device)
+    peer = peers.graphed(lambda: [model(given)], setting.torch_device)
+    return Contest(our_runner(setting.executor(outputs, *inputs), [x]), {"cuDNN": [peer]}, setting.tolerance)
 
 
 def suppression(setting: Setting, count: int) -> Contest:

@@ -6,7 +6,7 @@ from collections.abc import Callable, Iterator
 from dataclasses import replace
 from functools import partial
 
-from axfuse.tools.bench import deploying, peers, sequences, transformer_training, workloads
+from axfuse.tools.bench import deploying, peers, sequences, transformer_training, vision, workloads
 from axfuse.tools.bench.int8 import int8_inference
 from axfuse.tools.bench.memory_bound import OPS, memory_bound
 from axfuse.tools.bench.startup import startup
@@ -75,6 +75,9 @@ def suite(base: Setting) -> Entries:
         yield from each("train-resnet18-b64", workloads.training, "fp32 mixed", "resnet18", 64)
         yield from each("train-attention-2048", attention, "bfloat16", 4, 16, 2048, 64)
         yield from each("train-gpt2-b8", gpt, "mixed", transformer_training.GPT2, 8)
+        yield "lstm-1x256-t200-b16", partial(sequences.lstm, base, 1, 256, 200, 16)
+        for batch, name in ((batch, name) for batch in (64, 1) for name in vision.NAMES):
+            yield from each(f"torchvision-{name}-b{batch}", vision.torchvision_network, "half", name, batch)
         for layer in _LAYERS:
             yield from each(f"layer-{'x'.join(map(str, layer))}", workloads.conv_layer, "fp32 half", *layer)
         yield from _portable(base)

@@ -1,0 +1,38 @@
+"""The hooks of this folder's templates. A block is sorted or merged by a work-group together, or by one alone."""
+
+from __future__ import annotations
+
+from axfuse.codegen.emit.kernel import Writer, render
+from axfuse.graph.lengths import Size, ceil_div, doublings, least, product, typical
+from axfuse.graph.primitives.sorting import BLOCK, BLOCK_LEVELS, MergeRuns
+from axfuse.graph.tensor import count, sizes
+from axfuse.passes.fusion.groups import Group
+
+_LONE_SHARE = 4096  # of a merge. Each work-item searches for its start, which a CPU's few cores should do seldom.
+
+
+class SortingKernel:
+    def __init__(self, group: Group, writer: Writer, op: MergeRuns) -> None:
+        (keys,), (merged,), target = group.inputs, group.outputs, writer.target
+        self.writer, self.level, self.total, self.block = writer, op.level, count(keys), BLOCK
+        self.rows, self.length = product(sizes(keys)[:-1]), sizes(keys)[-1]
+        self.source, self.destination = writer.buffer(keys), writer.buffer(merged, written=True)
+        self.levels = least(doublings(self.length), BLOCK_LEVELS)
+        self.blocks_in_row, self._sorts = ceil_div(self.length, BLOCK), op.level == 0
+        # A short row is padded to a power of two, and shares a block with others.
+        padded = least(2 * self.length, self.blocks_in_row * BLOCK)
+        blocks = ceil_div(self.rows * padded, BLOCK) if self._sorts else self.rows * self.blocks_in_row
+        self._together = target.has.work_groups and target.max_group >= 64 and target.local_bytes >= 10 * BLOCK
+        self.group_size, self.share = 1, _LONE_SHARE
+        if self._together:
+            wanted = 128 if typical(blocks) > target.units else 256
+            self.group_size = min(wanted, 1 << target.max_group.bit_length() - 1)
+            self.share = BLOCK // self.group_size
+        lone_merge = not (self._together or self._sorts)
+        self.work_items: Size = ceil_div(self.total, self.share) if lone_merge else blocks * self.group_size
+        writer.reaches(4 * (self.total + BLOCK))
+        writer.reaches(2 * blocks * BLOCK)
+
+    def body(self) -> str:
+        name = f"{'sort' if self._sorts else 'merge'}_{'together' if self._together else 'alone'}"
+        return render(f"sorting/{name}", kernel=self, index=self.writer.index_type)
