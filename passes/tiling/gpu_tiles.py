@@ -177,10 +177,9 @@ def _gpu_cycles(tile: GpuTile, extents: Extents, target: Target) -> float:
     busy = (
         turns * tile.rows * tile.columns * (slices * tile.depth * (1 + loads) + tile.threads / 8) / unit.unit_products
     )
-    joins = tile.teams > 1
-    alone = waves * (
-        600 * joins + slices * (450 * (1 + joins) + tile.depth // tile.teams * (35 + 0.15 * patch)) + 700 + 90 * patch
-    )
+    fetching, joining = (900, 600) if tile.teams > 1 else (450, 0)
+    stepping = tile.depth // tile.teams * (35 + 0.15 * patch)
+    alone = waves * (slices * (fetching + stepping) + 700 + 90 * patch + joining)
     return math.hypot(busy, alone) + _adding_cycles(tile, extents, target)
 
 
