@@ -71,7 +71,7 @@ def enqueue(replay: Replay, arrays: Sequence[Any], out: Sequence[Any]) -> list[A
             bind(number, buffer)
     results, copies = [], []
     for number, (shape, dtype), array in zip(program.outputs, layouts, out):
-        results.append(cl.array.empty(queue, shape, dtype) if array is None else array)
+        results.append(replay.results.array(number, shape, dtype) if array is None else array)
         if not results[-1].size:
             bind(number, memory.allocate(device, 0))
         # Kernels assume that nothing which they write is read through another name.

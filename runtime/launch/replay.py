@@ -34,6 +34,7 @@ from axfuse.runtime.launch.interrupts import uninterrupted
 from axfuse.runtime.launch.loops import BoundLoop
 from axfuse.runtime.launch.prepared import Prepared
 from axfuse.runtime.launch.quantities import Values
+from axfuse.runtime.launch.result_pool import ResultPool
 from axfuse.runtime.launch.watchdog import Pacer
 
 _POLLING_SECONDS = 1e-4
@@ -81,6 +82,7 @@ class Replay:
         for number, buffer in enumerate(program.buffers):
             if buffer.role == TEMPORARY:
                 self._tenants[buffer.place].append(number)
+        self.results = ResultPool(device)
         self._latest: cl.Event | None = None
         self._brief = False
         self._pacer = Pacer(program, device) if device.target.watchdog else None

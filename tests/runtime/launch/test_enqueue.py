@@ -95,3 +95,14 @@ def test_wrong_arrays_are_explained(mirror, put, device):
         mirror.enqueue(put(RAMP), out=put(RAMP[:5]))
     with pytest.raises(af.Error, match="out= has 2"):
         mirror.enqueue(put(RAMP), out=[put(RAMP), put(RAMP)])
+
+
+def test_a_result_s_memory_is_used_again_only_when_nothing_refers_to_it(mirror, put, device):
+    given, seen = put(RAMP), set()
+    view, part = mirror.enqueue(given)[10:], mirror.enqueue(given + 1).data.get_sub_region(0, 400)
+    for _ in range(30):
+        seen.add(mirror.enqueue(given * 0).data.int_ptr)
+        mirror.finish()
+    assert len(seen) <= 4
+    assert_array_equal(view.get(), RAMP[::-1][10:] + 1)
+    assert_array_equal(cl.array.Array(device.queue, 100, "float32", data=part).get(), RAMP[::-1][:100] + 2)
