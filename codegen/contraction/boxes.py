@@ -16,13 +16,14 @@ from axfuse.codegen.emit.block import Block
 from axfuse.codegen.emit.kernel import Writer
 from axfuse.codegen.emit.loops import Reshaper, all_forms
 from axfuse.graph.index import Guard, Index, Var, as_index, assign, counter, flatten, weighted_sum
-from axfuse.graph.lengths import Size, ceil_div
+from axfuse.graph.lengths import Size, ceil_div, common_factor, greatest, least, product, surely_at_least, typical
 
 LINE_BYTES = 128
 _ALIGNMENT = 16  # bytes, of every address and stride
 _MOST_DIMENSIONS = 5
 _LONGEST_SIDE = 256
 _LONGEST_STEP = 8
+_FAR = 2**20
 
 
 class NoBox(Exception):
@@ -30,7 +31,7 @@ class NoBox(Exception):
 
 
 def fixed(size: Size | float) -> int:
-    """A tensor map is written for lengths that are known when the kernel is."""
+    """For what has to be known when the kernel is written."""
     if not isinstance(size, int):
         raise NoBox
     return size
@@ -52,15 +53,24 @@ class Cut(NamedTuple):
 
         def boxes(loops: Sequence[Var], room: int) -> Iterator[tuple[int, ...]]:
             *outer, last = loops
-            length = fixed(last.size)
-            widest = min(length, room)
             if not outer:
-                yield (widest,)
+                yield (min(last.size, room) if isinstance(last.size, int) else room,)
                 return
-            for span in sorted({ceil_div(length, ceil_div(length, n)) for n in range(1, widest + 1)})[::-1]:
+            if isinstance(length := last.size, int):
+                options = {ceil_div(length, ceil_div(length, n)) for n in range(1, min(length, room) + 1)}
+            else:
+                options = {2**n for n in range(room.bit_length())}
+            for span in sorted(options, reverse=True):
                 yield from ((*spans, span) for spans in boxes(outer, room // span))
 
-        return min((cls(loops, spans) for spans in boxes(loops, most)), key=lambda cut: cut.tiles)
+        def tiles(spans: Sequence[int]) -> float:
+            """The last box of an open loop is half empty on average."""
+            return math.prod(
+                ceil_div(loop.size, span) if isinstance(loop.size, int) else (loop.typical + (span - 1) / 2) / span
+                for loop, span in zip(loops, spans)
+            )
+
+        return cls(loops, min(boxes(loops, most), key=tiles))
 
     @classmethod
     def consecutive(cls, loops: Sequence[Var], most: int) -> Cut:
@@ -72,12 +82,12 @@ class Cut(NamedTuple):
         return cls(loops, spans)
 
     @property
-    def blocks(self) -> dict[str, int]:
-        return {f"{loop.name}_block": ceil_div(fixed(loop.size), span) for loop, span in zip(self.loops, self.spans)}
+    def blocks(self) -> dict[str, Size]:
+        return {f"{loop.name}_block": ceil_div(loop.size, span) for loop, span in zip(self.loops, self.spans)}
 
     @property
-    def tiles(self) -> int:
-        return math.prod(self.blocks.values())
+    def tiles(self) -> Size:
+        return product(self.blocks.values())
 
     @property
     def origin(self) -> dict[Index, Index]:
@@ -94,7 +104,7 @@ def plainest(loops: Sequence[Var], operands: Sequence[Operand], name: str) -> tu
         raise NoBox
 
     def renamed(loops: Sequence[Var], operands: Sequence[Operand]) -> tuple[list[Var], list[Operand]]:
-        named = [Var(f"{name}{number}", fixed(loop.size)) for number, loop in enumerate(loops)]
+        named = [Var(f"{name}{number}", loop.size) for number, loop in enumerate(loops)]
         return named, [operand.at(assign(loops, named)) for operand in operands]
 
     loops, operands = renamed(loops, operands)
@@ -105,10 +115,11 @@ def plainest(loops: Sequence[Var], operands: Sequence[Operand], name: str) -> tu
 
 class Dimension(NamedTuple):
     coordinate: Index
-    length: int
-    stride: int  # in elements
+    length: Size
+    stride: Size  # in elements
     span: int = 1  # of the box
     step: int = 1  # the box takes every `step`th element
+    shift: Size = 0  # of each box. A map cannot be empty, so where the array is, boxes are moved off it.
 
 
 class Box(NamedTuple):
@@ -136,10 +147,10 @@ class TensorMap:
         rest = operand.offset - weighted_sum((each.coordinate, each.stride) for each in self.dimensions)
         self.start = fixed(rest.low)
         if rest.terms:  # the loops outside the box share one dimension
-            stride = math.gcd(*(fixed(coefficient) for _, coefficient in rest.terms))
-            self.dimensions.append(
-                Dimension((rest - self.start) // stride, (fixed(rest.high) - self.start) // stride + 1, stride)
-            )
+            stride = common_factor(*(coefficient for _, coefficient in rest.terms))
+            outside = weighted_sum((atom, coefficient // stride) for atom, coefficient in rest.terms)
+            outside -= _bounded(outside.low)
+            self.dimensions.append(Dimension(outside, _bounded(outside.high) + 1, stride))
         first, *others = self.dimensions
         strides = [self.start, *(each.stride for each in others)]
         if (
@@ -147,8 +158,8 @@ class TensorMap:
             or len(self.dimensions) > _MOST_DIMENSIONS
             or not bounds.issuperset(operand.guards)
             or any(len(each.coordinate.variables.intersection(spans)) > 1 for each in self.dimensions)
-            or any(stride < 0 or stride * self.itemsize % _ALIGNMENT for stride in strides)
-            or any(not 0 < each.length < 2**31 for each in self.dimensions)
+            or any(not surely_at_least(stride, 0) or stride * self.itemsize % _ALIGNMENT != 0 for stride in strides)
+            or any(not 0 < typical(each.length) < 2**31 for each in self.dimensions)
         ):
             raise NoBox
 
@@ -159,7 +170,7 @@ class TensorMap:
         """Those of the tile that starts at these values of the loops. They lie `apart`, if not back to back."""
         for number in range(self._boxes):
             block, at = Block(writer), {**origin, self._along: origin[self._along] + number * self._width}
-            corner = [block.index(each.coordinate.substitute(at)) for each in self.dimensions]
+            corner = [block.index(each.coordinate.substitute(at) + each.shift) for each in self.dimensions]
             yield Box(number * (apart or self.box_bytes), str(block), corner)
 
 
@@ -175,8 +186,19 @@ def _dimension(operand: Operand, loop: Var, span: int) -> Dimension:
     """A guard on the loop, as for a convolution's padding, becomes the bounds of its dimension."""
     guards = _guards_on(operand, loop)
     position, length = guards[0] if guards else (loop, loop.size)
-    step, distance = fixed(position.stride(loop) or 0), fixed(operand.offset.stride(loop) or 0)
-    if not 0 < step <= _LONGEST_STEP or distance <= 0 or distance % step or span * step > _LONGEST_SIDE:
+    step, distance = fixed(position.stride(loop) or 0), operand.offset.stride(loop) or 0
+    if not 0 < step <= _LONGEST_STEP or typical(distance) <= 0 or distance % step != 0 or span * step > _LONGEST_SIDE:
         raise NoBox
-    reached = min(fixed(as_index(length).constant), fixed(position.high) + 1)  # the buffer may end there
+    if as_index(length).terms:
+        raise NoBox
+    reached = least(as_index(length).constant, _bounded(position.high) + 1)  # the buffer may end there
+    if guards and not isinstance(reached, int):
+        shift = (least(greatest(reached, 0), 1) - 1) * _FAR
+        return Dimension(position, greatest(reached, 1), distance // step, span, step, shift)
     return Dimension(position, reached, distance // step, span, step)
+
+
+def _bounded(bound: Size | float) -> Size:
+    if isinstance(bound, float):
+        raise NoBox
+    return bound

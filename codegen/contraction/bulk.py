@@ -11,7 +11,7 @@ from axfuse.codegen.contraction.tensor import TensorContraction
 from axfuse.codegen.emit.kernel import Writer, render
 from axfuse.codegen.emit.loops import declare
 from axfuse.graph.dtypes import BFLOAT16, FLOAT16, FLOAT32
-from axfuse.graph.lengths import Size
+from axfuse.graph.lengths import Size, least, typical
 from axfuse.graph.tensor import typical_count
 from axfuse.passes.analysis.inverse import extent
 from axfuse.passes.fusion.groups import Group
@@ -41,7 +41,7 @@ class BulkContraction(Contraction):
 
     def __init__(self, group: Group, writer: Writer, tile: BulkTile) -> None:
         super().__init__(group, writer)
-        self.batch = fixed(extent(self.batch_loops))
+        self.batch = extent(self.batch_loops)
         self.tile, dtype = tile, self.left.tensor.dtype
         self.type = {FLOAT16: "f16", BFLOAT16: "bf16", FLOAT32: "tf32"}[dtype]
         terms, operands = plainest(self.summed, [self.left, self.right], "term")
@@ -51,7 +51,8 @@ class BulkContraction(Contraction):
         self.terms = Cut.along_last(terms, LINE_BYTES // dtype.itemsize)
         row_cut = (Cut.fewest if left.offset.stride(terms[-1]) == 1 else Cut.along_last)(rows, tile.rows)
         self.row_cut, self.column_cut = row_cut, Cut.along_last(columns, tile.columns)
-        if self.terms.tiles < self.parts:
+        self.slices = fixed(self.terms.tiles)  # a sum of no terms would have no array to describe
+        if self.slices < self.parts:
             raise NoBox
         self.a = _Side(left, row_cut, self.terms, start=0)
         self.b = _Side(right, self.column_cut, self.terms, start=tile.rows * LINE_BYTES)
@@ -59,10 +60,12 @@ class BulkContraction(Contraction):
         self.epilogue = StagedEpilogue(writer, self.stores, self.position, row_cut, self.column_cut)
         self.epilogue.read_early(tile.blocks, tile.registers - tile.sums - _WORKING_REGISTERS)
 
-        self.load = self._load(tiles=self.batch * self.parts * row_cut.tiles * self.column_cut.tiles)
-        self.cycles, self.shares = bulk_cycles(tile, self.load, writer.target)
-        self.items = self.load.tiles * self.shares
-        self.groups = min(self.items, writer.target.units)
+        tiles = self.batch * self.parts * row_cut.tiles * fixed(self.column_cut.tiles)
+        self.load = self._load(typical(tiles))
+        self.cycles, self.shares = bulk_cycles(tile, self.load, writer.target, may_share=isinstance(tiles, int))
+        self.items = tiles * self.shares
+        self.groups = least(self.items, writer.target.units)
+        writer.reaches(self.items + writer.target.units)
         self.group_size, self.work_items = tile.threads, self.groups * tile.threads
 
     def _load(self, tiles: int) -> Load:
@@ -72,8 +75,8 @@ class BulkContraction(Contraction):
         )
         return Load(
             tiles=tiles,
-            slices=self.terms.tiles / self.parts,
-            padding=self.terms.tiles * self.terms.spans[-1] / k,
+            slices=self.slices / self.parts,
+            padding=self.slices * self.terms.spans[-1] / k,
             memory_bytes=operands * self.left.tensor.dtype.itemsize + batch * m * n * self.parts * epilogue.bytes_moved,
             work=epilogue.work,
             bytes_moved=epilogue.bytes_moved,
@@ -93,7 +96,7 @@ class BulkContraction(Contraction):
 
     def decode_item(self) -> str:
         rows, columns = self.row_cut, self.column_cut
-        band = max(n for n in range(1, _WIDEST_BAND // self.tile.columns + 1) if columns.tiles % n == 0)
+        band = max(n for n in range(1, _WIDEST_BAND // self.tile.columns + 1) if fixed(columns.tiles) % n == 0)
         counts = {"batch": self.batch, "part": self.parts, "band": columns.tiles // band}
         counts |= {"row_block": rows.tiles, "in_band": band, "share": self.shares}
         lines = [

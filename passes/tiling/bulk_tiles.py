@@ -176,8 +176,10 @@ def _cycles(tile: BulkTile, load: Load, target: Target) -> float:
     return start + _longer(turns * (summing + storing) - hidden, load.memory_bytes / (13.8 * target.units))
 
 
-def bulk_cycles(tile: BulkTile, load: Load, target: Target) -> tuple[float, int]:
+def bulk_cycles(tile: BulkTile, load: Load, target: Target, may_share: bool = True) -> tuple[float, int]:
     """The least cycles, and how many work-groups share the sum of each tile for that."""
+    if not may_share:
+        return _cycles(tile, load, target), 1
     if tile.teams > 1 and load.tiles <= target.units:  # the second team would be idle
         return math.inf, 1
     options = [(_cycles(tile, load, target), 1)]

@@ -24,7 +24,7 @@ def choose_tile(nest: LoopNest, context: Context) -> Tile:
 def candidates(nest: LoopNest, context: Context) -> Sequence[Tile]:
     """The tiles that fit the device, the most promising first."""
     if uses_tensor_cores(nest, context):
-        may_be_boxes = not nest.op.filter_gradient and all(isinstance(length, int) for length in nest.lengths)
+        may_be_boxes = not nest.op.filter_gradient and isinstance(nest.extent(nest.summed), int)
         return tensor_tiles(nest.extents, nest.node.inputs[0].dtype.itemsize, context.target, may_be_boxes)
     if context.target.has.work_groups:
         return gpu_tiles(nest.extents, context.target)

@@ -3,24 +3,42 @@
 from __future__ import annotations
 
 import copy
-from collections import defaultdict, deque
+import sys
+from collections import defaultdict
 from typing import Any
 
 import pyopencl as cl
 import pyopencl.array
 
 from axfuse.graph.dtypes import DType
-from axfuse.runtime.device import memory
 from axfuse.runtime.device.devices import Device
 
 _MOST_KEPT = 4  # for each output
 _NOT_YET = object()
 
 
+class _Pooled(cl.Buffer):
+    """Not every driver counts a buffer's sub-buffers, so one that has had any is not used again."""
+
+    is_spent = False
+
+    def get_sub_region(self, *arguments: Any, **named: Any) -> cl.Buffer:
+        self.is_spent = True
+        return super().get_sub_region(*arguments, **named)
+
+    def __getitem__(self, part: slice) -> cl.Buffer:
+        self.is_spent = True
+        return super().__getitem__(part)
+
+    def release(self) -> None:
+        self.is_spent = True
+        super().release()
+
+
 class ResultPool:
     def __init__(self, device: Device) -> None:
         self._device = device
-        self._kept: dict[int, deque[tuple[cl.Buffer, int]]] = defaultdict(lambda: deque(maxlen=_MOST_KEPT))
+        self._kept: dict[int, list[Any]] = defaultdict(lambda: [object()])  # nothing else refers to the first
         self._models: dict[int, Any] = {}  # copying an array is several times as quick as making one
 
     def array(self, output: int, shape: tuple[int, ...], dtype: DType) -> Any:
@@ -31,9 +49,12 @@ class ResultPool:
         return array
 
     def _buffer(self, output: int, size: int) -> cl.Buffer:
-        """A reference of its own, so that the driver counts whether any view or sub-buffer of it is left."""
         kept = self._kept[output]
-        free = (buffer for buffer, room in kept if size <= room <= 2 * size and buffer.reference_count == 1)
-        if (buffer := next(free, None)) is None:
-            kept.append((buffer := memory.allocate(self._device, size), size))
-        return cl.Buffer.from_int_ptr(buffer.int_ptr, retain=True)
+        unshared, *references = map(sys.getrefcount, kept)
+        for buffer, count in zip(kept[1:], references):
+            is_free = count == unshared and not buffer.is_spent and buffer.reference_count == 1
+            if is_free and size <= buffer.size <= 2 * size:
+                return buffer
+        del kept[1 : 1 - _MOST_KEPT]
+        kept.append(_Pooled(self._device.context, cl.mem_flags.READ_WRITE, size))
+        return kept[-1]
