@@ -29,6 +29,7 @@ from axfuse.onnx.ops import (  # noqa: F401
     sequences,
     shapes,
     signal,
+    suppression,
     windows,
 )
 from axfuse.onnx.registry import CONVERTERS

@@ -36,7 +36,7 @@ def fold_batch_norm(roots: list[Tensor], context: Context) -> tuple[list[Tensor]
         elif node.op in (*_SCALES, *_SHIFTS) and is_float(node.dtype):
             for match in per_channel_operands(node, original, read_by, kept):
                 nest = LoopNest(match.contraction)
-                parameters = [nest.node.inputs[nest.op.weight], node.inputs[1 - match.side]]
+                parameters = [nest.node.inputs[nest.op.weight], match.value.base]
                 # A plain bias is left to fuse_conv_bias.
                 plain_bias = node.op == Map(scalar.ADD) and not nest.op.biased and nest.node not in folded
                 if plain_bias or nest.operand(nest.op.weight).guards:  # scaling would hide the masks of phases
@@ -63,7 +63,7 @@ def _is_rescaled(
         return False
     (reader,) = read_by[widened]
     others = [x for x in reader.inputs if x is not widened and not isinstance(x.op, Fill)]
-    return reader.op in (*_SCALES, *_SHIFTS) and bool(others) and others[0] in fixed
+    return reader.op in (*_SCALES, *_SHIFTS) and bool(others) and access(others[0]).base in fixed
 
 
 def _unrounded(widened: Tensor) -> Tensor:

@@ -2,24 +2,18 @@
 
 from __future__ import annotations
 
-import math
-
 import axfuse as af
-from axfuse._positional import axis_at, named, reshape, scalar, stretch, transpose
-from axfuse.graph.axes import Requirement
+from axfuse._positional import axis_at, named, reshape, stretch
 from axfuse.graph.dtypes import INT32, INT64, is_float
 from axfuse.graph.index import counters, unflatten
 from axfuse.graph.lengths import least, product
 from axfuse.graph.ops.ordering import first_in_order
 from axfuse.graph.primitives.leaves import formula
-from axfuse.graph.primitives.views import view_by_name
 from axfuse.graph.tensor import Tensor
 from axfuse.onnx.registry import Call, Numbers, converts
 
-_NO_BOX = 2**31 - 1
 
-
-def _flat(x: Tensor) -> Tensor:
+def flattened(x: Tensor) -> Tensor:
     return reshape(x, [product(x.axes.extents)], "T")
 
 
@@ -30,7 +24,7 @@ def _top_k(call: Call, x: Tensor, k: Numbers, *, axis: int, largest: int = 1, so
     return af.take(x, places, along.name), places.astype(INT64)
 
 
-def _kept(call: Call, mask: Tensor) -> Tensor:
+def kept_places(call: Call, mask: Tensor) -> Tensor:
     """The positions at which a vector (T) holds."""
     count, every = call.folder.length(af.sum(mask, "T")), mask.axes[0].extent
     slots = af.where(mask, af.cumsum(mask, "T", exclusive=True), formula(every, (), INT32))  # one more takes the rest
@@ -40,7 +34,7 @@ def _kept(call: Call, mask: Tensor) -> Tensor:
 
 @converts("NonZero")
 def _non_zero(call: Call, x: Tensor) -> Tensor:
-    places, flat = _kept(call, _flat(x.astype("bool"))), _flat(x).axes
+    places, flat = kept_places(call, flattened(x.astype("bool"))), flattened(x).axes
     coordinates = [formula(at, flat, INT64) for at in unflatten(counters(flat.extents)[0], x.axes.extents)]
     rows = [af.take(each, places, "T") for each in coordinates]
     return af.stack(rows, "C") if rows else af.full({"C": 0, "T": places.axes[0].extent}, 0, INT64)
@@ -48,15 +42,15 @@ def _non_zero(call: Call, x: Tensor) -> Tensor:
 
 @converts("Compress")
 def _compress(call: Call, x: Tensor, condition: Tensor, *, axis: int | None = None) -> Tensor:
-    x = _flat(x) if axis is None else x
+    x = flattened(x) if axis is None else x
     along, mask = axis_at(x, axis or 0), named(condition, "T")
     mask = stretch(mask, mask.axes[0], 0, least(mask.axes[0].extent, along.extent))
-    return af.take(x, named(_kept(call, mask), [along.name]), along.name)
+    return af.take(x, named(kept_places(call, mask), [along.name]), along.name)
 
 
 @converts("Unique")
 def _unique(call: Call, x: Tensor, *, sorted: int, axis: int | None = None) -> tuple[Tensor, ...]:
-    x = _flat(x) if axis is None else x
+    x = flattened(x) if axis is None else x
     along = axis_at(x, axis or 0)
     rest = x.axes.without(along.name)
     rows = reshape(x.order(along.name, *rest.names), [along.extent, product(rest.extents)], "TC")
@@ -69,7 +63,7 @@ def _unique(call: Call, x: Tensor, *, sorted: int, axis: int | None = None) -> t
     before = stretch(ranked, time, -1, time.extent)
     same = (ranked == before) | (af.isnan(ranked) & af.isnan(before)) if is_float(x.dtype) else ranked == before
     starts = (af.sum(~same, "C") > 0) | (af.iota([time], "T") == 0)
-    places, group = af.take(by_value, _kept(call, starts), "T"), af.cumsum(starts, "T") - 1
+    places, group = af.take(by_value, kept_places(call, starts), "T"), af.cumsum(starts, "T") - 1
     if not sorted:
         by_place = af.argsort(places, "T")
         places, group = af.take(places, by_place, "T"), af.take(af.argsort(by_place, "T"), group, "T")
@@ -80,46 +74,3 @@ def _unique(call: Call, x: Tensor, *, sorted: int, axis: int | None = None) -> t
 
 def _sorted_by(column: Tensor, order: Tensor) -> Tensor:
     return af.take(order, af.argsort(af.take(column, order, "T"), "T"), "T")
-
-
-@converts("NonMaxSuppression")
-def _non_max_suppression(
-    call: Call,
-    boxes: Tensor,
-    scores: Tensor,
-    most: Tensor | None = None,
-    overlap_limit: Tensor | None = None,
-    score_limit: Tensor | None = None,
-    *,
-    center_point_box: int,
-) -> Tensor:
-    """Each round keeps the best box that is left in every class, and drops those that overlap it."""
-    scores, sides = named(scores, "NKT"), named(boxes, "NTC")
-    a, b = sides[{"C": slice(2)}], sides[{"C": slice(2, 4)}]
-    low, high = (a - b / 2, a + b / 2) if center_point_box else (af.minimum(a, b), af.maximum(a, b))
-    area = af.prod(high - low, "C")
-    left = ~af.isnan(scores) if score_limit is None else scores > scalar(score_limit)
-    if most is None or 0 in scores.shape:
-        return af.full({"T": 0, "C": 3}, 0, INT64)
-
-    def goes_on(state: tuple[Tensor, Tensor, Tensor]) -> Tensor:
-        return (state[2] < scalar(most)) & (af.sum(state[0], ("N", "K", "T")) > 0)
-
-    def keep_best(state: tuple[Tensor, Tensor, Tensor]) -> tuple[Tensor, Tensor, Tensor]:
-        left, chosen, turn = state
-        top, place = af.max(af.where(left, scores, -math.inf), "T"), af.iota(scores.axes, "T")
-        best = af.min(af.where(left & (scores == top), place, _NO_BOX), "T")
-        own_low, own_high, own_area = (
-            af.broadcast(af.take(each, af.where(best == _NO_BOX, 0, best), "T"), scores.axes)
-            for each in (low, high, area)
-        )
-        sides = af.relu(af.minimum(own_high, high) - af.maximum(own_low, low))
-        shared = sides[{"C": 0}] * sides[{"C": 1}]
-        dropped = shared / (own_area + area - shared) > (0 if overlap_limit is None else scalar(overlap_limit))
-        return left & ~dropped & (place != best), af.where((place == turn) & (best != _NO_BOX), best, chosen), turn + 1
-
-    some = view_by_name(left, left.axes, {}, requirements=[Requirement(left.axes["T"].extent, 1, "no boxes.", True)])
-    chosen = af.while_loop(goes_on, keep_best, (some, af.full(scores.axes, -1, INT32), 0))[1]
-    places = _kept(call, _flat(chosen >= 0))
-    columns = (af.iota(chosen.axes, "N"), af.iota(chosen.axes, "K"), chosen)
-    return transpose(af.stack([af.take(_flat(each), places, "T") for each in columns], "C"), [1, 0]).astype(INT64)

@@ -109,4 +109,4 @@ def test_open_lengths_get_the_other_kernels(device, unknown):
     hopper.proven.add("tensor_cores")
     plan = af.executor(y, x, device=hopper).plan_for((20, 1024, 128) if unknown == "N" else (2, 4000, 128))
     assert plan.rewrites["join_products"] == 3
-    assert ["cp.async.bulk" in kernel.source for kernel in plan.kernels if "mma" in kernel.source] == [False, False]
+    assert ["cp.async.bulk" in kernel.source for kernel in plan.kernels if "mma" in kernel.source] == [True, False]

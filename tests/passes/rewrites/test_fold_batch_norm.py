@@ -1,6 +1,6 @@
 import numpy as np
 import pytest
-from compiling import WINDOW, Leaves, check, planned
+from compiling import WINDOW, Leaves, check, planned, values
 
 import axfuse as af
 from axfuse.graph.primitives.scalar import Map
@@ -59,3 +59,13 @@ def test_a_call_does_no_arithmetic_besides_the_contraction():
 def test_folded_weights_follow_assignments(device):
     fresh = make.weight(K=6, C=3, R=3, S=3)
     check(af.conv(x, fresh, "C", WINDOW) * make.weight(K=6) + make.weight(K=6), device)
+
+
+@pytest.mark.parametrize("dtype", ["float32", "float16"])
+def test_a_norm_folds_at_open_lengths_too(dtype):
+    x = af.placeholder({"N": None, "T": None, "C": 8}, dtype)
+    y = af.dot(x, af.constant(values((8, 6)).astype(dtype), "CK"), "C").astype("float32")
+    y = y * af.constant(values((6,), seed=1), "K") + af.constant(values((6,), seed=2), "K")
+    f, data = af.executor(y, x), values((5, 20, 8)).astype(dtype)
+    np.testing.assert_allclose(f(data), af.reference(y, x)(data), atol=0.03 if dtype == "float16" else 1e-5)
+    assert f.plan_for(data).rewrites["fold_batch_norm"] >= 2
