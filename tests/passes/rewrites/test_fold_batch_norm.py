@@ -64,7 +64,7 @@ def test_folded_weights_follow_assignments(device):
 @pytest.mark.parametrize("dtype", ["float32", "float16"])
 def test_a_norm_folds_at_open_lengths_too(dtype):
     x = af.placeholder({"N": None, "T": None, "C": 8}, dtype)
-    y = af.dot(x, af.constant(values((8, 6)).astype(dtype), "CK"), "C").astype("float32")
+    y = af.dot(x, af.constant(values((8, 6)).astype(dtype), ("C", "K")), "C").astype("float32")
     y = y * af.constant(values((6,), seed=1), "K") + af.constant(values((6,), seed=2), "K")
     f, data = af.executor(y, x), values((5, 20, 8)).astype(dtype)
     np.testing.assert_allclose(f(data), af.reference(y, x)(data), atol=0.03 if dtype == "float16" else 1e-5)
