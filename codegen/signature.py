@@ -3,8 +3,10 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Sequence
-from dataclasses import fields, is_dataclass, replace
+from dataclasses import dataclass, fields, is_dataclass, replace
 from functools import cache, lru_cache
+from operator import attrgetter
+from typing import Any
 
 import numpy as np
 
@@ -22,39 +24,41 @@ def signature(groups: Sequence[Group], has_offset: Callable[[Tensor], bool]) -> 
     tensors: dict[Tensor, str] = {}
     values: dict[Value, str] = {}
 
-    def described(part: object) -> str:
-        if isinstance(part, Index):
-            return part.key
-        if isinstance(part, Value):
-            return values[part]
-        if isinstance(part, Tensor):
-            if part not in tensors:
-                tensors[part] = f"t{len(tensors)}{sizes(part)}{part.dtype.type}{has_offset(part)}"
-            return tensors[part]
-        if isinstance(part, ScalarOp):
-            return _scalar_op(part)
-        if isinstance(part, tuple | list):
-            return f"({','.join(map(described, part))})"
-        if isinstance(part, np.dtype):
-            return repr(part.type)  # its own name is slow to find
-        return by_fields(part) if is_dataclass(part) else repr(part)
+    def of_tensor(part: Tensor) -> str:
+        if part not in tensors:
+            tensors[part] = f"t{len(tensors)}{sizes(part)}{_name(part.dtype)}{has_offset(part)}"
+        return tensors[part]
+
+    def of_sequence(part: Sequence[object]) -> str:
+        return f"({','.join([ways[_way(type(each))](each) for each in part])})"
 
     def by_fields(part: object) -> str:
         kind: type = type(part)
-        return kind.__name__ + described([getattr(part, name) for name in _field_names(kind)])
+        return kind.__name__ + of_sequence([getattr(part, name) for name in _field_names(kind)])
 
+    ways: dict[object, Callable[[Any], str]] = {
+        Index: attrgetter("key"),
+        Value: values.__getitem__,
+        Tensor: of_tensor,
+        ScalarOp: _name,
+        np.dtype: _name,
+        tuple: of_sequence,
+        list: of_sequence,
+        dataclass: by_fields,
+        object: repr,
+    }
     lines = []
     for group in groups:
         for value in walk(group.values):
             lines.append(by_fields(value))
             values[value] = f"v{len(lines)}"
         labels = [node.op.label for node in operations(group.nodes)]
-        lines.append(described([group.outer, group.inner, group.stores, group.operands, group.bias_gradient, labels]))
-        lines.append(described([group.stencil, [(x.op, x) for x in group.results]]))
-        lines.append(described([group.late, *group.overwrites.items()]))
+        lines.append(of_sequence([group.outer, group.inner, group.stores, group.operands, group.bias_gradient, labels]))
+        lines.append(of_sequence([group.stencil, [(x.op, x) for x in group.results]]))
+        lines.append(of_sequence([group.late, *group.overwrites.items()]))
         if (anchor := group.anchor) is not None:
             op = replace(anchor.op, signature="") if isinstance(anchor.op, Contract) else anchor.op
-            lines.append(described([op, anchor, *((sizes(x), x.dtype) for x in anchor.inputs)]))
+            lines.append(of_sequence([op, anchor, *((sizes(x), x.dtype) for x in anchor.inputs)]))
     return "\n".join(lines), list(tensors)
 
 
@@ -63,4 +67,10 @@ def _field_names(kind: type) -> list[str]:
     return [each.name for each in fields(kind)]
 
 
-_scalar_op = lru_cache(maxsize=1024)(repr)
+@cache
+def _way(kind: type) -> object:
+    bases = (base for base in (Index, Value, Tensor, ScalarOp, np.dtype, tuple, list) if issubclass(kind, base))
+    return next(bases, dataclass if is_dataclass(kind) else object)
+
+
+_name = lru_cache(maxsize=1024)(repr)

@@ -7,12 +7,11 @@ import math
 import operator
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
-from functools import cached_property
 from typing import Any, NamedTuple, TypeAlias
 
 from axfuse.graph.errors import AxisError
 from axfuse.graph.index import Resolve
-from axfuse.graph.lengths import Length, Size, Unknown, as_extent, opened, surely_at_least, surely_equal
+from axfuse.graph.lengths import Length, Size, Unknown, as_extent, opened, surely_at_least, surely_equal, typical
 
 AxisNames: TypeAlias = "str | Iterable[str]"
 AxesLike: TypeAlias = "Mapping[str, Size | None] | Iterable[Axis]"
@@ -43,36 +42,31 @@ class Axis:
 class Axes(tuple[Axis, ...]):
     """An ordered set of axes, indexed by position or by name."""
 
+    names: tuple[str, ...]
+    extents: tuple[Size, ...]
+    _count: Size  # of elements
+    _typical_count: int
+
     def __new__(cls, axes: AxesLike = ()) -> Axes:
         if isinstance(axes, Axes):
             return axes
         if isinstance(axes, Mapping):
             axes = [Axis(name, _extent(name, length)) for name, length in axes.items()]
         self = super().__new__(cls, axes if isinstance(axes, Iterable) else [axes])
-        if not all(isinstance(axis, Axis) for axis in self):
+        self.names = names = tuple([axis.name for axis in self if isinstance(axis, Axis)])
+        if len(names) < len(self):
             raise AxisError(f'axes need names and lengths, as in {{"N": None, "C": 3}}, but got {axes!r}.')
-        names = self.names
         if len(set(names)) != len(names):
             repeated = next(name for name in names if names.count(name) > 1)
             raise AxisError(f'{self} has the name "{repeated}" twice. Rename one of them.')
+        self.extents = tuple([axis.extent for axis in self])
+        self._count = math.prod(self.extents)  # type: ignore[arg-type]
+        self._typical_count = typical(self._count)
         return self
-
-    @cached_property
-    def _count(self) -> Size:
-        """The number of elements."""
-        return math.prod(self.extents)  # type: ignore[arg-type]
-
-    @cached_property
-    def names(self) -> tuple[str, ...]:
-        return tuple([axis.name for axis in self])
 
     @property
     def lengths(self) -> tuple[int | None, ...]:
         return tuple(axis.length for axis in self)
-
-    @cached_property
-    def extents(self) -> tuple[Size, ...]:
-        return tuple([axis.extent for axis in self])
 
     def __getitem__(self, key: Any) -> Any:
         if isinstance(key, str):

@@ -2,6 +2,7 @@
 
 import sys
 from collections.abc import Iterable
+from functools import cache
 from typing import Any, TypeAlias
 
 import ml_dtypes
@@ -28,9 +29,14 @@ BY_NAME = {dtype.name: dtype for dtype in (BOOL, *INTEGERS, *FLOATS)}
 
 def as_dtype(dtype: Any) -> DType:
     try:
-        return BY_NAME[np.dtype(dtype).name]
+        return _by_name(np.dtype(dtype))
     except (TypeError, KeyError):
         raise Error(f"{dtype!r} is not a supported type. Use one of {', '.join(BY_NAME)}.") from None
+
+
+@cache
+def _by_name(dtype: DType) -> DType:
+    return BY_NAME[dtype.name]  # NumPy takes microseconds to find a name
 
 
 def is_float(dtype: DType) -> bool:

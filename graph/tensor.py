@@ -15,7 +15,7 @@ from axfuse.graph.dtypes import DType, Scalar
 from axfuse.graph.errors import Error
 from axfuse.graph.habits import ForeignHabits
 from axfuse.graph.index import Resolve
-from axfuse.graph.lengths import Length, Size, typical
+from axfuse.graph.lengths import Length, Size
 from axfuse.graph.origin import Origin, current_origin
 
 Operand: TypeAlias = "Tensor | Scalar"
@@ -84,7 +84,7 @@ class Tensor(ForeignHabits):
         initialise = object.__setattr__
         initialise(self, "op", op)
         initialise(self, "inputs", tuple(inputs))
-        initialise(self, "axes", Axes(axes))
+        initialise(self, "axes", axes if type(axes) is Axes else Axes(axes))
         initialise(self, "dtype", dtype)
         initialise(self, "origin", origin or current_origin())
         initialise(self, "serial", next_serial())
@@ -183,7 +183,7 @@ def is_open(node: Tensor) -> bool:
 
 def typical_count(node: Tensor) -> int:
     """The number of elements for which choices of speed are made."""
-    return typical(node.axes._count)
+    return node.axes._typical_count
 
 
 def typical_bytes(node: Tensor) -> int:

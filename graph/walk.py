@@ -1,14 +1,17 @@
 """Walks over a graph. None is recursive, so a graph may be as deep as memory allows."""
 
 from collections import defaultdict
-from collections.abc import Callable, Iterable, Mapping, Sequence
-from operator import attrgetter
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
+from contextvars import ContextVar
+from operator import attrgetter, is_
 from typing import TypeVar
 
 from axfuse.graph.origin import inheriting_each
 from axfuse.graph.tensor import Tensor, with_inputs
 
 Node = TypeVar("Node")
+_latest_walk: ContextVar[list[list[Tensor]] | None] = ContextVar("latest_walk", default=None)  # roots and nodes
 
 
 def post_order(
@@ -37,7 +40,22 @@ def post_order(
 
 def in_order(roots: Iterable[Tensor], known: Iterable[Tensor] = ()) -> list[Tensor]:
     """Every node under `roots`, once, after its inputs. The walk stops short of the nodes in `known`."""
-    return post_order(roots, attrgetter("inputs"), known)
+    if known or (latest := _latest_walk.get()) is None:
+        return post_order(roots, attrgetter("inputs"), known)
+    roots = list(roots)
+    if len(roots) != len(latest[0]) or not all(map(is_, roots, latest[0])):
+        latest[:] = roots, post_order(roots, attrgetter("inputs"))
+    return list(latest[1])
+
+
+@contextmanager
+def walks_remembered() -> Iterator[None]:
+    """Most passes leave a graph as it is, so the next one would walk it in the same way."""
+    token = _latest_walk.set([[], []])
+    try:
+        yield
+    finally:
+        _latest_walk.reset(token)
 
 
 def readers(nodes: Iterable[Tensor]) -> dict[Tensor, list[Tensor]]:

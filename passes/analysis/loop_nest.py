@@ -5,6 +5,7 @@ from __future__ import annotations
 import math
 from collections.abc import Iterable, Sequence
 from dataclasses import replace
+from functools import cache
 
 from axfuse.graph.index import Index, counters
 from axfuse.graph.lengths import Size, product, typical
@@ -16,6 +17,7 @@ from axfuse.graph.tensor import Tensor, sizes
 from axfuse.passes.analysis.access import Access, access
 
 Extents = tuple[int, int, int, int]  # batch, M, N, K
+_name = cache(str)  # of a type, which NumPy is slow to find
 
 
 class LoopNest:
@@ -69,7 +71,7 @@ class LoopNest:
     def signature(self) -> str:
         """Equal for contractions that run equally fast."""
         operands = [self.operand(position) for position in (0, 1)]
-        described = [f"{each.base.dtype}{list(sizes(each.base))}{list(each.index)}" for each in operands]
+        described = [f"{_name(each.base.dtype)}{list(sizes(each.base))}{list(each.index)}" for each in operands]
         return f"{self.lengths} {self.rank} " + " ".join(described)
 
 

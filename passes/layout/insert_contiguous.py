@@ -201,8 +201,8 @@ def _first_step(offset: Index, loop: Var) -> int:
 
 
 def _taken(axes: Axes, order: Order) -> Axes:
-    return Axes(axes[axis] for axis in order)
+    return axes if order == tuple(range(len(axes))) else Axes(axes[axis] for axis in order)
 
 
 def _undo(order: Order) -> Order:
-    return tuple(order.index(axis) for axis in range(len(order)))
+    return tuple(map(order.index, range(len(order))))

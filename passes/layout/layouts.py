@@ -91,8 +91,12 @@ class Layouts:
         )
         if reads and reads[0][0].base in self._from_contraction:
             self._from_contraction.add(node)
-        offsets = [(self.offset(read), own_loops(x)) for read, x in reads]
         axes = range(len(operands[0].axes))
+        if len(axes) < 2:
+            return tuple(axes)
+        if reads and reads[0][0].base is reads[0][1] and min(map(typical, sizes(reads[0][1]))) > 1:
+            return self.orders[reads[0][1]]  # it has every axis, so the others have no say
+        offsets = [(self.offset(read), own_loops(x)) for read, x in reads]
         return tuple(sorted(axes, key=lambda axis: [-spacing(offset, loops[axis]) for offset, loops in offsets]))
 
     def _contraction(self, nest: LoopNest) -> Order:

@@ -7,7 +7,7 @@ from __future__ import annotations
 
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass, field, replace
-from operator import attrgetter
+from operator import attrgetter, is_
 from typing import Self
 
 from axfuse.graph.dtypes import DType, Scalar, is_float
@@ -26,7 +26,7 @@ class Value:
     depth: int = field(init=False, repr=False)
 
     def __post_init__(self) -> None:
-        object.__setattr__(self, "depth", 1 + max((operand.depth for operand in self.operands), default=0))
+        object.__setattr__(self, "depth", 1 + max([x.depth for x in self.operands]) if self.operands else 1)
 
     @property
     def forms(self) -> tuple[Index, ...]:
@@ -68,7 +68,8 @@ class Read(Value):
         return self.index
 
     def substitute(self, values: Substitution) -> Self:
-        return replace(self, index=tuple(form.substitute(values) for form in self.index))
+        index = tuple([form.substitute(values) for form in self.index])
+        return self if all(map(is_, index, self.index)) else type(self)(self.dtype, self.operands, self.tensor, index)
 
 
 @dataclass(frozen=True, eq=False)
@@ -180,7 +181,7 @@ def transform(values: Iterable[Value], change: Callable[[Value], Value]) -> list
     values = list(values)
     rebuilt: dict[Value, Value] = {}
     for value in walk(values):
-        operands = tuple(rebuilt[operand] for operand in value.operands)
+        operands = tuple([rebuilt[operand] for operand in value.operands])
         rebuilt[value] = change(value if operands == value.operands else replace(value, operands=operands))
     return [rebuilt[value] for value in values]
 
