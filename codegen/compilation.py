@@ -48,7 +48,8 @@ class Compilation:
         self.in_place.update(new for group in self.optimised.groups for new in group.overwrites.values())
         self.exchanges = collectives(self.roots)
 
-        groups, generator = self.optimised.groups, Generator(context.target, self.roots)
+        groups = self.optimised.groups
+        generator = Generator(context.target, self.roots, {x for each in groups if each.hoisted for x in each.outputs})
         self.setup_kernels = [kernel for group in groups if group.hoisted for kernel in generator.kernels([group])]
 
         def kernels_of(run: list[Group]) -> list[GroupKernel]:

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
 from dataclasses import replace
 from functools import reduce
 from typing import Protocol
@@ -69,8 +69,8 @@ class Bundle:
 class Generator:
     """Writes the kernels of one program. Equal layers are written once."""
 
-    def __init__(self, target: Target, roots: Iterable[Tensor]) -> None:
-        self._target, self._roots = target, set(roots)
+    def __init__(self, target: Target, roots: Iterable[Tensor], prepared: Collection[Tensor]) -> None:
+        self._target, self._roots, self._prepared = target, set(roots), prepared
         self._written: dict[str, tuple[list[GroupKernel], list[Tensor]]] = {}
 
     def _has_offset(self, tensor: Tensor) -> bool:
@@ -81,13 +81,36 @@ class Generator:
 
     def kernels(self, groups: Sequence[Group]) -> list[GroupKernel]:
         key, tensors = signature(groups, self._has_offset)
+        key += str([tensor in self._prepared for tensor in tensors])
         if key in self._written:
             kernels, originals = self._written[key]
             return [_on_other_tensors(kernel, dict(zip(originals, tensors)), groups) for kernel in kernels]
-        kernels = generate(groups, self._target, self._has_offset)
+        kernels = self._generate(groups)
         if all(len(kernel.groups) == len(groups) for kernel in kernels):
             self._written[key] = kernels, tensors
         return kernels
+
+    def _generate(self, groups: Sequence[Group]) -> list[GroupKernel]:
+        """One kernel for independent `groups`, or several if they need too much local memory together.
+
+        Indices are 32 bits wide, unless writing the kernel shows that one of them may not fit.
+        """
+        for index_type in ("int", "long"):
+            writer = Writer(self._target, index_type, self._has_offset, self._prepared)
+            skeleton = _skeleton(groups[0], writer) if len(groups) == 1 else Bundle(groups, writer)
+            if (
+                isinstance(skeleton, Bundle)
+                and sum(each.share.local_bytes for each in skeleton.members) > self._target.local_bytes // 2
+            ):
+                half = len(groups) // 2
+                return self._generate(groups[:half]) + self._generate(groups[half:])
+            body, work_items = skeleton.body(), skeleton.work_items
+            if writer.assumed:
+                body, work_items = _with_cautious_body(groups[0], writer, body, work_items)
+            writer.reaches(work_items)
+            if typical(writer.reach) < (INT_REACH if index_type == "int" else 2**62):
+                return [writer.kernel(groups, body, work_items, skeleton.group_size)]
+        raise Error(f"an index of the op made at {groups[0].nodes[-1].origin} does not fit 64 bits.")
 
 
 def _on_other_tensors(kernel: GroupKernel, others: Mapping[Tensor, Tensor], groups: Sequence[Group]) -> GroupKernel:
@@ -97,29 +120,6 @@ def _on_other_tensors(kernel: GroupKernel, others: Mapping[Tensor, Tensor], grou
     arguments, placed, lookups = moved(kernel.arguments), moved(kernel.placed), moved(kernel.lookups)
     outputs = frozenset(moved(kernel.outputs))
     return replace(kernel, arguments=arguments, placed=placed, lookups=lookups, outputs=outputs, groups=tuple(groups))
-
-
-def generate(groups: Sequence[Group], target: Target, has_offset: Callable[[Tensor], bool]) -> list[GroupKernel]:
-    """One kernel for independent `groups`, or several if they need too much local memory together.
-
-    Indices are 32 bits wide, unless writing the kernel shows that one of them may not fit.
-    """
-    for index_type in ("int", "long"):
-        writer = Writer(target, index_type, has_offset)
-        skeleton = _skeleton(groups[0], writer) if len(groups) == 1 else Bundle(groups, writer)
-        if (
-            isinstance(skeleton, Bundle)
-            and sum(each.share.local_bytes for each in skeleton.members) > target.local_bytes // 2
-        ):
-            half = len(groups) // 2
-            return generate(groups[:half], target, has_offset) + generate(groups[half:], target, has_offset)
-        body, work_items = skeleton.body(), skeleton.work_items
-        if writer.assumed:
-            body, work_items = _with_cautious_body(groups[0], writer, body, work_items)
-        writer.reaches(work_items)
-        if typical(writer.reach) < (INT_REACH if index_type == "int" else 2**62):
-            return [writer.kernel(groups, body, work_items, skeleton.group_size)]
-    raise Error(f"an index of the op made at {groups[0].nodes[-1].origin} does not fit 64 bits.")
 
 
 def _with_cautious_body(group: Group, writer: Writer, body: str, work_items: Size) -> tuple[str, Size]:

@@ -66,6 +66,7 @@ class BulkContraction(Contraction):
         self.items = tiles * self.shares
         self.groups = least(self.items, writer.target.units)
         writer.reaches(self.items + writer.target.units)
+        self.weights_first = self.b.map.tensor in writer.prepared and typical(self.items) <= writer.target.units
         self.group_size, self.work_items = tile.threads, self.groups * tile.threads
 
     def _load(self, tiles: int) -> Load:

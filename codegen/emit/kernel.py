@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import re
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Collection, Iterable
 from contextvars import ContextVar
 from dataclasses import dataclass
 from functools import cache
@@ -64,8 +64,11 @@ class Zeros(Op):
 class Writer:
     """Collects what the statements of one kernel turn out to need."""
 
-    def __init__(self, target: Target, index_type: str, has_offset: Callable[[Tensor], bool]) -> None:
+    def __init__(
+        self, target: Target, index_type: str, has_offset: Callable[[Tensor], bool], prepared: Collection[Tensor] = ()
+    ) -> None:
         self.target, self.index_type, self._has_offset = target, index_type, has_offset
+        self.prepared = prepared  # by the setup, so that no launch of a call writes them
         self.reach: Size = 0  # no index is greater
         self.may_assume = not target.has.work_groups
         self.assumed: dict[Size, None] = {}  # none of these is negative

@@ -76,11 +76,14 @@ kernel void relay_MARK($parameters) {
 
 
 class CpuRelay(RelayKind):
-    group_size, most_source, fewest_launches = 1, 120_000, 2
+    most_source, fewest_launches = 120_000, 2
     most_pointers = 76  # with the others, they fit the 128 parameters that every device takes
 
     def can_call(self, kernel: Kernel) -> bool:
         return kernel.lone_items
+
+    def _group_size(self, functions: Sequence[Kernel]) -> int:
+        return 1
 
     def _source(self, functions: Sequence[Kernel], tables: Sequence[str], **parts: str) -> str:
         calls = enumerate((f"{each.name}_MARK(item{arguments_of(each)})" for each in functions), len(BUILT_IN))

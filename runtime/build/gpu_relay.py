@@ -20,13 +20,15 @@ from axfuse.runtime.build.relay_kernel import BUILT_IN, RelayKind, arguments_of
 _HOPPER_LOCAL_BYTES = 227 * 1024
 _TABLE_BYTES = 10 * 1024
 _NAMED_BARRIERS = 15
+_WITH_TENSOR_CORES = 384
+_FEWEST_IN_PIECE = 256  # work-items of a light function. The units that this leaves free get ready for the next stage.
 _MOST_HELD = 2**16 // RELAY_GROUP - 32  # of a work-item's registers, by a function's arrays
 _BYTES = {"char": 1, "short": 2, "half": 2, "int": 4, "float": 4, "long": 8, "double": 8}
 _LOCAL_ARRAYS = re.compile(r"(?m)^ *local (u?([a-z]+)(\d*)) (\w+\[.*\]);$")
 _FLOAT_ARRAYS = re.compile(r"(?m)^ *float(\d*) (\w+\[.*\]);$")
 _ARRAY = re.compile(r"(\w+)\[(\d+)\]((?:\[\d+\])*)")
 _OWN_REGISTERS = re.compile(r"(?m)^.*(setmaxnreg|minnctapersm).*$")  # a relay's warps keep equal shares
-_LATE_START = "// No buffer is touched before this."
+_LATE_START = "// Only prepared buffers are touched before this."
 
 _AS_FUNCTIONS = {
     "kernel": "__attribute__((always_inline)) static inline",
@@ -66,7 +68,7 @@ static inline void await_pieces(global long *counters, const long awaited) {
 }
 #endif
 $functions
-constant uint shapes_MARK[][2] = {$shapes};
+constant uint shapes_MARK[][3] = {$shapes};
 __attribute__((reqd_work_group_size($size, 1, 1)))
 kernel void relay_MARK($parameters) {
     asm volatile("//^.minnctapersm 1");
@@ -94,7 +96,8 @@ kernel void relay_MARK($parameters) {
                     continue;
                 }
                 const uint groups = (uint)max(NUMBER(2), 0L) / shapes_MARK[line[1]][0];
-                const uint pieces = min(groups, (uint)members);
+                const uint together = shapes_MARK[line[1]][2];
+                const uint pieces = min((groups + together - 1) / together, (uint)members);
                 if (ticket < awaited + pieces) {
                     turn[1] = ticket - awaited, turn[2] = pieces, turn[3] = groups;
                     break;
@@ -137,11 +140,12 @@ class _Function(NamedTuple):
 
 
 class GpuRelay(RelayKind):
-    group_size, most_source, fewest_launches = RELAY_GROUP, 300_000, 4
+    most_source, fewest_launches = 300_000, 4
+    stages_at_once = 2
     most_pointers = 448  # with the others, they fit the driver's 4,352 bytes of parameters
 
     def can_call(self, kernel: Kernel) -> bool:
-        fits = kernel.group_size <= self.group_size and kernel.group_size % 32 == 0
+        fits = kernel.group_size <= RELAY_GROUP and kernel.group_size % 32 == 0
         found = _FLOAT_ARRAYS.findall(kernel.source)
         held = sum(int(lanes or 1) * _count(*array[1:]) for lanes, arrays in found for array in _ARRAY.findall(arrays))
         return fits and held <= _MOST_HELD and _function(kernel).local_bytes <= self._room
@@ -150,20 +154,27 @@ class GpuRelay(RelayKind):
     def _room(self) -> int:
         return (_HOPPER_LOCAL_BYTES if self.target.tensor_cores == "bulk" else self.target.local_bytes) - _TABLE_BYTES
 
+    def _group_size(self, functions: Sequence[Kernel]) -> int:
+        """Tensor cores are better served by fewer work-items with more registers."""
+        wanted = _WITH_TENSOR_CORES if any("mma" in kernel.source for kernel in functions) else RELAY_GROUP
+        return max(wanted, *(kernel.group_size for kernel in functions))
+
     def _source(self, functions: Sequence[Kernel], tables: Sequence[str], **parts: str) -> str:
+        whole = self._group_size(functions)
         texts = [f"#define {macro} {text}" for macro, text in _AS_FUNCTIONS.items()]
-        shapes, stages, memory = ["{1, 0}"] * len(BUILT_IN), [], 16
+        shapes, stages, memory = ["{1, 0, 1}"] * len(BUILT_IN), [], 16
         for number, kernel in enumerate(functions, len(BUILT_IN)):
             (source, own, starts_late), size = _function(kernel), kernel.group_size
-            seats = 1 if starts_late else min(self.group_size // size, _NAMED_BARRIERS, self._room // max(own, 1))
+            seats = 1 if starts_late else min(whole // size, _NAMED_BARRIERS, self._room // max(own, 1))
             memory = max(memory, seats * own)
             texts += [f"#define GROUP_SIZE {size}", source, "#undef GROUP_SIZE"]
-            shapes.append(f"{{{size}, {starts_late:d}}}")
+            together = 1 if "mma" in source else min(max(_FEWEST_IN_PIECE // size, 1), seats)
+            shapes.append(f"{{{size}, {starts_late:d}, {together}}}")
             hidden = f"local_id, group, seat, (local char *)memory + seat * {own}, counters, turn_awaits"
             call = f"{kernel.name}_MARK({hidden}{arguments_of(kernel)})"
             stages.append(f"case {number}: STAGE({size}, {seats}, {own > 0:d}, {call}); break;")
         texts += [f"#undef {macro.partition('(')[0]}" for macro in _AS_FUNCTIONS]
-        each = -(-len(tables) * 32 // self.group_size)  # the warps share out the filling of the tables
+        each = -(-len(tables) * 32 // whole)  # the warps share out the filling of the tables
         shares = enumerate(" ".join(tables[at : at + each]) for at in range(0, len(tables), each or 1))
         return _SOURCE.substitute(
             parts,
@@ -172,7 +183,7 @@ class GpuRelay(RelayKind):
             stages="\n".join(stages),
             tables="\n".join(f"if (me == {32 * warp}) {{ {share} }}" for warp, share in shares),
             memory=memory // 16,
-            size=self.group_size,
+            size=whole,
         )
 
 

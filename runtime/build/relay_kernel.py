@@ -56,9 +56,9 @@ _OWN_PLACES = 116  # of each table, to which a script may write
 class RelayKind(ABC):
     """Its members are threads or work-groups, at most one for each compute unit."""
 
-    group_size: int
     most_source: int  # characters in one relay, so that a large program is still built by several processes
     most_pointers: int
+    stages_at_once = 1  # for which there are members, since those of the next get ready meanwhile
     fewest_launches: int  # that are worth a relay
 
     def __init__(self, target: Target) -> None:
@@ -71,6 +71,9 @@ class RelayKind(ABC):
 
     @abstractmethod
     def can_call(self, kernel: Kernel) -> bool: ...
+
+    @abstractmethod
+    def _group_size(self, functions: Sequence[Kernel]) -> int: ...
 
     @abstractmethod
     def _source(self, functions: Sequence[Kernel], tables: Sequence[str], **parts: str) -> str:
@@ -92,7 +95,8 @@ class RelayKind(ABC):
             own="\n".join(f"case {OWN[name]}: {text}; break;" for name, text in _OWN.items()),
         )
         mark, kinds = digest(text)[:12], "".join(kind for kind, _, _ in given) + WRITTEN + INT * 3
-        return Kernel(f"relay_{mark}", text.replace("_MARK", f"_{mark}"), kinds, self.group_size, lone_items=False)
+        source = text.replace("_MARK", f"_{mark}")
+        return Kernel(f"relay_{mark}", source, kinds, self._group_size(functions), lone_items=False)
 
 
 def arguments_of(function: Kernel) -> str:

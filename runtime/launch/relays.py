@@ -121,7 +121,7 @@ class _Relayer:
         counts = {kind: max(len(run.script.given[kind]) for run in relay.runs) for kind in self._kind.most}
         functions = [self._program.kernels[number] for number in relay.kernels]
         script = [word for run in relay.runs for word in run.script.words]
-        kernel, end = self._number(self._kind.kernel(functions, script, counts)), 0
+        kernel, end = self._kind.kernel(functions, script, counts), 0
         for run in relay.runs:
             arguments: list[Any] = []
             for kind, own in run.script.given.items():
@@ -129,14 +129,14 @@ class _Relayer:
                 arguments += [*(argument for _, argument in own.values()), *unused]
             members, start, end = self._members(run), end, end + len(run.script.words)
             arguments += [counters, start, end, members]
-            self._launches[run] = Launch(kernel, members * self._kind.group_size, arguments)
+            self._launches[run] = Launch(self._number(kernel), members * kernel.group_size, arguments)
 
     def _members(self, run: _Run) -> int:
         units = self._kind.target.units
         if any(isinstance(each.work_items, str) for each in run.launches):
             return units
         groups = [int(each.work_items) // self._program.kernels[each.kernel].group_size for each in run.launches]
-        return min(max(1, *groups), units)
+        return min(max(1, *groups) * self._kind.stages_at_once, units)
 
     def _number(self, kernel: Kernel) -> int:
         return self._kernels.setdefault(kernel, len(self._kernels))
