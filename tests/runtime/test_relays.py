@@ -1,15 +1,25 @@
 """Brief launches that run as one give the same bits as they do one by one."""
 
+from dataclasses import replace
+
 import numpy as np
 import pytest
-from compiling import values
+from compiling import GPU, values
 
 import axfuse as af
 from axfuse.codegen.program import Loop
+from axfuse.graph.binding import BoundGraph
+from axfuse.passes.context import Context
 from axfuse.runtime.build.cpu_relay import CpuRelay
 from axfuse.runtime.build.gpu_relay import GpuRelay
+from axfuse.runtime.build.relay_kernel import CONSTANT_BYTES, constant_bytes
+from axfuse.runtime.compiler import Compiler
+from axfuse.runtime.launch.quantities import Values
+from axfuse.runtime.launch.runnable import as_launched
+from axfuse.runtime.proofs.relays import known_chain
 
 RELAYING = {"slow_launches", "no_command_buffers"}
+NVIDIA = replace(GPU, units=132, max_group=1024, local_bytes=49152, cuda_capability=90, quirks=("no_command_buffers",))
 
 
 @pytest.fixture
@@ -74,3 +84,38 @@ def test_loops_run_inside_a_relay_for_any_number_of_trips(relaying, units):
     loops = [step for step in f.plan_for((9, 70), ()).runnable.launched.steps if isinstance(step, Loop)]
     assert sorted(loop.limit or 0 for loop in loops) == [0, 1, 1, 1]
     assert not any(loop.stacks for loop in loops)
+
+
+def test_the_proof_of_a_gpu_s_relay_is_one_launch_and_knows_its_results(device):
+    program = known_chain(NVIDIA)[0].assembly.program
+    assert len(list(program.launches())) >= 8 and len(list(as_launched(program, NVIDIA).launches())) == 1
+    assert as_launched(program, replace(NVIDIA, watchdog=True)).kernels == program.kernels
+    compiler, arrays, wanted = known_chain(device.target)
+    np.testing.assert_array_equal(compiler.runnable(device).call(arrays[:1], Values())[0], wanted[0])
+
+
+def test_a_relay_that_cannot_be_built_gives_way_to_plain_launches(gpu_skeleton):
+    if gpu_skeleton.target.cuda_capability:
+        pytest.skip("this device builds it")
+    pretending = gpu_skeleton.imitating(units=132, quirks=(*gpu_skeleton.target.quirks, *NVIDIA.quirks), watchdog=False)
+    compiler, arrays, wanted = known_chain(pretending.target)
+    runnable = compiler.runnable(pretending.imitating(cuda_capability=90), None)
+    with pytest.warns(UserWarning, match="launches are not joined"):
+        np.testing.assert_array_equal(runnable.call(arrays[:1], Values())[0], wanted[0])
+
+
+def test_a_relay_that_fails_its_proof_is_not_used(device, monkeypatch):
+    monkeypatch.setattr("axfuse.runtime.proofs.relays._failure", lambda device: "it is wrong.")
+    doubted = device.imitating(quirks=(*device.target.quirks, *NVIDIA.quirks))
+    with pytest.warns(UserWarning, match="it is wrong"):
+        af.executor(af.full({"N": 3}, 1.0), device=doubted)
+    assert "no_command_buffers" not in doubted.target.quirks
+
+
+@pytest.mark.slow
+def test_scripts_fit_the_constant_memory_of_a_program():
+    x = y = af.placeholder({"R": 64, "C": 64})
+    for turn in range(1500):
+        y = y - af.mean(y, "RC"[turn % 2])
+    program = as_launched(Compiler(BoundGraph([y], [x]), Context(NVIDIA)).assembly.program, NVIDIA)
+    assert 1 < len(program.kernels) < 9 and all(0 < constant_bytes(each) <= CONSTANT_BYTES for each in program.kernels)

@@ -94,6 +94,33 @@ def test_every_tile_with_bulk_copies_multiplies_exactly(device, monkeypatch, nam
     check_exact(*together(cases), "cp.async.bulk", device=device, precision=precision)
 
 
+def test_bulk_copies_serve_open_lengths(device):
+    """The last convolution has nothing but padding to read where the height is 20."""
+    if device.target.tensor_cores != "bulk":
+        pytest.skip("the device has no bulk copies")
+    rng, x = np.random.default_rng(2), af.placeholder({"N": None, "H": None, "W": None, "C": 64}, "float16")
+    w = af.constant(rng.integers(-1, 2, (128, 3, 3, 64)), tuple("KRSC"), "float16")
+    outputs = [af.conv(x, w, "C", WINDOW, stride, 2) for stride in (1, 2)]
+    outputs += [af.dot(x, w[{"R": 0, "S": 1}], "C"), af.conv(x[{"H": slice(20, None)}], w, "C", WINDOW, 1, 2)]
+    f = af.executor(outputs, x, device=device)
+    for shape in [(9, 30, 33), (8, 20, 31), (11, 27, 40)]:
+        data = rng.integers(-1, 2, (*shape, 64)).astype("float16")
+        assert sum("cp.async.bulk" in kernel.source for kernel in f.plan_for(data).kernels) >= 3
+        assert all(map(np.array_equal, f(data), af.reference(outputs, x)(data)))
+
+
+@pytest.mark.parametrize("dtype", ["float16", "bfloat16"])
+def test_a_chain_of_long_sums_is_shared_among_work_groups(device, dtype):
+    if device.target.tensor_cores != "bulk":
+        pytest.skip("the device has no bulk copies")
+    rng, x = np.random.default_rng(3), af.placeholder({"M": 70, "C": 2880}, dtype)
+    y = x
+    for before, after in [(2880, 200), (200, 2880)] * 3:
+        weights = rng.integers(-1, 2, (before, after)) * (rng.random((before, after)) < 0.05)
+        y = af.clip(af.dot(y, af.constant(weights, ("C", "K"), dtype), "C"), -1, 1).rename(K="C")
+    check_exact([y], [x], "atom.acq_rel", device=device)
+
+
 @pytest.mark.parametrize(("dtype", "precision"), [*TYPES, ("float32", "fp32")])
 def test_only_strict_float32_keeps_off_tensor_cores(dtype, precision):
     hopper = Target(gpu=True, units=132, local_bytes=49152, cuda_capability=90, tensor_cores="wgmma")
