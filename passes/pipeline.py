@@ -26,6 +26,7 @@ from axfuse.passes.rewrites.fuse_attention import fuse_attention
 from axfuse.passes.rewrites.fuse_attention_gradients import fuse_attention_gradients
 from axfuse.passes.rewrites.fuse_conv_bias import fuse_conv_bias
 from axfuse.passes.rewrites.join_gradients import join_gradients
+from axfuse.passes.rewrites.join_groups import join_groups
 from axfuse.passes.rewrites.join_products import join_products
 from axfuse.passes.rewrites.lower_folds import lower_folds
 from axfuse.passes.rewrites.pack_floats import pack_floats
@@ -64,6 +65,7 @@ PIPELINE: tuple[Pass, ...] = (
     join_products,
     winograd,
     widen_filters,
+    join_groups,
     unfold_channels,
     sparse_updates,
     simplify,

@@ -187,6 +187,11 @@ def _loops(new: Inputs) -> list[af.Tensor]:
     return [*new.with_gradients(last, xs, w), doubled]
 
 
+def _narrow_groups(new: Inputs) -> list[af.Tensor]:
+    x, w = new.floats(N=2, H=9, W=9, C=128), new.weights(K=128, R=3, S=3, C=4)
+    return [af.conv(x.astype("float16"), w.astype("float16"), "C", {"H": "R", "W": "S"}, pad=1, groups=32)]
+
+
 def _sorting(new: Inputs) -> list[af.Tensor]:
     return [af.argsort(new.floats(N=3, C=4211), "C"), *af.top_k(new.open("C", N=3, C=301), 5, "C")]
 
@@ -260,6 +265,7 @@ CASES = (
     Case("Winograd convolution", _convolution(24, 40, 13), convolution="winograd"),
     Case("narrow convolutions", _narrow_convolutions),
     Case("depthwise convolution", _convolution(12, 12, 9, groups=12)),
+    Case("groups on tensor cores", _narrow_groups),
     Case("float16", _in_type("float16")),
     Case("bfloat16", _in_type("bfloat16")),
     Case("products in float16", _wide_products("float16", 264, 200, 136)),

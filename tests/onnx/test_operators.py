@@ -3,10 +3,13 @@
 import itertools
 
 import numpy as np
+import onnx
+import onnxruntime
 import pytest
 
 import axfuse as af
 import axfuse.onnx
+from axfuse.tools.onnx_input import onnx_graph
 
 
 @pytest.fixture
@@ -230,3 +233,22 @@ def test_fused_ops_of_onnx_runtime(model, agrees, normal):
     )
     proto.opset_import.add(domain="com.microsoft", version=1)
     agrees(proto, {"x": normal(2, 3, 4)})
+
+
+def test_spelt_activations_become_one_op(normal):
+    lines = ["s = Sigmoid (x)", "silu = Mul (s, x)", "d = Div (x, root)", "e = Erf (d)", "g = Add (one, e)"]
+    lines += [
+        "p = Mul (x, g)",
+        "gelu = Mul (p, half)",
+        "h = Mul (half, x)",
+        "again = Mul (h, g)",
+        "other = Mul (p, root)",
+    ]
+    numbers = ", ".join(f"float {name} = {{{x}}}" for name, x in {"root": 2**0.5, "one": 1.0, "half": 0.5}.items())
+    outputs = ", ".join(f"float[50] {name}" for name in ("silu", "gelu", "again", "other"))
+    text = f"""<ir_version: 8, opset_import: ["": 17]> g (float[50] x) => ({outputs})
+        <{numbers}> {{ {" ".join(lines)} }}"""
+    file, x = onnx.parser.parse_model(text).SerializeToString(), normal(50) * 3
+    assert [y.op.label for y in onnx_graph(file)[0]] == ["silu", "gelu", "gelu", "multiply"]
+    found, wanted = (kind(file).run(None, {"x": x}) for kind in (axfuse.onnx.Session, onnxruntime.InferenceSession))
+    np.testing.assert_allclose(found, wanted, atol=3e-6)

@@ -12,6 +12,7 @@ from axfuse.graph.ops import trigonometry
 from axfuse.graph.primitives import elementwise, scalar
 from axfuse.graph.primitives.elementwise import narrow, widen
 from axfuse.graph.tensor import Tensor
+from axfuse.onnx.ops.idioms import as_activation
 from axfuse.onnx.registry import Call, choose, converts
 
 
@@ -69,7 +70,7 @@ _ELEMENTWISE: dict[str, Callable[..., Tensor]] = {
     "Max": lambda *xs: functools.reduce(_bool_stays(af.maximum), xs),
     "Mean": lambda *xs: narrow(_total(*xs) / len(xs), xs[0]),
     "Min": lambda *xs: functools.reduce(_bool_stays(af.minimum), xs),
-    "Mul": elementwise.multiply,
+    "Mul": lambda a, b: as_activation(a * b),
     "Neg": elementwise.negative,
     "Not": elementwise.invert,
     "Or": elementwise.bitwise_or,
