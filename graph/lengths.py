@@ -250,6 +250,10 @@ def doublings(size: Size) -> Size:
     return _apply("shift", size, 0)
 
 
+def power_of_two(exponent: Size) -> Size:
+    return _apply("reciprocal", 1, exponent)
+
+
 def common_factor(*sizes: Size) -> Size:
     """The greatest single term that divides every term of `sizes`."""
     if all(isinstance(size, int) for size in sizes):
@@ -326,7 +330,7 @@ def _apply(operation: str, left: Size, right: Size) -> Size:
         return OPERATIONS[operation](left, right)
     if operation == "divide":
         return left // right
-    if operation == "shift":
+    if operation in ("shift", "reciprocal"):
         return Formula(operation, left, right)
     return {"least": least, "greatest": greatest, "differ": differ}[operation](left, right)
 

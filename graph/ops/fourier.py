@@ -5,19 +5,19 @@ One with a large prime factor becomes a convolution of a longer length that has 
 
 from __future__ import annotations
 
-import math
 from typing import NamedTuple
 
 import numpy as np
 
-from axfuse.graph.axes import Axes, Axis, Requirement
-from axfuse.graph.dtypes import FLOAT32, INT64, DType, carried, is_float, promote
+from axfuse.graph.axes import Requirement
+from axfuse.graph.dtypes import FLOAT32, DType, carried, is_float, promote
 from axfuse.graph.errors import AxisError
 from axfuse.graph.lengths import Size
+from axfuse.graph.ops.open_fourier import open_transform, resized
 from axfuse.graph.primitives.contraction import dot
-from axfuse.graph.primitives.elementwise import absolute, cast, sin
+from axfuse.graph.primitives.elementwise import cast
 from axfuse.graph.primitives.joining import stack
-from axfuse.graph.primitives.leaves import constant, formula, iota
+from axfuse.graph.primitives.leaves import constant, formula
 from axfuse.graph.primitives.views import align, broadcast, merge, order, split, view_by_name
 from axfuse.graph.tensor import Tensor, check_tensors
 
@@ -52,8 +52,8 @@ def spectrum(parts: list[Tensor], over: str, bins: Size, inverse: bool) -> tuple
     names, sign = _Names(over, axes.fresh_name("part")), 1 if inverse else -1
     wide = [view_by_name(cast(align(x, axes, "transform"), carried(dtype)), axes, {}, 0, [filled]) for x in parts]
     z = order(stack(wide, names.part), [*axes.without(over).names, names.part, over])
-    z = _transform(z, names, sign) if isinstance(length, int) else _by_formula(z, names, bins, sign)
-    z = _resized(z / formula(length, (), z.dtype) if inverse else z, over, bins)
+    z = _transform(z, names, sign) if isinstance(length, int) else open_transform(z, *names, bins, sign)
+    z = resized(z / formula(length, (), z.dtype) if inverse else z, over, bins)
     real, imag = (order(cast(z[{names.part: n}], dtype), axes.names) for n in (0, 1))
     return real, imag
 
@@ -88,27 +88,15 @@ def _by_table(z: Tensor, names: _Names, sign: int) -> Tensor:
     return dot(z, weights, names).rename(dict(zip(new, names)))
 
 
-def _by_formula(z: Tensor, names: _Names, bins: Size, sign: int) -> Tensor:
-    """An open length has no known factors, so its whole table is worked out in each call."""
-    new = _Names(*map(z.axes.fresh_name, ("bin", "result")))
-    axes = Axes([z.axes[names.part], z.axes[names.over], Axis(new.part, 2), Axis(new.over, bins)])
-    part, time, result, frequency = (iota(axes, name, INT64) for name in axes.names)
-    length = formula(z.axes[names.over].extent, (), INT64)
-    # An imaginary part is a quarter turn. Whole turns are dropped in integers, where that is exact.
-    quarters = (time * frequency * (4 * sign) + (part - result) * length) % (4 * length)
-    table = sin(cast(absolute(quarters - 2 * length) - length, z.dtype) * (math.pi / 2) / cast(length, z.dtype))
-    return dot(z, table, names).rename(dict(zip(new, names)))
-
-
 def _bluestein(z: Tensor, names: _Names, sign: int) -> Tensor:
     over, length = names.over, z.axes[names.over].length
     longer, steps = 1 << (2 * length - 2).bit_length(), np.arange(length)
     chirp = np.exp(sign * 1j * np.pi * (steps * steps % (2 * length)) / length)
     kernel = np.zeros(longer, complex)
     kernel[steps] = kernel[-steps] = chirp.conj()
-    z = _transform(_resized(_times(z, chirp, [over], names.part), over, longer), names, -1)
+    z = _transform(resized(_times(z, chirp, [over], names.part), over, longer), names, -1)
     z = _transform(_times(z, np.fft.fft(kernel) / longer, [over], names.part), names, 1)  # a table, as the chirp is
-    return _times(_resized(z, over, length), chirp, [over], names.part)
+    return _times(resized(z, over, length), chirp, [over], names.part)
 
 
 def _real_form(factors: np.ndarray) -> np.ndarray:
@@ -122,8 +110,3 @@ def _times(z: Tensor, factors: np.ndarray, along: tuple[str, ...] | list[str], p
     both = z.axes.resized({part: 2})
     terms = [broadcast(z[{part: n}], both) * constant(row, [part, *along], dtype=dtype) for n, row in enumerate(rows)]
     return order(sum(terms[1:], terms[0]), z.axes.names)
-
-
-def _resized(z: Tensor, over: str, length: Size) -> Tensor:
-    """Cut, or filled with zeros."""
-    return view_by_name(z, z.axes.resized({over: length}), {})

@@ -105,3 +105,16 @@ def test_rows_around_the_size_of_a_block_are_sorted(each_skeleton, declared):
     results = run(*arrays) if declared else [run(array)[0] for array in arrays]
     for found, array in zip(results, arrays):
         np.testing.assert_array_equal(found, np.argsort(array, 1, kind="stable"))
+
+
+@pytest.mark.slow
+def test_a_long_open_length_is_transformed_without_a_table():
+    real, imag = af.placeholder({"T": None, "N": 2}), af.placeholder({"T": None, "N": 2})
+    spectrum = af.fft(real, imag, "T")
+    energy = af.sum(spectrum[0] ** 2 + spectrum[1] ** 2, ("T", "N"))
+    run = af.executor([*spectrum, af.grad(energy, real)], real, imag)
+    for length in (300, 2048, 2049, 4096, 100_003):
+        z = RNG.standard_normal((length, 2)) + 1j * RNG.standard_normal((length, 2))
+        *found, gradient = run(z.real, z.imag)
+        np.testing.assert_allclose(found[0] + 1j * found[1], np.fft.fft(z, axis=0), atol=2e-5 * length**0.5)
+        np.testing.assert_allclose(gradient / (2 * length), z.real, atol=1e-4)

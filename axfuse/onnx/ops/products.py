@@ -5,12 +5,13 @@ from __future__ import annotations
 from collections import Counter
 
 import axfuse as af
-from axfuse._assumptions import fixed
 from axfuse._positional import broadcast_extents, expand, make_axes, named, transpose, with_units
+from axfuse.graph.axes import Requirement
 from axfuse.graph.dtypes import carried
 from axfuse.graph.lengths import Size
 from axfuse.graph.primitives.elementwise import narrow, widen
-from axfuse.graph.primitives.views import positions, view
+from axfuse.graph.primitives.leaves import formula
+from axfuse.graph.primitives.views import positions, view, view_by_name
 from axfuse.graph.tensor import Tensor
 from axfuse.onnx.ops.arithmetic import as_real
 from axfuse.onnx.registry import Call, converts
@@ -70,26 +71,31 @@ def _determinant(call: Call, x: Tensor) -> Tensor:
     """Gaussian elimination. Each pivot is the greatest entry that is left, so a pivot of 0 comes last, and the
     gradient is right at a singular matrix too.
     """
-    rest = widen(named(x, [*"B" * (len(x.axes) - 2), "R", "C"]))
-    size = fixed(rest.axes["R"].extent)
-    if rest.axes["C"].extent != size:
-        raise af.AxisError(f"a determinant needs square matrices, but got the shape {x.shape}.")
-    call.reserve(size * 20)
-    result = af.full(rest.axes[:-2], 1, rest.dtype)
-    for left in range(size, 0, -1):
-        best = af.argmax(af.abs(rest), ("R", "C"))
-        row, column = best // left, best % left
-        top, below = _taken_out(rest, row, "R")
-        (pivot, top), (side, below) = _taken_out(top, column, "C"), _taken_out(below, column, "C")
-        result = result * af.where((row == 0) == (column == 0), pivot, -pivot)
-        rest = below - af.broadcast(side / af.where(pivot == 0, 1, pivot), below.axes) * top
+    matrix = widen(named(x, [*"B" * (len(x.axes) - 2), "R", "C"]))
+    size = matrix.axes["R"].extent
+    message = "a determinant needs square matrices, but got {left} rows and {right} columns."
+    square = Requirement(size, matrix.axes["C"].extent, message)
+    matrix = view_by_name(matrix, matrix.axes.resized({"C": size}), {}, requirements=[square])
+    rows, columns, batch = af.iota(matrix.axes, "R"), af.iota(matrix.axes, "C"), matrix.axes[:-2]
+
+    def eliminate(state: tuple[Tensor, Tensor], turn: Tensor) -> tuple[tuple[Tensor, Tensor], None]:
+        rest, result = state
+        best = af.argmax(af.where((rows >= turn) & (columns >= turn), af.abs(rest), -1), ("R", "C"))
+        row, column = best // formula(size, (), best.dtype), best % formula(size, (), best.dtype)
+        rest = _exchanged(_exchanged(rest, turn, row, "R"), turn, column, "C")
+        top, side = af.take(rest, turn, "R"), af.take(rest, turn, "C")
+        pivot = af.take(top, turn, "C")
+        below = rest - af.broadcast(side / af.where(pivot == 0, 1, pivot), rest.axes) * top
+        rest = af.where((rows > turn) & (columns > turn), below, 0).order(matrix.axes.names)
+        return (rest, result * af.where((row == turn) == (column == turn), pivot, -pivot)), None
+
+    (_, result), _ = af.scan(eliminate, (matrix, af.full(batch, 1, matrix.dtype)), af.iota({"T": size}, "T"), "T")
     return named(narrow(result, x), x.axes.names[:-2])
 
 
-def _taken_out(x: Tensor, place: Tensor, along: str) -> tuple[Tensor, Tensor]:
-    """The slice at `place`, and the other slices once it has changed places with the first."""
-    swapped = af.where(af.iota(x.axes, along) == place, x[{along: 0}], x)
-    return af.take(x, place, along), swapped[{along: slice(1, None)}]
+def _exchanged(x: Tensor, first: Tensor, second: Tensor, along: str) -> Tensor:
+    place = af.iota(x.axes, along)
+    return af.where(place == first, af.take(x, second, along), af.where(place == second, af.take(x, first, along), x))
 
 
 @converts("Einsum")
