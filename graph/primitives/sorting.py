@@ -38,8 +38,10 @@ class MergeRuns(Op):
 def sorted_keys(keys: Tensor) -> Tensor:
     """uint64 `keys` in rising order along their last axis."""
     blocks, count = Tensor(MergeRuns(0), [keys], keys.axes, keys.dtype), ceil_div(keys.axes[-1].extent, BLOCK)
-    if isinstance(count, int) and count <= 1:
+    if isinstance(levels := doublings(count), int):  # a loop would copy its first and its last value
+        for level in range(levels):
+            blocks = Tensor(MergeRuns(level + BLOCK_LEVELS), [blocks], keys.axes, keys.dtype)
         return blocks
-    loop = Loop(doublings(count))
+    loop = Loop(levels)
     merged = Tensor(MergeRuns(loop.trip + BLOCK_LEVELS), [loop.carry(blocks)], keys.axes, keys.dtype)
     return loop.close([merged])[0][0]

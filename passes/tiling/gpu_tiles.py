@@ -109,7 +109,7 @@ _WGMMA_TILES = tuple(
     )
 )
 _HOPPER_LOCAL_BYTES = 224 * 1024  # static arrays may be this large, though the driver reports 48 KB
-_LAUNCH_CYCLES = 14000
+_LAUNCH_CYCLES, _NVIDIA_LAUNCH_CYCLES = 14000, 7000
 
 
 def gpu_tiles(extents: Extents, target: Target) -> list[GpuTile]:
@@ -161,7 +161,8 @@ def _load(tile: GpuTile | TensorTile, extents: Extents, target: Target) -> tuple
 
 def _adding_cycles(tile: GpuTile | TensorTile, extents: Extents, target: Target) -> float:
     """For the kernel that adds up the parts."""
-    return _LAUNCH_CYCLES + math.prod(extents[:3]) * tile.parts / (3 * target.units) if tile.parts > 1 else 0
+    launch = _NVIDIA_LAUNCH_CYCLES if target.cuda_capability else _LAUNCH_CYCLES
+    return launch + math.prod(extents[:3]) * tile.parts / (3 * target.units) if tile.parts > 1 else 0
 
 
 # Both models set the time that a compute unit is busy against the time that its work-groups would take if nothing
@@ -180,7 +181,7 @@ def _gpu_cycles(tile: GpuTile, extents: Extents, target: Target) -> float:
     fetching, joining = (900, 600) if tile.teams > 1 else (450, 0)
     stepping = tile.depth // tile.teams * (35 + 0.15 * patch)
     alone = waves * (slices * (fetching + stepping) + 700 + 90 * patch + joining)
-    return math.hypot(busy, alone) + _adding_cycles(tile, extents, target)
+    return math.hypot(busy * tile.teams**0.25, alone) + _adding_cycles(tile, extents, target)
 
 
 def tensor_cycles(tile: TensorTile, extents: Extents, target: Target) -> float:
