@@ -15,6 +15,7 @@ import axfuse as af
 from axfuse._positional import make_axes, usual_names
 from axfuse._torch.conversion import example
 from axfuse._torch.decompositions import decompositions
+from axfuse._torch.flex import spell_out_flex_attention
 from axfuse._torch.options import Options, checked_options
 from axfuse._torch.partition import partition
 from axfuse._torch.program import Program
@@ -32,6 +33,7 @@ def backend(
     pack_weights = given.pop("pack_weights", True)
     if not isinstance(pack_weights, bool):
         raise af.Error(f"pack_weights is True or False, but got {pack_weights!r}.")
+    spell_out_flex_attention(module)
     return aot_autograd(**compilers(checked_options(given), pack_weights))(module, examples)
 
 

@@ -20,7 +20,7 @@ class FallbackWarning(UserWarning):
     """An op runs in PyTorch, because axfuse lacks it."""
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, eq=False)
 class Options:
     """What a program does about ops that it lacks, and what it tells its executors."""
 

@@ -8,7 +8,7 @@ import torch
 from torch._functorch.partitioners import min_cut_rematerialization_partition
 from torch.fx import GraphModule, Node
 
-from axfuse._torch.aliasing import base_of
+from axfuse._torch.aliasing import base_of, is_view
 from axfuse._torch.conversion import example
 from axfuse._torch.symbols import expression, is_dense
 from axfuse._torch.tensors import inverse, memory_order
@@ -25,6 +25,9 @@ def partition(joint: GraphModule, inputs: Any, *, num_fwd_outputs: int, **more: 
     images = {_shape(node) for each in convolutions for node in (each, each.args[0])}
     output, received = forward.graph.output_node(), {x.name: x for x in backward.graph.find_nodes(op="placeholder")}
     results = list(output.args[0])
+    for place, node in enumerate(results[num_fwd_outputs:], num_fwd_outputs):
+        if node.name in received and _is_part(node):
+            results[place] = _save_whole(node, received[node.name])
     bases = [base_of(node) for node in results if isinstance(node, Node)]
     for place, node in enumerate(results[num_fwd_outputs:], num_fwd_outputs):
         only_saved = node.op == "call_function" and bases.count(node) == 1 and base_of(node) is node
@@ -39,6 +42,31 @@ def partition(joint: GraphModule, inputs: Any, *, num_fwd_outputs: int, **more: 
 def _shape(node: Node) -> tuple[Any, ...]:
     like = example(node)
     return tuple(map(expression, like.shape)) if isinstance(like, torch.Tensor) else ()
+
+
+def _views_to(node: Node) -> list[Node]:
+    return [*_views_to(node.args[0]), node] if is_view(node) else []
+
+
+def _is_part(node: Node) -> bool:
+    """Whether it shows a part of a value, as queries do of a joint projection. Reading it alone would need a copy."""
+    like, base = example(node), base_of(node)
+    if base is node or base.op == "placeholder" or not isinstance(like, torch.Tensor) or is_dense(like):
+        return False
+    return is_dense(example(base)) and all(len(view.all_input_nodes) == 1 for view in _views_to(node))
+
+
+def _save_whole(node: Node, received: Node) -> Node:
+    """The backward pass takes the views again."""
+    graph, base, users = received.graph, base_of(node), list(received.users)
+    taken = received
+    with graph.inserting_before(graph.find_nodes(op="placeholder")[-1].next):
+        for view in _views_to(node):
+            taken = graph.node_copy(view, {view.args[0]: taken}.__getitem__)
+    for user in users:
+        user.replace_input_with(received, taken)
+    received.meta["val"] = example(base)
+    return base
 
 
 def _save_channels_last(node: Node, output: Node, received: Node) -> Node:

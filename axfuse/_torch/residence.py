@@ -2,7 +2,9 @@
 
 from __future__ import annotations
 
+import copy
 import functools
+import itertools
 import math
 import weakref
 from collections.abc import Sequence
@@ -13,7 +15,7 @@ import pyopencl.array
 import torch
 
 import axfuse as af
-from axfuse._torch.tensors import DEVICE_TYPE, DTYPES, memory_order, packed, shared_array
+from axfuse._torch.tensors import DEVICE_TYPE, DTYPES, inverse, memory_order, packed, shared_array
 from axfuse.graph.axes import numbered
 from axfuse.graph.dtypes import INT64, DType
 from axfuse.graph.index import Index, counters, weighted_sum
@@ -21,11 +23,14 @@ from axfuse.graph.primitives.leaves import formula
 from axfuse.graph.primitives.views import view
 
 _MOST_LAYOUTS = 1024
+_MOST_NUMBERS = 64
+_NO_BUFFER = object()
 
 # PyTorch's CPU code for views and for `set_` touches no data, so it serves any device.
 METADATA_ONLY = torch._C.DispatchKeySet(torch._C.DispatchKey.CPU)
 
 _storages: weakref.WeakValueDictionary[int, torch.UntypedStorage] = weakref.WeakValueDictionary()
+_handles = itertools.count(512, 512)
 _unchecked: set[af.Executor] = set()  # whose calls may have met a bad index
 
 
@@ -35,31 +40,57 @@ def device() -> af.Device:
 
 
 def is_resident(tensor: torch.Tensor) -> bool:
-    return bool(tensor.device.type == DEVICE_TYPE)
+    return not tensor.is_cpu and tensor.device.type == DEVICE_TYPE
 
 
-def new_storage(size: int, buffer: cl.Buffer | None = None) -> torch.UntypedStorage:
+class _Memory:
+    """What a storage holds. A write to all of it takes over the source's buffer, which both then call `shared`."""
+
+    __slots__ = ("array", "buffer", "shared", "size")
+
+    def __init__(self, buffer: cl.Buffer, size: int) -> None:
+        self.buffer, self.size, self.shared = buffer, size, False
+        self.array: cl.array.Array | None = None  # the latest over the buffer, since making one takes long
+
+    def take(self, array: cl.array.Array, shared: bool) -> None:
+        self.buffer, self.array, self.shared = array.base_data, array, shared
+
+    def copy(self, size: int | None = None) -> cl.Buffer:
+        buffer = _allocated(size or self.size)
+        if self.size:
+            cl.enqueue_copy(device().queue, buffer, self.buffer, byte_count=self.size)
+        return buffer
+
+    def as_storage(self, size: int | None = None) -> torch.UntypedStorage:
+        """A copy, which may be longer."""
+        return _new_storage(_Memory(self.copy(size), size or self.size))
+
+
+def _allocated(size: int) -> cl.Buffer:
+    return cl.Buffer(device().context, cl.mem_flags.READ_WRITE, max(size, 1))
+
+
+def _new_storage(memory: _Memory) -> torch.UntypedStorage:
     """The address is a handle, by which PyTorch tells storages apart. Nothing may read through it."""
-    buffer = buffer or cl.Buffer(device().context, cl.mem_flags.READ_WRITE, max(size, 1))
-    storage = torch._C._construct_storage_from_data_pointer(buffer.int_ptr, torch.device(DEVICE_TYPE, 0), size)
-    storage.buffer, _storages[buffer.int_ptr] = buffer, storage
-    storage.clone = functools.partial(copied_storage, buffer, size, size)  # for deepcopy: PyTorch cannot allocate here
+    handle = next(_handles)
+    storage = torch._C._construct_storage_from_data_pointer(handle, _torch_device(), memory.size)
+    storage.memory, _storages[handle] = memory, storage
+    storage.clone = memory.as_storage  # for deepcopy: PyTorch cannot allocate here
     return storage
 
 
-def buffer_of(tensor: torch.Tensor) -> cl.Buffer:
-    """By its handle, since PyTorch sometimes wraps that in a storage of its own."""
-    storage = _storages.get(tensor.untyped_storage().data_ptr())
-    if storage is None:
+@functools.cache
+def _torch_device() -> torch.device:
+    return torch.device(DEVICE_TYPE, 0)
+
+
+def memory_of(tensor: torch.Tensor) -> _Memory:
+    """By its handle, if PyTorch has wrapped that in a storage of its own."""
+    storage = tensor.untyped_storage()
+    memory = getattr(storage, "memory", None) or getattr(_storages.get(storage.data_ptr()), "memory", None)
+    if memory is None:
         raise af.Error(f'this tensor has no memory on the device "{DEVICE_TYPE}". Make it with .to() or torch.empty.')
-    return storage.buffer
-
-
-def copied_storage(buffer: cl.Buffer, used: int, size: int) -> torch.UntypedStorage:
-    storage = new_storage(size)
-    if used:
-        cl.enqueue_copy(device().queue, storage.buffer, buffer, byte_count=used)
-    return storage
+    return memory  # type: ignore[no-any-return]
 
 
 def point_at(
@@ -78,13 +109,15 @@ def row_major(shape: Sequence[int]) -> list[int]:
     return [math.prod(max(length, 1) for length in shape[dim + 1 :]) for dim in range(len(shape))]
 
 
-def empty(
-    shape: Sequence[int], strides: Sequence[int], dtype: torch.dtype, buffer: cl.Buffer | None = None
-) -> torch.Tensor:
+def empty(shape: Sequence[int], strides: Sequence[int], dtype: torch.dtype) -> torch.Tensor:
     if dtype not in DTYPES:
         raise af.Error(f'the device "{DEVICE_TYPE}" has no type for {dtype}. Keep this tensor on the CPU.')
-    storage = new_storage(span(shape, strides) * dtype.itemsize, buffer)
-    return point_at(torch._C._acc.create_empty_tensor((0,), dtype), storage, 0, shape, strides)
+    size = span(shape, strides) * dtype.itemsize
+    return _tensor(_Memory(_allocated(size), size), shape, strides, dtype)
+
+
+def _tensor(memory: _Memory, shape: Sequence[int], strides: Sequence[int], dtype: torch.dtype) -> torch.Tensor:
+    return point_at(torch._C._acc.create_empty_tensor((0,), dtype), _new_storage(memory), 0, shape, strides)
 
 
 def device_array(tensor: torch.Tensor) -> cl.array.Array:
@@ -92,16 +125,28 @@ def device_array(tensor: torch.Tensor) -> cl.array.Array:
     if not is_resident(tensor):
         return uploaded(shared_array(packed(tensor)))
     if tensor.is_contiguous():
-        return _memory(tensor, tuple(tensor.shape))
+        return _array(tensor, tuple(tensor.shape))
     reader = _reader(tuple(tensor.shape), tensor.stride(), DTYPES[tensor.dtype])
-    return enqueue(reader, [_memory(tensor)])[0]
+    return enqueue(reader, [_array(tensor)])[0]
 
 
-def _memory(tensor: torch.Tensor, shape: tuple[int, ...] | None = None) -> cl.array.Array:
+def _array(tensor: torch.Tensor, shape: tuple[int, ...] | None = None) -> cl.array.Array:
     """By default, a vector of all that lies from the tensor's first element to its last."""
     shape = (span(tensor.shape, tensor.stride()),) if shape is None else shape
-    buffer, offset = buffer_of(tensor), tensor.storage_offset() * tensor.itemsize
-    return cl.array.Array(device().queue, shape, DTYPES[tensor.dtype], data=buffer, offset=offset)
+    memory, dtype = memory_of(tensor), DTYPES[tensor.dtype]
+    array, offset = memory.array, tensor.storage_offset() * dtype.itemsize
+    if array is None or array.shape != shape or array.offset != offset or array.dtype != dtype:
+        array = memory.array = copy.copy(_model(shape, dtype))
+        array.base_data, array.offset, array.events = memory.buffer, offset, []
+    return array
+
+
+@functools.lru_cache(_MOST_LAYOUTS)
+def _model(shape: tuple[int, ...], dtype: DType) -> cl.array.Array:
+    """Copying an array is several times as quick as making one."""
+    model = cl.array.Array(device().queue, shape, dtype, data=_NO_BUFFER)
+    assert model.flags.c_contiguous  # worked out once
+    return model
 
 
 def _strided(shape: tuple[int, ...], strides: tuple[int, ...], dtype: DType) -> tuple[af.Tensor, af.Axes, Index]:
@@ -126,13 +171,32 @@ def _writer(shape: tuple[int, ...], strides: tuple[int, ...], dtype: DType) -> a
 
 def uploaded(array: np.ndarray) -> cl.array.Array:
     """Making a buffer from host memory does not wait for the queue, as a copy would."""
-    flags, data = cl.mem_flags.READ_ONLY | cl.mem_flags.COPY_HOST_PTR, array.reshape(-1).view(np.uint8)
+    flags, data = cl.mem_flags.READ_WRITE | cl.mem_flags.COPY_HOST_PTR, array.reshape(-1).view(np.uint8)
     buffer = cl.Buffer(device().context, flags, hostbuf=data if array.size else b"\0")
     return cl.array.Array(device().queue, array.shape, array.dtype, data=buffer)
 
 
-def resident_tensor(array: cl.array.Array, dtype: torch.dtype) -> torch.Tensor:
-    return empty(array.shape, row_major(array.shape), dtype, array.base_data)
+def numbers(array: np.ndarray) -> cl.array.Array:
+    """`uploaded`, for a few numbers that the next call may well bring again."""
+    return _numbers(array.tobytes(), array.shape, array.dtype)
+
+
+@functools.lru_cache(_MOST_NUMBERS)
+def _numbers(data: bytes, shape: tuple[int, ...], dtype: DType) -> cl.array.Array:
+    return uploaded(np.frombuffer(data, dtype).reshape(shape))
+
+
+def resident_tensor(array: cl.array.Array, dtype: torch.dtype, order: tuple[int, ...] | None = None) -> torch.Tensor:
+    """Of a new array, whose axes are the tensor's dimensions in `order`."""
+    memory = _Memory(array.base_data or _allocated(0), array.nbytes)
+    memory.array = array if array.size else None
+    return _tensor(memory, *_layout(array.shape, order), dtype)
+
+
+@functools.lru_cache(_MOST_LAYOUTS)
+def _layout(shape: tuple[int, ...], order: tuple[int, ...] | None) -> tuple[list[int], list[int]]:
+    strides, places = row_major(shape), inverse(order or range(len(shape)))
+    return [shape[place] for place in places], [strides[place] for place in places]
 
 
 def enqueue(executor: af.Executor, arrays: Sequence[cl.array.Array]) -> list[cl.array.Array]:
@@ -154,7 +218,7 @@ def download(tensor: torch.Tensor) -> torch.Tensor:
     flat = torch.empty(span(tensor.shape, tensor.stride()), dtype=tensor.dtype, device="cpu")
     if flat.numel():
         target, offset = shared_array(flat).view(np.uint8), tensor.storage_offset() * tensor.itemsize
-        cl.enqueue_copy(device().queue, target, buffer_of(tensor), src_offset=offset)
+        cl.enqueue_copy(device().queue, target, memory_of(tensor).buffer, src_offset=offset)
     return flat.as_strided(tensor.shape, tensor.stride())
 
 
@@ -169,9 +233,30 @@ def write(target: torch.Tensor, source: torch.Tensor) -> None:
         target, source = target.permute(order), source.permute(order)
     values = device_array(source)
     if not target.is_contiguous():
-        (values,) = enqueue(_writer(tuple(target.shape), target.stride(), values.dtype), [_memory(target), values])
-    buffer, offset = buffer_of(target), target.storage_offset() * target.itemsize
-    origin, start = values.base_data, values.offset
-    if origin == buffer:  # OpenCL refuses a copy that overlaps
-        origin = copied_storage(origin, start + values.nbytes, start + values.nbytes).buffer
-    cl.enqueue_copy(device().queue, buffer, origin, byte_count=values.nbytes, src_offset=start, dst_offset=offset)
+        (values,) = enqueue(_writer(tuple(target.shape), target.stride(), values.dtype), [_array(target), values])
+    origin = memory_of(source) if is_resident(source) else None
+    _put(target, values, origin if origin and origin.buffer is values.base_data else None)
+
+
+def store(target: torch.Tensor, values: cl.array.Array) -> None:
+    """`write`, from a new array."""
+    if target.is_contiguous():
+        _put(target, values, None)
+    else:
+        write(target, resident_tensor(values, target.dtype))
+
+
+def _put(target: torch.Tensor, values: cl.array.Array, origin: _Memory | None) -> None:
+    """`values` are all that lies from the target's first element to its last. They may be in the memory `origin`."""
+    memory = memory_of(target)
+    if not values.size:
+        return
+    if values.nbytes == memory.size and (origin is None or origin.size == memory.size):
+        memory.take(values, shared=origin is not None)
+        if origin is not None:
+            origin.shared = True
+        return
+    if memory.shared or origin is memory:  # OpenCL also refuses a copy that overlaps
+        memory.buffer, memory.array, memory.shared = memory.copy(), None, False
+    place = {"src_offset": values.offset, "dst_offset": target.storage_offset() * target.itemsize}
+    cl.enqueue_copy(device().queue, memory.buffer, values.base_data, byte_count=values.nbytes, **place)

@@ -90,6 +90,8 @@ class Segment:
         carriers = [af.placeholder(make_axes("LE", [length, 0])) for length in self._lengths.values()]
         self._random = conversion.random
         self._resident = any(residence.is_resident(example(port.node)) for port in (*self.inputs, *self.outputs))
+        likes = [(example(port.node), tuple(port.order)) for port in self.outputs]
+        self._results = [(like.dtype, order, residence.is_resident(like)) for like, order in likes]
         self._gapped = {port.node for port in self.outputs if not is_dense(example(port.node))}
         placeholders = [*(port.tensor for port in self.inputs), *self._scalars.values(), *carriers]
         self.executor = make_executor(roots, placeholders, self._resident)
@@ -103,19 +105,19 @@ class Segment:
         if self._random is not None:  # from PyTorch's generator, so that `torch.manual_seed` repeats the draws
             self._random.state.assign(torch.randint(2**32, (2,), device="cpu").numpy())
         results = self._on_device(tensors, numbers) if self._resident else self._on_host(tensors, numbers)
-        for (node, order, _), result in zip(self.outputs, results):
-            result = _permuted(result, inverse(order))
+        for (node, _, _), result in zip(self.outputs, results):
             values[node] = _with_gaps(result, example(node), bindings) if node in self._gapped else result
 
     def _on_host(self, tensors: list[torch.Tensor], numbers: list[np.ndarray]) -> list[torch.Tensor]:
-        return [shared_tensor(array) for array in self.executor(*(shared_array(packed(x)) for x in tensors), *numbers)]
+        arrays = self.executor(*(shared_array(packed(x)) for x in tensors), *numbers)
+        return [_permuted(shared_tensor(array), inverse(port.order)) for port, array in zip(self.outputs, arrays)]
 
     def _on_device(self, tensors: list[torch.Tensor], numbers: list[np.ndarray]) -> list[torch.Tensor]:
-        given = [*map(residence.device_array, tensors), *map(residence.uploaded, numbers)]
+        given = [*map(residence.device_array, tensors), *map(residence.numbers, numbers)]
         results = []
-        for port, array in zip(self.outputs, residence.enqueue(self.executor, given)):
-            result = residence.resident_tensor(array, example(port.node).dtype)
-            results.append(result if residence.is_resident(example(port.node)) else residence.download(result))
+        for (dtype, order, stays), array in zip(self._results, residence.enqueue(self.executor, given)):
+            result = residence.resident_tensor(array, dtype, order)
+            results.append(result if stays else residence.download(result))
         return results
 
 

@@ -1,4 +1,4 @@
-"""Kernels that only call other ops, so that autograd sees their steps: recurrent cells, upsampling and autocast."""
+"""Kernels that only call other ops, so that autograd sees their steps: cells, attention, upsampling and autocast."""
 
 from __future__ import annotations
 
@@ -45,6 +45,22 @@ def _biased(x: torch.Tensor, bias: torch.Tensor | None) -> torch.Tensor:
     return x if bias is None else x + bias
 
 
+def _attention(
+    q: Any, k: Any, v: Any, attn_mask: Any = None, dropout_p: float = 0, is_causal: bool = False, **named: Any
+) -> Any:
+    """Left alone, PyTorch would spell it out in float32, and save the scores for the backward pass."""
+    usual = q.dim() == k.dim() == v.dim() == 4 and q.dtype == k.dtype == v.dtype and q.is_floating_point()
+    usual = usual and q.shape[0] == k.shape[0] == v.shape[0] and k.shape[1] == v.shape[1] and q.shape[3] == v.shape[3]
+    usual = usual and all(x.numel() > 0 for x in (q, k, v)) and q.shape[3] == k.shape[3] and k.shape[2] == v.shape[2]
+    usual = usual and (q.shape[1] % k.shape[1] == 0 if named.get("enable_gqa") else q.shape[1] == k.shape[1])
+    if attn_mask is not None:
+        usual = usual and not is_causal and not attn_mask.requires_grad and attn_mask.dtype in (torch.bool, q.dtype)
+    if not usual or dropout_p:
+        return aten.scaled_dot_product_attention.default.decompose(q, k, v, attn_mask, dropout_p, is_causal, **named)
+    whole = aten._scaled_dot_product_flash_attention_for_cpu.default
+    return whole(q, k, v, 0.0, is_causal, attn_mask=attn_mask, scale=named.get("scale"))[0]
+
+
 def _with_cast(op: Any, narrows: bool, *positional: Any, **named: Any) -> Any:
     dtype = torch.get_autocast_dtype(DEVICE_TYPE) if narrows else torch.float32
 
@@ -60,6 +76,7 @@ def register(ops: torch.library.Library, others: torch.library.Library) -> None:
     """PyTorch expects every accelerator to have the two cells."""
     ops.impl(aten._thnn_fused_lstm_cell.default, _lstm_cell, "AutogradPrivateUse1")
     ops.impl(aten._thnn_fused_gru_cell.default, _gru_cell, "AutogradPrivateUse1")
+    ops.impl(aten.scaled_dot_product_attention.default, _attention, "AutogradPrivateUse1")
     for op in (getattr(aten, f"upsample_{name}").default for name in _UPSAMPLINGS.split()):
         ops.impl(op, decomposition_table[op], "AutogradPrivateUse1")
     others.fallback(torch.library.fallthrough_kernel, "AutocastPrivateUse1")

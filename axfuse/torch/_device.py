@@ -15,7 +15,7 @@ from axfuse._torch import residence
 from axfuse._torch.registry import converter_for
 from axfuse._torch.residence import METADATA_ONLY, is_resident
 from axfuse._torch.tensors import DEVICE_TYPE
-from axfuse.torch import _above_autograd, _eager
+from axfuse.torch import _above_autograd, _eager, _lists
 
 aten = torch.ops.aten
 
@@ -65,7 +65,7 @@ def _resize(x: torch.Tensor, shape: Sequence[int], *, memory_format: Any = None)
         return x
     storage, size = x.untyped_storage(), (x.storage_offset() + math.prod(shape)) * x.itemsize
     if size > storage.nbytes():
-        storage = residence.copied_storage(residence.buffer_of(x), storage.nbytes(), size)
+        storage = residence.memory_of(x).as_storage(size)
     strides = torch.empty(shape, device="meta", memory_format=memory_format).stride()
     return residence.point_at(x, storage, x.storage_offset(), shape, strides)
 
@@ -146,7 +146,7 @@ def register() -> None:
     _setup_privateuseone_for_python_backend(DEVICE_TYPE, _Module())
     ops, others = torch.library.Library("aten", "IMPL"), torch.library.Library("_", "IMPL")
     _libraries.extend([ops, others])
-    kernels = {op: functools.partial(_eager.run, op) for op in _computing_ops()} | _MEMORY_OPS
+    kernels = {op: functools.partial(_eager.run, op) for op in _computing_ops()} | _MEMORY_OPS | _lists.kernels()
     for op, kernel in kernels.items():
         ops.impl(op, torch.compiler.disable(kernel), _KEY)
     _above_autograd.register(ops, others)

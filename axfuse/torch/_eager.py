@@ -39,6 +39,10 @@ def configure(**options: Any) -> None:
     _program.cache_clear()
 
 
+def options() -> Options:
+    return _options
+
+
 class _Layout(NamedTuple):
     """All that a program depends on in a tensor."""
 

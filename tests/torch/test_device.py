@@ -83,6 +83,60 @@ def test_an_optimisers_changing_numbers_compile_nothing():
     assert programs[0] == programs[-1]
 
 
+OPTIMISERS = {
+    "adam": lambda weights: torch.optim.Adam(weights, 0.1, weight_decay=0.1, amsgrad=True, maximize=True),
+    "rmsprop": lambda weights: torch.optim.RMSprop(weights, 0.1, momentum=0.5),
+    "fused adam": lambda weights: torch.optim.Adam(
+        weights, 0.1, weight_decay=0.1, amsgrad=True, maximize=True, fused=True
+    ),
+    "fused adamw": lambda weights: torch.optim.AdamW(weights, torch.tensor(0.1), fused=True),
+}
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("name", OPTIMISERS)
+@pytest.mark.parametrize("in_one_storage", [False, True])
+def test_optimisers_step_whole_lists(name, in_one_storage):
+    def trained(device):
+        flat = torch.linspace(-1, 1, 19).to(device)
+        weights = [flat[:12].view(4, 3).T, flat[12:18], flat[18]] if in_one_storage else [flat[:12] + 0, flat[18] + 0]
+        optimizer = OPTIMISERS[name]([weight.requires_grad_() for weight in weights])
+        for _ in range(3):
+            for weight in weights:
+                weight.grad = weight.detach() * weight.detach() - 0.3
+            optimizer.step()
+        return weights, flat
+
+    close(trained("axfuse"), trained("cpu"))
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("overflowed", [0.0, 1.0])
+def test_a_fused_step_unscales_its_gradients_or_is_skipped(overflowed):
+    def stepped(device):
+        weight = torch.linspace(-1, 1, 5).to(device).requires_grad_()
+        optimizer, weight.grad = torch.optim.AdamW([weight], 0.1, fused=True), weight.detach() * 8 + 1
+        optimizer.grad_scale, optimizer.found_inf = torch.tensor([8.0, overflowed]).to(device)
+        optimizer.step()
+        return weight, weight.grad, optimizer.state[weight]
+
+    close(stepped("axfuse"), stepped("cpu"))
+
+
+def test_a_copy_and_its_original_change_apart():
+    x = torch.arange(6.0).to("axfuse")
+    y, z, alias = x.clone(), x.clone(), x[2:]
+    x[3], y[0] = 9, 7
+    close(
+        [x, y, z], [torch.tensor(each) for each in ([0.0, 1, 2, 9, 4, 5], [7.0, 1, 2, 3, 4, 5], [0.0, 1, 2, 3, 4, 5])]
+    )
+    x.copy_(y)
+    y[2] = 8
+    close(alias, torch.tensor([2.0, 3, 4, 5]))
+    torch._foreach_mul_([z, z], 2)
+    close(z, torch.arange(6.0) * 4)
+
+
 def test_views_share_memory_and_take_writes():
     def scribble(x):
         x[1:, ::2] = x[:-1, 1::2].clone()

@@ -188,7 +188,10 @@ def pinned(kind):
 def test_a_few_samples_on_the_device(kind):
     choose = random.Random(kind)
     calls = [choose.choice(samples(entry, kind)) for entry in choose.sample(pinned(kind), 10)]
-    assert judge(calls, kind) is None
+    reason = judge(calls, kind)
+    if reason and reason.startswith("PyTorch cannot trace it") and not torch.__version__.startswith("2.13"):
+        pytest.skip("the pinned entries are those that PyTorch 2.13 can trace")
+    assert reason is None
 
 
 @pytest.mark.slow

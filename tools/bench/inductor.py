@@ -119,6 +119,8 @@ def _runner(model: Any, inputs: dict[str, Any], trains: bool, backend: str, devi
     settings: dict[str, Any] = copy.deepcopy(_BACKENDS[backend])
     if backend == "axfuse":
         settings["options"]["device"] = device
+    elif not trains:  # it then folds and packs the weights, as we do
+        settings["options"] = {"freezing": True}
     compiled, optimizer = torch.compile(model, **settings), torch.optim.SGD(model.parameters(), 1e-4)
 
     def call() -> Any:

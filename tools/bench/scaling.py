@@ -64,7 +64,7 @@ def _compile(wanted: int, device_number: int) -> str:
     device, batch = af.device(device_number), np.ones((8, _WIDTH), "float32")
     (_, fewer), (warm, more) = _training_step(4, device), _training_step(5, device)
     warm(batch)
-    before, started = _resident_bytes(), time.perf_counter()
+    before, started = resident_bytes(), time.perf_counter()
     step, nodes = _training_step(max(wanted // (more - fewer), 1), device)
     planned = time.perf_counter()
     if not np.isfinite(step(batch)):
@@ -83,7 +83,7 @@ def _growth(action: Callable[[], object], times: int, what: str) -> str:
         for _ in range(times // 5):
             action()
         gc.collect()
-        readings.append(f"{_resident_bytes() / 1e6:.1f}")
+        readings.append(f"{resident_bytes() / 1e6:.1f}")
     return f"{times:>9,} {what}: resident MB after each fifth: {', '.join(readings)}"
 
 
@@ -91,9 +91,9 @@ def _many_shapes(shapes: int, device: af.Device) -> str:
     x, rows = af.placeholder({"N": None, "C": _WIDTH}), itertools.count(1)
     y = af.softmax(af.dot(x, af.variable(np.eye(_WIDTH), ("C", "K")), "C"), "K")
     with af.executor(y, x, device=device, specialize=True) as each:
-        before = _resident_bytes()
+        before = resident_bytes()
         growth = _growth(lambda: each(np.ones((next(rows), _WIDTH), "float32")), shapes, "shapes")
-    return f"{growth}; {before / 1e6:.1f} before, and {_resident_bytes() / 1e6:.1f} after close()"
+    return f"{growth}; {before / 1e6:.1f} before, and {resident_bytes() / 1e6:.1f} after close()"
 
 
 def _huge(device: af.Device) -> str:
@@ -110,7 +110,7 @@ def _huge(device: af.Device) -> str:
     return f"{_PAST_32_BITS:,} elements: written, summed and sampled exactly"
 
 
-def _resident_bytes() -> int:
+def resident_bytes() -> int:
     status = Path("/proc/self/statm")
     return int(status.read_text().split()[1]) * mmap.PAGESIZE if status.exists() else _peak_bytes()
 
