@@ -8,9 +8,9 @@ from functools import reduce
 from typing import Protocol
 
 from axfuse.codegen.attention.bulk import gpu_attention
+from axfuse.codegen.attention.bulk_gradient import gpu_attention_gradient
 from axfuse.codegen.attention.cpu import CpuAttention
 from axfuse.codegen.attention.cpu_gradient import CpuAttentionGradient
-from axfuse.codegen.attention.gpu_gradient import GpuAttentionGradient
 from axfuse.codegen.contraction.bulk import tensor_contraction
 from axfuse.codegen.contraction.cpu import CpuContraction
 from axfuse.codegen.contraction.matrix import gpu_contraction
@@ -148,7 +148,7 @@ def _skeleton(group: Group, writer: Writer) -> Skeleton:
     if isinstance(op, AttentionGradient):
         if isinstance(op.tile, CpuGradientTile):
             return CpuAttentionGradient(group, writer, op.tile)
-        return GpuAttentionGradient(group, writer, op.tile)
+        return gpu_attention_gradient(group, writer, op.tile)
     if isinstance(op, MergeRuns):
         return SortingKernel(group, writer, op)
     return ScatterKernel(group, writer, op) if isinstance(op, Scatter) else LoopKernel(group, writer)

@@ -19,10 +19,9 @@ from axfuse.passes.fusion.fuse_kernels import fuse_kernels
 from axfuse.passes.fusion.groups import Group
 from axfuse.passes.fusion.schedule import schedule
 from axfuse.passes.layout.insert_contiguous import insert_contiguous
-from axfuse.passes.lowered.further import FurtherResult
 from axfuse.passes.rewrites.detect_dbias import detect_dbias
 from axfuse.passes.rewrites.fold_batch_norm import fold_batch_norm
-from axfuse.passes.rewrites.fuse_attention import fuse_attention
+from axfuse.passes.rewrites.fuse_attention import fuse_attention, fuse_decoding
 from axfuse.passes.rewrites.fuse_attention_gradients import fuse_attention_gradients
 from axfuse.passes.rewrites.fuse_conv_bias import fuse_conv_bias
 from axfuse.passes.rewrites.join_gradients import join_gradients
@@ -56,13 +55,14 @@ PIPELINE: tuple[Pass, ...] = (
     fuse_conv_bias,
     fold_batch_norm,
     pack_floats,
+    fuse_decoding,
     thin_contractions,
     store_live_parts,
     round_operands,
     fuse_attention,
     fuse_attention_gradients,
-    survey_masks,
     join_products,
+    survey_masks,
     winograd,
     widen_filters,
     join_groups,
@@ -130,6 +130,6 @@ def operations(nodes: Collection[Tensor]) -> list[Tensor]:
 def _with_own_buffers(roots: Sequence[Tensor]) -> list[Tensor]:
     distinct: dict[Tensor, None] = {}
     for root in roots:
-        shared = root in distinct or isinstance(root.op, Leaf | Fill | Result | FurtherResult)
+        shared = root in distinct or isinstance(root.op, Leaf | Fill | Result)
         distinct[Tensor(Contiguous(), [root], root.axes, root.dtype, root.origin) if shared else root] = None
     return list(distinct)

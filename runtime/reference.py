@@ -261,7 +261,7 @@ def _scatter(op: Scatter, node: Tensor, base: np.ndarray, indices: np.ndarray, u
 def _attention(op: Attention | AttentionGradient | FurtherResult, node: Tensor, *operands: np.ndarray) -> np.ndarray:
     first, further = (node.inputs[0], op.name) if isinstance(op, FurtherResult) else (node, "")
     result, inputs = (unfused if isinstance(first.op, Attention) else unfused_gradient)(first, further)
-    return evaluate([result], dict(zip(inputs, operands)))[0]
+    return evaluate([result.astype(node.dtype)], dict(zip(inputs, operands)))[0]
 
 
 def _packed_product(op: PackedProduct, node: Tensor, left: np.ndarray, *parts: np.ndarray) -> np.ndarray:

@@ -123,6 +123,17 @@ def _attention_gradients(new: Inputs) -> list[af.Tensor]:
     return new.with_gradients(af.attention(q, k, v, "D", "T"), q, k, v)
 
 
+def _causal_gradients(length: int, batch: int) -> Callable[[Inputs], list[af.Tensor]]:
+    def build(new: Inputs) -> list[af.Tensor]:
+        q, k, v = (new.floats("float16", B=batch, **{time: length}, D=64) for time in "QTT")
+        square = {"Q": length, "T": length}
+        return new.with_gradients(
+            af.attention(q, k, v, "D", "T", af.iota(square, "T") <= af.iota(square, "Q")), q, k, v
+        )
+
+    return build
+
+
 def _projected_attention(new: Inputs) -> list[af.Tensor]:
     x = 0.2 * new.floats(B=2, T=37, C=24)
     q, k, v = (af.dot(x, new.weights(C=24, D=16), "C") for _ in "qkv")
@@ -271,6 +282,8 @@ CASES = (
     Case("products in float16", _wide_products("float16", 264, 200, 136)),
     Case("large products", _wide_products("float16", 2056, 1032, 1544), large=True),
     Case("large attention", _attention("float16", 1032, 1096, 64, batch=15), large=True),
+    Case("short causal gradients", _causal_gradients(52, batch=3), large=True),
+    Case("long causal gradients", _causal_gradients(1032, batch=16), large=True),
     Case("attention to a long past", _attention("float16", 1, 4104, 64), large=True),
     Case("float64", _in_type("float64"), needs_float64=True),
     *(Case(f'precision="{name}"', _convolution(32, 64, 9), name) for name in ("tf32", "fp16", "bf16")),

@@ -5,22 +5,22 @@ from __future__ import annotations
 import math
 from contextlib import suppress
 
-import numpy as np
-
 from axfuse.codegen.attention.description import AttentionKernel
+from axfuse.codegen.attention.factors import fixed_number
 from axfuse.codegen.attention.gpu import GpuAttention
 from axfuse.codegen.attention.survey import Survey
-from axfuse.codegen.contraction.boxes import Cut, NoBox, TensorMap, fixed, is_guarded, plainest
+from axfuse.codegen.contraction.boxes import Cut, NoBox, TensorMap, is_guarded, plainest
 from axfuse.codegen.contraction.staged import StagedEpilogue
 from axfuse.codegen.emit.block import Block
 from axfuse.codegen.emit.kernel import Writer, render
 from axfuse.codegen.emit.loops import declare
 from axfuse.graph.dtypes import FLOAT16, FLOAT32
-from axfuse.graph.lengths import Size
+from axfuse.graph.index import Var
+from axfuse.graph.lengths import Size, fixed_factor, greatest, least, typical
 from axfuse.graph.primitives import scalar
 from axfuse.passes.fusion.groups import Group
-from axfuse.passes.lowered.attention import AttentionSize, AttentionTile
-from axfuse.passes.lowered.values import Apply, Literal, Product, Value
+from axfuse.passes.lowered.attention import AttentionTile
+from axfuse.passes.lowered.values import Apply, Lookup, Product, Read, Value, walk
 from axfuse.passes.tiling.bulk_tiles import bulk_attention_tile
 
 _CACHED_BYTES = 2**24  # of keys and values, which stay in the second-level cache while their queries pass
@@ -41,11 +41,11 @@ class BulkAttention(AttentionKernel):
     def __init__(self, group: Group, writer: Writer) -> None:
         super().__init__(group, writer)
         self.survey = Survey(self._score)
-        self.size = size = AttentionSize(*(fixed(self.lengths[name]) for name in ("batch", "m", "key", "feature", "n")))
+        self.size = size = self.expected_size
         if (tile := bulk_attention_tile(size, writer.target)) is None:
             raise NoBox
         q, k, v = (operand.at(self.position()) for operand in self._operands)
-        rows, (q,) = plainest(self._loops["m"], [q], "row")
+        rows, (q,) = plainest(self._loops["m"], [q], "row") if self._loops["m"] else ([Var("row0", 1)], [q])
         columns, (v,) = plainest(self._loops["n"], [v], "column")
         summed = [*self._loops["key"], *self._loops["feature"]]
         guarded = any(is_guarded(operand, loop) for operand in (q, k, v) for loop in summed)
@@ -64,36 +64,28 @@ class BulkAttention(AttentionKernel):
 
         self.type = "f16" if v.tensor.dtype == FLOAT16 else "bf16"
         self.pair = writer.helper(f"to_{v.tensor.dtype}_x", 2)
-        self.score_width = 2 - size.keys % 2
+        self.score_width = fixed_factor(self.lengths["key"], 2)
+        self.reads_by_score = any(isinstance(x, Read | Lookup) for x in walk([self.survey.score]))
         self.scale = _scale_of(self.survey.plain_score)
-        self.tile_rows, blocks = math.prod(self.row_cut.spans), size.batch * self.row_cut.tiles
-        self.parts = max(min(writer.target.units // blocks, self.key_cut.tiles // _FEWEST_TILES, _MOST_PARTS), 1)
+        self.tile_rows, blocks = math.prod(self.row_cut.spans), self.lengths["batch"] * self.row_cut.tiles
+        units, self.ragged = writer.target.units, self.lengths["key"] % tile.keys != 0
+        shares = least(least(units // greatest(blocks, 1), self.key_cut.tiles // _FEWEST_TILES), _MOST_PARTS)
+        few_rows = isinstance(self.lengths["m"], int) or typical(blocks) < units
+        self.parts = greatest(shares, 1) if few_rows else 1
         self.items = blocks * self.parts
-        self.groups = min(self.items, writer.target.units)
+        self.groups = least(self.items, units)
+        self.most_groups = self.groups if isinstance(self.groups, int) else units
         self.group_size, self.work_items = tile.threads, self.groups * tile.threads
 
     def body(self) -> str:
         return render("attention/bulk", kernel=self, tile=self.tile, index=self.writer.index_type)
 
     def decode_item(self) -> str:
-        """Under a mask, blocks of rows differ in their work. It usually rises or falls along the rows, so the blocks
-        are dealt out in order, forwards and backwards by turns, and a section of the batch at a time.
-        """
-        kind, batch, blocks = self.writer.index_type, self.size.batch, self.row_cut.tiles
-        if self.survey.made:
-            each = 2 * self.size.keys * (self.size.features + self.size.columns)
-            section = max(n for n in range(1, max(_CACHED_BYTES // each, 1) + 1) if batch % n == 0)
-            counts = {"section": batch // section, "place": blocks, "in_section": section, "part": self.parts}
-            lines = [
-                declare(self.writer, "item", counts),
-                f"const {kind} batch = section * {section} + in_section;",
-                f"const {kind} row_block = ({batch // section} - section) & 1 ? {blocks - 1} - place : place;",
-            ]
-        else:
-            lines = [declare(self.writer, "item", {"batch": batch, "row_block": blocks, "part": self.parts})]
+        each = 2 * self.size.keys * (self.size.features + self.size.columns) if self.survey.made else 0
+        lines = deal_out(self.writer, self.lengths["batch"], "row_block", self.row_cut.tiles, self.parts, each)
         lines.append(declare(self.writer, "row_block", self.row_cut.blocks))
         first_row = Block(self.writer).index(self.row_cut.flat(self.row_cut.origin))
-        return "\n".join([*lines, f"const {kind} first_row = {first_row};"])
+        return "\n".join([*lines, f"const {self.writer.index_type} first_row = {first_row};"])
 
     def score(self, plain: bool) -> str:
         """Sets `score`."""
@@ -101,6 +93,27 @@ class BulkAttention(AttentionKernel):
         block = self._in_row("key", self.score_width, [value])
         score = block.widened(value, self.score_width)
         return f"{block}\nscore = {score};"
+
+
+def deal_out(
+    writer: Writer, batch: Size, name: str, blocks: Size, parts: Size, shared_bytes: int, rising: bool = True
+) -> list[str]:
+    """Declares `batch`, `part` and the block `name` of `item`. Under a mask, a batch's blocks have `shared_bytes`.
+
+    They then differ in their work, which usually rises or falls steadily. So they are dealt out in order, forwards and
+    backwards by turns, and a section of the batch at a time.
+    """
+    if not shared_bytes:
+        return [declare(writer, "item", {"batch": batch, name: blocks, "part": parts})]
+    kind = writer.index_type
+    section = max(n for n in range(1, max(_CACHED_BYTES // shared_bytes, 1) + 1) if batch % n == 0)
+    counts = {"section": batch // section, "place": blocks, "in_section": section, "part": parts}
+    sections_left = f"{writer.size(batch // section + (not rising))} - section"
+    return [
+        declare(writer, "item", counts),
+        f"const {kind} batch = section * {section} + in_section;",
+        f"const {kind} {name} = ({sections_left}) & 1 ? {writer.size(blocks - 1)} - place : place;",
+    ]
 
 
 def _scale_of(score: Value) -> float | None:
@@ -112,17 +125,7 @@ def _scale_of(score: Value) -> float | None:
     if score.op is scalar.CAST:
         return _scale_of(score.operands[0])
     for scaled, factor in (score.operands, score.operands[::-1]) if score.op is scalar.MULTIPLY else ():
-        scale, number = _scale_of(scaled), _number(factor)
+        scale, number = _scale_of(scaled), fixed_number(factor)
         if scale and number and 2**-20 < number <= 1:
             return scale * number
     return None
-
-
-def _number(value: Value) -> float | None:
-    if isinstance(value, Literal):
-        return float(value.number)
-    operands = [_number(operand) for operand in value.operands]
-    if not isinstance(value, Apply) or value.dtype != FLOAT32 or None in operands:
-        return None
-    with np.errstate(all="ignore"):
-        return float(value.op.numpy(*map(np.float32, operands)))

@@ -15,12 +15,13 @@ from axfuse.codegen.emit.kernel import Writer
 from axfuse.codegen.emit.loops import flat_stores, spread, with_offsets
 from axfuse.graph.dtypes import FLOAT32, is_float
 from axfuse.graph.index import Index, counter, flatten
+from axfuse.graph.lengths import typical
 from axfuse.graph.primitives import scalar
 from axfuse.graph.tensor import sizes
 from axfuse.passes.analysis.access import Access
 from axfuse.passes.analysis.inverse import extent, variables
 from axfuse.passes.fusion.groups import Group
-from axfuse.passes.lowered.attention import TOP, TOTAL, AttentionLoopNest
+from axfuse.passes.lowered.attention import TOP, TOTAL, AttentionLoopNest, AttentionSize, expected
 from axfuse.passes.lowered.attention_gradient import TO_QUERIES, TO_VALUES, GradientLoopNest, UpstreamProduct
 from axfuse.passes.lowered.values import Apply, Product, Read, Store, Value, walk
 
@@ -33,6 +34,11 @@ class ScoresKernel:
         self.lengths = {name: extent(own) for name, own in self._loops.items()}
         self._operands = [Operand(x.base, flatten(x.index, sizes(x.base)), x.guards) for x in operands]
 
+    @property
+    def expected_size(self) -> AttentionSize:
+        rest = (expected(self.lengths[name]) for name in ("m", "key", "feature", "n"))
+        return AttentionSize(typical(self.lengths["batch"]), *rest)
+
     def position(self, **flat: Index) -> Position:
         flat["batch"] = counter("batch", self.lengths["batch"])
         return {loop: at for name, form in flat.items() for loop, at in spread(form, self._loops[name]).items()}
@@ -44,11 +50,13 @@ class ScoresKernel:
         """The lanes of the C variable `<side>_vector`."""
         return counter(f"{side}_vector", self.lengths[side] // width) * width + lane_of(width)
 
-    def _with_product(self, at: Position, width: int, values: Iterable[Value]) -> Block:
+    def _with_product(
+        self, at: Position, width: int, values: Iterable[Value], others: Mapping[Value, Term] | None = None
+    ) -> Block:
         """A block in which the C variables `product` and `upstream_product` are known."""
         names = {Product: "product", UpstreamProduct: "upstream_product"}
         known: dict[Value, Term] = {x: Term(names[type(x)], width) for x in walk(values) if isinstance(x, Product)}
-        return Block(self.writer, at, width, known)
+        return Block(self.writer, at, width, {**known, **(others or {})})
 
     def _read(self, operand: int, destination: str, width: int, **at: Index) -> str:
         block = Block(self.writer, width=width)

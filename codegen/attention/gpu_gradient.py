@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from axfuse.codegen.attention.description import GradientKernel
 from axfuse.codegen.attention.gpu import Loader, Side
+from axfuse.codegen.attention.survey import Survey
 from axfuse.codegen.emit.kernel import Writer, render
 from axfuse.codegen.emit.loops import declare
 from axfuse.graph.index import as_index, counter
@@ -19,6 +20,8 @@ class GpuAttentionGradient(GradientKernel):
     def __init__(self, group: Group, writer: Writer, tile: AttentionTile) -> None:
         super().__init__(group, writer)
         self.tile, (self.own, self.other) = tile, ("m", "key") if TO_QUERIES in self.results else ("key", "m")
+        surveys = [Survey(value) for value in self._factors]
+        self.survey, self._factors = surveys[0], [each.score for each in surveys]
         spans = {self.own: tile.rows, self.other: tile.keys, "feature": tile.features, "n": tile.features}
         self.blocks = {name: ceil_div(self.lengths[name], span) for name, span in spans.items()}
         self.group_size, self.work_items = tile.threads, self.lengths["batch"] * self.blocks[self.own] * tile.threads

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from axfuse.codegen.attention.description import AttentionKernel
+from axfuse.codegen.attention.description import ScoresKernel
 from axfuse.codegen.emit.block import Block
 from axfuse.codegen.emit.kernel import Writer
 from axfuse.graph.index import counter
@@ -18,14 +18,14 @@ class Survey:
         self.made = isinstance(score, Apply) and score.op is SURVEYED
         *self._findings, self.plain_score, self.score = score.operands if self.made else (score, score)
 
-    def skip_if_hidden(self, kernel: AttentionKernel, first_row: str, rows: int, first_key: str, keys: int) -> str:
+    def skip_if_hidden(self, kernel: ScoresKernel, first_row: str, rows: int, first_key: str, keys: int) -> str:
         """Leaves this turn of a loop over the keys. A whole work-group does the same."""
         if not self.made:
             return ""
         declared = f"const {kernel.writer.index_type} tile_row = {first_row}, tile_key = {first_key};"
         return "\n".join([declared, self.look_up(kernel, "tile_row", rows, "tile_key", keys), "if (hidden) continue;"])
 
-    def look_up(self, kernel: AttentionKernel, first_row: str, rows: int, first_key: str, keys: int) -> str:
+    def look_up(self, kernel: ScoresKernel, first_row: str, rows: int, first_key: str, keys: int) -> str:
         """Declares `hidden` and `plain` for the tile of that size that starts at those C variables."""
         writer, position, lengths = kernel.writer, kernel.position, kernel.lengths
         lines = [f"bool hidden = {int(self.made)}, plain = 1;"]

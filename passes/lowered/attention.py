@@ -11,7 +11,7 @@ from typing import NamedTuple
 from axfuse.graph.axes import numbered
 from axfuse.graph.dtypes import FLOAT32, HALVES, DType
 from axfuse.graph.index import Index, counter
-from axfuse.graph.lengths import Size, ceil_div, product
+from axfuse.graph.lengths import Size, ceil_div, product, typical
 from axfuse.graph.primitives import scalar
 from axfuse.graph.primitives.contraction import contract
 from axfuse.graph.primitives.elementwise import cast, exp, isnan, where
@@ -26,6 +26,7 @@ from axfuse.passes.tiling.cpu_tiles import rows_in_registers
 
 # Rows, keys, features and columns, without tensor cores.
 _PLAIN_TILES = ((64, 64, 64, 64), (64, 48, 64, 128), (64, 32, 32, 128), (32, 32, 32, 64), (16, 16, 16, 32))
+_LONG = 1024
 
 # An attention's further results, as [batch..., rows...]: the greatest score, and the sum of exp(score - greatest).
 TOP, TOTAL = "top_score", "total_weight"
@@ -53,6 +54,15 @@ class AttentionSize(NamedTuple):
     keys: int
     features: int
     columns: int
+
+
+def expected(length: Size) -> int:
+    """Of the rows or the keys. The larger classes of open lengths have no upper end, and the long calls matter most."""
+    return (
+        max(typical(length), _LONG)
+        if not isinstance(length, int) and typical(length) >= _LONG // 4
+        else typical(length)
+    )
 
 
 @dataclass(frozen=True)

@@ -50,11 +50,11 @@ class AttentionGradient(Op):
     """Its inputs are q[batch..., rows..., feature], k[batch..., key, feature], v[batch..., key, column], the upstream
     u[batch..., rows..., column], and what else the steps read, as [batch..., rows..., key].
 
-    The steps' first two slots are `q @ k.T` and `u @ v.T`. The results, all in float32, are:
+    The steps' first two slots are `q @ k.T` and `u @ v.T`. The results, which may be rounded to a half type, are:
 
     TO_QUERIES   slopes @ k     [batch..., rows..., feature]
     TO_KEYS      slopes.T @ q   [part, batch..., key, feature], of which only the sum over the parts has a meaning
-    TO_VALUES    weights.T @ u  [part, batch..., key, column], likewise
+    TO_VALUES    weights.T @ u  [part, batch..., key, column], likewise. A single part has no axis.
     """
 
     batch: int  # how many axes
@@ -120,6 +120,8 @@ def unfused_gradient(node: Tensor, further: str = "") -> tuple[Tensor, list[Tens
         return contract(cast(slots[op.slopes], FLOAT32), in_scores, k, [*by_key, "x"], q.axes, [*by_row, "x"]), inputs
     slot, other, like = (op.slopes, q, k) if name == TO_KEYS else (op.weights, u, v)
     whole = contract(cast(slots[slot], FLOAT32), in_scores, other, [*by_row, "x"], like.axes, [*by_key, "x"])
+    if op.parts == 1:
+        return whole, inputs
     parted = numbered([op.parts, *sizes(like)])
     return where(iota(parted, parted.names[0]) == 0, reindex(whole, parted, counters(parted.extents)[1:]), 0), inputs
 
@@ -138,8 +140,11 @@ def cpu_gradient_tile(size: AttentionSize, target: Target) -> CpuGradientTile | 
     return CpuGradientTile(rows, _KEYS // lines * lines, lines, vectors, max(choices, key=busy))
 
 
-def gpu_gradient_tile(size: AttentionSize, target: Target) -> AttentionTile | None:
-    """A plain tile of the forward kernel. Here `rows` are the lines that a work-group owns: queries, or else keys."""
+def gpu_gradient_tile(size: AttentionSize, tensor_cores: bool, target: Target) -> AttentionTile | None:
+    """Here `rows` are the lines that a work-group owns, queries or else keys, and `keys` those that pass."""
     widest, longest = max(size.features, size.columns), max(size.rows, size.keys)
+    if tensor_cores:
+        features, columns = (ceil_div(length, 16) * 16 for length in (size.features, size.columns))
+        return AttentionTile(True, 128, 64, 64 if widest <= 64 else 32, features, columns) if widest <= 128 else None
     tile = attention_tile(AttentionSize(size.batch, longest, longest, widest, widest), {FLOAT32}, target)
     return tile if tile and widest <= tile.columns else None

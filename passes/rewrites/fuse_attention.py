@@ -12,12 +12,14 @@ from axfuse.graph.origin import inheriting
 from axfuse.graph.primitives import scalar
 from axfuse.graph.primitives.contraction import Contract
 from axfuse.graph.primitives.elementwise import cast
+from axfuse.graph.primitives.indexing import Scatter
+from axfuse.graph.primitives.leaves import Leaf
 from axfuse.graph.primitives.reductions import Reduce
 from axfuse.graph.primitives.scalar import Map
 from axfuse.graph.primitives.views import View
 from axfuse.graph.tensor import Tensor
 from axfuse.graph.walk import in_order, readers, replace_nodes
-from axfuse.passes.analysis.access import Access, own_loops
+from axfuse.passes.analysis.access import Access, access, own_loops
 from axfuse.passes.analysis.inverse import extent, variables
 from axfuse.passes.analysis.loop_nest import LoopNest
 from axfuse.passes.analysis.scores import Mismatch, in_place_of, rearranged, require, score_steps, softmax_in
@@ -31,10 +33,12 @@ from axfuse.passes.lowered.attention import (
     CpuAttentionTile,
     attention_tile,
     cpu_attention_tile,
+    expected,
 )
 from axfuse.passes.lowered.further import FurtherResult
+from axfuse.passes.rewrites.detect_dbias import widens
 from axfuse.passes.target import Target
-from axfuse.passes.tiling.bulk_tiles import can_share_keys
+from axfuse.passes.tiling.bulk_tiles import bulk_attention_tile
 from axfuse.passes.tiling.choice import uses_tensor_cores
 
 _MOST_NODES = 40  # between the two contractions
@@ -44,17 +48,27 @@ HUGE_SCORES = 2**28
 
 
 def fuse_attention(roots: list[Tensor], context: Context) -> tuple[list[Tensor], int]:
+    return _fuse(roots, context, lone_query=False)
+
+
+def fuse_decoding(roots: list[Tensor], context: Context) -> tuple[list[Tensor], int]:
+    """The same for one query, before its products would become plain sums."""
+    return _fuse(roots, context, lone_query=True) if context.target.tensor_cores == "bulk" else (roots, 0)
+
+
+def _fuse(roots: list[Tensor], context: Context, lone_query: bool) -> tuple[list[Tensor], int]:
     nodes = in_order(roots)
     read_by, kept, turns = readers(nodes), set(roots), {node: turn for turn, node in enumerate(nodes)}
     fused: dict[Tensor, Tensor] = {}
     taken: set[Tensor] = set()
     for first in (node for node in nodes if isinstance(node.op, Contract) and node not in taken):
         try:
+            require(not lone_query or 1 in LoopNest(first).extents[1:3])
             between, last = _up_to_next_contraction(first, read_by, kept)
             require(last not in taken)
             with inheriting(last.origin):
-                forward = Forward(sorted(between, key=turns.__getitem__), LoopNest(last), context)
-                require(forward.pays(tile := forward.tile()))
+                forward = Forward(sorted(between, key=turns.__getitem__), LoopNest(last), context, lone_query)
+                require(forward.shares_keys(tile := forward.tile(), kept) or (not lone_query and forward.pays(tile)))
                 fused |= forward.replacements(tile)
             taken.add(last)
         except Mismatch:
@@ -82,9 +96,12 @@ def _up_to_next_contraction(
 
 
 class Forward:
-    """The attention that ends in the contraction `last`. `between` is in order, from the first contraction on."""
+    """The attention that ends in the contraction `last`. `between` is in order, from the first contraction on.
 
-    def __init__(self, between: Sequence[Tensor], last: LoopNest, context: Context) -> None:
+    With `narrows`, it reads queries and keys that were widened from a half type as they were.
+    """
+
+    def __init__(self, between: Sequence[Tensor], last: LoopNest, context: Context, narrows: bool = False) -> None:
         inside, self._context, self.last = set(between), context, last
         (side, *others), first = [n for n, x in enumerate(last.node.inputs) if x in inside], LoopNest(between[0])
         require(side < 2 and not others and not last.op.sums_right)
@@ -97,6 +114,8 @@ class Forward:
 
         in_first = [*product, *unflatten(feature, [first.lengths[loop] for loop in first.summed])]
         factors = [first.operand(n).substitute(assign(first.loops, in_first)) for n in (0, 1)]
+        if narrows:
+            factors = [access(x.base.inputs[0], x.index) if widens(x.base) and not x.guards else x for x in factors]
         q, k = sorted(factors, key=lambda read: key in read.variables)
         v = last.operand(1 - side).substitute(by_key)
         require(key not in q.variables)
@@ -109,6 +128,7 @@ class Forward:
         size = AttentionSize(*map(typical, (extent(batch), extent(rows), keys, features, extent(columns))))
         least_rows = 0 if isinstance(extent(rows), int) else context.target.vector_width
         self.size = size._replace(rows=max(size.rows, least_rows))
+        self._keys = keys
         self.on_tensor_cores = any(uses_tensor_cores(x, context) for x in (first, last))
         self._batch, self._rows, self._columns, self._feature, self._operands = batch, rows, columns, feature, (q, k, v)
         self._inputs = [
@@ -126,15 +146,26 @@ class Forward:
             raise Mismatch
         return tile
 
-    def pays(self, tile: AttentionTile | CpuAttentionTile) -> bool:
+    def shares_keys(self, tile: AttentionTile | CpuAttentionTile, roots: Collection[Tensor]) -> bool:
+        """Whether it is sure of the kernel that can share its keys among work-groups.
+
+        That holds for a cache of keys and values that lies in a given order, with the features innermost.
+        """
         (_, k, v), target = self._operands, self._context.target
-        shares_keys = (
-            isinstance(tile, AttentionTile)
-            and tile.tensor_cores
-            and None not in self.last.node.shape
-            and can_share_keys(self.size, k, v, [self._feature, *self._columns], target)
+        if target.tensor_cores != "bulk" or not isinstance(tile, AttentionTile) or not tile.tensor_cores:
+            return False
+        size = self.size._replace(keys=expected(self._keys))
+        aligned = [k.index[-1], v.index[-1]] == [self._feature, *self._columns]
+        as_given = all((isinstance(x.base.op, Leaf | Scatter) or x.base in roots) and not x.guards for x in (k, v))
+        return (
+            aligned
+            and as_given
+            and size.features % 8 == size.columns % 8 == 0
+            and bool(bulk_attention_tile(size, target))
         )
-        return shares_keys or _pays(tile, self.size, self.on_tensor_cores, target)
+
+    def pays(self, tile: AttentionTile | CpuAttentionTile) -> bool:
+        return _pays(tile, self.size, self.on_tensor_cores, self._context.target)
 
     def replacements(self, tile: AttentionTile | CpuAttentionTile, statistics: bool = False) -> dict[Tensor, Tensor]:
         """For the last contraction, and with `statistics` also for the softmax's two reductions."""

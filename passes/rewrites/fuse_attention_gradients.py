@@ -17,9 +17,9 @@ from collections.abc import Collection, Mapping, Sequence
 from typing import NamedTuple
 
 from axfuse.graph.axes import numbered
-from axfuse.graph.dtypes import FLOAT32, carried, is_float
+from axfuse.graph.dtypes import FLOAT32, HALVES, DType, carried, is_float
 from axfuse.graph.index import Index, Var, assign, counter, unflatten
-from axfuse.graph.lengths import typical
+from axfuse.graph.lengths import ceil_div, typical
 from axfuse.graph.origin import inheriting
 from axfuse.graph.primitives import scalar
 from axfuse.graph.primitives.contraction import Contract
@@ -29,12 +29,19 @@ from axfuse.graph.primitives.scalar import Map
 from axfuse.graph.primitives.views import View
 from axfuse.graph.tensor import Tensor, count, sizes, typical_count
 from axfuse.graph.walk import in_order, post_order, readers, replace_nodes
-from axfuse.passes.analysis.access import Access, access, only_rearranges, own_loops, pads_with_zero, rearrangement
+from axfuse.passes.analysis.access import (
+    Access,
+    access,
+    only_rearranges,
+    own_loops,
+    pads_with_zero,
+    rearrangement,
+)
 from axfuse.passes.analysis.inverse import extent, variables
 from axfuse.passes.analysis.loop_nest import LoopNest
 from axfuse.passes.analysis.scores import Mismatch, in_place_of, rearranged, require, score_steps
 from axfuse.passes.context import Context
-from axfuse.passes.lowered.attention import AttentionSize, Zeroed
+from axfuse.passes.lowered.attention import AttentionSize, AttentionTile, Zeroed
 from axfuse.passes.lowered.attention_gradient import (
     TO_KEYS,
     TO_QUERIES,
@@ -50,7 +57,8 @@ from axfuse.passes.target import Target
 from axfuse.passes.tiling.choice import uses_tensor_cores
 
 _MOST_NODES = 80  # that have an element for each score
-_BEYOND_MEMORY = 2**31  # scores: only then do these kernels replace tensor cores, which are faster
+_BEYOND_MEMORY = 2**31  # scores: only then do plain kernels replace tensor cores, which are faster
+_LONGEST_WALK = 1024  # lines, for work-groups that are too few to fill the device
 _SHORTEST = 16  # of the rows and of the keys
 
 
@@ -88,12 +96,29 @@ def _fused(first: Tensor, graph: _Graph, context: Context) -> dict[Tensor, Tenso
     require(any(node.op == Map(scalar.EXP) for node in region))
     products = [node for node in graph.ordered(ends) if isinstance(node.op, Contract)]
     on_tensor_cores = any(uses_tensor_cores(LoopNest(x), context) for x in (first, *products))
-    require(products and (not on_tensor_cores or typical_count(first) > _BEYOND_MEMORY))
-    found: dict[Tensor, Tensor] = {}
+    require(products)
     forward = _forward(region, products, graph, context)
+    if on_tensor_cores:
+        with contextlib.suppress(Mismatch):
+            return _replacements(first, region, ends, forward, True, graph, context)
+        require(typical_count(first) > _BEYOND_MEMORY)
+    return _replacements(first, region, ends, forward, False, graph, context)
+
+
+def _replacements(
+    first: Tensor,
+    region: set[Tensor],
+    ends: set[Tensor],
+    forward: Forward | None,
+    tensor_cores: bool,
+    graph: _Graph,
+    context: Context,
+) -> dict[Tensor, Tensor]:
+    found: dict[Tensor, Tensor] = {}
     if forward:
-        tile = forward.tile(tensor_cores=False)
-        require(forward.softmax.zeroed is not Zeroed.ANY and _pays(forward.size, context.target))
+        tile = forward.tile(tensor_cores)
+        require(tensor_cores == (isinstance(tile, AttentionTile) and tile.tensor_cores))
+        require(forward.softmax.zeroed is not Zeroed.ANY and _pays(forward.size, tensor_cores, context.target))
         require(context.target.has.work_groups or forward.pays(tile))
         found = forward.replacements(tile, statistics=True)
         require(not graph.depends(list(found.values()), on=found))
@@ -105,15 +130,19 @@ def _fused(first: Tensor, graph: _Graph, context: Context) -> dict[Tensor, Tenso
     for keys_first in (False, True):
         with contextlib.suppress(Mismatch):
             backward = _Backward(first, second, graph.ordered(region | more), keys_first)
-            return found | backward.replacements(graph.ordered(ends - found.keys()), forward, graph, context.target)
+            rest = graph.ordered(ends - found.keys())
+            return found | backward.replacements(rest, forward, tensor_cores, graph, context.target)
     raise Mismatch
 
 
-def _pays(size: AttentionSize, target: Target) -> bool:
-    """A GPU's two kernels both compute the scores again, which only the memory that it saves can repay."""
-    if target.has.work_groups:
-        return size.batch * size.rows * size.keys > HUGE_SCORES
-    return min(size.rows, size.keys) >= _SHORTEST
+def _pays(size: AttentionSize, tensor_cores: bool, target: Target) -> bool:
+    """A GPU's two kernels both compute the scores again. Without tensor cores, only the saved memory repays that."""
+    short, long = sorted((size.rows, size.keys))
+    if not target.has.work_groups:
+        return short >= _SHORTEST
+    # The work-groups that own the short side walk all of the long one, which a contraction would share out.
+    fills = long <= _LONGEST_WALK or 4 * size.batch * ceil_div(short, 64) >= target.units
+    return (tensor_cores and short >= _SHORTEST and fills) or size.batch * short * long > HUGE_SCORES
 
 
 def _region(product: Tensor, graph: _Graph) -> tuple[set[Tensor], set[Tensor]]:
@@ -143,7 +172,8 @@ def _forward(region: set[Tensor], products: Sequence[Tensor], graph: _Graph, con
 def _second_product(region: set[Tensor], graph: _Graph) -> Tensor:
     """The upstream times the values, which is the only other contraction whose whole result goes into the region."""
     others = {x for node in region if isinstance(node.op, Map) for x in node.inputs if x not in region}
-    found = {x for x in map(_unconverted, others) if isinstance(x.op, Contract) and x not in region}
+    beneath = post_order(others, lambda x: x.inputs if isinstance(x.op, Map) or only_rearranges(x) else ())
+    found = {x for x in beneath if isinstance(x.op, Contract) and x not in region}
     require(len(found) == 1)
     return found.pop()
 
@@ -196,7 +226,7 @@ class _Backward:
         return tuple(form.substitute(here) for form in inverse.of(own_loops(node)))
 
     def replacements(
-        self, ends: Sequence[Tensor], forward: Forward | None, graph: _Graph, target: Target
+        self, ends: Sequence[Tensor], forward: Forward | None, tensor_cores: bool, graph: _Graph, target: Target
     ) -> dict[Tensor, Tensor]:
         sums = [node for node in ends if isinstance(node.op, Reduce)]
         products = [LoopNest(node) for node in ends if isinstance(node.op, Contract)]
@@ -226,9 +256,13 @@ class _Backward:
         features, columns = (x.size if isinstance(x, Var) else 1 for x in (self.feature, self.column))
         require(isinstance(features, int) and isinstance(columns, int) and False in used)
         size = AttentionSize(*map(typical, (extent(self.batch), extent(self.rows), self.key.size, features, columns)))
-        tile = gpu_gradient_tile(size, target) if target.has.work_groups else cpu_gradient_tile(size, target)
-        if tile is None or not _pays(size, target) or any(carried(x.dtype) != FLOAT32 for x in self._products):
+        on_gpu = target.has.work_groups
+        tile = gpu_gradient_tile(size, tensor_cores, target) if on_gpu else cpu_gradient_tile(size, target)
+        if tile is None or not _pays(size, tensor_cores, target):
             raise Mismatch
+        require(all(carried(x.dtype) == FLOAT32 for x in self._products))
+        dtypes = {x.base.dtype for x in (self.q, self.k, v, u, *factors)}
+        require(not tensor_cores or (len(dtypes) == 1 and dtypes.issubset(HALVES)))
         inputs = [
             self.q.as_node([*outer, self.feature]),
             self.k.as_node([*by_key, self.feature]),
@@ -241,11 +275,16 @@ class _Backward:
         found = {node: self._weighted_sum(node, forward, u, v, position) for node in sums}
         require(not found or not graph.depends(list(found.values()), on=found))
         # A GPU's work-groups own queries for one kernel, and keys for the other.
-        kernels = [[TO_QUERIES], [TO_KEYS, TO_VALUES]] if target.has.work_groups else [list(wanted)]
+        kernels = [[TO_QUERIES], [TO_KEYS, TO_VALUES]] if on_gpu else [list(wanted)]
         for names in filter(None, (tuple(name for name in each if name in results) for each in kernels)):
             op = AttentionGradient(len(self.batch), steps, used[False], used.get(True, used[False]), names, tile)
-            for name, node in zip(names, _results_of(op, inputs)):
-                found[results[name].base] = in_place_of(results[name], node, wanted[name][1])
+            chains = [_up_to_rounding(results[name].base, graph) if on_gpu else [results[name].base] for name in names]
+            kept = [chain[-1].dtype if on_gpu else FLOAT32 for chain in chains]
+            for name, chain, node in zip(names, chains, _results_of(op, inputs, kept)):
+                found[chain[0]] = new = in_place_of(results[name], node, wanted[name][1])
+                for view in chain[1:-1]:
+                    new = Tensor(view.op, [new], view.axes, new.dtype)
+                found[chain[-1]] = new
         return {old: cast(new, old.dtype) for old, new in found.items()}
 
     def _result(self, nest: LoopNest, other: Access, kept: Sequence[Index]) -> Access | None:
@@ -280,13 +319,27 @@ class _Backward:
         return in_place_of(Access(node, row), total, outer)
 
 
-def _results_of(op: AttentionGradient, inputs: Sequence[Tensor]) -> list[Tensor]:
+def _up_to_rounding(node: Tensor, graph: _Graph) -> list[Tensor]:
+    """`node`, and if it is only read to be rounded to a half type, the views and the cast that do so."""
+    chain = [node]
+    while chain[-1] not in graph.roots and len(graph.read_by[chain[-1]]) == 1:
+        chain.append(reader := graph.read_by[chain[-1]][0])
+        if reader.op == Map(scalar.CAST) and reader.dtype in HALVES and node.dtype == FLOAT32:
+            return chain
+        if not only_rearranges(reader):
+            break
+    return [node]
+
+
+def _results_of(op: AttentionGradient, inputs: Sequence[Tensor], dtypes: Sequence[DType]) -> list[Tensor]:
     """With their parts summed."""
     q, k, v = map(sizes, inputs[:3])
-    shapes = {TO_QUERIES: q, TO_KEYS: (op.parts, *k), TO_VALUES: (op.parts, *v)}
-    first = Tensor(op, inputs, numbered(shapes[op.results[0]]), FLOAT32)
-    nodes = [first, *(Tensor(FurtherResult(x), [first], numbered(shapes[x]), FLOAT32) for x in op.results[1:])]
+    parts = [op.parts] if op.parts > 1 else []
+    shapes = {TO_QUERIES: q, TO_KEYS: (*parts, *k), TO_VALUES: (*parts, *v)}
+    nodes = [Tensor(op, inputs, numbered(shapes[op.results[0]]), dtypes[0])]
+    for name, dtype in zip(op.results[1:], dtypes[1:]):
+        nodes.append(Tensor(FurtherResult(name), nodes[:1], numbered(shapes[name]), dtype))
     return [
-        node if name == TO_QUERIES else Tensor(Reduce(scalar.ADD, (0,)), [node], numbered(sizes(node)[1:]), FLOAT32)
-        for name, node in zip(op.results, nodes)
+        Tensor(Reduce(scalar.ADD, (0,)), [x], numbered(sizes(x)[1:]), FLOAT32) if parts and name != TO_QUERIES else x
+        for name, x in zip(op.results, nodes)
     ]

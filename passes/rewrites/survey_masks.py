@@ -11,25 +11,24 @@ import math
 from collections.abc import Sequence
 from dataclasses import replace
 from enum import IntEnum
-from typing import NamedTuple
-
-import numpy as np
+from functools import reduce
 
 from axfuse.graph.axes import numbered
-from axfuse.graph.dtypes import FLOAT32, INT32
-from axfuse.graph.index import Guard, Index, Var, assign, counter, flatten, unflatten
-from axfuse.graph.lengths import ceil_div, typical
+from axfuse.graph.dtypes import FLOAT32, INT32, is_float
+from axfuse.graph.index import Guard, Index, Var, assign, counter, counters, flatten, unflatten
+from axfuse.graph.lengths import ceil_div, product, typical
 from axfuse.graph.primitives import scalar
 from axfuse.graph.primitives.elementwise import cast
-from axfuse.graph.primitives.leaves import Fill
 from axfuse.graph.primitives.reductions import Reduce
 from axfuse.graph.primitives.scalar import Map, ScalarOp
 from axfuse.graph.tensor import Tensor, sizes
 from axfuse.graph.walk import rewrite
 from axfuse.passes.analysis.access import Access, access
 from axfuse.passes.analysis.inverse import extent, variables
+from axfuse.passes.analysis.masking import ZERO, Masking, Steps
 from axfuse.passes.context import Context
-from axfuse.passes.lowered.attention import Attention, AttentionLoopNest, Step
+from axfuse.passes.lowered.attention import Attention, AttentionLoopNest, Step, expected
+from axfuse.passes.lowered.attention_gradient import AttentionGradient, GradientLoopNest
 
 CELL = 64  # rows, and keys
 # Below these sizes, the survey's launch and its reading of the values cost more than they save.
@@ -45,137 +44,114 @@ class Cell(IntEnum):
     PLAIN = 2
 
 
-# The last step of a surveyed attention. It is its last operand, the score. Before that come whether the cell's
-# queries, keys and values are tame enough to be skipped, the `Cell`, and the score without the mask.
+# The last step of a surveyed score, slope or weight. It is its last operand. Before that come whether the cell's
+# rows, keys and values are tame enough to be skipped, the `Cell`, and the same quantity without the mask.
+_SURVEYS = 4
 SURVEYED = ScalarOp("surveyed", "{5}", lambda *operands: operands[-1], exact=True)
 
 
 def survey_masks(roots: list[Tensor], context: Context) -> tuple[list[Tensor], int]:
     def rule(node: Tensor, original: Tensor) -> Tensor | None:
         op = node.op
-        if not isinstance(op, Attention):
+        if not isinstance(op, Attention | AttentionGradient):
             return None
-        if None in node.shape or None in node.inputs[1].shape:
+        *outer, _ = sizes(node.inputs[0])
+        lengths = [*map(typical, outer[: op.batch]), *map(expected, (*outer[op.batch :], sizes(node.inputs[1])[-2]))]
+        shortest = min(math.prod(lengths[op.batch : -1]), lengths[-1])
+        if math.prod(lengths) < _FEWEST_SCORES:
             return None
-        lengths = [typical(length) for length in (*sizes(node.inputs[0])[:-1], sizes(node.inputs[1])[-2])]
-        long = min(math.prod(lengths[op.batch : -1]), lengths[-1]) >= _SHORTEST
-        return _surveyed(node, op) if long and math.prod(lengths) >= _FEWEST_SCORES else None
+        if isinstance(op, Attention):
+            return _surveyed(node, op) if shortest >= _SHORTEST else None
+        return _surveyed_gradient(node, op) if 2 * shortest >= _SHORTEST else None  # each score costs it far more
 
     return rewrite(roots, rule) if context.target.has.work_groups else (roots, 0)
 
 
-def fixed_number(node: Tensor) -> float | None:
-    """The value of a node that is arithmetic on plain numbers."""
-    read = access(node)
-    if read.guards or not isinstance(read.base.op, Fill | Map):
-        return None
-    if isinstance(read.base.op, Fill):
-        return float(read.base.op.value)
-    operands = [fixed_number(x) for x in read.base.inputs]
-    if None in operands or any(x.dtype != FLOAT32 for x in (read.base, *read.base.inputs)):
-        return None
-    with np.errstate(all="ignore"):
-        return float(read.base.op.scalar.numpy(*map(np.float32, operands)))
+class _Cells:
+    """Surveys of an op's scores, each as one more input of it."""
 
+    def __init__(self, nest: AttentionLoopNest | GradientLoopNest) -> None:
+        self.batch, self.rows, self.key = variables(nest.batch), variables(nest.rows), variables([nest.key])
+        self.by_row, self.by_key = (*nest.batch, *nest.rows), (*nest.batch, nest.key)
+        self.in_scores = (*self.by_row, nest.key)
 
-class _Masking(NamedTuple):
-    slot: int  # of the step that applies the mask
-    unmasked: int
-    mask: Tensor
-    hides: Tensor
-    leaves: Tensor  # where it changes nothing
-
-
-class _Steps:
-    """An attention's steps, by their slots."""
-
-    def __init__(self, node: Tensor, op: Attention) -> None:
-        self.extras = dict(enumerate(node.inputs[3:], 1))
-        self.steps = dict(enumerate(op.steps, len(self.extras) + 1))
-
-    def number(self, slot: int) -> float | None:
-        return fixed_number(self.extras[slot]) if slot in self.extras else None
-
-    def scaled(self, slot: int) -> int | None:
-        """The slot of which this is a float32 copy or a modest positive multiple. That keeps -inf, and finiteness."""
-        step = self.steps[slot]
-        if step.scalar is scalar.CAST:
-            return step.operands[0] if step.dtype == FLOAT32 else None
-        orders = {scalar.MULTIPLY: [step.operands, step.operands[::-1]], scalar.DIVIDE: [step.operands]}
-        for kept, factor in orders.get(step.scalar, []) if step.dtype == FLOAT32 else ():
-            if 2**-10 <= (self.number(factor) or 0) <= 2**10:
-                return kept
-        return None
-
-    def beneath_scalings(self, slot: int) -> int:
-        for _ in range(3):  # more of them could overflow
-            if slot in self.steps and (source := self.scaled(slot)) is not None:
-                slot = source
-        return slot
-
-    def masking(self) -> _Masking | None:
-        """The mask, if only scalings and roundings follow it."""
-        slot = self.beneath_scalings(max(self.steps))
-        while slot in self.steps and self.steps[slot].scalar is scalar.CAST:
-            slot = self.steps[slot].operands[0]
-        if (step := self.steps.get(slot)) is None:
+    def states(self, masking: Masking) -> Tensor | None:
+        """Each `Cell`, if that is worth knowing."""
+        used = access(masking.mask, self.in_scores).variables
+        alike = used.isdisjoint(self.rows) and typical(extent(self.rows)) < _FEWEST_ALIKE_ROWS
+        if used.isdisjoint(self.key) or alike:
             return None
-        if step.scalar is scalar.WHERE and step.operands[0] in self.extras:
-            mask, (_, then, otherwise) = self.extras[step.operands[0]], step.operands
-            if self.number(otherwise) == -math.inf:
-                return _Masking(slot, then, mask, ~mask, mask)
-            if self.number(then) == -math.inf:
-                return _Masking(slot, otherwise, mask, mask, ~mask)
-        for kept, added in (step.operands, step.operands[::-1]) if step.scalar is scalar.ADD else ():
-            if added in self.extras and self.beneath_scalings(kept) == 0:
-                mask = self.extras[added]
-                return _Masking(slot, kept, mask, mask == -math.inf, mask == 0)
-        return None
+        marks = cast(~masking.hides, INT32) + cast(masking.leaves, INT32)
+        marked, terms = _by_cells(Access(marks, self.in_scores), used, self.batch, [self.rows, self.key], scalar.ADD)
+        total = marked.base
+        return replace(marked, base=cast(total > 0, INT32) + cast(total == 2 * terms, INT32)).as_node(self.in_scores)
 
-    def ending_in_survey(self, masking: _Masking, surveys: int) -> tuple[Step, ...]:
-        """The steps for an attention with so many more inputs. Those after the mask are repeated without it."""
-        first, last = min(self.steps), max(self.steps)
-        slots = [slot + surveys * (slot >= first) for slot in range(last + 1)]
+    def tame(self, magnitudes: Tensor, of_rows: bool, limit: float) -> Tensor:
+        """Whether all in a cell's rows, or else in its keys, is below `limit`."""
+        outer, along = (self.by_row, self.rows) if of_rows else (self.by_key, self.key)
+        at = (*outer, *counters(sizes(magnitudes)[len(outer) :], "within"))
+        largest, _ = _by_cells(Access(magnitudes, at), frozenset(variables(at)), self.batch, [along], scalar.MAXIMUM)
+        return replace(largest, base=largest.base < limit).as_node(self.in_scores)
 
-        def moved(step: Step) -> Step:
-            return step._replace(operands=tuple(slots[slot] for slot in step.operands))
 
-        steps, score = [moved(step) for step in self.steps.values()], slots[last]
-        slots[masking.slot] = slots[masking.unmasked]
-        for later in range(masking.slot + 1, last + 1):
-            steps.append(moved(self.steps[later]))
-            slots[later] = first + surveys + len(steps) - 1
-        return *steps, Step(SURVEYED, self.steps[last].dtype, (*range(first, first + surveys), slots[last], score))
+def _magnitudes(x: Tensor) -> Tensor:
+    return abs(cast(x, FLOAT32))
 
 
 def _surveyed(node: Tensor, op: Attention) -> Tensor | None:
-    steps, nest = _Steps(node, op), AttentionLoopNest(node)
-    if (masking := steps.masking()) is None:
+    steps, cells = Steps(1, node.inputs[3:], op.steps), _Cells(AttentionLoopNest(node))
+    score = max(steps.steps)
+    if (masking := steps.masking(score)) is None or (states := cells.states(masking)) is None:
         return None
-    adds = steps.steps[masking.slot].scalar is scalar.ADD
-    batch, rows, key = variables(nest.batch), variables(nest.rows), variables([nest.key])
-    in_scores = (*nest.batch, *nest.rows, nest.key)
-    used = access(masking.mask, in_scores).variables
-    if used.isdisjoint(key) or (used.isdisjoint(rows) and typical(extent(rows)) < _FEWEST_ALIKE_ROWS):
+    q, k, v = map(_magnitudes, node.inputs[:3])
+    queries = keys = values = cells.tame(v, False, math.inf)
+    if steps.steps[masking.slot].scalar is scalar.ADD:
+        queries, keys = cells.tame(q, True, _TAME), cells.tame(k, False, _TAME)
+    op = replace(op, steps=_ending_in_surveys(steps, masking, [score]))
+    return Tensor(op, [*node.inputs, queries, keys, values, states], node.axes, node.dtype, node.origin)
+
+
+def _surveyed_gradient(node: Tensor, op: AttentionGradient) -> Tensor | None:
+    steps, cells = Steps(2, node.inputs[4:], op.steps), _Cells(GradientLoopNest(node))
+    score = steps.softmax_score()
+    if score is None or (masking := steps.masking(score)) is None or (states := cells.states(masking)) is None:
         return None
-    marks = cast(~masking.hides, INT32) + cast(masking.leaves, INT32)
-    marked, terms = _by_cells(Access(marks, in_scores), used, batch, [rows, key], scalar.ADD)
-    total = marked.base
-    state = replace(marked, base=cast(total > 0, INT32) + cast(total == 2 * terms, INT32))
+    reads = {slot: access(x, cells.in_scores) for slot, x in steps.extras.items() if is_float(x.dtype)}
+    of_rows = {slot: x for slot, x in reads.items() if x.variables.isdisjoint(cells.key) and steps.number(slot) is None}
+    wanted, bounds = [op.slopes, op.weights], dict.fromkeys(of_rows, _TAME)
+    needs_products = not steps.vanish(wanted, masking, bounds)
+    if needs_products and not steps.vanish(wanted, masking, bounds | dict.fromkeys((0, 1), 256 * _TAME**2)):
+        return None
 
-    def tame(operand: Tensor, own: Sequence[Index], along: Sequence[Var], limit: float) -> Access:
-        at = (*nest.batch, *own)
-        size = Access(abs(cast(operand, FLOAT32)), at)
-        largest, _ = _by_cells(size, frozenset(variables(at)), batch, [along], scalar.MAXIMUM)
-        return replace(largest, base=largest.base < limit)
+    def greatest(x: Tensor) -> Tensor:
+        return Tensor(Reduce(scalar.MAXIMUM, (len(x.axes) - 1,)), [_magnitudes(x)], numbered(sizes(x)[:-1]), FLOAT32)
 
-    q, k, v = node.inputs[:3]
-    values = tame(v, (nest.key, *nest.columns), key, math.inf)
-    queries = tame(q, (*nest.rows, nest.feature), rows, _TAME) if adds else values
-    keys = tame(k, (nest.key, nest.feature), key, _TAME) if adds else values
-    surveys = [each.as_node(in_scores) for each in (queries, keys, values, state)]
-    op = replace(op, steps=steps.ending_in_survey(masking, len(surveys)))
-    return Tensor(op, [*node.inputs, *surveys], node.axes, node.dtype, node.origin)
+    q, k, v, u = node.inputs[:4]
+    in_rows = [greatest(q), greatest(u), *(_magnitudes(x.as_node(cells.by_row)) for x in of_rows.values())]
+    rows = cells.tame(reduce(lambda a, b: Tensor(Map(scalar.MAXIMUM), [a, b], a.axes, FLOAT32), in_rows), True, _TAME)
+    keys = cells.tame(_magnitudes(k), False, _TAME)
+    values = cells.tame(_magnitudes(v), False, _TAME) if needs_products else keys
+    surveyed = _ending_in_surveys(steps, masking, wanted)
+    last = len(node.inputs) - 2 + _SURVEYS + len(surveyed) - 1
+    op = replace(op, steps=surveyed, slopes=last - 1, weights=last)
+    return Tensor(op, [*node.inputs, rows, keys, values, states], node.axes, node.dtype, node.origin)
+
+
+def _ending_in_surveys(steps: Steps, masking: Masking, wanted: Sequence[int]) -> tuple[Step, ...]:
+    """The steps once the surveys are inputs too. Those after the mask are repeated without it."""
+    first, last = min(steps.steps), max(steps.steps)
+    slots = [slot + _SURVEYS * (slot >= first) for slot in range(last + 1)]
+    found = [step._replace(operands=tuple(slots[n] for n in step.operands)) for step in steps.steps.values()]
+    plain = list(slots)
+    for slot, step in steps.steps.items():
+        operands = tuple(plain[n] for n in step.operands)
+        if (source := steps.chosen(slot, masking, hidden=False)) not in (None, ZERO):
+            plain[slot] = plain[source]
+        elif operands != found[slot - first].operands:
+            found.append(step._replace(operands=operands))
+            plain[slot] = first + _SURVEYS + len(found) - 1
+    surveys = range(first, first + _SURVEYS)
+    return *found, *(Step(SURVEYED, steps.steps[n].dtype, (*surveys, plain[n], slots[n])) for n in wanted)
 
 
 def _by_cells(
@@ -194,11 +170,11 @@ def _by_cells(
         if used.isdisjoint(loops):
             read = read.substitute(dict.fromkeys(loops, 0))
             continue
-        kept.append(counter(f"cell{number}", ceil_div(math.prod(lengths), CELL)))
+        kept.append(counter(f"cell{number}", ceil_div(product(lengths), CELL)))
         within.append(Var(f"in_cell{number}", CELL))
         flat = kept[-1] * CELL + within[-1]
         read = read.substitute(assign(loops, unflatten(flat, lengths)))
-        read = replace(read, guards=(*read.guards, Guard(flat, math.prod(lengths))))
+        read = replace(read, guards=(*read.guards, Guard(flat, product(lengths))))
         index.append(flatten(loops, lengths) // CELL)
     within += sorted(rest, key=repr)
     terms = read.as_node([*kept, *within])

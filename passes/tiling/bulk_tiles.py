@@ -4,14 +4,10 @@ from __future__ import annotations
 
 import math
 from abc import ABC, abstractmethod
-from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import NamedTuple
 
-from axfuse.graph.index import Index
 from axfuse.graph.lengths import ceil_div
-from axfuse.graph.primitives.leaves import Leaf
-from axfuse.passes.analysis.access import Access
 from axfuse.passes.lowered.attention import AttentionSize
 from axfuse.passes.target import Target
 
@@ -212,17 +208,3 @@ def bulk_attention_tile(size: AttentionSize, target: Target) -> BulkAttentionTil
 
     most = 3 if columns == 64 else 2  # a third has no registers for more
     return BulkAttentionTile(min(range(1, most + 1), key=cycles), keys, features, columns)
-
-
-def can_share_keys(
-    size: AttentionSize, keys: Access, values: Access, in_lines: Sequence[Index], target: Target
-) -> bool:
-    """Whether an attention on tensor cores is sure of the kernel that can share its keys among work-groups.
-
-    That holds for a cache of keys and values that is read as it lies, with the loops `in_lines` innermost.
-    """
-    if target.tensor_cores != "bulk":
-        return False
-    aligned = [keys.index[-1], values.index[-1]] == list(in_lines) and size.features % 8 == size.columns % 8 == 0
-    as_given = all(isinstance(x.base.op, Leaf) and not x.guards and None not in x.base.shape for x in (keys, values))
-    return aligned and as_given and bulk_attention_tile(size, target) is not None

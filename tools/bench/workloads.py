@@ -12,7 +12,6 @@ import numpy as np
 import pyopencl as cl
 import torch
 import torch.nn.functional as F
-from torch.nn.attention import SDPBackend, sdpa_kernel
 
 import axfuse as af
 from axfuse.runtime.build import builder
@@ -117,24 +116,6 @@ def conv_layer(setting: Setting, batch: int, channels: int, side: int, filters: 
 
     plain = [variant for layout in peers.FORMATS for variant in variants(layout)]
     return Contest(ours, setting.rivals(plain, compiled), setting.tolerance)
-
-
-def causal_attention(setting: Setting, batch: int, heads: int, length: int, features: int) -> Contest:
-    arrays = [seeded(name, (batch, heads, length, features)).astype(setting.dtype) for name in "qkv"]
-    q, k, v = (af.placeholder({"N": batch, "H": heads, time: length, "D": features}, setting.dtype) for time in "TSS")
-    plane = [q.axes["T"], k.axes["S"]]
-    y = af.attention(q, k, v, "D", "S", mask=af.iota(plane, "S") <= af.iota(plane, "T"))
-    queries, keys, values = (peers.to_torch(array, setting.torch_device) for array in arrays)
-
-    def call() -> list[Any]:
-        return [F.scaled_dot_product_attention(queries, keys, values, is_causal=True)]
-
-    def variant(backend: Any, label: str) -> Runner:
-        with sdpa_kernel(backend):
-            return peers.graphed(call, setting.torch_device, label)
-
-    variants = [variant(SDPBackend.CUDNN_ATTENTION, "cuDNN"), variant(SDPBackend.FLASH_ATTENTION, "FlashAttention")]
-    return Contest(our_runner(setting.executor([y], q, k, v), arrays), {"PyTorch": variants}, setting.tolerance)
 
 
 def inference(setting: Setting, name: str, batch: int) -> Contest:

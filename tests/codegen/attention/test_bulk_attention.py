@@ -21,6 +21,7 @@ SHAPES = [
     (26, 1, 1100, 1050, 32, 64),
     (5, 4, 1, 3000, 128, 128),
     (2, 3, 30, 2001, 64, 64),
+    (7, 1, 1, 2500, 64, 64),
 ]
 MASKS = {
     "none": lambda i, j: None,
@@ -40,7 +41,10 @@ def hopper(device):
 def attention(shape, mask, dtype="float16"):
     heads, group, queries, keys, features, columns = shape
     q = af.placeholder({"H": heads, "G": group, "T": queries, "D": features}, dtype)
-    k = af.placeholder({"S": keys, "H": heads, "D": features}, dtype)
+    # An open length on a first axis would be taken for a small batch.
+    k = af.placeholder(
+        {"S": keys, "H": heads, "D": features} if keys else {"H": heads, "S": keys, "D": features}, dtype
+    )
     v = af.placeholder({"H": heads, "S": keys, "E": columns}, dtype)
     plane = [q.axes["T"], k.axes["S"]]
     return af.attention(q, k, v, "D", "S", mask=mask(af.iota(plane, "T"), af.iota(plane, "S"))), [q, k, v]
@@ -53,7 +57,9 @@ def random_arrays(inputs):
 
 def check_like_unfused(y, inputs, arrays, device):
     f = af.executor(y, *inputs, device=device)
-    assert any("queries" in kernel.source and "cp.async.bulk" in kernel.source for kernel in f.plan.kernels)
+    assert any(
+        "queries" in kernel.source and "cp.async.bulk" in kernel.source for kernel in f.plan_for(*arrays).kernels
+    )
     wanted = af.executor(y, *inputs, device=device.imitating(tensor_cores=""), disable=["fuse_attention"])(*arrays)
     got, tolerance = f(*arrays), 4e-3 if y.dtype == "float16" else 3e-2
     np.testing.assert_allclose(got.astype(np.float32), wanted.astype(np.float32), rtol=tolerance, atol=tolerance)
@@ -84,6 +90,25 @@ def test_a_mask_may_be_an_input(hopper):
     check_like_unfused(y, [*inputs, present], [*random_arrays(inputs), np.arange(1050) < lengths], hopper)
 
 
+@pytest.mark.parametrize("mask", ["none", "causal", "added"])
+def test_lengths_may_be_open(hopper, mask):
+    y, inputs = attention((None, 2, None, None, 64, 64), MASKS[mask])
+    for heads, queries, keys in ((40, 300, 300), (3, 1025, 1500), (30, 129, 2), (2, 1, 5000), (200, 1, 700)):
+        q, _, v = random_arrays(attention((heads, 2, queries, keys, 64, 64), MASKS["none"])[1])
+        check_like_unfused(y, inputs, [q, v[..., ::-1].copy(), v], hopper)
+
+
+@pytest.mark.parametrize("group", [1, 4])
+def test_a_query_attends_to_the_filled_part_of_a_cache(hopper, group):
+    q, filled = af.placeholder({"H": 6, "G": group, "D": 128}, "float16"), af.placeholder({}, "int32")
+    cache = af.placeholder({"kv": 2, "H": 6, "S": 9000, "D": 128}, "float16")
+    past = cache[{"S": slice(filled)}]
+    y, arrays = af.attention(q, past[{"kv": 0}], past[{"kv": 1}], "D", "S"), random_arrays([q, cache])
+    for length in (9000, 4097, 770, 5, 1, 0):
+        arrays[1][:, :, length:] = np.nan
+        check_like_unfused(y, [q, cache, filled], [*arrays, np.int32(length)], hopper)
+
+
 @pytest.mark.parametrize("shape", SHAPES)
 def test_its_kernel_is_written_for_hopper(shape):
     y, inputs = attention(shape, MASKS["causal"])
@@ -97,7 +122,7 @@ def test_its_kernel_is_written_for_hopper(shape):
 
 
 @pytest.mark.parametrize("unknown", ["N", "T"])
-def test_open_lengths_get_the_other_kernels(device, unknown):
+def test_open_lengths_get_this_kernel_too(device, unknown):
     lengths = {"N": 2, "T": 1024} | {unknown: None}
     x = af.placeholder({**lengths, "C": 128}, "float16")
     weights = [af.variable(np.ones((128, 128)), ("K", "C"), dtype="float16") for _ in "qkv"]
@@ -109,4 +134,4 @@ def test_open_lengths_get_the_other_kernels(device, unknown):
     hopper.proven.add("tensor_cores")
     plan = af.executor(y, x, device=hopper).plan_for((20, 1024, 128) if unknown == "N" else (2, 4000, 128))
     assert plan.rewrites["join_products"] == 3
-    assert ["cp.async.bulk" in kernel.source for kernel in plan.kernels if "mma" in kernel.source] == [True, False]
+    assert ["cp.async.bulk" in kernel.source for kernel in plan.kernels if "queries" in kernel.source] == [True]

@@ -133,15 +133,13 @@ def test_every_stage_keeps_the_values(target, eager):
     assert planned([y for case in cases for y in case], target=target).rewrites[PASS] == len(cases)
 
 
-@pytest.mark.parametrize("fused", [False, True])
-def test_half_types_beside_tensor_cores(fused, eager, monkeypatch):
-    if fused:
-        monkeypatch.setattr(fuse_attention_gradients, "_BEYOND_MEMORY", 0)
+@pytest.mark.parametrize(("features", "fused", "on_tensor_cores"), [(64, 1, 3), (160, 0, 6)])
+def test_half_types_beside_tensor_cores(features, fused, on_tensor_cores, eager):
     new = Leaves()
-    q, k, v = operands(new, "float16", 128, 128, 64, 64, H=2)
+    q, k, v = operands(new, "float16", 128, 128, features, features, H=2)
     plan = planned(with_gradients(new, af.attention(q, k, v, "D", "S", band(q, k)), (q, k, v)), target=HOPPER)
     assert plan.rewrites[PASS] == fused
-    assert sum("mma" in kernel.source for kernel in plan.kernels) == (0 if fused else 6)
+    assert sum("mma" in kernel.source for kernel in plan.kernels) == on_tensor_cores
 
 
 @pytest.mark.slow
@@ -189,8 +187,8 @@ def test_what_is_left_alone(eager):
         (CPU, "float32", 8, False),
         (GPU, "float32", 1024, False),
         (GPU, "float32", 8192, True),
-        (HOPPER, "bfloat16", 8192, False),
-        (HOPPER, "bfloat16", 16384, True),
+        (HOPPER, "bfloat16", 128, True),
+        (HOPPER, "bfloat16", 8, False),
     ],
 )
 def test_it_fires_where_it_pays(target, dtype, length, fires):
