@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from contextlib import suppress
+from dataclasses import replace
 from typing import NamedTuple
 
 from axfuse.codegen.attention.bulk import deal_out
@@ -69,6 +70,8 @@ class BulkAttentionGradient(OnTensorCores):
         self.origin = {loop: at for cut in self.cuts.values() for loop, at in cut.origin.items()}
         self.result_tiles = [self._result_tile(each) for each in self.sums]
         self.ragged = bool(lines[self.other][-1].size % tile.span)
+        if self.ragged and self.own == "key":  # the tests for the end take the last registers
+            self.tile = replace(tile, overlaps=False)
         self.items = self.lengths["batch"] * self.cuts[self.own].tiles
         self.groups = least(self.items, writer.target.units)
         self.group_size, self.work_items = tile.threads, self.groups * tile.threads

@@ -77,7 +77,7 @@ class Cut(NamedTuple):
         """The largest box of at most `most` positions that follow each other in the loops' order."""
         spans: list[int] = []
         for loop in reversed(loops):
-            spans.insert(0, min(fixed(loop.size), most))
+            spans.insert(0, min(loop.size, most) if isinstance(loop.size, int) else most)
             most //= spans[0]
         return cls(loops, spans)
 
@@ -145,7 +145,7 @@ class TensorMap:
         self.dimensions = [_dimension(operand, loop, span) for loop, span in spans.items()]
         bounds = {guard for loop, _ in lines for guard in _guards_on(operand, loop)[:1]}
         rest = operand.offset - weighted_sum((each.coordinate, each.stride) for each in self.dimensions)
-        self.start = fixed(rest.low)
+        self.start = _bounded(rest.low)
         if rest.terms:  # the loops outside the box share one dimension
             stride = common_factor(*(coefficient for _, coefficient in rest.terms))
             outside = weighted_sum((atom, coefficient // stride) for atom, coefficient in rest.terms)
@@ -164,7 +164,7 @@ class TensorMap:
             raise NoBox
 
     def address(self, writer: Writer) -> str:
-        return f"{writer.buffer(self.tensor)} + {self.start}"
+        return f"{writer.buffer(self.tensor)} + {writer.size(self.start)}"
 
     def boxes(self, writer: Writer, origin: Mapping[Index, Index], apart: int = 0) -> Iterator[Box]:
         """Those of the tile that starts at these values of the loops. They lie `apart`, if not back to back."""
@@ -195,7 +195,7 @@ def _dimension(operand: Operand, loop: Var, span: int) -> Dimension:
     if guards and not isinstance(reached, int):
         shift = (least(greatest(reached, 0), 1) - 1) * _FAR
         return Dimension(position, greatest(reached, 1), distance // step, span, step, shift)
-    return Dimension(position, reached, distance // step, span, step)
+    return Dimension(position, greatest(reached, 1), distance // step, span, step)
 
 
 def _bounded(bound: Size | float) -> Size:

@@ -32,7 +32,7 @@ NEEDS = {
     "unfold_channels": (GPU, Setting(copies=True)),
 }
 # Random graphs lack the patterns of these. Their own tests check them.
-UNREACHED = ("survey_masks", "join_products", "join_groups", "store_live_parts")
+UNREACHED = ("survey_masks", "fuse_decoding", "join_products", "join_groups", "store_live_parts")
 # Only to save time: seeds at which the rarer passes fired when these were noted.
 FIRST_SEED = {
     "join_gradients": 30,

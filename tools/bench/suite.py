@@ -7,6 +7,7 @@ from dataclasses import replace
 from functools import partial
 
 from axfuse.tools.bench import deploying, peers, sequences, transformer_training, vision, workloads
+from axfuse.tools.bench.attention import causal_attention, decoding
 from axfuse.tools.bench.int8 import int8_inference
 from axfuse.tools.bench.memory_bound import OPS, memory_bound
 from axfuse.tools.bench.startup import startup
@@ -71,7 +72,10 @@ def suite(base: Setting) -> Entries:
         yield from network("bert", 32, "half")
         yield from network("vit", 32, "half")
         yield from network("vit", 1, "half")
-        yield from each("causal-attention-4096", workloads.causal_attention, "bfloat16", 4, 16, 4096, 64)
+        yield from each("causal-attention-4096", causal_attention, "bfloat16", 4, 16, 4096, 64)
+        yield from each("causal-attention-open", causal_attention, "bfloat16", 4, 16, 4096, 64, True)
+        yield from each("decode-attention-grouped", decoding, "bfloat16", 1, 8, 4, 32768, 128)
+        yield from each("decode-attention-ungrouped", decoding, "bfloat16", 2, 16, 1, 8192, 64)
         yield from each("train-resnet18-b64", workloads.training, "fp32 mixed", "resnet18", 64)
         yield from each("train-attention-2048", attention, "bfloat16", 4, 16, 2048, 64)
         yield from each("train-gpt2-b8", gpt, "mixed", transformer_training.GPT2, 8)
