@@ -29,8 +29,8 @@ def signature(groups: Sequence[Group], has_offset: Callable[[Tensor], bool]) -> 
             tensors[part] = f"t{len(tensors)}{sizes(part)}{_name(part.dtype)}{has_offset(part)}"
         return tensors[part]
 
-    def of_sequence(part: Sequence[object]) -> str:
-        return f"({','.join([ways[_way(type(each))](each) for each in part])})"
+    def of_sequence(part: Sequence[Any]) -> str:
+        return f"({','.join([ways[_way(each.__class__)](each) for each in part])})"
 
     def by_fields(part: object) -> str:
         kind: type = type(part)

@@ -43,8 +43,9 @@ def arrange_stencil(group: Group, writer: Writer) -> Arrangement:
     streams = [read for read in reads(values) if read.index[0].variables.issuperset(group.outer)]
     loops = in_memory_order(group.outer, offsets_of([*streams, *stores], largest_first=False))
     longest = min(8, _MOST_VALUES // len(walk(values)))
-    if target.has.work_groups and not is_wide(group):
-        longest = min(longest, typical_extent(loops) // (_FILLS_A_UNIT * target.units))
+    if target.has.work_groups:
+        filling = _FILLS_A_UNIT // 2 if is_wide(group) else _FILLS_A_UNIT
+        longest = min(longest, typical_extent(loops) // (filling * target.units))
     unrolled: list[Var] = []
     overlap = None
     if strip := _best_strip(loops[:-1], stores, longest, writer):

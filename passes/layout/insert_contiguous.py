@@ -22,7 +22,7 @@ from axfuse.passes.analysis.access import Access, Contiguous, access, contiguous
 from axfuse.passes.analysis.inverse import typical_extent, variables
 from axfuse.passes.analysis.loop_nest import LoopNest, renumber, swap_operands
 from axfuse.passes.context import Context
-from axfuse.passes.layout.layouts import WORTH_A_COPY, Layouts, Order, spacing
+from axfuse.passes.layout.layouts import WORTH_A_COPY, Layouts, Order, Roles, spacing
 from axfuse.passes.lowered.transform import Transform
 from axfuse.passes.rewrites.sparse_updates import ScatterInPlace
 from axfuse.passes.tiling.choice import CpuTile, TensorTile, Tile, choose_tile
@@ -84,11 +84,22 @@ class _Arranger:
         if roles.padded or roles.left != self.layouts.orders[left.base]:
             moved[0] = self._reordered(moved[0], roles.left, roles.padded)
         loops = [*order, *roles.summed]
+        if isinstance(tile, TensorTile) and self._is_scattered(nest, left, roles):
+            own = nest.at(loop for loop in loops if loop in nest.op.left)
+            moved[0] = Access(self._copy(moved[0].as_node(own)), own)
         if packed := self._should_pack(original, nest, right, tile):
             moved[1] = self._packed(moved[1], nest, loops, tile)
         operands = [read.as_node(nest.at(own)) for read, own in zip(moved, (nest.op.left, nest.op.right))]
         op = replace(renumber(nest.op, loops), tile=tile, packed=packed, signature=nest.signature)
         return Tensor(op, [*operands, *(permute(x, order) for x in bias)], _taken(original.axes, order), original.dtype)
+
+    def _is_scattered(self, nest: LoopNest, left: Access, roles: Roles) -> bool:
+        """Whether tensor cores would gather it element by element, as after flattening or shuffling channels."""
+        repeats = typical_count(nest.node.inputs[0]) > typical_count(left.base)
+        if repeats or left.guards or left.base in self._decoded or nest.op.filter_gradient or nest.work < WORTH_A_COPY:
+            return False
+        offset = self.layouts.offset(left, roles.left)
+        return all(_first_step(offset, loop) != 1 for loop in variables(nest.at([*nest.rows, *roles.summed])))
 
     def _bias_gradient(self, node: Tensor, original: Tensor) -> Tensor:
         before, contraction = LoopNest(original.inputs[0]), access(node.inputs[0]).base

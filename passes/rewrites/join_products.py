@@ -69,7 +69,7 @@ def _layer(node: Tensor, fixed: set[Tensor]) -> _Layer | None:
     if stored.inputs or stored.dtype.itemsize < weights.dtype.itemsize:  # a joint copy would be larger than they are
         return None
     (column,) = nest.columns
-    if data in fixed or not fixed.issuperset([weights, *biases]) or nest.op.sums_right:
+    if data in fixed or not fixed.issuperset([weights, *(access(bias).base for bias in biases)]) or nest.op.sums_right:
         return None
     bias, loop = access(biases[0]) if biases else None, own_loops(node)[column]
     if nest.lengths[column] % _WHOLE_VECTORS or (bias and not bias.variables <= {loop}):
