@@ -12,7 +12,7 @@ from axfuse.codegen.compilation import Compilation
 from axfuse.codegen.emit.kernel import GroupKernel, Zeros
 from axfuse.codegen.emit.reach import envelope
 from axfuse.codegen.memory_plan import byte_size
-from axfuse.codegen.nesting import Body, Item, bodies_in
+from axfuse.codegen.nesting import Body, Item, bodies_in, kernels_in
 from axfuse.codegen.program import (
     INT_REACH,
     Buffer,
@@ -228,7 +228,12 @@ class Assembly:
             while rounds and rounds[0] <= (kernel.loop if isinstance(kernel, Body) else kernel.groups[0]).round:
                 steps.append(self._measure(rounds.pop(0)))
             if isinstance(kernel, Body):
-                steps.append(self._loop(kernel))
+                loop = self._loop(kernel)
+                read = (message_of.get(self.numbers[x]) for each in kernels_in(kernel.items) for x in each.arguments)
+                for awaited in sorted(unread.keys() & set(read)):
+                    steps.append(Receive(awaited))
+                    del unread[awaited]
+                steps.append(loop)
                 continue
             launch, sends = self._launch(kernel), []
             for tensor in kernel.arguments if messages else ():

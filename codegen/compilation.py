@@ -56,7 +56,10 @@ class Compilation:
             launches = self._launches(run, "fuse_kernels" not in disabled)
             return [kernel for launch in launches for kernel in generator.kernels(launch)]
 
-        self.items = nested(sorted((group for group in groups if not group.hoisted), key=_ROUND), kernels_of)
+        each_call = sorted((group for group in groups if not group.hoisted), key=_ROUND)
+        if self.exchanges and any(group.scope for group in each_call):  # no loop may cut a round in two
+            each_call = [group for run in between_rounds(each_call, self.roots) for group in run]
+        self.items = nested(each_call, kernels_of)
         self.kernels = sorted(kernels_in(self.items), key=self.commits)
         self.launches = [*self.setup_kernels, *self.kernels]
 

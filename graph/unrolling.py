@@ -33,14 +33,14 @@ def unrolled(roots: Sequence[Tensor], most: float, branches: bool = False) -> tu
     return rewrite(roots, rule)
 
 
-def without_loops(roots: Sequence[Tensor], option: str) -> list[Tensor]:
-    """For the options that work on straight-line graphs."""
+def without_counted_loops(roots: Sequence[Tensor], option: str) -> list[Tensor]:
+    """For the options that work best on straight-line graphs. Only the loops that the data ends are left."""
     if not any(isinstance(node.op, Repeat) for node in in_order(roots)):
         return list(roots)
     straight = unrolled(roots, float("inf"), branches=True)[0]
     for node in in_order(straight):
-        if isinstance(node.op, Repeat):
-            raise Error(f"{option} writes every loop out, but the data ends the one made at {node.origin}.")
+        if isinstance(node.op, Repeat) and node.op.trip.limit is not None:
+            raise Error(f"{option} writes a scan out, but the length of the one made at {node.origin} is not known.")
     return straight
 
 

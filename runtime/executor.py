@@ -17,7 +17,7 @@ from axfuse.graph.errors import DeviceError, Error
 from axfuse.graph.lengths import Unknown
 from axfuse.graph.size_classes import Given, class_key, classed
 from axfuse.graph.tensor import METHODS
-from axfuse.graph.unrolling import without_loops
+from axfuse.graph.unrolling import without_counted_loops
 from axfuse.passes.context import Context
 from axfuse.runtime import fallbacks, tuning
 from axfuse.runtime.compiler import Compiler
@@ -207,7 +207,7 @@ class Executor:
         context = replace(settings.context, tiles={**settings.context.tiles, **tiles})
         graph = bind_graph(computation.roots, computation.inputs, lengths)
         if settings.debug:
-            graph = replace(graph, roots=without_loops(graph.roots, "debug="))
+            graph = replace(graph, roots=without_counted_loops(graph.roots, "debug="))
         return Compiler(graph, context, settings.disabled)
 
     def _search(self, shapes: Shapes, seconds: float) -> dict[str, list[tuning.Trial]]:

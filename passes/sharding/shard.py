@@ -23,6 +23,7 @@ from axfuse.graph.primitives.elementwise import cast
 from axfuse.graph.primitives.indexing import Gather, Scatter
 from axfuse.graph.primitives.joining import Concat
 from axfuse.graph.primitives.leaves import Constant, Leaf, Placeholder, Variable, zeros_like
+from axfuse.graph.primitives.loops import Handover, Repeat, scopes
 from axfuse.graph.primitives.reductions import Reduce
 from axfuse.graph.primitives.scalar import Map
 from axfuse.graph.primitives.views import Fold, View, align, order, view
@@ -54,9 +55,10 @@ def shard(
     uses = Counter([*roots, *(source for node in nodes for source in set(node.inputs))])
     enough = wanted_pieces(roots, [partition.state.get(variable) for variable in updated])
     sharder = _Sharder(partition, piece_of_variable, uses, enough)
+    inside = scopes(nodes)
     for node in nodes:
         with inheriting(node.origin):
-            sharder.add(node)
+            sharder.add(node, in_loop=bool(inside[node]) or isinstance(node.op, Handover | Repeat))
     local = [sharder.form(root, split) for root, split in zip(roots, wanted, strict=True)]
     return Share(with_rounds(local), [sharder.fed[node] for node in inputs])
 
@@ -124,10 +126,13 @@ class _Sharder:
         self._serial = itertools.count()
         self.fed: dict[Tensor, Tensor] = {}  # the local placeholders
 
-    def add(self, node: Tensor) -> None:
+    def add(self, node: Tensor, in_loop: bool) -> None:
+        """Each rank runs the whole of a loop that the data ends, since the ranks cannot exchange between its trips."""
         self._depths[node] = 1 + max((self._depths[x] for x in node.inputs), default=0)
         if isinstance(node.op, Placeholder):
             self._add_placeholder(node)
+        elif in_loop:
+            self._wholes[node] = with_inputs(node, [self._whole(x) for x in node.inputs])
         elif not count(node):
             self._wholes[node] = zeros_like(node)
         elif isinstance(node.op, Leaf):

@@ -10,10 +10,11 @@ import numpy as np
 from axfuse.graph.dtypes import is_float
 from axfuse.graph.primitives import scalar
 from axfuse.graph.primitives.leaves import Fill, Leaf, placeholder
+from axfuse.graph.primitives.loops import Handover, Within
 from axfuse.graph.primitives.scalar import Map
 from axfuse.graph.primitives.views import View
 from axfuse.graph.tensor import Tensor
-from axfuse.graph.walk import in_order, replace_nodes
+from axfuse.graph.walk import in_order, replace_nodes, rewrite
 from axfuse.runtime.reference import evaluate
 
 Values = Mapping[Tensor, np.ndarray]
@@ -134,7 +135,9 @@ def _has_nan(array: np.ndarray) -> bool:
 def cut_out(outputs: Sequence[Tensor], inputs: Values) -> tuple[list[Tensor], dict[Tensor, np.ndarray]]:
     """The graph of `outputs` as far down as `inputs`, and the values of its leaves, in the order of `inputs`."""
     stand_ins = {x: placeholder(x.axes, x.dtype) for x in inputs if not isinstance(x.op, Leaf)}
-    return replace_nodes(outputs, stand_ins), {stand_ins.get(x, x): array for x, array in inputs.items()}
+    roots = replace_nodes(outputs, stand_ins)
+    roots = rewrite(roots, lambda node, _: node.inputs[0] if isinstance(node.op, Handover | Within) else None)[0]
+    return roots, {stand_ins.get(x, x): array for x, array in inputs.items()}
 
 
 def described(node: Tensor) -> str:

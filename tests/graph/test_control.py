@@ -145,3 +145,14 @@ def test_a_loop_of_fixed_length_may_be_short_or_long(length):
     run = af.executor([last, ys], xs)
     for scale in (1, 2):
         assert_agree(run(scale * data), [scale * data.sum(0), scale * (data[::-1].cumsum(0)[::-1] - data)], 0)
+
+
+@pytest.mark.parametrize("debug", ["nan", "compare"])
+def test_debugging_looks_into_each_trip_of_a_while_loop(debug):
+    x = af.placeholder({"N": 3})
+    count, y = af.while_loop(lambda s: s[0] < 4, lambda s: (s[0] + 1, af.sqrt(s[1] - af.min(x, "N") * 0 - 1)), (0, x))
+    f, data = af.executor([count, y], x, debug=debug), np.array([900, 1000, 2000], "float32")
+    np.testing.assert_allclose(f(data)[1], af.reference(y, x)(data), rtol=1e-4)
+    if debug == "nan":
+        with pytest.raises(af.Error, match=r"sqrt.* made a NaN in 1 of 3 elements, the first at \(N=1\)"):
+            f(np.array([900, 20, 2000], "float32"))

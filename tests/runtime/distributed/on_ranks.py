@@ -49,6 +49,19 @@ def follows_one_process(step, reference, variables, batches):
         same_everywhere(*found, *values)
 
 
+def loops():
+    """A loop that the data ends reads a cut value, a sum over the ranks and the result of a scan."""
+    x = af.placeholder({"N": None, "C": 3})
+    scanned, _ = af.scan(lambda total, column: (total + abs(column), None), af.sum(x, "C") * 0, x, "C")
+    step = af.mean(abs(x), "N")
+    count, y = af.while_loop(
+        lambda s: af.sum(s[1], ("N", "C")) < 300, lambda s: (s[0] + 1, s[1] * 1.1 + step + scanned), (0, abs(x))
+    )
+    outputs = [count, y, af.sum(y * x, "N"), af.max(af.sum(x * x, "N") - x, "N") + af.mean(y, "N")]
+    f, reference = af.executor(outputs, x, shard="N"), af.reference(outputs, x)
+    follows_one_process(f, reference, [], [(normal(size, size, 3),) for size in (5, 4)])
+
+
 def cnn():
     """Batch norm, dropout and a strided convolution, from weights that start out different on each rank."""
     x = af.placeholder({"N": None, "C": 3, "H": 8, "W": 8}, name="x")

@@ -8,6 +8,7 @@ CHECKS = {
         "cnn",
         "mlp",
         "ops",
+        "loops",
         "embedding",
         "local_slices",
         "refusals",
