@@ -24,9 +24,12 @@ def is_brief(kernel: GroupKernel, target: Target) -> bool:
     # A GPU's relay is slower than a launch where there is much to do, so here an open length counts in full.
     work = sum(map(typical, works)) + sum(map(typical_count, kernel.outputs))
     largest = max((min(typical_count(x), work) * x.dtype.itemsize for x in kernel.arguments), default=0)
+    if "no_command_buffers" not in target.quirks:
+        return False
+    if "load_once" in kernel.source:  # it streams weights, and starts on them while the stage before it ends
+        return typical(kernel.work_items) <= kernel.group_size * target.units
     return (
-        "no_command_buffers" in target.quirks
-        and typical(kernel.work_items) <= _MOST_TURNS * RELAY_GROUP * target.units
+        typical(kernel.work_items) <= _MOST_TURNS * RELAY_GROUP * target.units
         and work <= _ON_A_GPU_UNIT * target.units
         and largest <= _BYTES_FOR_A_GPU_UNIT * target.units
     )

@@ -11,11 +11,12 @@ from axfuse.codegen.attention.bulk import gpu_attention
 from axfuse.codegen.attention.bulk_gradient import gpu_attention_gradient
 from axfuse.codegen.attention.cpu import CpuAttention
 from axfuse.codegen.attention.cpu_gradient import CpuAttentionGradient
+from axfuse.codegen.attention.row import RowAttention
 from axfuse.codegen.contraction.bulk import tensor_contraction
 from axfuse.codegen.contraction.cpu import CpuContraction
 from axfuse.codegen.contraction.matrix import gpu_contraction
 from axfuse.codegen.contraction.packed_cpu import CpuPacked
-from axfuse.codegen.contraction.packed_gpu import GpuPacked
+from axfuse.codegen.contraction.packed_gpu import gpu_packed
 from axfuse.codegen.emit.kernel import GroupKernel, Writer, Zeros, render
 from axfuse.codegen.loop.loop_kernel import LoopKernel
 from axfuse.codegen.loop.scatter import ScatterKernel
@@ -30,7 +31,7 @@ from axfuse.graph.primitives.leaves import Leaf, Placeholder
 from axfuse.graph.primitives.sorting import MergeRuns
 from axfuse.graph.tensor import Tensor
 from axfuse.passes.fusion.groups import Group
-from axfuse.passes.lowered.attention import Attention, CpuAttentionTile
+from axfuse.passes.lowered.attention import Attention, CpuAttentionTile, RowTile
 from axfuse.passes.lowered.attention_gradient import AttentionGradient, CpuGradientTile
 from axfuse.passes.lowered.packed import PackedProduct
 from axfuse.passes.target import Target
@@ -54,13 +55,24 @@ class Bundle:
     """Independent groups in one launch, each on work-groups of its own."""
 
     def __init__(self, groups: Sequence[Group], writer: Writer) -> None:
-        self.members: list[LoopKernel] = []
+        self.members: list[LoopKernel | ScatterKernel] = []
         self.writer, self.group_size = writer, 1
         self.work_items: Size = 0
         for group in groups:
-            self.members.append(LoopKernel(group, writer, first_group=self.work_items // self.group_size))
+            op, first = None if group.anchor is None else group.anchor.op, self.work_items // self.group_size
+            self.members.append(
+                ScatterKernel(group, writer, op, first) if isinstance(op, Scatter) else LoopKernel(group, writer, first)
+            )
             self.work_items += self.members[-1].work_items
             self.group_size = self.members[-1].group_size
+
+    @property
+    def local_bytes(self) -> int:
+        return sum(each.share.local_bytes for each in self.members if isinstance(each, LoopKernel))
+
+    def declarations(self) -> list[str]:
+        """Scatters all use the same local memory."""
+        return list(dict.fromkeys(each.declare_shared() for each in self.members))
 
     def body(self) -> str:
         return render("loop/bundle", kernel=self, members=self.members)
@@ -98,10 +110,7 @@ class Generator:
         for index_type in ("int", "long"):
             writer = Writer(self._target, index_type, self._has_offset, self._prepared)
             skeleton = _skeleton(groups[0], writer) if len(groups) == 1 else Bundle(groups, writer)
-            if (
-                isinstance(skeleton, Bundle)
-                and sum(each.share.local_bytes for each in skeleton.members) > self._target.local_bytes // 2
-            ):
+            if isinstance(skeleton, Bundle) and skeleton.local_bytes > self._target.local_bytes // 2:
                 half = len(groups) // 2
                 return self._generate(groups[:half]) + self._generate(groups[half:])
             body, work_items = skeleton.body(), skeleton.work_items
@@ -138,13 +147,15 @@ def _skeleton(group: Group, writer: Writer) -> Skeleton:
         return skeleton
     if isinstance(op, Attention):
         tile = op.tile
+        if isinstance(tile, RowTile):
+            return RowAttention(group, writer, tile)
         return (
             CpuAttention(group, writer, tile)
             if isinstance(tile, CpuAttentionTile)
             else gpu_attention(group, writer, tile)
         )
     if isinstance(op, PackedProduct):
-        return (GpuPacked if writer.target.has.work_groups else CpuPacked)(group, writer, op)
+        return (gpu_packed if writer.target.has.work_groups else CpuPacked)(group, writer, op)
     if isinstance(op, AttentionGradient):
         if isinstance(op.tile, CpuGradientTile):
             return CpuAttentionGradient(group, writer, op.tile)

@@ -67,16 +67,25 @@ def readers(nodes: Iterable[Tensor]) -> dict[Tensor, list[Tensor]]:
     return found
 
 
-def rewrite(roots: Sequence[Tensor], rule: Callable[[Tensor, Tensor], Tensor | None]) -> tuple[list[Tensor], int]:
+def rewrite(
+    roots: Sequence[Tensor],
+    rule: Callable[[Tensor, Tensor], Tensor | None],
+    instead: Mapping[Tensor, Tensor] | None = None,
+) -> tuple[list[Tensor], int]:
     """Rebuild a graph from the leaves up, and count the nodes that `rule` replaced.
 
-    `rule(node, original)` sees each node with its inputs already rewritten, beside the node it came from.
+    `rule(node, original)` sees each node with its inputs already rewritten, beside the node it came from. The keys of
+    `instead` give way to its values first, so that `rule` sees the nodes of those.
     """
     rebuilt: dict[Tensor, Tensor] = {}
     count = 0
-    changed = False
+    changed = bool(instead)
+    nodes = post_order(roots, lambda x: [instead[x]] if x in instead else x.inputs) if instead else in_order(roots)
     with inheriting_each() as inherit:
-        for original in in_order(roots):
+        for original in nodes:
+            if instead and original in instead:
+                rebuilt[original], count = rebuilt[instead[original]], count + 1
+                continue
             node = with_inputs(original, [rebuilt[source] for source in original.inputs]) if changed else original
             inherit(original.origin)
             replacement = rule(node, original)

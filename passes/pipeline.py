@@ -21,9 +21,10 @@ from axfuse.passes.fusion.schedule import schedule
 from axfuse.passes.layout.insert_contiguous import insert_contiguous
 from axfuse.passes.rewrites.detect_dbias import detect_dbias
 from axfuse.passes.rewrites.fold_batch_norm import fold_batch_norm
-from axfuse.passes.rewrites.fuse_attention import fuse_attention, fuse_decoding
+from axfuse.passes.rewrites.fuse_attention import fuse_attention
 from axfuse.passes.rewrites.fuse_attention_gradients import fuse_attention_gradients
 from axfuse.passes.rewrites.fuse_conv_bias import fuse_conv_bias
+from axfuse.passes.rewrites.fuse_decoding import fuse_decoding
 from axfuse.passes.rewrites.join_gradients import join_gradients
 from axfuse.passes.rewrites.join_groups import join_groups
 from axfuse.passes.rewrites.join_products import join_products

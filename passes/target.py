@@ -61,6 +61,7 @@ class Target:
     tensor_cores: str = ""  # where the device has them: "mma", "wgmma", or "bulk" for that with bulk copies
     matrix_instruction: str = ""  # AMD's or Intel's: a row of passes/tiling/matrix_instructions.py
     integer_dots: str = ""  # where a CPU has them: "pairs" of bytes or shorts, or "quads" of bytes
+    byte_dots: str = ""  # where a GPU has them: "khr" by the extension, NVIDIA's "dp4a", or "mma" as well as that
     bfloat16_dots: str = ""  # where a CPU has them: "pairs" in vectors, or AMX's "tiles"
     quirks: tuple[str, ...] = ()  # of its driver, by their names in runtime/device/quirks.py
     subgroups: bool = False  # work-items that run in step can total their values without local memory

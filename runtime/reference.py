@@ -33,7 +33,7 @@ from axfuse.graph.walk import in_order
 from axfuse.passes.lowered.attention import Attention, unfused
 from axfuse.passes.lowered.attention_gradient import AttentionGradient, unfused_gradient
 from axfuse.passes.lowered.further import FurtherResult
-from axfuse.passes.lowered.packed import Packed, PackedProduct, unpack_codes
+from axfuse.passes.lowered.packed import GROUP, Packed, PackedProduct, unpack_codes
 from axfuse.passes.lowered.transform import Transform
 from axfuse.passes.rewrites.sparse_updates import ScatterInPlace
 
@@ -269,9 +269,14 @@ def _packed_product(op: PackedProduct, node: Tensor, left: np.ndarray, *parts: n
     if not op.bits:
         panels, _, lanes, _ = parts[3].shape
         return left @ parts[3].transpose(0, 2, 1, 3).reshape(panels * lanes, -1)[:columns, :terms].T
-    planes = [placeholder(x.axes, x.dtype) for x in node.inputs[4:]]
+    planes = [placeholder(x.axes, x.dtype) for x in node.inputs[4 : 4 + op.planes]]
+    if op.in_tiles and op.left == "rounded":
+        left = left * np.repeat(parts[-1], GROUP, axis=-1)[..., :terms]
+    if op.norm is not None:
+        left = left / np.sqrt(np.mean(parts[-1] ** 2, -1, keepdims=True) + op.norm)
     unpacked = unpack_codes(planes, op.bits, numbered([columns, terms]))
     (codes,) = evaluate([unpacked], dict(zip(planes, parts[3:])))
+    codes = codes.astype(np.int8) if op.signed else codes
     zero, scale, shift = (np.repeat(part, op.block, axis=1)[:, :terms] for part in parts[:3])
     return left @ ((codes - zero) * scale + shift).T
 

@@ -29,6 +29,7 @@ def needs_of(kernels: Sequence[Kernel], target: Target) -> Needs:
         dots["bfloat16_dots"] = target.bfloat16_dots
     dots |= {"vector_width": target.vector_width} if dots else {}
     tried = {field: value for field in _PROVEN_FOR_EACH_GPU if (value := getattr(target, field))}
+    tried |= {"byte_dots": "khr"} if target.byte_dots == "khr" and any_has("dot_4x8") else {}
     return Needs(
         gpu_kernels=target.gpu,
         float64=any_has("cl_khr_fp64"),
@@ -57,8 +58,8 @@ def device_for(bundle: Bundle, which: Device | str | int | None, label: str) -> 
 
 
 def _shortcomings(bundle: Bundle, device: Device) -> Iterator[str]:
-    needs, target = bundle.needs, device.target
-    if device.identity != bundle.device["identity"] and not needs.instructions.keys().isdisjoint(_PROVEN_FOR_EACH_GPU):
+    needs, target, tried = bundle.needs, device.target, (*_PROVEN_FOR_EACH_GPU, "byte_dots")
+    if device.identity != bundle.device["identity"] and not needs.instructions.keys().isdisjoint(tried):
         yield "it has instructions that were tried only on that GPU and driver"
     if needs.gpu_kernels != target.gpu:
         yield f"its kernels are written for a {'GPU' if needs.gpu_kernels else 'CPU'}"

@@ -10,7 +10,7 @@ from typing import NamedTuple
 import numpy as np
 
 import axfuse as af
-from axfuse.llm._cache import FEWEST_TOKENS, Cache
+from axfuse.llm._cache import FEWEST_TOKENS, Cache, Wanted
 from axfuse.llm._network import Network
 
 _MOST_TOKENS = 512  # in one call, which bounds the memory for temporaries
@@ -38,7 +38,7 @@ class Decoder:
     def logits(self, ids: list[int]) -> np.ndarray:
         logits, done = np.empty((len(ids), self.network.weights.vocabulary), np.float32), 0
         with self._lock:
-            for hidden in self._read(ids, 0):
+            for hidden in self._read(ids, 0, "all"):
                 padded = np.pad(hidden, [(0, max(FEWEST_TOKENS - len(hidden), 0)), (0, 0)])
                 logits[done : done + len(hidden)] = self._all_logits(padded)[: len(hidden)]
                 done += len(hidden)
@@ -47,9 +47,11 @@ class Decoder:
     def next_token(self, ids: list[int], reuse: bool, sampling: Sampling, random: np.random.Generator) -> int:
         """With `reuse`, the ids that the cache already starts with are not read again."""
         with self._lock:
-            *_, hidden = self._read(ids, min(self._shared(ids), len(ids) - 1) if reuse else 0)
+            first = min(self._shared(ids), len(ids) - 1) if reuse else 0
             if not sampling.temperature or sampling.top_k == 1:
-                return int(self._greedy(hidden[-1]))
+                *_, token = self._read(ids, first, "likeliest")
+                return int(token[0])
+            *_, hidden = self._read(ids, first, "last")
             is_limited = sampling.top_k is not None or sampling.top_p < 1
             if is_limited not in self._samplers:
                 self._samplers[is_limited] = self._sampler(is_limited)
@@ -63,18 +65,17 @@ class Decoder:
             return len(self._cached)
         return next((place for place, (a, b) in enumerate(zip(ids, self._cached)) if a != b), len(ids))
 
-    def _read(self, ids: list[int], first: int) -> Iterator[np.ndarray]:
+    def _read(self, ids: list[int], first: int, wanted: Wanted) -> Iterator[np.ndarray]:
         del self._cached[first:]
         smaller = self._cache  # its programs keep the packed weights alive until those of the larger one have them
         needed = len(ids) + (FEWEST_TOKENS if len(ids) - first > 1 else 0)
         if self._cache is None or self._cache.capacity < needed:
             most = self.network.weights.design.context + FEWEST_TOKENS
             capacity = min(max(_FIRST_CAPACITY, 1 << (needed - 1).bit_length()), most)
-            dtype = "float32" if self.precision == "fp32" else "float16"
-            self._cache = Cache(self.network, self._compile, capacity, dtype, smaller if first else None)
+            self._cache = Cache(self.network, self.device, self.precision, capacity, smaller if first else None)
         for start in range(first, len(ids), _MOST_TOKENS):
             run = ids[start : start + _MOST_TOKENS]
-            hidden = self._cache.read(run, start)
+            hidden = self._cache.read(run, start, wanted)
             self._cached += run
             yield hidden
 
@@ -82,10 +83,6 @@ class Decoder:
     def _all_logits(self) -> af.Executor:
         rows = af.placeholder({"T": None, "C": self.network.weights.design.width})
         return self._compile(self.network.logits(rows), rows)
-
-    @cached_property
-    def _greedy(self) -> af.Executor:
-        return self._compile(af.argmax(self.network.logits(self._row), "V"), self._row)
 
     def _sampler(self, is_limited: bool) -> af.Executor:
         """`chance` is uniform in [0, 1), and picks a token by where it falls among the summed probabilities."""

@@ -24,13 +24,15 @@ class Network:
     weights: Weights
     adapter: Adapter | None = None
 
-    def hidden(self, ids: af.Tensor, positions: af.Tensor, attend: Attend) -> af.Tensor:
-        """What the last layer makes of each id."""
+    def hidden(self, ids: af.Tensor, positions: af.Tensor, attend: Attend, only: af.Tensor | None = None) -> af.Tensor:
+        """What the last layer makes of each id, or `only` of those at these places, which spares most of its work."""
         eps, rotation = self.weights.design.eps, self._rotation(positions)
         x = af.take(self.weights.embedding, ids, "K").astype("float32")
         for number, layer in enumerate(self.weights.layers):
             qkv = self._product(f"{number}.qkv", layer.qkv, af.rms_norm(x, "C", eps, layer.attention_norm))
             mixed = attend(number, *self._heads(qkv, layer, rotation))
+            if only is not None and layer is self.weights.layers[-1]:
+                x, mixed = (af.take(each, only, "T").rename(place="T") for each in (x, mixed))
             x = x + self._product(f"{number}.out", layer.out, af.merge(mixed, ("H", "G", "D"), "C")).rename(K="C")
 
             both = self._product(f"{number}.gate_up", layer.gate_up, af.rms_norm(x, "C", eps, layer.feed_forward_norm))
@@ -71,12 +73,15 @@ class Network:
         turning = design.heads + design.key_heads
         heads = af.split(qkv, "K", {"H": turning + design.key_heads, "D": design.head_width})
         normed = heads if layer.head_norms is None else af.rms_norm(heads, "D", design.eps) * layer.head_norms
-        halves = {"side": 2, "D": design.head_width // 2}
-        heads, normed = af.split(heads, "D", halves), af.split(normed, "D", halves)
-        turned = normed * cos + af.flip(normed, "side") * sin
-        heads = af.where(af.iota([heads.axes["H"]], "H") < turning, turned, heads)  # one kernel for all three
-        heads = af.merge(heads, ("side", "D"), "D")
-        queries, pairs = heads[{"H": slice(design.heads)}], heads[{"H": slice(design.heads, None)}]
+
+        def turned(part: slice) -> af.Tensor:
+            halves = af.split(normed[{"H": part}], "D", {"side": 2, "D": design.head_width // 2})
+            return af.merge(halves * cos + af.flip(halves, "side") * sin, ("side", "D"), "D")
+
+        # The queries turn apart from the rest, so that each part can be computed where it is read.
+        queries, rest = turned(slice(design.heads)), slice(design.heads, None)
+        is_key = af.iota({"H": 2 * design.key_heads}, "H") < design.key_heads
+        pairs = af.where(af.broadcast(is_key, heads[{"H": rest}].axes), turned(rest), heads[{"H": rest}])
         groups = {"H": design.key_heads, "G": design.heads // design.key_heads}
         return af.split(queries, "H", groups), af.split(pairs, "H", {"kv": 2, "H": design.key_heads})
 
@@ -87,5 +92,5 @@ def visible(queries: af.Tensor, keys: af.Tensor, window: int | None) -> af.Tenso
     return behind >= 0 if window is None else (behind >= 0) & (behind < window)
 
 
-def attention(queries: af.Tensor, pairs: af.Tensor, mask: af.Tensor) -> af.Tensor:
+def attention(queries: af.Tensor, pairs: af.Tensor, mask: af.Tensor | None = None) -> af.Tensor:
     return af.attention(queries, pairs[{"kv": 0}], pairs[{"kv": 1}], over="D", along="P", mask=mask)

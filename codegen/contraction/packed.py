@@ -17,6 +17,8 @@ from axfuse.passes.fusion.groups import Group
 from axfuse.passes.lowered.packed import GROUP, PANEL, PackedProduct, Plane, planes_of
 from axfuse.passes.lowered.values import Literal, Product, Value, choose, substituted, walk
 
+Position = dict[Index, IndexLike]
+
 
 class PackedKernel:
     """The templates name a row `m`, a `panel` of columns and a `group` of terms."""
@@ -24,7 +26,8 @@ class PackedKernel:
     def __init__(self, group: Group, writer: Writer, op: PackedProduct) -> None:
         assert group.anchor is not None
         self.writer, self.op = writer, op
-        left, zero, _, _, *self._words = group.anchor.inputs
+        left, zero, _, _, *self._words = group.anchor.inputs[: 4 + op.planes]
+        self._further = with_offsets(group.operands[4 + op.planes :])
         *rows, self._column = own_loops(group.anchor)
         self._rows, self._term, self._block = variables(rows), own_loops(left)[-1], own_loops(zero)[-1]
         self._factor_column, self._blocks = own_loops(zero)[0], sizes(zero)[1]
@@ -50,34 +53,37 @@ class PackedKernel:
             self._declare(block, f"x{run}", self._left, at, Guard(term, self.k))
         return str(block)
 
-    def _factors_at(self, part: int, suffix: str, width: int, within_panel: Index) -> str:
-        block, per_group = Block(self.writer, width=width), GROUP // self.op.block
-        column = counter("panel", self.panels) * PANEL + within_panel
-        number = counter("group", self.groups) * per_group + part
+    def _factor_position(self, part: int, within_panel: Index, panel: str = "panel") -> tuple[Position, list[Guard]]:
+        column = counter(panel, self.panels) * PANEL + within_panel
+        number = counter("group", self.groups) * (GROUP // self.op.block) + part
         at = assign([self._factor_column, self._block], [column, number])
+        return at, [Guard(column, self.n), Guard(number, self._blocks)]
+
+    def _factors_at(self, block: Block, suffix: str, at: Position, guards: Sequence[Guard]) -> str:
         for name, value in self._factors.items():
-            self._declare(block, name + suffix, value, at, Guard(column, self.n), Guard(number, self._blocks))
+            self._declare(block, name + suffix, value, at, *guards)
         return str(block)
 
-    def _declare(self, block: Block, name: str, value: Value, at: dict[Index, IndexLike], *guards: Guard) -> None:
+    def _declare(self, block: Block, name: str, value: Value, at: Position, *guards: Guard) -> None:
         (placed,) = substituted([value], at)
         text = block.widened(choose(guards, placed, Literal(value.dtype, (), 0)), block.width)
         block.lines.append(f"const {register_type(value.dtype, block.width)} {name} = {text};")
 
-    def words(self, plane: int) -> str:
+    def words(self, plane: int, panel: str = "panel") -> str:
         """A pointer to the panel's vectors."""
         self.writer.reaches(count(self._words[plane]))
-        start = f"(long)panel * {self.groups * self.planes[plane].bits * PANEL}"
+        start = f"(long){panel} * {self.groups * self.planes[plane].bits * PANEL}"
         return f"(global const uint *){self.writer.buffer(self._words[plane])} + {start}"
 
-    def _result_at(self, width: int) -> dict[Index, IndexLike]:
+    def _result_at(self, width: int, suffix: str = "") -> Position:
         column = counter("n_vector", self.n // width) * width + lane_of(width)
-        return spread(counter("m", self.m), self._rows) | assign([self._column], [column])
+        return spread(counter("m" + suffix, self.m), self._rows) | assign([self._column], [column])
 
-    def store(self, width: int) -> str:
-        """The epilogue for `product`, which is the row `m` at `n_vector`."""
+    def store(self, width: int, suffix: str = "") -> str:
+        """The epilogue for `product`, which is the row `m` at `n_vector`. The first two names may have a suffix."""
         products = [value for value in walk(store.value for store in self._stores) if isinstance(value, Product)]
-        block = Block(self.writer, self._result_at(width), width, dict.fromkeys(products, Term("product", width)))
+        known: dict[Value, Term] = dict.fromkeys(products, Term("product" + suffix, width))
+        block = Block(self.writer, self._result_at(width, suffix), width, known)
         for store in self._stores:
             block.store(store)
         return str(block)

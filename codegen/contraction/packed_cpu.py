@@ -2,16 +2,22 @@
 
 from __future__ import annotations
 
+from functools import cached_property
+from itertools import chain, zip_longest
+
 from axfuse.codegen.contraction.packed import PackedKernel
 from axfuse.codegen.emit.block import Block, lane_of
 from axfuse.codegen.emit.c_types import memory_type
 from axfuse.codegen.emit.kernel import Writer, render
 from axfuse.codegen.emit.lookahead import large_accesses, prefetch
 from axfuse.codegen.emit.loops import declare
-from axfuse.graph.lengths import ceil_div
+from axfuse.graph.index import assign, counter, counters
+from axfuse.graph.lengths import ceil_div, least, typical
 from axfuse.passes.fusion.groups import Group
 from axfuse.passes.lowered.packed import PANEL, PackedProduct
 from axfuse.passes.tiling.packed_tiles import LEFT_TYPES, packed_tile
+
+_SHORT_SUM, _LONG_EPILOGUE = 1024, 10  # terms and steps, at which an epilogue's time counts
 
 
 class CpuPacked(PackedKernel):
@@ -23,10 +29,11 @@ class CpuPacked(PackedKernel):
         self.tile = packed_tile(op, self.m, self.n, self.k, writer.target)
         self.left_type = LEFT_TYPES[self.tile.method][0]
         self._items = {
-            "row_block": ceil_div(self.m, self.tile.block_rows),
+            "row_block": least(self.m, self.tile.row_blocks),
             "column_block": ceil_div(self.panels, self.tile.block_panels),
         }
         self.work_items = self._items["row_block"] * self._items["column_block"]
+        self.row_tiles = max(typical(self.tile.tiles) // typical(self.tile.row_blocks), 1)
         # Several tiles of rows share the work of decoding a panel, unless the instructions take the codes as they lie.
         shared = self.tile.most_rows > self.tile.rows and op.bits and (op.bits < 8 or "quads" not in self.tile.method)
         self.stages = shared and self.k * PANEL * 4 <= 2**20
@@ -44,11 +51,28 @@ class CpuPacked(PackedKernel):
             self.dot(needed)
         return self.writer.helper(f"dot_{method}_x", self.width)
 
+    def chains(self) -> str:
+        """Whether the panel's pairs of products may be added in 16 bits, in this group."""
+        block, at = Block(self.writer), [counter("panel", self.panels), counter("group", self.groups)]
+        self._declare(block, "chains", self._further[0], assign(counters([self.panels, self.groups]), at))
+        return str(block)
+
     def float_weights(self, term: int, vector: int) -> str:
         """Those for a term of the group, where the plane has floats."""
         pointer = f"(global const {memory_type(self.weight_type)} *)words0 + (group * 32 + {term}) * 16"
         text = f"{self.writer.unaligned('load', self.weight_type, self.width)}({vector}, {pointer})"
         return Block(self.writer).from_memory(text, self.weight_type, self.width)
+
+    @cached_property
+    def woven_rows(self) -> int:
+        """How many rows' epilogues take turns step by step. One alone is a long chain of steps that wait."""
+        steps = self.store(PANEL).splitlines() if self.n % PANEL == 0 and self.k <= _SHORT_SUM else []
+        is_chain = len(steps) >= _LONG_EPILOGUE and not any("{" in step for step in steps)
+        return next(count for count in (4, 3, 2, 1) if self.tile.rows % count == 0) if is_chain else 1
+
+    def woven_stores(self) -> str:
+        rows = [self.store(PANEL, f"_{row}").splitlines() for row in range(self.woven_rows)]
+        return "\n".join(chain.from_iterable(zip_longest(*rows, fillvalue="")))
 
     def prefetch_epilogue(self) -> str:
         """Each row has a line of its own in the large tensors, which the hardware does not see coming."""
@@ -62,4 +86,5 @@ class CpuPacked(PackedKernel):
 
     def factors(self, part: int, vector: int) -> str:
         """Declares `zero`, `scale` and `shift` with the vector's number, for one block of the group."""
-        return self._factors_at(part, str(vector), self.width, vector * self.width + lane_of(self.width))
+        position = self._factor_position(part, vector * self.width + lane_of(self.width))
+        return self._factors_at(Block(self.writer, width=self.width), str(vector), *position)

@@ -246,6 +246,11 @@ class Block:
 
     def _rounded(self, text: str, dtype: DType, width: int) -> str:
         """`text` as it would be after a trip through memory, so that fusing changes no bit."""
+        if dtype.kind == "u" and dtype.itemsize < 4:  # compilers would pack the lanes and unpack them again
+            return f"({text}) & {256**dtype.itemsize - 1}"
+        if dtype.kind == "i" and dtype.itemsize < 4:
+            half = 256**dtype.itemsize // 2
+            return f"((({text}) & {2 * half - 1}) ^ {half}) - {half}"
         return text if dtype.itemsize >= 4 else self.from_memory(self.to_memory(text, dtype, width), dtype, width)
 
     def from_memory(self, text: str, dtype: DType, width: int) -> str:

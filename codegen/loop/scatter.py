@@ -8,7 +8,7 @@ from axfuse.codegen.emit.block import Block, lane_of
 from axfuse.codegen.emit.kernel import Writer, render
 from axfuse.codegen.emit.loops import declare, flat_stores, spread, with_offsets
 from axfuse.graph.index import counter
-from axfuse.graph.lengths import ceil_div, product, typical
+from axfuse.graph.lengths import Size, ceil_div, product, typical
 from axfuse.graph.primitives.indexing import Scatter
 from axfuse.graph.tensor import count, sizes
 from axfuse.passes.analysis.access import own_loops
@@ -19,9 +19,11 @@ from axfuse.passes.rewrites.sparse_updates import ScatterInPlace
 
 
 class ScatterKernel:
-    def __init__(self, group: Group, writer: Writer, op: Scatter) -> None:
+    def __init__(self, group: Group, writer: Writer, op: Scatter, first_group: Size = 0) -> None:
+        """`first_group` is this kernel's first work-group, if it shares a launch."""
         assert group.anchor is not None
         self.writer, self.node, self.op, target = writer, group.anchor, op, writer.target
+        self.first_group = first_group
         (self._store,) = flat_stores(group.stores)
         self._row, self._update = with_offsets(group.operands)
         self.in_place = isinstance(op, ScatterInPlace)
@@ -39,6 +41,8 @@ class ScatterKernel:
         padded = ceil_div(vectors, self.group_size) * self.group_size if self.scans_together else self.stretches
         wanted = (1024 if target.has.work_groups else 4) * target.units
         bands = min(ceil_div(wanted, typical(extent(batch) * padded)), typical(self.rows))
+        if self.in_place and target.has.work_groups:  # only the rows that are picked have work
+            bands = min(bands, max(typical(self.picks), 1))
         if not target.has.work_groups and not features and typical(self.rows) <= 4 * typical(self.picks):
             bands = 1  # telling whether a pick is in a band would cost more than applying it
         # Where a GPU's rows are narrow the bands take turns, so that neighbouring work-items write neighbours.
@@ -57,6 +61,12 @@ class ScatterKernel:
         writer.buffer(self.node, written=True)
 
     def body(self) -> str:
+        return f"{self.declare_shared()}\n{self.statements()}"
+
+    def declare_shared(self) -> str:
+        return f"local uint hits[{self.group_size}];" * self.scans_together
+
+    def statements(self) -> str:
         return render("loop/scatter", kernel=self, index=self.writer.index_type)
 
     def decode_item(self) -> str:

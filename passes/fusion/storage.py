@@ -18,7 +18,7 @@ from axfuse.graph.primitives.views import View
 from axfuse.graph.tensor import Tensor, typical_count
 from axfuse.passes.analysis.access import Contiguous, access, beneath_views
 from axfuse.passes.fusion.saved_values import cheaper_to_save
-from axfuse.passes.lowered.attention import Attention
+from axfuse.passes.lowered.attention import Attention, RowTile
 from axfuse.passes.lowered.attention_gradient import AttentionGradient
 from axfuse.passes.lowered.exchange import Exchange
 from axfuse.passes.lowered.further import FurtherResult
@@ -62,7 +62,7 @@ def stored_nodes(
             # Tensor cores copy their operands as they lie, so for them a layer's weights are decoded in each call.
             decodes = right in decoded and not isinstance(node.op.tile, TensorTile) and not node.op.sums_right
             stored.update([left] if decodes else [left, right])
-        elif isinstance(node.op, Attention):
+        elif isinstance(node.op, Attention) and not isinstance(node.op.tile, RowTile):
             stored.update(access(operand).base for operand in node.inputs[:3])
         elif isinstance(node.op, AttentionGradient):
             stored.update(access(operand).base for operand in node.inputs[:4])

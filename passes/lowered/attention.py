@@ -109,6 +109,17 @@ class CpuAttentionTile:
 
 
 @dataclass(frozen=True)
+class RowTile:
+    """A work-group has one query, and `lanes` work-items share a key. It computes its operands as it reads them."""
+
+    threads: int
+    lanes: int
+
+
+AnyTile = AttentionTile | CpuAttentionTile | RowTile
+
+
+@dataclass(frozen=True)
 class Attention(Op):
     """`softmax(steps(q @ k.T)) @ v`. The result is [batch..., rows..., columns...], and the inputs are
 
@@ -119,7 +130,7 @@ class Attention(Op):
     batch: int  # how many axes
     steps: tuple[Step, ...]
     zeroed: Zeroed
-    tile: AttentionTile | CpuAttentionTile
+    tile: AnyTile
 
 
 class AttentionLoopNest:
@@ -147,6 +158,10 @@ class AttentionLoopNest:
     def values(self, lower: Callable[[Tensor, tuple[Index, ...]], Value]) -> tuple[Value, ...]:
         """The three operands, and the score as a function of their `Product`."""
         slots = [Product(FLOAT32, ()), *(lower(x, (*self.batch, *self.rows, self.key)) for x in self.node.inputs[3:])]
+        if isinstance(self.op.tile, RowTile):
+            given = [(lower(x.base, x.index), x.guards) for x in self.operands]
+            operands = [choose(guards, value, Literal(value.dtype, (), 0.0)) for value, guards in given]
+            return *operands, as_values(slots, self.op.steps)[-1]
         return *map(as_read, self.operands), as_values(slots, self.op.steps)[-1]
 
     @property

@@ -6,25 +6,32 @@ neighbouring codes in its four bytes, as the instructions for integer dot produc
 bring out a *quad*: quad `j` is in word `j % w`, from bit `w * (j // w)` of each byte.
 
 Float weights are one plane, in their own type. For the instructions for bfloat16, neighbouring terms lie in pairs.
+
+A GPU's left operand of bytes lies in tiles of 8 rows by one group. There, each row's quad `j` is followed by `j + 4`.
 """
 
 from __future__ import annotations
 
+import operator
 from collections.abc import Sequence
 from dataclasses import dataclass
+from functools import reduce
 from typing import Literal, NamedTuple
 
 from axfuse.graph.axes import Axes, numbered
-from axfuse.graph.dtypes import INT32
+from axfuse.graph.dtypes import INT32, as_dtype
 from axfuse.graph.index import Guard, Index, counters, flatten, unflatten
 from axfuse.graph.lengths import ceil_div, product
 from axfuse.graph.ops.quantized import bits_of, shifted_left
 from axfuse.graph.primitives import scalar
+from axfuse.graph.primitives.elementwise import cast, where
 from axfuse.graph.primitives.reductions import Reduce
+from axfuse.graph.primitives.scalar import Map
 from axfuse.graph.primitives.views import view
 from axfuse.graph.tensor import Op, Tensor, sizes
 
-PANEL, GROUP = 16, 32
+PANEL, GROUP, ROW_TILE = 16, 32, 8
+_LEAST_NORMAL = 2.0**-126
 
 
 @dataclass(frozen=True)
@@ -45,6 +52,16 @@ class PackedProduct(Op):
     # bits. Those meet only the first `zero`, and give int32.
     left: Literal["float", "bfloat16", "rounded", "integer"]
     reduced_range: bool = False  # no code of 8 bits exceeds 128
+    # If this is a number, a last input is like the left operand. The result is divided by the root of the sum of this
+    # and that input's mean square.
+    norm: float | None = None
+    # The codes are signed and within 64 of zero, the left operand is unsigned, and a last input is from `may_chain`.
+    signed: bool = False
+    in_tiles: bool = False  # the left operand is from `bytes_in_tiles`, or with a last input from `rounded_in_tiles`
+
+    @property
+    def planes(self) -> int:
+        return self.bits.bit_count() or 1
 
     @property
     def label(self) -> str:
@@ -87,6 +104,45 @@ def pack_codes(codes: Tensor, bits: int) -> list[Tensor]:
         placed = shifted_left(bits_of(spread, low, width), byte * 8 + part * width)
         planes.append(packed(Tensor(Reduce(scalar.ADD, (4, 5)), [placed], numbered(words), INT32)))
     return planes
+
+
+def may_chain(codes: Tensor) -> Tensor:
+    """For each panel and group of signed codes: whether the pairs of neighbouring quads surely add up in 16 bits."""
+    outer = [ceil_div(product(sizes(codes)[:-1]), PANEL), ceil_div(sizes(codes)[-1], GROUP)]
+    axes = numbered([*outer, PANEL, 4, 2])
+    panel, group, lane, both, pair = counters(axes.extents)
+    first = group * GROUP + both * 8 + pair * 2
+    four = [_as_matrix(codes, axes, panel * PANEL + lane, first + step) for step in (0, 1, 4, 5)]
+    # Twice the sum of the positive ones or of the negative ones, whichever is greater.
+    reach = reduce(operator.add, map(abs, four)) + abs(reduce(operator.add, four))
+    return packed(cast(Tensor(Reduce(scalar.MAXIMUM, (2, 3, 4)), [reach], axes[:2], INT32) <= 256, as_dtype("int8")))
+
+
+def bytes_in_tiles(x: Tensor) -> Tensor:
+    """`x`, which is signed bytes in a wider type, read from a copy in tiles."""
+    return _from_tiles(_as_tiles(x), x.axes)
+
+
+def rounded_in_tiles(x: Tensor) -> tuple[Tensor, Tensor]:
+    """Bytes, and for each group of them the step by which they give `x` again. Both are read from tiles."""
+    tiles = _as_tiles(x)
+    steps = packed(Tensor(Reduce(scalar.MAXIMUM, (3, 4, 5)), [abs(tiles)], tiles.axes[:3], x.dtype) * (1 / 127))
+    codes = Tensor(Map(scalar.ROUND), [tiles * where(steps >= _LEAST_NORMAL, 1 / steps, 0)], tiles.axes, x.dtype)
+    axes = numbered([*sizes(x)[:-1], sizes(steps)[1]])
+    row, group = _row_and_position(axes)
+    return _from_tiles(codes, x.axes), view(steps, axes, [row // ROW_TILE, group, row % ROW_TILE])
+
+
+def _as_tiles(x: Tensor) -> Tensor:
+    axes = numbered([ceil_div(product(sizes(x)[:-1]), ROW_TILE), ceil_div(sizes(x)[-1], GROUP), ROW_TILE, 4, 2, 4])
+    tile, group, row, quad, half, byte = counters(axes.extents)
+    return _as_matrix(x, axes, tile * ROW_TILE + row, group * GROUP + half * 16 + quad * 4 + byte)
+
+
+def _from_tiles(tiles: Tensor, axes: Axes) -> Tensor:
+    row, along = _row_and_position(axes)
+    index = [row // ROW_TILE, along // GROUP, row % ROW_TILE, along // 4 % 4, along // 16 % 2, along % 4]
+    return view(packed(cast(tiles, as_dtype("int8"))), axes, index)
 
 
 def pack_floats_of(matrix: Tensor, together: int) -> Tensor:

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Collection, Mapping, Sequence
+from collections.abc import Callable, Collection, Mapping, Sequence
 
 from axfuse.graph.axes import numbered
 from axfuse.graph.dtypes import FLOAT32
@@ -27,6 +27,7 @@ from axfuse.passes.context import Context
 from axfuse.passes.lowered.attention import (
     TOP,
     TOTAL,
+    AnyTile,
     Attention,
     AttentionSize,
     AttentionTile,
@@ -48,15 +49,17 @@ HUGE_SCORES = 2**28
 
 
 def fuse_attention(roots: list[Tensor], context: Context) -> tuple[list[Tensor], int]:
-    return _fuse(roots, context, lone_query=False)
+    def tile_for(forward: Forward) -> AnyTile:
+        require(forward.shares_keys(tile := forward.tile(), roots) or forward.pays(tile))
+        return tile
+
+    return fuse(roots, context, tile_for)
 
 
-def fuse_decoding(roots: list[Tensor], context: Context) -> tuple[list[Tensor], int]:
-    """The same for one query, before its products would become plain sums."""
-    return _fuse(roots, context, lone_query=True) if context.target.tensor_cores == "bulk" else (roots, 0)
-
-
-def _fuse(roots: list[Tensor], context: Context, lone_query: bool) -> tuple[list[Tensor], int]:
+def fuse(
+    roots: list[Tensor], context: Context, tile_for: Callable[[Forward], AnyTile], lone_query: bool = False
+) -> tuple[list[Tensor], int]:
+    """Each attention for which `tile_for` raises no mismatch."""
     nodes = in_order(roots)
     read_by, kept, turns = readers(nodes), set(roots), {node: turn for turn, node in enumerate(nodes)}
     fused: dict[Tensor, Tensor] = {}
@@ -68,8 +71,7 @@ def _fuse(roots: list[Tensor], context: Context, lone_query: bool) -> tuple[list
             require(last not in taken)
             with inheriting(last.origin):
                 forward = Forward(sorted(between, key=turns.__getitem__), LoopNest(last), context, lone_query)
-                require(forward.shares_keys(tile := forward.tile(), kept) or (not lone_query and forward.pays(tile)))
-                fused |= forward.replacements(tile)
+                fused |= forward.replacements(tile_for(forward))
             taken.add(last)
         except Mismatch:
             continue
@@ -126,7 +128,8 @@ class Forward:
 
         require(isinstance(features, int) and isinstance(extent(columns), int))
         size = AttentionSize(*map(typical, (extent(batch), extent(rows), keys, features, extent(columns))))
-        least_rows = 0 if isinstance(extent(rows), int) else context.target.vector_width
+        self.has_fixed_rows = isinstance(extent(rows), int)
+        least_rows = 0 if self.has_fixed_rows else context.target.vector_width
         self.size = size._replace(rows=max(size.rows, least_rows))
         self._keys = keys
         self.on_tensor_cores = any(uses_tensor_cores(x, context) for x in (first, last))
@@ -167,7 +170,7 @@ class Forward:
     def pays(self, tile: AttentionTile | CpuAttentionTile) -> bool:
         return _pays(tile, self.size, self.on_tensor_cores, self._context.target)
 
-    def replacements(self, tile: AttentionTile | CpuAttentionTile, statistics: bool = False) -> dict[Tensor, Tensor]:
+    def replacements(self, tile: AnyTile, statistics: bool = False) -> dict[Tensor, Tensor]:
         """For the last contraction, and with `statistics` also for the softmax's two reductions."""
         outer, node = (*self._batch, *self._rows), self.last.node
         loops, dtype = (*outer, *self._columns), FLOAT32 if self.last.op.biased else node.dtype

@@ -6,24 +6,27 @@ import operator
 from collections.abc import Sequence
 from dataclasses import replace
 from functools import cached_property, reduce
+from typing import NamedTuple
 
 from axfuse.graph.axes import numbered
 from axfuse.graph.dtypes import FLOAT32, INT32, DType
 from axfuse.graph.index import Index, Var, as_index, counter, flatten
-from axfuse.graph.lengths import ceil_div
+from axfuse.graph.lengths import ceil_div, typical
+from axfuse.graph.ops.normalization import Normalized
+from axfuse.graph.origin import inheriting
 from axfuse.graph.primitives import scalar
 from axfuse.graph.primitives.elementwise import cast
 from axfuse.graph.primitives.fields import Field
 from axfuse.graph.primitives.joining import Concat
-from axfuse.graph.primitives.leaves import full
+from axfuse.graph.primitives.leaves import Fill, full
 from axfuse.graph.primitives.reductions import Reduce
 from axfuse.graph.primitives.scalar import Map
 from axfuse.graph.primitives.views import View, view
 from axfuse.graph.tensor import Tensor, count, sizes
 from axfuse.graph.walk import in_order, rewrite
 from axfuse.passes.analysis.access import Access, access, own_loops, permute
-from axfuse.passes.analysis.affine import Affine, as_affine, holds_codes, sources, varies_with
-from axfuse.passes.analysis.inverse import extent
+from axfuse.passes.analysis.affine import Affine, as_affine, holds_codes, sources, varies_with, whole_range
+from axfuse.passes.analysis.inverse import extent, variables
 from axfuse.passes.analysis.matrix_form import MatrixForm, matrix_form, positional
 from axfuse.passes.context import Context
 from axfuse.passes.lowered.packed import (
@@ -31,12 +34,15 @@ from axfuse.passes.lowered.packed import (
     PANEL,
     Packed,
     PackedProduct,
+    bytes_in_tiles,
     in_panels,
+    may_chain,
     pack_codes,
     packed,
+    rounded_in_tiles,
     unpack_codes,
 )
-from axfuse.passes.tiling.packed_tiles import FEW_ROWS, LONGEST_SUM
+from axfuse.passes.tiling.packed_tiles import FEW_ROWS, LONGEST_SUM, stages_row
 
 
 def pack_weights(roots: list[Tensor], context: Context) -> tuple[list[Tensor], int]:
@@ -46,35 +52,27 @@ def pack_weights(roots: list[Tensor], context: Context) -> tuple[list[Tensor], i
     fixed = context.fixed(nodes)
     orders: dict[Tensor, Sequence[int]] = {}  # in which products want quantised data
 
-    def lower_product(node: Tensor, original: Tensor) -> Tensor | None:
-        form = matrix_form(node, original, fixed)
-        weight = form and as_affine(form.weights.base)
-        return _Product(form, weight, context, orders).lowered() if form and weight else None
+    products: dict[Tensor, Tensor] = {}
+    for node in nodes:
+        if (form := matrix_form(node, node, fixed)) and (weight := as_affine(form.weights.base)):
+            with inheriting(node.origin):
+                if (lowered := _Product(form, weight, context, orders).lowered()) is not None:
+                    products[node] = lowered
 
-    def store_field(node: Tensor, original: Tensor) -> Tensor | None:
-        if not isinstance(node.op, Field) or not count(node) or not node.axes:
-            return None
-        if not node.op.bits:
-            return in_panels(node.inputs[0])
-        return unpack_codes(pack_codes(node.inputs[0], node.op.bits), node.op.bits, node.axes)
-
-    def store_data(node: Tensor, original: Tensor) -> Tensor | None:
-        """So that its other readers, such as a residual sum, read the same bytes."""
-        if original in orders and isinstance(node.op, Map):
+    def store(node: Tensor, original: Tensor) -> Tensor | None:
+        op = node.op
+        if isinstance(op, Field) and count(node) and node.axes:
+            (x,) = node.inputs
+            return unpack_codes(pack_codes(x, op.bits), op.bits, node.axes) if op.bits else in_panels(x)
+        if original in orders and isinstance(op, Map):  # its other readers, such as a residual sum, read the same bytes
             return view(_stored_in(node, orders[original]), node.axes, own_loops(node))
-        if isinstance(node.op, Packed) and isinstance(node.inputs[0].op, View):
+        if isinstance(op, Packed) and isinstance(node.inputs[0].op, View):
             read = access(node.inputs[0])
-            return (
-                positional(read, own_loops(node))
-                if isinstance(read.base.op, Packed) and _is_all_of(read, node)
-                else None
-            )
+            if isinstance(read.base.op, Packed) and _is_all_of(read, node):
+                return positional(read, own_loops(node))
         return None
 
-    roots, products = rewrite(roots, lower_product)
-    roots, _ = rewrite(roots, store_data)
-    roots, fields = rewrite(roots, store_field)
-    return roots, products + fields
+    return rewrite(roots, store, instead=products)
 
 
 class _Product:
@@ -88,21 +86,39 @@ class _Product:
     def lowered(self) -> Tensor | None:
         nest, target = self._nest, self._context.target
         tiled = not target.has.work_groups and nest.size(nest.summed) <= LONGEST_SUM
-        integers = nest.node.dtype == INT32 or (target.integer_dots and self._form.has_runs_of(GROUP // 2))
-        if tiled and integers and (exact := self._in_integers()) is not None:
+        in_tiles = target.has.work_groups and target.byte_dots and target.max_group >= 32
+        in_tiles = in_tiles and nest.size(nest.summed) <= LONGEST_SUM
+        dots = in_tiles or target.integer_dots
+        integers = nest.node.dtype == INT32 or (dots and self._form.has_runs_of(GROUP // 2))
+        if (tiled or in_tiles) and integers and (exact := self._in_integers()) is not None:
             return exact
         # A convolution's weights are few and its methods many, so those are decoded once.
         if nest.node.dtype != FLOAT32 or not (self._is_marked or len(nest.op.right) <= 2) or not self._block:
             return None
         left = nest.operand(0)
+        if in_tiles and self._context.precision == "int8" and nest.extent(nest.rows) != 1:
+            codes, steps = rounded_in_tiles(self._form.left(left))
+            op = PackedProduct(self._weight.bits, self._block, "rounded", in_tiles=True)
+            return self._form.result(self._product(op, codes, FLOAT32, [steps]))
         if target.has.work_groups and nest.size(nest.rows) <= FEW_ROWS and target.max_group >= PANEL:
-            # Every column reads it, so it is not computed there.
-            left = replace(left, base=packed(left.base)) if isinstance(left.base.op, Map | Concat) else left
-        elif not tiled:
+            return self._streamed(left)
+        if not tiled:
             return self._with_decoded_weights()
-        rounds = self._context.precision == "int8" and tiled and target.integer_dots
+        rounds = self._context.precision == "int8" and target.integer_dots
         op = PackedProduct(self._weight.bits, self._block, "rounded" if rounds else "float", self._weight.lift == 64)
         return self._form.result(self._product(op, self._form.left(left), FLOAT32))
+
+    def _streamed(self, left: Access) -> Tensor:
+        """A GPU's product for a few rows. It computes a single one itself, and also an RMS norm of that."""
+        target, rows, terms = self._context.target, self._nest.extent(self._nest.rows), typical(extent(self._summed))
+        rounds = self._context.precision == "int8" and target.byte_dots and stages_row("rounded", rows, terms, target)
+        op, further = PackedProduct(self._weight.bits, self._block, "rounded" if rounds else "float"), []
+        if not stages_row(op.left, rows, terms, target):  # every column reads it, so it is not computed there
+            left = replace(left, base=packed(left.base)) if isinstance(left.base.op, Map | Concat) else left
+        elif variables(left.index) == self._summed[-1:] == self._summed and (norm := _as_rms_norm(left.base, terms)):
+            op, further = replace(op, norm=norm.eps), [self._form.left(replace(left, base=norm.x))]
+            left = replace(left, base=norm.scaled)
+        return self._form.result(self._product(op, self._form.left(left), FLOAT32, further))
 
     @property
     def _is_marked(self) -> bool:
@@ -130,12 +146,15 @@ class _Product:
         zero = _or_else(self._weight.zero, 0, self._weight.codes, dtype)
         return zero + self._weight.lift if self._weight.signed else zero
 
-    def _product(self, op: PackedProduct, left: Tensor, dtype: DType) -> Tensor:
-        codes, zero = self._weight.codes, self._zero(dtype)
+    def _product(self, op: PackedProduct, left: Tensor, dtype: DType, further: Sequence[Tensor] = ()) -> Tensor:
+        codes, zero, stored = self._weight.codes, self._zero(dtype), self._codes
+        if op.signed:
+            zero, stored = _or_else(self._weight.zero, 0, codes, dtype), stored - self._weight.lift
+            further = [may_chain(stored)]
         scale, shift = (None, None) if op.left == "integer" else self._weight[2:]
         factors = [zero, _or_else(scale, 1, codes, dtype), _or_else(shift, 0, codes, dtype)]
-        inputs = [left, *(self._for_each_block(x, op.block) for x in factors), *pack_codes(self._codes, op.bits)]
-        return Tensor(op, inputs, numbered([*sizes(left)[:-1], extent(self._form.columns)]), dtype)
+        inputs = [left, *(self._for_each_block(x, op.block) for x in factors), *pack_codes(stored, op.bits)]
+        return Tensor(op, [*inputs, *further], numbered([*sizes(left)[:-1], extent(self._form.columns)]), dtype)
 
     def _for_each_block(self, part: Tensor, length: int) -> Tensor:
         block = counter("block", ceil_div(extent(self._summed), length))
@@ -172,15 +191,21 @@ class _Product:
             at = [form if form.variables & of_data else as_index(0) for form in read.index]
             return positional(Access(part, tuple(at)), loops)
 
-        # The instructions take signed bytes, so the sum is made with those, and their zero point is taken off after.
+        target, reduced = self._context.target, weight.lift == 64
+        signed = reduced and target.integer_dots == "pairs" and not target.has.work_groups
+        # The instructions take one operand with a sign and one without. This one's zero point is taken off after.
         zero = _or_else(data.zero, 0, data.codes, INT32)
-        centred = cast(self._channels_last(data.codes, read), INT32) - zero
-        moved = zero if data.signed else zero - 128
+        read_once = target.has.work_groups and len(self._summed) < 2  # by the copy into tiles
+        centred = cast(data.codes if read_once else self._channels_last(data.codes, read), INT32) - zero
+        lift = 0 if data.signed != signed else 128 if signed else -128
+        moved = zero + lift if lift else zero
         left = self._form.left(replace(read, base=centred)) + for_each_row(moved, [*self._form.rows, self._term])
-        product = self._product(PackedProduct(weight.bits, GROUP, "integer", weight.lift == 64), left, INT32)
+        op = PackedProduct(weight.bits, GROUP, "integer", reduced, signed=signed, in_tiles=target.has.work_groups)
+        product = self._product(op, bytes_in_tiles(left) if op.in_tiles else left, INT32)
         loops = [*self._form.rows, self._column]
-        sums = Tensor(Reduce(scalar.ADD, (1,)), [self._codes - self._zero(INT32)], self._codes.axes[:1], INT32)
-        product = product - for_each_row(moved, loops) * positional(Access(sums, (self._column,)), loops)
+        if whole_range(zero) != (-lift, -lift):
+            sums = Tensor(Reduce(scalar.ADD, (1,)), [self._codes - self._zero(INT32)], self._codes.axes[:1], INT32)
+            product = product - for_each_row(moved, loops) * positional(Access(sums, (self._column,)), loops)
         product = cast(product, self._nest.node.dtype)
         scales = [] if data.scale is None else [for_each_row(data.scale, loops)]
         scales += [] if weight.scale is None else [positional(Access(weight.scale, (self._column, as_index(0))), loops)]
@@ -204,6 +229,23 @@ class _Product:
         if _is_all_of(source := access(codes), codes):
             self._orders.setdefault(source.base, order)
         return _stored_in(codes, order)
+
+
+class _RmsNorm(NamedTuple):
+    x: Tensor
+    scaled: Tensor  # the result, were it not divided
+    eps: float
+
+
+def _as_rms_norm(node: Tensor, length: int) -> _RmsNorm | None:
+    """If `node` is one over all its `length` elements."""
+    if not isinstance(node.op, Normalized) or node.op.centred or node.dtype != FLOAT32 or count(node) != length:
+        return None
+    _, x, scale, _, _, inverse = node.inputs
+    if count(inverse) != 1 or inverse.op != Map(scalar.RSQRT) or inverse.inputs[0].op != Map(scalar.ADD):
+        return None
+    eps = access(inverse.inputs[0].inputs[1]).base.op
+    return _RmsNorm(x, x * scale, float(eps.value)) if isinstance(eps, Fill) else None
 
 
 def _stored_in(x: Tensor, order: Sequence[int]) -> Tensor:

@@ -1,28 +1,33 @@
-"""How a CPU cuts up a product with packed weights."""
+"""How a product with packed weights is cut up."""
 
 from __future__ import annotations
 
 from typing import Literal, NamedTuple
 
 from axfuse.graph.lengths import Size, ceil_div, greatest, least, typical
-from axfuse.passes.lowered.packed import PANEL, PackedProduct
+from axfuse.passes.lowered.packed import GROUP, PANEL, ROW_TILE, PackedProduct
 from axfuse.passes.target import Target
 
 _LEFT_BYTES = 300_000  # of a work-item's own copy of its rows, which should stay in the second-level cache
 LONGEST_SUM = 2**16  # so that one row of that copy fits, and no sum of bytes overflows
 FEW_ROWS = 8  # up to which a GPU streams the weights past its rows, and needs no tiles of them
-_MOST_ROWS = 48
+_MOST_ROWS = 64
+_MOST_THREADS = 512
+_WARPS = 16  # for which a unit has registers, on tensor cores
 _WIDE = 1024  # columns
 _LEAST_WORK = 2**17  # multiply-adds that repay a work-item
 
 TILE_ROWS = 16  # of an AMX tile
 
 # How weights meet the left operand: as floats, or four bytes at once, or in pairs, or in AMX's tiles of bfloat16
-Method = Literal["floats", "quads", "paired_quads", "byte_pairs", "short_pairs", "bfloat16_pairs", "tiles"]
+Method = Literal[
+    "floats", "quads", "paired_quads", "chained_quads", "byte_pairs", "short_pairs", "bfloat16_pairs", "tiles"
+]
 LEFT_TYPES = {
     "floats": ("float", 4),
     "quads": ("char", 1),
     "paired_quads": ("char", 1),
+    "chained_quads": ("uchar", 1),
     "byte_pairs": ("char", 1),
     "short_pairs": ("short", 2),
     "bfloat16_pairs": ("ushort", 2),
@@ -31,19 +36,20 @@ LEFT_TYPES = {
 
 
 class PackedTile(NamedTuple):
-    """`rows` by one panel of sums stay in registers. A work-item has `block_rows` by `block_panels`."""
+    """`rows` by one panel of sums stay in registers. A work-item has a share of the `tiles`, by `block_panels`."""
 
     method: Method
     rows: int
-    most_rows: int  # that `block_rows` can be
-    block_rows: Size
+    most_rows: int  # of a work-item
+    tiles: Size
+    row_blocks: Size
     block_panels: Size
 
 
 def packed_tile(op: PackedProduct, rows: Size, columns: int, terms: int, target: Target) -> PackedTile:
     method, usual = _method(op, target), max(typical(rows), 1)
     fitting = max(_LEFT_BYTES // (terms * LEFT_TYPES[method][1]), 1)
-    spare = 8 if op.left == "rounded" else 4  # for the codes, and the factors of a block
+    spare = 8 if op.left == "rounded" or op.signed else 4  # for the codes, and the factors of a block
     most = 8 if op.left == "rounded" else 12
     in_registers = min((target.vector_registers - spare) // (PANEL // target.vector_width), most, fitting)
     tile_rows = ceil_div(usual, ceil_div(usual, in_registers))
@@ -58,9 +64,65 @@ def packed_tile(op: PackedProduct, rows: Size, columns: int, terms: int, target:
     panels, least_row_blocks = ceil_div(columns, PANEL), ceil_div(tiles, most_tiles)
     column_blocks = least(greatest(wanted // least_row_blocks, 1), panels)
     side_by_side = greatest(least(wanted, target.units) // column_blocks, 1)
-    row_blocks = ceil_div(least_row_blocks, side_by_side) * side_by_side
-    block_rows = ceil_div(tiles, row_blocks) * tile_rows
-    return PackedTile(method, tile_rows, most_tiles * tile_rows, block_rows, ceil_div(panels, column_blocks))
+    row_blocks = least(ceil_div(least_row_blocks, side_by_side) * side_by_side, tiles)
+    return PackedTile(method, tile_rows, most_tiles * tile_rows, tiles, row_blocks, ceil_div(panels, column_blocks))
+
+
+class StreamTile(NamedTuple):
+    """A GPU's work-group has `rows` by `panels`, and cuts each sum into `slices`."""
+
+    rows: int
+    panels: int
+    slices: int
+    ahead: int  # groups of terms for which a work-item has ordered the weights
+    stages: bool  # the only row is computed once, into local memory
+
+
+def stages_row(left: str, rows: Size, terms: int, target: Target) -> bool:
+    """Whether a GPU has room for the only row, beside the partial sums."""
+    each_group = GROUP + 4 if left == "rounded" else 4 * GROUP + 16
+    fits = ceil_div(terms, GROUP) * each_group + 28 * min(target.max_group, _MOST_THREADS) < target.local_bytes
+    return rows == 1 and fits and target.max_group >= 8
+
+
+def stream_tile(op: PackedProduct, rows: Size, columns: int, terms: int, target: Target) -> StreamTile:
+    """Each work-group prepares the row, so there are few, with as many loads under way as they have registers for."""
+    stages = not op.in_tiles and stages_row(op.left, rows, terms, target)
+    own_rows = ROW_TILE if op.in_tiles else max(min(typical(rows), FEW_ROWS), 1)
+    alone = stages and bool(target.cuda_capability)  # it has a whole unit, also as a stage of a relay
+    threads = min(target.max_group, target.local_bytes // 32, _MOST_THREADS if alone else _MOST_THREADS // 2)
+    groups, all_panels = ceil_div(terms, GROUP), ceil_div(columns, PANEL)
+    wanted = ceil_div(all_panels * ceil_div(typical(rows), own_rows), target.units * (1 if alone else 4))
+    panels = max(min(wanted, all_panels, threads // 32), 1)
+    turns = ceil_div(groups, max(threads // (4 * panels) // 8 * 8, 2))
+    slices = min(ceil_div(groups, turns * 8) * 8, threads // 8 * 2)
+    ahead = min(2, ceil_div(groups, slices)) if alone else 1  # a third would spill registers
+    return StreamTile(own_rows, panels, slices, ahead, stages)
+
+
+class MmaTile(NamedTuple):
+    """A warp has `row_tiles` by `panels`. A work-group has `down` by `across` warps, in each of its `slices`."""
+
+    row_tiles: int
+    panels: int
+    down: int
+    across: int
+    slices: int
+    unrolled: int  # groups of terms whose loads wait together
+
+
+def mma_tile(rows: Size, columns: int, terms: int, target: Target) -> MmaTile:
+    """Warps that share operands find them in the first-level cache. Slices make up for too few warps."""
+    tiles, panels, groups = max(ceil_div(typical(rows), ROW_TILE), 1), ceil_div(columns, PANEL), ceil_div(terms, GROUP)
+    own_tiles, own_panels = min(tiles, 4), min(panels, 2)
+    down, across = ceil_div(tiles, own_tiles), ceil_div(panels, own_panels)
+    most = max(min(target.max_group // 32, _WARPS), 1)
+    slices = max(
+        n for n in range(1, most + 1) if groups % n == 0 and (n == 1 or n * down * across <= _WARPS * target.units)
+    )
+    high = min(down, 2, most // slices)
+    wide = min(across, most // slices // high, 4)
+    return MmaTile(own_tiles, own_panels, high, wide, slices, 2 if own_tiles > 2 else 4)
 
 
 def _method(op: PackedProduct, target: Target) -> Method:
@@ -68,6 +130,8 @@ def _method(op: PackedProduct, target: Target) -> Method:
         return "floats"
     if op.left == "bfloat16":
         return "tiles" if target.bfloat16_dots == "tiles" else "bfloat16_pairs"
+    if op.signed:
+        return "chained_quads"
     if target.integer_dots != "pairs":
         return "quads"
     if op.bits < 8:

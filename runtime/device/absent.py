@@ -21,10 +21,12 @@ _UNPROVEN: dict[str, Any] = {"subgroups": False, "half_arithmetic": False, "matr
 class AbsentDevice(Device):
     def __init__(self, name: str, platform: str, target: Target, memory: int, largest_buffer: int) -> None:
         self.name, self.platform, self.target = name, platform, replace(target, **_UNPROVEN)
+        self.target = self.target if target.cuda_capability else replace(self.target, byte_dots="")
         self.memory, self.largest_buffer = memory, largest_buffer
         self.identity, self.is_cpu = f"absent | {platform} | {name}", not target.gpu
         self.lock = threading.RLock()
-        self.proven = {"tensor_cores", "integer_dots", "bfloat16_dots", "relays"}  # they cannot be tried from here
+        # They cannot be tried from here.
+        self.proven = {"tensor_cores", "integer_dots", "byte_dots", "bfloat16_dots", "relays"}
 
     def __getattr__(self, name: str) -> NoReturn:
         """All that is not set above needs the device itself."""

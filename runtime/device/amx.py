@@ -12,7 +12,7 @@ _ARCH_PRCTL, _REQUEST_PERMISSION, _TILE_DATA = 158, 0x1023, 18
 
 
 def uses_tiles(kernels: Iterable[Kernel]) -> bool:
-    return any("llvm.x86.ldtilecfg" in kernel.source for kernel in kernels)
+    return any("ldtilecfg" in kernel.source for kernel in kernels)
 
 
 def ask_for_tiles() -> None:

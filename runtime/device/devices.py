@@ -186,7 +186,8 @@ def _describe(device: cl.Device) -> Target:
         tensor_cores="bulk" if capability == 90 else "mma" if capability >= 80 else "",
         matrix_instruction=families.matrix_instruction_of(device) if family else "",
         integer_dots=_claimed(DOT_FEATURES.get(width, {})) if driver_of(device) in (INTEL_CPU, POCL_CPU) else "",
-        bfloat16_dots=_claimed(BFLOAT16_FEATURES) if driver_of(device) == INTEL_CPU and width == 16 else "",
+        byte_dots="" if is_cpu else _byte_dots(device, capability),
+        bfloat16_dots=_claimed(BFLOAT16_FEATURES) if driver_of(device) in (INTEL_CPU, POCL_CPU) and width == 16 else "",
         # Only NVIDIA's driver tells. The others reset a GPU that is busy for long, with or without a display.
         watchdog=bool(device.kernel_exec_timeout_nv) if nvidia else ranking.kind_of(device) == ranking.GPU,
         quirks=quirks_of(device),
@@ -194,6 +195,12 @@ def _describe(device: cl.Device) -> Target:
         half_arithmetic=portable_gpu and families.offers_half_arithmetic(device),
         family=family,
     )
+
+
+def _byte_dots(device: cl.Device, capability: int) -> str:
+    if capability >= 61:
+        return "mma" if capability >= 80 else "dp4a"
+    return "khr" if "cl_khr_integer_dot_product" in device.extensions else ""
 
 
 def _claimed(kinds: dict[str, str]) -> str:

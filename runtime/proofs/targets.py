@@ -14,6 +14,7 @@ from axfuse.passes.analysis.affine import holds_codes
 from axfuse.passes.target import Target
 from axfuse.runtime.device.devices import Device
 from axfuse.runtime.proofs.cpu_dots import prove_dots
+from axfuse.runtime.proofs.gpu_dots import prove_byte_dots
 from axfuse.runtime.proofs.half_arithmetic import prove_half_arithmetic
 from axfuse.runtime.proofs.matrix_instructions import prove_matrix_instruction
 from axfuse.runtime.proofs.relays import prove_relays
@@ -29,8 +30,9 @@ def proven_target(device: Device, roots: Iterable[Tensor], precision: str) -> Ta
     products = [node for node in nodes if isinstance(node.op, Contract)]
     if device.target.tensor_cores and (precision not in ("fp32", "int8") or any(x.dtype in HALVES for x in products)):
         prove_tensor_cores(device)
-    if device.target.integer_dots and any(map(holds_codes, nodes)) and any(map(holds_codes, in_order(products))):
+    if any(map(holds_codes, nodes)) and any(map(holds_codes, in_order(products))):
         prove_dots(device, "integer_dots")
+        prove_byte_dots(device)
     if precision == "bf16" and products:
         prove_dots(device, "bfloat16_dots")
     has_float16 = any(node.dtype == FLOAT16 for node in nodes)

@@ -27,6 +27,7 @@ from axfuse.passes.pipeline import optimise
 TENSOR_CORES = replace(GPU, cuda_capability=80, tensor_cores="mma", local_bytes=49152)
 NEEDS = {
     "fuse_attention": (GPU, Setting(copies=True)),
+    "fuse_decoding": (GPU, Setting(copies=True)),
     "round_operands": (TENSOR_CORES, Setting(precision="bf16")),
     "winograd": (CPU, Setting(convolution="winograd")),
     "unfold_channels": (GPU, Setting(copies=True)),
@@ -38,6 +39,7 @@ FIRST_SEED = {
     "join_gradients": 30,
     "widen_filters": 132,
     "fuse_attention": 166,
+    "fuse_decoding": 201,
     "fold_batch_norm": 166,
     "detect_dbias": 138,
     "winograd": 206,

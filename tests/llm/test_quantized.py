@@ -118,3 +118,13 @@ def test_an_adapter_has_the_gradient_of_its_weight_and_takes_part_in_generating(
 @pytest.mark.slow
 def test_smollm2():
     assert "Paris" in "".join(llm.load(SMOL, "q8_0").chat().ask("What is the capital of France?", 20))
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("kind", ["deep", "qwen3", "mistral"])
+def test_a_gpu_takes_five_launches_for_a_layer(kind, tiny, ids, tmp_path, gpu_skeleton):
+    path, device = tiny(kind).as_gguf(tmp_path / "model.gguf", "q4_0"), gpu_skeleton.imitating(byte_dots="dp4a")
+    model, peer = llm.load(path, device=device), with_decoded_weights(tiny(kind), path)
+    peer.check_greedy(ids[:30], list(model.generate(ids[:30], 10, ignore_eos=True)), within=0.2)
+    launches = len(model._decoder._cache._programs[True, "likeliest"].plan.kernels)
+    assert launches <= (5 + (kind == "qwen3")) * peer.peer.config.num_hidden_layers + 11

@@ -14,7 +14,7 @@ from functools import partial
 
 import axfuse as af
 from axfuse.runtime.diagnostics.report_text import time_text
-from axfuse.tools.bench import algorithms, inductor, language_models, resident, scaling, scaling_out, streams
+from axfuse.tools.bench import algorithms, decoding, inductor, language_models, resident, scaling, scaling_out, streams
 from axfuse.tools.bench.timing import Entry, Outcome, compete, joined
 from axfuse.tools.onnx_input import add_input_arguments
 from axfuse.tools.programs import add_device_argument
@@ -27,6 +27,7 @@ _STUDIES = {
     "torch-device": resident,
     "streams": streams,
     "llm": language_models,
+    "decoding": decoding,
 }
 
 
@@ -36,7 +37,8 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         nargs="*",
         help="the starts of names, patterns such as '*-half', or ONNX files (default: all). "
         "Or one study: conv (algorithms), scaling (graph size), ranks (MPI), torch (beside Inductor), "
-        "torch-device (beside our own API), streams (new shapes), llm (beside llama.cpp)",
+        "torch-device (beside our own API), streams (new shapes), llm (beside llama.cpp), "
+        "decoding (beside the bandwidth)",
     )
     add_device_argument(parser)
     parser.add_argument("--versus", metavar="DEVICE", help="also time axfuse on this device, as one more peer")

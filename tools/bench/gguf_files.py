@@ -19,9 +19,12 @@ def write_gguf(
     format: str = "f16",
     tokenizer: Path | None = None,
 ) -> None:
-    """`config` and `tensors` are Hugging Face's, and `tokenizer` is the folder of one that is like SmolLM2's."""
+    """`config` and `tensors` are Hugging Face's, and `tokenizer` is the folder of one that is like SmolLM2's.
+
+    A tensor of bytes is in the format already.
+    """
     family = "llama" if config["model_type"] == "mistral" else config["model_type"]
-    writer = gguf.GGUFWriter(path, family, use_temp_file=True)
+    writer = gguf.GGUFWriter(path, family, use_temp_file=format == "f16")
     _add_settings(writer, config)
     if tokenizer is None:
         writer.add_tokenizer_model("none")
@@ -34,7 +37,7 @@ def write_gguf(
         if family == "llama" and name.split(".")[-2] in ("q_proj", "k_proj"):  # each row goes beside its partner
             array = array.reshape(-1, 2, _head_width(config) // 2, *array.shape[1:]).swapaxes(1, 2).reshape(array.shape)
         kind = gguf.GGMLQuantizationType[format.upper()] if array.ndim == 2 else gguf.GGMLQuantizationType.F32
-        stored = gguf.quantize(array.astype(np.float32, copy=False), kind)
+        stored = array if array.dtype == np.uint8 else gguf.quantize(array.astype(np.float32, copy=False), kind)
         writer.add_tensor(str(names.get_name(name, (".weight", ".bias"))), stored, raw_dtype=kind)
     writer.write_header_to_file()
     writer.write_kv_data_to_file()

@@ -23,7 +23,7 @@ from axfuse.tools.bench.language_model_rivals import CONTEXT
 
 _SMOL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 _FILES = ("smol-q4_0", "smol-q4_k_m", "smol-q8_0", "llama1b-q4_0")
-_LLAMA_1B = {  # the shapes of Llama 3.2 1B
+LLAMA_1B = {  # the shapes of Llama 3.2 1B
     "model_type": "llama",
     "vocab_size": 128256,
     "hidden_size": 2048,
@@ -95,11 +95,18 @@ def _write_floats(model: str, path: Path) -> None:
         config = json.loads((folder / "config.json").read_bytes())
         write_gguf(path, config, load_file(folder / "model.safetensors").items(), tokenizer=folder)
     else:
-        write_gguf(path, _LLAMA_1B, _random_tensors(_LLAMA_1B))
+        write_gguf(path, LLAMA_1B, _random_tensors(LLAMA_1B))
 
 
 def _random_tensors(config: dict[str, Any]) -> Iterator[tuple[str, np.ndarray]]:
-    random, width, hidden = np.random.default_rng(0), config["hidden_size"], config["intermediate_size"]
+    random = np.random.default_rng(0)
+    for name, shape in tensor_shapes(config).items():
+        yield name, np.ones(shape) if len(shape) == 1 else 0.02 * random.standard_normal(shape, np.float32)
+
+
+def tensor_shapes(config: dict[str, Any]) -> dict[str, tuple[int, ...]]:
+    """Of a Llama, by Hugging Face's names."""
+    width, hidden = config["hidden_size"], config["intermediate_size"]
     keys = width // config["num_attention_heads"] * config["num_key_value_heads"]
     layer = {
         "input_layernorm": (width,),
@@ -114,9 +121,8 @@ def _random_tensors(config: dict[str, Any]) -> Iterator[tuple[str, np.ndarray]]:
     }
     shapes = {"embed_tokens": (config["vocab_size"], width), "norm": (width,)}
     shapes |= {f"layers.{n}.{name}": shape for n in range(config["num_hidden_layers"]) for name, shape in layer.items()}
-    for name, shape in shapes.items():
-        values = np.ones(shape) if len(shape) == 1 else 0.02 * random.standard_normal(shape, np.float32)
-        yield f"model.{name}.weight", values
+    head = {} if config["tie_word_embeddings"] else {"lm_head.weight": shapes["embed_tokens"]}
+    return {f"model.{name}.weight": shape for name, shape in shapes.items()} | head
 
 
 def _contest(path: Path, device: af.Device, has_text: bool) -> dict[str, Any]:

@@ -11,8 +11,10 @@ import axfuse as af
 from axfuse._positional import along, axis_at, expand, scalar
 from axfuse.graph.dtypes import FLOAT32, INT32, DType, is_float
 from axfuse.graph.lengths import ceil_div, product
+from axfuse.graph.ops.quantized import rounded_within
 from axfuse.graph.primitives.elementwise import widen
 from axfuse.graph.primitives.fields import field
+from axfuse.graph.primitives.leaves import Constant
 from axfuse.graph.primitives.views import positions, view
 from axfuse.graph.tensor import Tensor
 from axfuse.onnx.element_types import TINY_BITS
@@ -29,6 +31,8 @@ def spread(parameter: Tensor, x: Tensor, axis: int, block_size: int = 0) -> Tens
     """A scale or zero point for the whole of `x`, for each position on `axis`, or for each block on it."""
     if product(parameter.axes.extents) == 1:
         return scalar(parameter)
+    if isinstance(op := parameter.op, Constant) and not is_float(parameter.dtype) and not op.array.any():
+        return af.full((), 0, parameter.dtype)  # symmetric weights need no sums of the other operand
     if not block_size:
         return along(parameter, axis_at(x, axis)) if len(parameter.axes) == 1 else expand(parameter, x.axes)
     blocked, at = axis_at(x, axis), positions(x.axes)
@@ -59,8 +63,13 @@ def dequantized(x: Tensor, scale: Tensor, zero: Tensor | None, axis: int = 1, bl
 
 def quantized(steps: Tensor, zero: Tensor | None, dtype: DType) -> Tensor:
     """`steps` rounded, moved by `zero`, and saturated. A tiny integer comes out in 8 bits."""
-    steps, bounds = af.round(widen(steps)), ml_dtypes.iinfo(dtype)
-    steps = af.clip(steps if zero is None else steps + zero, int(bounds.min), int(bounds.max))
+    steps, bounds = widen(steps), ml_dtypes.iinfo(dtype)
+    low, high = int(bounds.min), int(bounds.max)
+    if steps.dtype == FLOAT32 and bounds.bits <= 16:
+        zero = af.full((), 0, INT32) if zero is None else zero.astype(INT32)
+        steps = rounded_within(steps, (low - zero).astype(FLOAT32), (high - zero).astype(FLOAT32)) + zero
+    else:
+        steps = af.clip(af.round(steps) if zero is None else af.round(steps) + zero, low, high)
     return steps.astype("int8" if is_tiny_integer(dtype) else dtype)
 
 

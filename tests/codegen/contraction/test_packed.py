@@ -1,5 +1,7 @@
 """Products with quantised weights, in each method and each skeleton."""
 
+import re
+
 import numpy as np
 import pytest
 from compiling import WINDOW, Leaves, check, planned, values
@@ -9,20 +11,61 @@ import axfuse as af
 from axfuse.graph.ops.block_formats import FORMATS
 from axfuse.graph.ops.quantized import packed_codes
 from axfuse.graph.primitives.elementwise import cast
-from axfuse.runtime.proofs import cpu_dots
+from axfuse.runtime.build import builder
+from axfuse.runtime.proofs import cpu_dots, gpu_dots
 
 
 def weight(format, rows=37, length=512):
     return af.quantize(values((rows, length)), ("N", "K"), "K", format)
 
 
-@pytest.fixture(params=["own", "quads", "pairs", "narrow"])
-def each_method(request, device):
-    """The instructions that the host lacks run in their portable form."""
-    if device.target.gpu:
-        pytest.skip("the packed skeleton needs a CPU")
+# As NVIDIA's manual lays out the operands of `mma` with bytes.
+MMA = """
+#ifndef EMULATED
+#define EMULATED
+#define HAS_multiply_bytes_x16
+#define HAS_multiply_bytes_x32
+#define multiply_bytes_x32(a, more, b, sums) emulated(more, b.y, emulated(a, b.x, sums, registers), registers)
+#define multiply_bytes_x16(a, b, sums) emulated(a, b, sums, registers)
+static int4 emulated(uint2 a, uint b, int4 sums, local uint *registers) {
+    const int me = get_local_id(0), first = me - me % 32, lane = me % 32;
+    barrier(CLK_LOCAL_MEM_FENCE);
+    vstore3((uint3)(a, b), me, registers);
+    barrier(CLK_LOCAL_MEM_FENCE);
+    int d[4] = {sums.x, sums.y, sums.z, sums.w};
+    for (int n = 0; n < 64; n++) {
+        const int i = lane / 4 + n / 32 * 8, j = lane % 4 * 2 + n / 16 % 2, k = n % 16;
+        d[n / 16] += ((local uchar *)registers)[((first + i % 8 * 4 + k / 4) * 3 + i / 8) * 4 + k % 4]
+            * ((local char *)registers)[((first + j * 4 + k / 4) * 3 + 2) * 4 + k % 4];
+    }
+    return vload4(0, d);
+}
+#endif
+"""
+
+
+def emulate_mma(monkeypatch):
+    def with_emulation(kernel):
+        source = re.sub(r"const int me = .* warp = ", r"local uint registers[3 * 512];\n\g<0>", kernel.source)
+        return kernel._replace(source=MMA + source) if source != kernel.source else kernel
+
+    build = builder.build
+    monkeypatch.setattr(builder, "build", lambda kernels, device: build(list(map(with_emulation, kernels)), device))
+
+
+@pytest.fixture(params=["own", "quads", "pairs", "narrow", "khr", slow("dp4a"), slow("mma")])
+def each_method(request, device, gpu_skeleton):
+    """The instructions that the host lacks run in their portable form, or are emulated."""
+    if request.param in ("khr", "dp4a", "mma"):
+        if request.param == "mma" and device.target.byte_dots != "mma":
+            emulate_mma(request.getfixturevalue("monkeypatch"))
+        other = gpu_skeleton.imitating(byte_dots=request.param)
+        other.proven.add("byte_dots")
+        return other
     if request.param == "own":
         return device
+    if device.target.gpu:
+        pytest.skip("these methods need a CPU")
     if request.param == "narrow":
         return device.imitating(integer_dots="", vector_width=4)
     quirks = tuple(set(device.target.quirks) - {"llvm_intrinsics", "inline_assembly"})
@@ -53,15 +96,19 @@ def test_int8_rounds_the_other_operand_in_blocks(format, each_method):
         data = values((rows, 16, 32))
         data[0, 1] = 0
         step = np.maximum(np.abs(data).max(-1, keepdims=True) / 127, 1e-30)
-        seen = np.rint(data / step) * step if each_method.target.integer_dots else data
+        seen = np.rint(data / step) * step if each_method.target.integer_dots or each_method.target.byte_dots else data
+        in_shorts = format == "q8_0" and each_method.target.integer_dots == "pairs" and not each_method.target.gpu
+        if in_shorts:
+            step = np.abs(data).max((1, 2), keepdims=True) / 32767
+            seen = np.rint(data / step) * step
         wanted = seen.reshape(rows, -1) @ af.reference(w)().T
         assert np.abs(f(data.reshape(rows, -1)) - wanted).mean() < 1e-4
 
 
-def test_int8_keeps_a_nan_in_its_row():
+def test_int8_keeps_a_nan_in_its_row(each_method):
     x, data = af.placeholder({"M": 2, "K": 512}), values((2, 512))
     data[1, 70] = np.nan
-    found = af.executor(af.dot(x, weight("q4_0"), "K"), x, precision="int8")(data)
+    found = af.executor(af.dot(x, weight("q4_0"), "K"), x, precision="int8", device=each_method)(data)
     assert np.isfinite(found[0]).all() and np.isnan(found[1]).all()
 
 
@@ -148,7 +195,7 @@ def test_bfloat16_products_and_convolutions(kind, device):
     if device.target.gpu or (kind == "own" and not device.target.bfloat16_dots):
         pytest.skip("this device has no such instructions")
     if kind != "own":
-        quirks = tuple(set(device.target.quirks) - {"llvm_intrinsics"})
+        quirks = tuple(set(device.target.quirks) - {"llvm_intrinsics", "inline_assembly"})
         device = device.imitating(bfloat16_dots=kind, quirks=quirks, vector_width=16, vector_registers=32)
         device.proven.add("bfloat16_dots")
     assert cpu_dots.multiplies_bfloat16(device)
@@ -176,6 +223,14 @@ def test_weights_of_a_reduced_range_do_not_saturate_nor_lend_their_program_to_ot
         np.testing.assert_array_equal(af.executor(y, x, device=each_method)(data), data.astype(int) @ weights.T)
 
 
+def test_only_weights_that_cannot_overflow_add_their_pairs_in_shorts(each_method):
+    x, weights = af.placeholder({"M": 9, "K": 160}, "uint8"), integers((40, 160), "int8", 1) // 8
+    weights[3, 32:40], weights[5, 64:72], weights[20, 96:104], weights[21, 128:136] = 32, -32, 33, -33
+    y = af.dot(cast(x, "int32"), cast(af.constant(weights, ("N", "K"), "int8"), "int32"), "K")
+    data = integers((9, 160), "uint8")
+    np.testing.assert_array_equal(af.executor(y, x, device=each_method)(data), data.astype(int) @ weights.T)
+
+
 @pytest.mark.parametrize("dtype, zero", [("int8", 128), slow("uint8", -7), slow("uint8", 300)])
 def test_padding_is_zero_even_if_no_code_stands_for_that(dtype, zero, device):
     x = dequantised(Leaves().given(integers((16, 4, 4), dtype), "C", "H", "W"), zero, 0.01)
@@ -194,3 +249,23 @@ def test_an_infinity_keeps_its_sign_past_weights_with_a_shift(each_skeleton):
     x, data = af.placeholder({"K": 64}), values((64,))
     y, data[3] = af.dot(x, weight("q4_1", 17, 64), "K"), np.inf
     np.testing.assert_array_equal(af.executor(y, x, device=each_skeleton)(data), af.reference(y, x)(data))
+
+
+def test_a_gpus_dots_prove_themselves(gpu_skeleton, monkeypatch):
+    kind = gpu_skeleton.target.byte_dots or "khr"
+    gpu_dots.prove_byte_dots(sound := gpu_skeleton.imitating(byte_dots=kind))
+    assert sound.target.byte_dots == kind
+
+    monkeypatch.setattr(gpu_dots, "_failure", lambda device: "it failed.")
+    with pytest.warns(UserWarning, match="are not used"):
+        gpu_dots.prove_byte_dots(faulty := gpu_skeleton.imitating(byte_dots="mma"))
+    assert not faulty.target.byte_dots
+
+
+@pytest.mark.parametrize("precision, error", [("fp32", 1e-5), slow("int8", 0.02)])
+def test_a_gpu_takes_a_single_rows_norm_inside_its_product(precision, error, gpu_skeleton):
+    x, data = af.placeholder({"M": 1, "K": 2080}), values((1, 2080)) * 3
+    y = af.dot(af.rms_norm(x, "K", 2.0, af.constant(values((2080,)), "K")), weight("q5_1", 150, 2080), "K")
+    f = af.executor(y, x, precision=precision, device=gpu_skeleton.imitating(byte_dots="khr"))
+    wanted = af.reference(y, x)(data)
+    assert len(f.plan.kernels) == 1 and np.linalg.norm(f(data) - wanted) < error * np.linalg.norm(wanted)
