@@ -8,7 +8,7 @@ from operator import attrgetter
 
 from axfuse.codegen.emit.kernel import GroupKernel
 from axfuse.codegen.generate import Generator
-from axfuse.codegen.memory_plan import Slot, byte_size, lifetimes, share_slots
+from axfuse.codegen.memory_plan import Slot, byte_size, lifetimes, with_heirs
 from axfuse.codegen.nesting import bodies_in, kernels_in, nested
 from axfuse.graph.binding import BoundGraph
 from axfuse.graph.collector import collector_paused
@@ -40,7 +40,7 @@ class Compilation:
         # A rank whose slice is empty reads few of the exchanges, but has to take part in all.
         taken = set(roots)
         extra = [*graph.measures.values(), *(node for node, _ in collectives(roots) if node not in taken)]
-        self.optimised = optimise([*roots[:outputs], *extra, *roots[outputs:]], context, disabled)
+        self.optimised = optimise([*roots[:outputs], *extra, *roots[outputs:]], context, disabled, outputs)
         self.roots, self.rewrites = self.optimised.roots, self.optimised.rewrites
         self.outputs, self.next_values = self.roots[:outputs], self.roots[outputs + len(extra) :]
         self.measures = dict(zip(graph.measures, self.roots[outputs:]))
@@ -70,7 +70,8 @@ class Compilation:
         self.lifetimes = lifetimes(self.launches, temporary, [kernels_in(body.items) for body in bodies_in(self.items)])
         # A caller cannot supply the memory of a result whose size is not known yet.
         late = [*self.measures.values(), *(x for x in self.outputs if any(map(last_round, sizes(x))))]
-        self.slots = [*share_slots(self.lifetimes), *(Slot([byte_size(x)], {x: 0}) for x in late)]
+        heirs = {old: new for group in groups for old, new in group.reuses.items()}
+        self.slots = [*with_heirs(self.lifetimes, heirs), *(Slot([byte_size(x)], {x: 0}) for x in late)]
 
     def commits(self, kernel: GroupKernel) -> bool:
         """Whether it writes into a variable, and so has to wait until the call has succeeded."""
@@ -79,7 +80,7 @@ class Compilation:
     def _launches(self, groups: Sequence[Group], share: bool) -> list[list[Group]]:
         """The groups of each launch."""
         if self.exchanges:
-            runs = between_rounds(groups, self.roots)
+            runs = [*between_rounds([x for x in groups if not x.late], self.roots), [x for x in groups if x.late]]
         else:
             runs = [list(run) for _, run in itertools.groupby(groups, attrgetter("round", "late"))]
         if not share:

@@ -73,6 +73,19 @@ def lifetimes(
     return spans
 
 
+def with_heirs(spans: Mapping[Tensor, tuple[int, int]], heirs: Mapping[Tensor, Tensor]) -> list[Slot]:
+    """`share_slots`, where each of `heirs` is written over the tensor that is its key."""
+    joined = dict(spans)
+    for tensor in sorted(heirs, key=spans.__getitem__, reverse=True):
+        joined[tensor] = spans[tensor][0], joined.pop(heirs[tensor])[1]
+    slots = share_slots(joined)
+    for slot in slots:
+        for tensor in slot.tensors:
+            while tensor in heirs:
+                slot.offsets[heirs[tensor]], tensor = slot.offsets[tensor], heirs[tensor]
+    return slots
+
+
 def share_slots(spans: Mapping[Tensor, tuple[int, int]]) -> list[Slot]:
     """Largest first, each tensor takes the first room that is free for its whole life.
 

@@ -54,8 +54,8 @@ def signature(groups: Sequence[Group], has_offset: Callable[[Tensor], bool]) -> 
             values[value] = f"v{len(lines)}"
         labels = [node.op.label for node in operations(group.nodes)]
         lines.append(of_sequence([group.outer, group.inner, group.stores, group.operands, group.bias_gradient, labels]))
-        lines.append(of_sequence([group.stencil, [(x.op, x) for x in group.results]]))
-        lines.append(of_sequence([group.late, *group.overwrites.items()]))
+        lines.append(of_sequence([group.stencil, group.run, [(x.op, x) for x in group.results]]))
+        lines.append(of_sequence([group.late, *group.overwrites.items(), *group.reuses.items()]))
         if (anchor := group.anchor) is not None:
             op = replace(anchor.op, signature="") if isinstance(anchor.op, Contract) else anchor.op
             lines.append(of_sequence([op, anchor, *((sizes(x), x.dtype) for x in anchor.inputs)]))

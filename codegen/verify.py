@@ -7,7 +7,7 @@ from __future__ import annotations
 
 import math
 from collections import defaultdict
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 
 from axfuse.codegen import program as roles
 from axfuse.codegen.assembly import Assembly
@@ -25,7 +25,9 @@ def verify_compilation(compilation: Compilation) -> None:
     """The groups as they were scheduled, then as they share launches, and then the program."""
     verify_schedule([[group] for group in compilation.optimised.groups])
     verify_schedule(list(dict.fromkeys(kernel.groups for kernel in compilation.launches)))
-    verify_program(Assembly(compilation).program)
+    assembly = Assembly(compilation)
+    reuses = (pair for group in compilation.optimised.groups for pair in group.reuses.items())
+    verify_program(assembly.program, {assembly.numbers[new]: assembly.numbers[old] for old, new in reuses})
 
 
 def verify_schedule(launches: Sequence[Sequence[Group]]) -> None:
@@ -55,11 +57,12 @@ def verify_schedule(launches: Sequence[Sequence[Group]]) -> None:
         assert writer.hoisted or not reader.hoisted, f"the setup reads {tensor!r}, which each call writes"
 
 
-def verify_program(program: Program) -> None:
+def verify_program(program: Program, written_over: Mapping[int, int] | None = None) -> None:
+    """`written_over` has the results that take the place of one of their operands, each with that operand."""
     steps = list(flat_steps([*program.setup, *program.steps, *program.commit]))
     _verify_writers(program, steps)
     _verify_messages(program, steps)
-    _verify_memory(program, steps)
+    _verify_memory(program, steps, written_over or {})
     _verify_phases(program)
 
 
@@ -119,7 +122,7 @@ def _verify_messages(program: Program, steps: Sequence[Step]) -> None:
     assert not unreceived, f"{_named(program, min(unreceived))} is never received"
 
 
-def _verify_memory(program: Program, steps: Sequence[Step]) -> None:
+def _verify_memory(program: Program, steps: Sequence[Step], written_over: Mapping[int, int]) -> None:
     """A temporary is alive from its write to its last read, both included."""
     used = [set.union(*_uses(program, step)) for step in steps if isinstance(step, Launch)]
     last_turn = {number: turn for turn, numbers in enumerate(used) for number in numbers}
@@ -128,7 +131,8 @@ def _verify_memory(program: Program, steps: Sequence[Step]) -> None:
         temporaries = {n: program.buffers[n] for n in numbers if program.buffers[n].role == roles.TEMPORARY}
         for number, buffer in temporaries.items():
             if number not in alive[buffer.place]:
-                _verify_place(program, number, alive[buffer.place])
+                given_up = {old for old in [written_over.get(number)] if old is not None and last_turn[old] == turn}
+                _verify_place(program, number, alive[buffer.place] - given_up)
                 alive[buffer.place].add(number)
         for number, buffer in temporaries.items():
             if last_turn[number] == turn:

@@ -21,6 +21,7 @@ from axfuse.passes.fusion.schedule import schedule
 from axfuse.passes.layout.insert_contiguous import insert_contiguous
 from axfuse.passes.rewrites.detect_dbias import detect_dbias
 from axfuse.passes.rewrites.fold_batch_norm import fold_batch_norm
+from axfuse.passes.rewrites.fold_gates import fold_gates
 from axfuse.passes.rewrites.fuse_attention import fuse_attention
 from axfuse.passes.rewrites.fuse_attention_gradients import fuse_attention_gradients
 from axfuse.passes.rewrites.fuse_conv_bias import fuse_conv_bias
@@ -31,6 +32,7 @@ from axfuse.passes.rewrites.join_products import join_products
 from axfuse.passes.rewrites.lower_folds import lower_folds
 from axfuse.passes.rewrites.pack_floats import pack_floats
 from axfuse.passes.rewrites.pack_weights import pack_weights
+from axfuse.passes.rewrites.recompute_activations import recompute_activations
 from axfuse.passes.rewrites.round_operands import round_operands
 from axfuse.passes.rewrites.simplify import simplify
 from axfuse.passes.rewrites.sparse_updates import sparse_updates
@@ -55,6 +57,7 @@ PIPELINE: tuple[Pass, ...] = (
     simplify,
     fuse_conv_bias,
     fold_batch_norm,
+    fold_gates,
     pack_floats,
     fuse_decoding,
     thin_contractions,
@@ -64,6 +67,7 @@ PIPELINE: tuple[Pass, ...] = (
     fuse_attention_gradients,
     join_products,
     survey_masks,
+    recompute_activations,
     winograd,
     widen_filters,
     join_groups,
@@ -104,7 +108,10 @@ def check_disabled(names: str | Collection[str]) -> frozenset[str]:
 
 
 @walks_remembered()
-def optimise(roots: Sequence[Tensor], context: Context, disabled: Collection[str] = ()) -> Optimised:
+def optimise(
+    roots: Sequence[Tensor], context: Context, disabled: Collection[str] = (), outputs: int | None = None
+) -> Optimised:
+    """`outputs` counts the roots that go to the caller, if others follow them before the updates."""
     stages = [Stage("input", list(roots), 0)]
     rewrites = dict.fromkeys([*(step.__name__ for step in PIPELINE), "fuse_kernels"], 0)
     for step in PIPELINE:
@@ -112,7 +119,7 @@ def optimise(roots: Sequence[Tensor], context: Context, disabled: Collection[str
             stages.append(Stage(step.__name__, *step(stages[-1].roots, context)))
             rewrites[step.__name__] += stages[-1].rewrites
     final = _with_own_buffers(stages[-1].roots)
-    groups = fuse_kernels(final, context, "fuse_kernels" not in disabled, in_place="sparse_updates" not in disabled)
+    groups = fuse_kernels(final, context, "fuse_kernels" not in disabled, "sparse_updates" not in disabled, outputs)
     rewrites["fuse_kernels"] = sum(max(len(operations(group.nodes)) - 1, 0) for group in groups)
     once = [group for group in groups if group.hoisted]
     each_call = sorted(schedule([group for group in groups if not group.hoisted], final), key=lambda group: group.late)

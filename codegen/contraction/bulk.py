@@ -2,31 +2,37 @@
 
 from __future__ import annotations
 
+import math
+from collections.abc import Sequence
 from contextlib import suppress
 
 from axfuse.codegen.contraction.boxes import LINE_BYTES, Cut, NoBox, TensorMap, fixed, is_guarded, plainest
 from axfuse.codegen.contraction.description import Contraction, Operand
+from axfuse.codegen.contraction.sideways import SidewaysMap, cut_across, cut_terms, overruns
 from axfuse.codegen.contraction.staged import StagedEpilogue
 from axfuse.codegen.contraction.tensor import TensorContraction
+from axfuse.codegen.emit.block import Block
 from axfuse.codegen.emit.kernel import Writer, render
 from axfuse.codegen.emit.loops import declare
 from axfuse.graph.dtypes import BFLOAT16, FLOAT16, FLOAT32
-from axfuse.graph.lengths import Size, least, typical
+from axfuse.graph.index import Guard, Var, counter
+from axfuse.graph.lengths import Size, ceil_div, least, typical
 from axfuse.graph.tensor import typical_count
 from axfuse.passes.analysis.inverse import extent
 from axfuse.passes.fusion.groups import Group
-from axfuse.passes.tiling.bulk_tiles import BULK_TILES, BulkTile, Load, bulk_cycles, comparable_cycles
+from axfuse.passes.tiling.bulk_tiles import BULK_TILES, BulkTile, Load, bulk_cycles, comparable_cycles, epilogue_cycles
 from axfuse.passes.tiling.gpu_tiles import TensorTile, tensor_cycles
 
 _WIDEST_BAND = 2048  # columns that go together down the rows, so that tiles which run at once share their operands
 _WORKING_REGISTERS = 48  # that a work-item needs besides its sums
 _MOST_PADDING = 1.6
+_IDLE_WARPS = 3  # beside the one that orders the copies
 
 
 def tensor_contraction(group: Group, writer: Writer, tile: TensorTile) -> BulkContraction | TensorContraction:
     """The fastest skeleton for `tile`. Only now is it known how the operands lie, and what the epilogue costs."""
     options: list[BulkContraction] = []
-    for shape in BULK_TILES if group.bias_gradient is None else ():
+    for shape in BULK_TILES:
         if tile.bulk in ("best", shape.name) and shape.threads <= writer.target.max_group:
             with suppress(NoBox):
                 options.append(BulkContraction(group, writer, shape))
@@ -48,26 +54,38 @@ class BulkContraction(Contraction):
         rows, operands = plainest(self.rows, operands, "row")
         columns, operands = plainest(self.columns, operands, "column")
         left, right = (operand.at(self.in_batch) for operand in operands)
-        self.terms = Cut.along_last(terms, LINE_BYTES // dtype.itemsize)
-        row_cut = (Cut.fewest if left.offset.stride(terms[-1]) == 1 else Cut.along_last)(rows, tile.rows)
+        self.terms = cut_terms(terms, (left, right), LINE_BYTES // dtype.itemsize)
+        row_cut = (Cut.fewest if left.offset.stride(terms[-1]) == 1 else cut_across)(rows, tile.rows)
         self.row_cut, self.column_cut = row_cut, Cut.along_last(columns, tile.columns)
         self.slices = fixed(self.terms.tiles)  # a sum of no terms would have no array to describe
         if self.slices < self.parts:
             raise NoBox
-        self.a = _Side(left, row_cut, self.terms, start=0)
-        self.b = _Side(right, self.column_cut, self.terms, start=tile.rows * LINE_BYTES)
+        self.a = _Side(left, rows, row_cut, self.terms, start=0)
+        self.b = _Side(right, columns, self.column_cut, self.terms, start=tile.rows * LINE_BYTES)
+        self.summing_warps, self.summed_chunks = self._column_sums() if self.bias_gradient else (0, 0)
         self.origin = row_cut.origin | self.column_cut.origin | self.terms.origin
         self.epilogue = StagedEpilogue(writer, self.stores, self.position, row_cut, self.column_cut)
         self.epilogue.read_early(tile.blocks, tile.registers - tile.sums - _WORKING_REGISTERS)
 
         tiles = self.batch * self.parts * row_cut.tiles * fixed(self.column_cut.tiles)
         self.load = self._load(typical(tiles))
-        self.cycles, self.shares = bulk_cycles(tile, self.load, writer.target, may_share=isinstance(tiles, int))
+        may_share = isinstance(tiles, int) and not self.bias_gradient  # whose shares nothing would add up
+        self.cycles, self.shares = bulk_cycles(tile, self.load, writer.target, may_share)
+        if self.bias_gradient and tile.teams > 1 and typical(tiles) <= writer.target.units:
+            self.cycles = math.inf  # the second team would be idle
         self.items = tiles * self.shares
         self.groups = least(self.items, writer.target.units)
         writer.reaches(self.items + writer.target.units)
         self.weights_first = self.b.map.tensor in writer.prepared and typical(self.items) <= writer.target.units
         self.group_size, self.work_items = tile.threads, self.groups * tile.threads
+
+    def _column_sums(self) -> tuple[int, int]:
+        """The warps that sum a bias's gradient, and the chunks of 8 columns that each takes."""
+        share = ceil_div(self.tile.columns // 8, fixed(self.row_cut.tiles))
+        if self.b.along_k or share > 4 * _IDLE_WARPS:
+            raise NoBox
+        chunks = next(n for n in (1, 2, 4) if n * _IDLE_WARPS >= share)
+        return ceil_div(share, chunks), chunks
 
     def _load(self, tiles: int) -> Load:
         (batch, m, n, k), epilogue = self.nest.extents, self.epilogue
@@ -77,7 +95,7 @@ class BulkContraction(Contraction):
         return Load(
             tiles=tiles,
             slices=self.slices / self.parts,
-            padding=self.slices * self.terms.spans[-1] / k,
+            padding=self.slices * math.prod(self.terms.spans) / k,
             memory_bytes=operands * self.left.tensor.dtype.itemsize + batch * m * n * self.parts * epilogue.bytes_moved,
             work=epilogue.work,
             bytes_moved=epilogue.bytes_moved,
@@ -89,8 +107,9 @@ class BulkContraction(Contraction):
         target, load = self.writer.target, self.load
         if len(self.terms.loops) > 1 and load.padding > _MOST_PADDING:
             return False
-        theirs = tensor_cycles(other, self.nest.extents, target)
-        return self.cycles < comparable_cycles(theirs, load.memory_bytes, target)
+        theirs = comparable_cycles(tensor_cycles(other, self.nest.extents, target), load.memory_bytes, target)
+        results = math.prod(self.nest.extents[:3]) / target.units
+        return self.cycles < theirs + results * epilogue_cycles(load)
 
     def body(self) -> str:
         return render("contraction/bulk", kernel=self, tile=self.tile, index=self.writer.index_type)
@@ -111,12 +130,24 @@ class BulkContraction(Contraction):
     def decode_slice(self) -> str:
         return declare(self.writer, "slice", self.terms.blocks)
 
+    def locate_column(self) -> str:
+        """Declares `n` for the tile's `column`, and `inside`, which says that there is one."""
+        block, cut, last = Block(self.writer), self.column_cut, self.column_cut.loops[-1]
+        at = {**cut.origin, last: cut.origin[last] + counter("column", self.tile.columns)}
+        n, inside = block.index(cut.flat(at)), block.condition([Guard(at[last], last.size)])
+        return f"{block}\nconst {self.writer.index_type} n = {n};\nconst bool inside = {inside};"
+
+    def widened(self, bits: str, width: int) -> str:
+        return Block(self.writer).from_memory(bits, self.right.tensor.dtype, width)
+
 
 class _Side:
     """One operand's slice in a stage. Its lines run along the sum, or for 16-bit operands along its `own` side."""
 
-    def __init__(self, operand: Operand, own: Cut, terms: Cut, start: int) -> None:
+    def __init__(self, operand: Operand, loops: Sequence[Var], own: Cut, terms: Cut, start: int) -> None:
         self.start, self.along_k = start, operand.offset.stride(terms.loops[-1]) == 1
-        if is_guarded(operand, terms.loops[-1]) or not (self.along_k or operand.tensor.dtype.itemsize == 2):
+        if is_guarded(operand, terms.loops[-1]) if self.along_k else overruns(terms, operand):
             raise NoBox
-        self.map = TensorMap(operand, terms, own) if self.along_k else TensorMap(operand, own, terms)
+        if not self.along_k and operand.tensor.dtype.itemsize != 2:
+            raise NoBox
+        self.map = TensorMap(operand, terms, own) if self.along_k else SidewaysMap(operand, loops, own, terms)

@@ -42,6 +42,7 @@ class StagedEpilogue:
         if all(store.index[0].substitute(plain).stride(last) != 1 for store in stores) and self.width == 1:
             raise NoBox  # the results lie across the tile
         self.early: list[EarlyRead] = []
+        self.ahead: list[EarlyRead] = []  # for want of registers, these are loaded only one piece ahead
 
     @property
     def work(self) -> int:
@@ -97,6 +98,8 @@ class StagedEpilogue:
             if aligned and words and needed <= registers:
                 self.early.append(EarlyRead(f"early{len(self.early)}", read, words, each_row))
                 registers -= needed
+            elif aligned and words and each_row:
+                self.ahead.append(EarlyRead(f"ahead{len(self.ahead)}", read, words, each_row))
 
     def locate(self, tile_rows: int, with_row: bool = True) -> str:
         """Declares the loops' values at `line` and `column`, and `inside`, which says that there is such a result."""
@@ -120,11 +123,17 @@ class StagedEpilogue:
         loaded = block.load(early.read.tensor, block.at_lane(block.place(early.read.index[0]), 0), self.width)
         return f"{block}\nwords = as_{vector('uint', early.words)}({loaded});"
 
+    def address(self, early: EarlyRead) -> str:
+        """Declares `address`."""
+        block = self._block(self.width)
+        offset = block.index(block.at_lane(block.place(early.read.index[0]), 0))
+        return f"{block}\nglobal const void *address = {self.writer.buffer(early.read.tensor)} + ({offset});"
+
     def store_results(self) -> str:
         """The epilogue for `product`."""
         width, converter = self.width, Block(self.writer)
         known: dict[Value, Term] = {x: Term("product", width) for x in walk(self._values) if isinstance(x, Product)}
-        for name, read, _, each_row in self.early:
+        for name, read, _, each_row in (*self.early, *self.ahead):
             bits = f"as_{memory_type(read.dtype, width)}({name}_now[{'turn' if each_row else 0}])"
             known[read] = Term(f"({converter.from_memory(bits, read.dtype, width)})", width)
         block = self._block(width, known)

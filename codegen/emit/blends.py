@@ -5,8 +5,10 @@ from __future__ import annotations
 from collections.abc import Sequence
 from typing import TYPE_CHECKING
 
-from axfuse.codegen.emit.c_types import component, register_type
-from axfuse.graph.dtypes import BOOL, FLOAT32
+import numpy as np
+
+from axfuse.codegen.emit.c_types import component, memory_type, register_type
+from axfuse.graph.dtypes import BOOL, FLOAT32, HALVES
 from axfuse.graph.index import Guard, Index, as_index, needed
 from axfuse.graph.tensor import count
 from axfuse.passes.lowered.values import Blend, Literal, Read, Value
@@ -37,6 +39,12 @@ def padded_read(block: Block, read: Read, fill: Value, guards: Sequence[Guard]) 
         if any(guard.never for guard in guards):
             return padding
         text = block.from_memory(block.load(read.tensor, start, size), dtype, size)
+        predicated = block.writer.target.cuda_capability and dtype in HALVES and size in (2, 4, 8)
+        if guards and predicated and isinstance(fill, Literal) and start.is_multiple_of(size):
+            word = int(np.full(2, fill.number, dtype).view(np.uint32)[0])
+            load, address = block.writer.helper("load_if_x", size // 2), block.index(start)
+            loaded = f"{load}({block.condition(guards)}, {block.writer.buffer(read.tensor)} + ({address}), {word}u)"
+            return block.from_memory(f"as_{memory_type(dtype, size)}({loaded})", dtype, size)
         if guards and size >= 4 and _can_point_at_zeros(block, read, fill):
             # Choosing a pointer takes no branch, which would keep a CPU's compiler from holding sums in registers.
             inside = f"{block.writer.buffer(read.tensor)} + ({block.index(start)})"

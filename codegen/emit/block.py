@@ -86,6 +86,7 @@ class Block:
         self._terms = dict(known or {})
         self._named: dict[tuple[str, str], str] = {}
         self._chosen: dict[object, Term] = {}
+        self._bits: dict[tuple[str, DType], str] = {}  # of the values that have been rounded to a half type
 
     def __str__(self) -> str:
         return "\n".join(self.lines)
@@ -171,7 +172,8 @@ class Block:
         return _widen(self.value(value), value.dtype, width)
 
     def _define(self, dtype: DType, width: int, expression: str, rounded: bool = False) -> Term:
-        return Term(self.let(register_type(dtype, width), expression), width, rounded and dtype == FLOAT16)
+        name = expression if (expression, dtype) in self._bits else self.let(register_type(dtype, width), expression)
+        return Term(name, width, rounded and dtype == FLOAT16)
 
     def _compute(self, value: Value) -> Term:
         if isinstance(value, Literal):
@@ -212,19 +214,30 @@ class Block:
             mask = f"convert_long{width}({texts[0]})" if width > 1 and dtype.itemsize == 8 else texts[0]
             otherwise = texts[2] if op is scalar.WHERE else f"({register_type(dtype, width)})0"
             return self._define(dtype, width, f"{mask} ? {texts[1]} : {otherwise}")
-        text = scalar_expression(op, texts, operand_type, width)
+        text = self.expression(op, texts, operand_type, width)
         if operand_type != FLOAT64:
             inlined = _SLOW_BUILTINS if self.writer.target.has.slow_builtins else _ALWAYS_INLINED
-            if self.writer.target.cuda_capability and op in _ON_NVIDIA:
+            on_nvidia = self.writer.target.cuda_capability
+            if on_nvidia and op is scalar.SILU and dtype in HALVES:
+                text = f"{self.writer.helper('half_silu_x', width)}({texts[0]})"
+            elif on_nvidia and op is scalar.EXP and _is_shifted_half(value.operands[0]):
+                text = f"{self.writer.helper('quick_exp_x', width)}({texts[0]})"
+            elif on_nvidia and op in _ON_NVIDIA:
                 text = _ON_NVIDIA[op].format(*texts)
-            elif self.writer.target.has.slow_builtins and op is scalar.GELU:
-                text = f"{self.writer.helper('gelu_x', width)}({texts[0]})"
+            elif (on_nvidia or self.writer.target.has.slow_builtins) and op in (scalar.GELU, scalar.GELU_SLOPE):
+                text = f"{self.writer.helper(f'{op.name}_x', width)}({texts[0]})"
             text = inlined.sub(lambda call: self._inlined(call[1], width) + "(", text)
         if op.compares:
             text = f"convert_int{width}({text})" if width > 1 and operand_type.itemsize == 8 else text
         elif dtype != BOOL and not (op.exact and is_float(dtype)):
             text = self._rounded(text, dtype, width)
         return self._define(dtype, width, text, rounded=not op.exact)
+
+    def expression(self, op: scalar.ScalarOp, operands: list[str], dtype: DType, width: int) -> str:
+        extreme = op in (scalar.MAXIMUM, scalar.MINIMUM) and register_type(dtype) == "float"
+        if extreme and self.writer.target.cuda_capability >= 80:
+            return f"{self.writer.helper(f'{op.name}_x', width)}({', '.join(operands)})"
+        return scalar_expression(op, operands, dtype, width)
 
     def _inlined(self, function: str, width: int) -> str:
         if self.writer.target.has.slow_builtins and function != "exp":
@@ -246,12 +259,19 @@ class Block:
 
     def _rounded(self, text: str, dtype: DType, width: int) -> str:
         """`text` as it would be after a trip through memory, so that fusing changes no bit."""
-        if dtype.kind == "u" and dtype.itemsize < 4:  # compilers would pack the lanes and unpack them again
+        if dtype.itemsize >= 4:
+            return text
+        if dtype.kind == "u":  # compilers would pack the lanes and unpack them again
             return f"({text}) & {256**dtype.itemsize - 1}"
-        if dtype.kind == "i" and dtype.itemsize < 4:
+        if dtype.kind == "i":
             half = 256**dtype.itemsize // 2
             return f"((({text}) & {2 * half - 1}) ^ {half}) - {half}"
-        return text if dtype.itemsize >= 4 else self.from_memory(self.to_memory(text, dtype, width), dtype, width)
+        if dtype not in HALVES:
+            return self.from_memory(self.to_memory(text, dtype, width), dtype, width)
+        bits = self.let(memory_type(dtype, width), self.to_memory(text, dtype, width))
+        name = self.let(register_type(dtype, width), self.from_memory(bits, dtype, width))
+        self._bits[name, dtype] = bits
+        return name
 
     def from_memory(self, text: str, dtype: DType, width: int) -> str:
         if dtype in HALVES:
@@ -261,7 +281,7 @@ class Block:
 
     def to_memory(self, text: str, dtype: DType, width: int) -> str:
         if dtype in HALVES:
-            return f"{self.writer.helper(f'to_{dtype}_x', width)}({text})"
+            return self._bits.get((text, dtype)) or f"{self.writer.helper(f'to_{dtype}_x', width)}({text})"
         text = f"{text} & 1" if dtype == BOOL else text
         return f"convert_{memory_type(dtype, width)}({text})" if dtype.itemsize < 4 else text
 
@@ -408,6 +428,14 @@ def scalar_expression(op: scalar.ScalarOp, operands: list[str], dtype: DType, wi
     template = op.c if is_float(dtype) or op.c_integer is None else op.c_integer
     types = {"T": register_type(dtype, width), "U": vector("uint", width), "L": vector("ulong", width)}
     return template.format(*operands, **types, f="" if dtype == FLOAT64 else "f")
+
+
+def _is_shifted_half(value: Value) -> bool:
+    """As the scores of a softmax are. Their own rounding is a thousand times the error of a quick exponential."""
+    shifted = False
+    while isinstance(value, Apply) and value.op is scalar.SUBTRACT:
+        value, shifted = value.operands[0], True
+    return shifted and isinstance(value, Apply) and value.op is scalar.CAST and value.operands[0].dtype in HALVES
 
 
 def _widen(term: Term, dtype: DType, width: int) -> str:

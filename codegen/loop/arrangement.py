@@ -10,7 +10,7 @@ from axfuse.codegen.emit.loops import Reshaper, all_forms, flat_stores
 from axfuse.codegen.loop.lanes import Lanes, choose_lanes
 from axfuse.codegen.loop.shared_factors import share_factors
 from axfuse.graph.index import Index, Var
-from axfuse.graph.lengths import Size
+from axfuse.graph.lengths import Size, fixed_factor
 from axfuse.graph.tensor import typical_count
 from axfuse.passes.analysis.inverse import typical_extent
 from axfuse.passes.fusion.groups import Group
@@ -49,11 +49,26 @@ def arrange(group: Group, target: Target) -> Arrangement:
     cases = [value for value in walk(store.value for store in stores) if isinstance(value, Cases)]
     unrolled = [loop for loop in outer if any(loop in value.which.variables for value in cases)]
     outer = [loop for loop in outer if loop not in unrolled]
-    lanes = choose_lanes(outer, inner, stores, target, typical_extent(unrolled))
+    lanes = choose_lanes([] if group.run else outer, inner, stores, target, typical_extent(unrolled))
+    if group.run and lanes.loop:  # a tally is whole vectors
+        return Arrangement(outer, inner, [], stores, lanes._replace(width=fixed_factor(lanes.loop.size, lanes.width)))
     if inner and not lanes.masked:
         outer, stores = share_factors(outer, inner, stores, lanes.loop)
     arranged = Arrangement(outer, inner, unrolled, stores, lanes)
-    return arranged if target.has.work_groups or inner or unrolled else _with_full_vectors(arranged, target)
+    if inner or unrolled:
+        return arranged
+    return _with_whole_runs(arranged) if target.has.work_groups else _with_full_vectors(arranged, target)
+
+
+def _with_whole_runs(plain: Arrangement) -> Arrangement:
+    """A work-item takes all of a run of a few masked vectors, so that each lane's place in it is a constant."""
+    loop, width = plain.lanes.loop, plain.lanes.width
+    if loop is None or width == 1 or not plain.lanes.masked or loop.size not in (2 * width, 3 * width, 4 * width):
+        return plain
+    piece, within = Var("piece", loop.size // width), Var("within", width)
+    stores = substitute_stores(plain.stores, {loop: piece * width + within})
+    outer = [within if each == loop else each for each in plain.outer]
+    return Arrangement(outer, [], [piece], stores, plain.lanes._replace(loop=within))
 
 
 def _with_full_vectors(plain: Arrangement, target: Target) -> Arrangement:

@@ -84,7 +84,7 @@ def choose_lanes(
     if crossing and not guards:
         transposes = crossing[0].size % square == 0
         return Lanes(loop, square if transposes else width, crossing[0], transposes=transposes)
-    return Lanes(loop, width)
+    return Lanes(loop, width, masked=target.has.work_groups and is_masked(loop, width))
 
 
 def _spread(offset: Index, loop: Var) -> float:

@@ -3,10 +3,10 @@
 from __future__ import annotations
 
 import itertools
-from collections.abc import Mapping, Sequence
+from collections.abc import Collection, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 
-from axfuse.codegen.emit.block import Across, Block, Term, lane_of, scalar_expression
+from axfuse.codegen.emit.block import Across, Block, Term, lane_of
 from axfuse.codegen.emit.c_types import literal, register_type
 from axfuse.codegen.emit.kernel import Writer, render
 from axfuse.codegen.emit.lookahead import next_blocks, next_rows, prefetch
@@ -28,6 +28,7 @@ from axfuse.passes.lowered.values import (
     Cases,
     Read,
     Store,
+    Tally,
     Total,
     Value,
     is_conditional,
@@ -35,6 +36,7 @@ from axfuse.passes.lowered.values import (
     walk,
 )
 
+_LONG_ROW = 2048  # vectors
 _SUBGROUP_OPS = {scalar.ADD: "add", scalar.MAXIMUM: "max", scalar.MINIMUM: "min"}
 
 
@@ -44,6 +46,7 @@ class Sweep:
 
     totals: list[Total] = field(default_factory=list)
     stores: list[Store] = field(default_factory=list)
+    tallies: list[Store] = field(default_factory=list)
     prefetches: list[Read | Store] = field(default_factory=list)
 
 
@@ -57,23 +60,31 @@ class LoopKernel:
         arranged = arrange_stencil(group, writer) if group.stencil else arrange(group, self.target)
         outer, inner, self._unrolled, stores, self.lanes, strip = arranged
         self._old_values: list[Read] = []
-        if group.overwrites:
-            stores = self._in_place(stores, group.overwrites)
+        if group.overwrites or group.reuses:
+            stores = self._in_place(stores, group.overwrites | group.reuses, self.lanes.loop in outer)
+        self._overwrites_in_sweep = bool(group.reuses and inner)
+        for temporary in group.reuses:
+            writer.buffer(temporary)  # it lives until here
         if self.lanes.loop in outer and self.lanes.loop and self.lanes.loop.size % self.lanes.width:
             self.lanes = self.lanes if writer.assume(self.lanes.loop.size, self.lanes.width) else Lanes()
         values = walk(store.value for store in stores)
         self._cases = [value for value in values if isinstance(value, Cases)]
-        self.sweeps, self.stores = _sweeps(stores, inner)
+        self.sweeps, self.stores = _sweeps(stores, inner, set(group.reuses.values()))
         self.width, self.lanes_inner = self.lanes.width, self.lanes.loop in inner
+        self._inner_loops = frozenset(inner)
         self.positions: dict[Index, IndexLike] = {}  # of the loops that vectors run along
         self._overlaps = [strip] if strip else []
         self.tail = self.lanes.loop.size % self.width if self.lanes.loop and self.lanes_inner else 0
         self.outer, self.inner = self._outer_steps(outer), self._inner_steps(inner)
         self.totals: dict[Value, Term] = {}
         self._names = {total: writer.fresh("total") for sweep in self.sweeps for total in sweep.totals}
+        self.tallies = {store: writer.fresh("tally") for sweep in self.sweeps for store in sweep.tallies}
         self.items, self.steps = extent(self.outer), extent(self.inner)
         self.share = self._share(sum(value.op.cost for value in values if isinstance(value, Apply)))
         self.work_items, self.group_size = self.share.work_items, self.share.group_size
+        self.run, self.turns = group.run, ceil_div(self.steps, self.share.team)
+        if self.tallies:
+            self.work_items = ceil_div(self.items, self.run) * self.group_size
         if isinstance(self.share, Rows) and self.share.run_loop:
             self._look_ahead(stores, inner, self.share.run_loop)
 
@@ -85,10 +96,11 @@ class LoopKernel:
 
     # The schedule
 
-    def _in_place(self, stores: list[Store], overwrites: Mapping[Tensor, Tensor]) -> list[Store]:
+    def _in_place(self, stores: list[Store], overwrites: Mapping[Tensor, Tensor], may_overlap: bool) -> list[Store]:
         """The old values are read through the pointers of the new ones, and no element is visited twice."""
-        if self.lanes.loop and (width := fixed_factor(self.lanes.loop.size, self.lanes.width)) < self.lanes.width:
-            self.lanes = Lanes(self.lanes.loop, width) if width > 1 else Lanes()
+        loop = self.lanes.loop if may_overlap else None
+        if loop and (width := fixed_factor(loop.size, self.lanes.width)) < self.lanes.width:
+            self.lanes = Lanes(loop, width) if width > 1 else Lanes()
         for new in overwrites.values():
             self.writer.buffer(new, written=True)
 
@@ -125,6 +137,11 @@ class LoopKernel:
         self.positions[across] = patch * width + Var("across", width)
         if lane_loop.typical < 16 and self.target.has.caches:  # the next loop continues its cache line
             return [*variables([patch if x == across else x for x in loops if x != lane_loop]), *variables([far, near])]
+        if self.target.has.work_groups and len(self.stores) > 1:  # most bytes lie along the lanes, so go on that way
+            close = fixed_factor(across.size // width, 8)
+            strip, patch = counter("patches", across.size // width // close), counter("patch", close)
+            self.positions[across] = (strip * close + patch) * width + Var("across", width)
+            return [*others, *variables([strip, far, patch, near])]
         return [*others, *variables([far, patch, near])]
 
     def _inner_steps(self, loops: list[Var]) -> list[Var]:
@@ -140,8 +157,12 @@ class LoopKernel:
             work = steps * typical_extent(self._unrolled) * self.width * max(cost // 8, 1)
             return Rows(self.outer, work, bool(self.sweeps), self.target)
         shared_bytes = sum(max(total.dtype.itemsize, 4) for total in self._names) * self.total_width
+        shared_bytes += 4 * self.width * len(self.tallies)
         # A launch that follows others into the variables must not be refused for its size.
-        most, alone = 64 if self._late else 128 if self._unrolled else 256, self.first_group is None
+        alone = self.first_group is None
+        most = 64 if self._late else 128 if self._unrolled and alone else 256
+        if self.lanes_inner and alone and steps > _LONG_ROW and self.sweeps[1:] and not (self.tallies or self._late):
+            most = 512  # so few rows are under way that they stay in the cache between sweeps
         return Teams(self.items, steps, self.lanes_inner, most, shared_bytes, alone, self.target)
 
     def _look_ahead(self, stores: list[Store], inner: list[Var], rows: Var) -> None:
@@ -179,9 +200,10 @@ class LoopKernel:
 
     def declare_shared(self) -> str:
         totals = self._names if self.share.team > 1 else {}
-        return "\n".join(
-            f"local {self.type(total)} {name}_shared[{self.group_size}];" for total, name in totals.items()
-        )
+        kinds = {name: self.type(total) for total, name in totals.items()}
+        if isinstance(self.share, Teams) and self.share.teams > 1:
+            kinds |= {name: self.type(tally.value, self.width) for tally, name in self.tallies.items()}
+        return "\n".join(f"local {kind} {name}_shared[{self.group_size}];" for name, kind in kinds.items())
 
     def decode_row(self) -> str:
         assert isinstance(self.share, Rows)
@@ -203,7 +225,7 @@ class LoopKernel:
         for step, *unrolled in itertools.product(*(range(loop.typical) for loop in (across, *self._unrolled))):
             copies.append(block.moved(self.positions | assign(self._unrolled, unrolled), self.totals))
             copies[-1].across = Across(across, step) if self.lanes.transposes else None
-        for copy, old in itertools.product(copies, self._old_values):
+        for copy, old in itertools.product(copies, () if self._overwrites_in_sweep else self._old_values):
             copy.value(old)  # before anything is stored
         if self._wide:  # its terms do not fit the registers, unless all the results of a strip advance together
             for value, copy in itertools.product(running_results(self.stores), copies):
@@ -221,14 +243,14 @@ class LoopKernel:
     def name(self, total: Total) -> str:
         return self._names[total]
 
-    def type(self, total: Total, width: int | None = None) -> str:
+    def type(self, total: Value, width: int | None = None) -> str:
         return register_type(total.dtype, width or self.total_width)
 
     def identity(self, total: Total) -> str:
         return literal(total.op.identity(total.dtype), total.dtype)
 
     def combine(self, total: Total, left: str, right: str, width: int | None = None) -> str:
-        return scalar_expression(total.op.combine, [left, right], total.dtype, width or self.total_width)
+        return Block(self.writer).expression(total.op.combine, [left, right], total.dtype, width or self.total_width)
 
     def in_subgroups(self, totals: Sequence[Total]) -> list[str]:
         """For each total, its combination over a subgroup. Nothing, unless that can serve them all."""
@@ -237,6 +259,37 @@ class LoopKernel:
             return []
         self.writer.helper("subgroups_x", 1)
         return [f"subgroup_{_SUBGROUP_OPS[x.op.combine]}_{self.type(x)}({self.name(x)})" for x in totals]
+
+    def in_warps(self, totals: Iterable[Total]) -> bool:
+        """Whether a team's members lie side by side in NVIDIA's warps, and can exchange these totals there."""
+        whole_warps = bool(self.target.cuda_capability) and self.lanes_inner and self.group_size % 32 == 0
+        return whole_warps and all(self.type(total) in ("float", "int", "uint") for total in totals)
+
+    @property
+    def within_warps(self) -> bool:
+        return self.share.team <= 32 and self.in_warps(self._names)
+
+    def store_tallies(self) -> str:
+        known = {tally.value: Term(f"{name}[turn]", self.width) for tally, name in self.tallies.items()}
+        block = Block(self.writer, self.positions, self.width, known)
+        for tally in self.tallies:
+            block.store(tally)
+        return str(block)
+
+    def prepare(self, sweep: Sweep) -> str:
+        """Computes what is the same all along a row. A driver's compiler would not move a lookup out of the loop."""
+        terms = [*(x.operands[0] for x in sweep.totals), *(x.value for x in (*sweep.tallies, *sweep.stores))]
+        varying: set[Value] = set()
+        for value in walk(terms, lambda x: x not in self.totals):
+            moves = any(not form.variables.isdisjoint(self._inner_loops) for form in value.forms)
+            if value not in self.totals and (moves or not varying.isdisjoint(value.operands)):
+                varying.add(value)
+        outside_branches = walk(terms, lambda x: x in varying and not is_conditional(x))
+        block = Block(self.writer, {}, 1, self.totals)
+        for value in outside_branches if self.lanes_inner and surely_at_least(self.steps, 1) else ():
+            if value not in varying and value.operands and not isinstance(value, Tally):
+                self.totals[value] = block.value(value)
+        return str(block)
 
     def accumulate(self, sweep: Sweep, in_tail: bool = False) -> str:
         """One inner position: a vector of them into `<total>_lanes` if vectors run that way, or one of the tail."""
@@ -255,6 +308,10 @@ class LoopKernel:
                 block.lines.append(f"{name} = fma({left}, {right}, {name});")
             else:
                 block.lines.append(f"{name} = {self.combine(total, name, block.widened(term, width), width)};")
+        for tally in sweep.tallies:
+            term, teams = block.widened(tally.value.operands[0], width), isinstance(self.share, Teams)
+            turn = "turn" if teams else block.index(flatten(self.inner, [loop.size for loop in self.inner]))
+            block.lines.append(f"{'if (item == wanted) ' * teams}{self.tallies[tally]}[{turn}] += {term};")
         for store in sweep.stores:
             block.store(store)
         return str(block)
@@ -286,8 +343,13 @@ def _padded_reads(stores: Sequence[Store]) -> list[Value]:
     return [value for value in values if isinstance(value, Blend) and isinstance(value.operands[0], Read)]
 
 
-def _sweeps(stores: Sequence[Store], inner: Sequence[Var]) -> tuple[list[Sweep], list[Store]]:
-    """Each total and inner store in the earliest sweep that has the totals it needs, and the outer stores."""
+def _sweeps(
+    stores: Sequence[Store], inner: Sequence[Var], in_place: Collection[Tensor]
+) -> tuple[list[Sweep], list[Store]]:
+    """Each total and inner store in the earliest sweep that has the totals it needs, and the outer stores.
+
+    A store `in_place` comes after all else.
+    """
     sweeps: dict[int, Sweep] = {}
     after: dict[Value, int] = {}
     for value in walk(store.value for store in stores):
@@ -296,9 +358,12 @@ def _sweeps(stores: Sequence[Store], inner: Sequence[Var]) -> tuple[list[Sweep],
             sweeps.setdefault(after[value], Sweep()).totals.append(value)
             after[value] += 1
     outer = []
-    for store in stores:
-        if store.index[0].variables.intersection(inner):
-            sweeps.setdefault(after[store.value], Sweep()).stores.append(store)
+    for store in sorted(stores, key=lambda store: store.tensor in in_place):
+        if isinstance(store.value, Tally):
+            sweeps.setdefault(after[store.value], Sweep()).tallies.append(store)
+        elif store.index[0].variables.intersection(inner):
+            turn = max([after[store.value], *sweeps]) if store.tensor in in_place else after[store.value]
+            sweeps.setdefault(turn, Sweep()).stores.append(store)
         else:
             outer.append(store)
     return [sweeps[turn] for turn in sorted(sweeps)], outer

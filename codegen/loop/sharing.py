@@ -10,6 +10,7 @@ from axfuse.passes.analysis.inverse import extent, typical_extent
 from axfuse.passes.target import Target
 
 _LEAST_WORK = 8192  # elements that repay a work-item of a CPU
+_BRIEF = 2**15  # steps of all the teams together
 _OWN_GROUP = 64  # work-items that keep a GPU busy as a work-group
 
 
@@ -58,7 +59,9 @@ class Teams:
             # A member takes few enough steps to keep them in registers from one sweep to the next.
             self.team = min(size, _power_below(max(min(filling, steps // 2), 2 * steps // 5, min(steps, 32))))
         elif steps > 16:
-            self.team = max(min(filling, size // min(_power_below(items), 8), _power_below(steps // 4)), 1)
+            # Where few work-groups would each walk far, waiting costs more than narrow accesses do.
+            neighbours = 2 if items <= target.units and items * steps <= _BRIEF else 8
+            self.team = max(min(filling, size // min(_power_below(items), neighbours), _power_below(steps // 4)), 1)
         else:
             self.team = 1
         smallest = max(64, self.team * (1 if lanes_inner else 8)) if alone else size

@@ -9,11 +9,12 @@ from numbers import Integral, Real
 from typing import Any
 
 from axfuse.graph.axes import Axes, AxesLike
-from axfuse.graph.dtypes import INTEGERS, is_float, limits
+from axfuse.graph.dtypes import INT32, INTEGERS, is_float, limits
 from axfuse.graph.errors import AxisError, Error
 from axfuse.graph.ops.losses import check_labels
 from axfuse.graph.primitives import indexing
 from axfuse.graph.primitives.elementwise import cast, exp, log, narrow, where, widen
+from axfuse.graph.primitives.leaves import full, iota
 from axfuse.graph.primitives.reductions import mean, peak, size, sum
 from axfuse.graph.primitives.views import within
 from axfuse.graph.tensor import Op, Tensor, check_tensors
@@ -62,10 +63,16 @@ def cross_entropy(
         raise Error(f"ignore_index is an integer and needs integer labels, but got {ignore_index!r} and {labels!r}.")
     wide, share = widen(logits), float(label_smoothing)
     is_soft = is_float(labels.dtype) and over in labels.axes
+    top, ignored = peak(wide, over), None
+    log_total = log(sum(exp(wide - top), over))
     if not is_soft:
         check_labels(logits, labels, over)
-    top = peak(wide, over)
-    log_total = log(sum(exp(wide - top), over))
+        low, high = limits(labels.dtype)
+        if ignore_index is not None and low <= ignore_index <= high:
+            ignored = labels == int(ignore_index)
+            labels = where(ignored, 0, labels)
+        # Looking a label up checks its range, for the loss and for its gradient.
+        log_total = log_total + indexing.take(full([wide.axes[over]], 0, wide.dtype), labels, over)
     log_total = Tensor(LogTotal(), [log_total, wide, top], log_total.axes, log_total.dtype)
     factors = None if weights is None else cast(within(weights, wide.axes, "weights"), wide.dtype)
     costs = -(wide - top - log_total)  # the loss that each class would have as the label
@@ -73,10 +80,8 @@ def cross_entropy(
     if is_soft:
         return narrow(_soft_loss(costs, labels, over, share), logits)
 
-    low, high = limits(labels.dtype)
-    ignored = labels == int(ignore_index) if ignore_index is not None and low <= ignore_index <= high else None
-    labels = labels if ignored is None else where(ignored, 0, labels)
-    loss = log_total - (indexing.take(wide, labels, over) - top)
+    # A masked sum shares the sweep that finds the peak, so that only one kernel has to read the logits.
+    loss = log_total - (sum(where(iota(wide.axes, over) == cast(labels, INT32), wide, 0), over) - top)
     if factors is not None:
         loss = loss * indexing.take(factors, labels, over)
     if share:

@@ -46,7 +46,8 @@ class Normalized(Op):
         # Where `weighted` is as large as `x`, sharing it with the scale's gradient would mean storing it.
         terms = (plain * scale, weighted * scale) if uniform else (scaled, scaled * unit)
         drift, spread = (sum(each, varying) / count for each in terms)
-        return ((scaled - drift if self.centred else scaled) - unit * spread) * inverse
+        across = scaled - unit * spread
+        return (across - drift if self.centred else across) * inverse
 
 
 def normalize(

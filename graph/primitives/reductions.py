@@ -8,7 +8,7 @@ from typing import Any
 from axfuse.graph.axes import Axes, Axis, AxisNames, Requirement, as_names
 from axfuse.graph.dtypes import BOOL, INT32, DType, Scalar, as_dtype, carried, is_float, limits
 from axfuse.graph.index import counters, flatten
-from axfuse.graph.lengths import ceil_div, product
+from axfuse.graph.lengths import Size, ceil_div, product
 from axfuse.graph.primitives import scalar
 from axfuse.graph.primitives.elementwise import cast, exp, isnan, log, maximum, narrow, sqrt, where, widen
 from axfuse.graph.primitives.gradient import stop_gradient
@@ -30,6 +30,7 @@ class Reduce(Op):
     combine: ScalarOp
     over: tuple[int, ...]  # ascending
     first_wins: bool = False  # whether the first of a tie takes the whole gradient, or all share it
+    rows: Size | None = None  # set by a pass: it sums runs of so many rows, in a kernel that reduces each of those
 
     @property
     def label(self) -> str:

@@ -89,9 +89,13 @@ def _erfc(x: np.ndarray) -> np.ndarray:
     return np.vectorize(math.erfc, otypes=[np.float64])(x)
 
 
-def _gelu_slope(x: Tensor) -> Tensor:
-    scaled = x * -math.sqrt(0.5)
-    return 0.5 * _apply(ERFC, scaled) + x * _apply(EXP, -scaled * scaled) * (2 * math.pi) ** -0.5
+def _gelu_slope(x: np.ndarray) -> np.ndarray:
+    return 0.5 * _erfc(x * -math.sqrt(0.5)) + x * np.exp(-0.5 * x * x) * (2 * math.pi) ** -0.5
+
+
+def _gelu_curvature(x: Tensor) -> Tensor:
+    bell = _apply(EXP, x * x * -0.5) * (2 * math.pi) ** -0.5
+    return 2 * bell - x * (x * bell)
 
 
 def _sigmoid(x: np.ndarray) -> np.ndarray:
@@ -214,8 +218,15 @@ SOFTPLUS = _math(
 GELU = _math(
     "gelu",
     lambda x: 0.5 * x * _erfc(x * -math.sqrt(0.5)),
-    lambda g, y, x: g * _gelu_slope(x),
+    lambda g, y, x: g * _apply(GELU_SLOPE, x),
     "0.5{f} * {0} * erfc({0} * -0.70710678118654752{f})",
+)
+GELU_SLOPE: ScalarOp = _math(
+    "gelu_slope",
+    _gelu_slope,
+    lambda g, y, x: g * _gelu_curvature(x),
+    "0.5{f} * erfc({0} * -0.70710678118654752{f}) + {0} * exp({0} * {0} * -0.5{f}) * 0.39894228040143268{f}",
+    cost=20,
 )
 
 LESS = _comparison("less", "<", np.less)

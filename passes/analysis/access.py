@@ -8,6 +8,7 @@ from dataclasses import dataclass
 
 from axfuse.graph.axes import Axes, numbered
 from axfuse.graph.index import Guard, Index, IndexLike, Substitution, Var, as_index, assign, counters, needed
+from axfuse.graph.lengths import Size, greatest, least
 from axfuse.graph.primitives.views import View
 from axfuse.graph.tensor import Op, Tensor, count, sizes
 from axfuse.passes.analysis.inverse import Inverse, invert
@@ -101,6 +102,13 @@ def reindex(x: Tensor, axes: Axes, index: Iterable[IndexLike], guards: Iterable[
     if not extra and axes.extents == sizes(seen.base) and seen.index == own_loops(seen.base):
         return seen.base
     return Tensor(View(seen.index, extra), [seen.base], axes, x.dtype)
+
+
+def covering(form: Index, length: Size) -> tuple[Size, Size]:
+    """The start and the length of a range that holds both an axis and all that `form` reads beyond it."""
+    assert not isinstance(form.low, float) and not isinstance(form.high, float)
+    start = least(form.low, 0)
+    return start, greatest(form.high + 1, length) - start
 
 
 def permute(x: Tensor, order: Sequence[int]) -> Tensor:

@@ -5,25 +5,31 @@ from __future__ import annotations
 import itertools
 from collections import defaultdict
 from collections.abc import Iterable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
+from fractions import Fraction
 
 from axfuse.graph.primitives.contraction import BiasGradient
 from axfuse.graph.primitives.leaves import Leaf
 from axfuse.graph.primitives.loops import Carried, Result, Scope, scopes
 from axfuse.graph.tensor import Tensor, typical_count
-from axfuse.graph.walk import in_order
+from axfuse.graph.walk import in_order, post_order
 from axfuse.passes.analysis.access import Contiguous
+from axfuse.passes.analysis.inverse import typical_extent
 from axfuse.passes.context import Context
+from axfuse.passes.fusion.fewer_reads import read_fewer
 from axfuse.passes.fusion.groups import Boundary, Group, Lowering
 from axfuse.passes.fusion.in_place import late_updates, mark_overwrites
 from axfuse.passes.fusion.merging import Refusal, check_kinds, merge
+from axfuse.passes.fusion.reuse import mark_reuses
 from axfuse.passes.fusion.stencils import as_stencil, recomputing
 from axfuse.passes.fusion.storage import stored_nodes
+from axfuse.passes.fusion.tallies import join_tallies, wants_a_host
 from axfuse.passes.lowered.exchange import Exchange, rounds_awaited, rounds_measured
 from axfuse.passes.lowered.further import FurtherResult
 from axfuse.passes.target import Target
 
 _MOST_NEIGHBOURS = 8
+_SLIGHT = 64  # times smaller than another kernel
 _JOINED_ANOTHER = "joined the kernel that makes another of its operands, and an op joins only one"
 _DISABLED = "stays apart, because fuse_kernels is disabled"
 
@@ -33,18 +39,25 @@ class _Slot:
     """A kernel in the making. Slots only ever read from slots with a lower `turn`."""
 
     group: Group
-    turn: int
+    turn: int | Fraction
     round: int  # of exchanges, which it follows
     feeds_others: bool = False
+    sources: set[_Slot] = field(default_factory=set)
 
 
-def fuse_kernels(roots: Sequence[Tensor], context: Context, fuse: bool = True, in_place: bool = True) -> list[Group]:
-    """The kernels that compute `roots`, which are distinct and not leaves, in an order in which they can run."""
+def fuse_kernels(
+    roots: Sequence[Tensor], context: Context, fuse: bool = True, in_place: bool = True, outputs: int | None = None
+) -> list[Group]:
+    """The kernels that compute `roots`, which are distinct and not leaves, in an order in which they can run.
+
+    The first `outputs` of the roots go to the caller. By default all do that are no updates.
+    """
+    outputs = len(roots) - len(context.updated) if outputs is None else outputs
     nodes = in_order(roots)
     fixed, decoded = context.fixed_and_decoded(nodes)
     hoisted = _hoisted(nodes, roots, fixed)
     inside = scopes(nodes)
-    late = late_updates(nodes, roots, context.updated if fuse and in_place else ())
+    late = late_updates(nodes, roots, context.updated if fuse and in_place else (), outputs)
     stored = stored_nodes(nodes, [*roots, *late.operands], hoisted, decoded, inside, fuse)
     lowering, turns = Lowering(stored), itertools.count()
     awaited, measured = rounds_awaited(nodes), rounds_measured(nodes)
@@ -66,7 +79,7 @@ def fuse_kernels(roots: Sequence[Tensor], context: Context, fuse: bool = True, i
         group = lowering.group(node)
         group.hoisted, group.round, group.scope = node in hoisted, measured[node], inside[node]
         group.late = node in late.nodes
-        if fuse:
+        if fuse and not wants_a_host(node):
             group = as_stencil(group)
             for producer in dict.fromkeys(made_by[x] for x in group.inputs if x in made_by):
                 group = recomputing(group, producer.group)
@@ -78,12 +91,14 @@ def fuse_kernels(roots: Sequence[Tensor], context: Context, fuse: bool = True, i
         if group.scope and not group.inner:  # each trip pays for its launches, so even unrelated maps share one
             siblings = [*in_scope[group.scope][-_MOST_NEIGHBOURS:], *siblings]
         hosts = dict.fromkeys([*sorted(producers, key=lambda slot: -slot.turn), *reversed(siblings)]) if fuse else {}
+        hosts = {} if wants_a_host(node) else {x: None for x in hosts if not wants_a_host(x.group.nodes[-1])}
         slot, reasons = _join_first(hosts, group, awaited[node], producers, context.target)
         if slot is None:
             slot = _Slot(group, next(turns), awaited[node])
             in_scope[group.scope].append(slot)
-        elif any(producer.turn > slot.turn for producer in producers):
+        elif _later(producers, slot) and not slot.feeds_others:
             slot.turn = next(turns)
+        slot.sources |= producers - {slot}
         for producer in producers - {slot}:
             producer.feeds_others = True
         made_by[node] = slot
@@ -94,8 +109,13 @@ def fuse_kernels(roots: Sequence[Tensor], context: Context, fuse: bool = True, i
                 slot.group.boundaries.append(Boundary(node, x, reason))
 
     groups = [slot.group for slot in sorted(set(made_by.values()), key=lambda slot: slot.turn)]
+    if fuse:
+        groups = join_tallies(groups, context.target)
+        read_fewer(groups)
     groups = _without_unread_stores(groups, roots)
     mark_overwrites(groups, dict(zip(roots[len(roots) - len(context.updated) :], context.updated)))
+    if fuse and in_place:
+        mark_reuses(groups, roots)
     return groups
 
 
@@ -124,11 +144,13 @@ def _join_first(
         try:
             _check_exchanges(host, guest, awaited)
             check_kinds(host.group, guest)
-            _check_order(host, guest, producers)
+            earlier = _order(host, guest, producers)
             host.group = merge(host.group, guest, target)
         except Refusal as reason:
             reasons[host] = str(reason)
         else:
+            for slot, turn in earlier.items():
+                slot.turn = turn
             return host, reasons
     return None, reasons
 
@@ -141,15 +163,37 @@ def _check_exchanges(host: _Slot, guest: Group, awaited: int) -> None:
         raise Refusal("also waits for an exchange between the ranks, which that kernel does not need")
 
 
-def _check_order(host: _Slot, guest: Group, producers: set[_Slot]) -> None:
+def _order(host: _Slot, guest: Group, producers: set[_Slot]) -> dict[_Slot, Fraction]:
+    """The turns that other kernels have to take instead of their own."""
     if host.group.bias_gradient is not None and host.group.bias_gradient in set(guest.inputs):
         raise Refusal("reads the bias gradient, which is not complete until that kernel ends")
     if host.group.results and not set(host.group.results).isdisjoint(guest.inputs):
         raise Refusal("reads a further result of that kernel, which other work-items write")
-    if host.feeds_others and any(producer.turn > host.turn for producer in producers):
+    if (earlier := _turns_before(host, producers) if host.feeds_others else {}) is None:
         raise Refusal(
             "also needs a third kernel's result, and that kernel cannot wait for it while others read from it"
         )
+    return earlier
+
+
+def _later(producers: Iterable[_Slot], host: _Slot) -> list[_Slot]:
+    return sorted((x for x in producers if x.turn >= host.turn and x is not host), key=lambda x: x.turn)
+
+
+def _turns_before(host: _Slot, producers: set[_Slot]) -> dict[_Slot, Fraction] | None:
+    """New turns for those that come too late, if they are slight and need nothing of `host`, as a loss's scale."""
+    moved = post_order(_later(producers, host), lambda x: _later(x.sources, host) if _is_slight(x, host) else ())
+    if not all(_is_slight(x, host) and host not in x.sources for x in moved):
+        return None
+    first = max((x.turn for slot in moved for x in slot.sources if x.turn < host.turn), default=host.turn - 1)
+    step = Fraction(host.turn - first) / (len(moved) + 1)
+    return {slot: first + step * number for number, slot in enumerate(moved, 1)}
+
+
+def _is_slight(slot: _Slot, host: _Slot) -> bool:
+    own, others = (typical_extent([*x.group.outer, *x.group.inner]) for x in (slot, host))
+    alike = (slot.round, slot.group.scope, slot.group.round) == (host.round, host.group.scope, host.group.round)
+    return alike and slot.group.anchor is None and _SLIGHT * own <= others
 
 
 def _without_unread_stores(groups: Sequence[Group], roots: Sequence[Tensor]) -> list[Group]:

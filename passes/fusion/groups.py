@@ -68,9 +68,11 @@ class Group:
     bias_gradient: Tensor | None = None  # the anchor's second result
     unrolled: bool = False  # it computes a Transform, so that only an epilogue can join it
     stencil: bool = False  # it holds a short window, written out term by term
+    run: int = 0  # the outer positions that each of its tallies sums
     hoisted: bool = False  # it runs only after a variable was assigned
     late: bool = False  # it runs once the call has succeeded
     overwrites: dict[Tensor, Tensor] = field(default_factory=dict)  # variables, each with the result in its memory
+    reuses: dict[Tensor, Tensor] = field(default_factory=dict)  # the same for a temporary that it is the last to read
     round: int = 0  # of the last measured length that it needs
     scope: Scope = frozenset()
     results: list[Tensor] = field(default_factory=list)  # the anchor's further ones. A loop's group has no kernel

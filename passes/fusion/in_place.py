@@ -1,7 +1,8 @@
 """Updates that overwrite their variables, once the call has succeeded.
 
 Their operands, such as a gradient, have to be kept until then, and are stored and loaded once more. So an update waits
-only where it would otherwise need spare copies of more than twice their size, as Adam's does.
+only where it would otherwise need spare copies of twice their size, as momentum's does. A gradient that the ranks have
+exchanged is kept in any case.
 """
 
 from __future__ import annotations
@@ -31,15 +32,20 @@ class LateUpdates(NamedTuple):
     operands: Collection[Tensor] = ()  # and what has to be stored for them
 
 
-def late_updates(nodes: Sequence[Tensor], roots: Sequence[Tensor], updated: Collection[Tensor]) -> LateUpdates:
+def late_updates(
+    nodes: Sequence[Tensor], roots: Sequence[Tensor], updated: Collection[Tensor], outputs: int
+) -> LateUpdates:
+    """The first `outputs` of the roots go to the caller."""
     large = {x for x in updated if isinstance(n := count(x), int) and n >= _LARGE and n % _LANES == 0}
-    if not large or any(isinstance(node.op, Exchange) for node in nodes):
+    if not large:
         return LateUpdates()
     first, read_by = len(roots) - len(updated), readers(nodes)
     variable_of = dict(zip(roots[first:], updated))
     # These are not there any more, or not as they were, once the call has returned.
-    fleeting = {*roots[:first], *(x for x in nodes if isinstance(x.op, Placeholder | Result))}
+    fleeting = {*roots[:outputs], *(x for x in nodes if isinstance(x.op, Placeholder | Result))}
+    fleeting |= {x for x in roots[outputs:first] if not isinstance(x.op, Exchange)}
     fleeting |= {variable for new, variable in variable_of.items() if isinstance(new.op, ScatterInPlace)}
+    fleeting |= {new for new in variable_of if isinstance(new.op, Exchange)}
     late = _elementwise_tails(nodes, read_by, large, variable_of, fleeting)
 
     def neighbours(node: Tensor) -> list[Tensor]:
@@ -51,9 +57,9 @@ def late_updates(nodes: Sequence[Tensor], roots: Sequence[Tensor], updated: Coll
         seen.update(connected)
         members = late.intersection(connected)
         operands = {beneath_views(x, fleeting) for node in members for x in node.inputs if x not in late}
-        computed = {x for x in operands if not isinstance(x.op, Leaf | Fill | Iota)}
+        computed = {x for x in operands if not isinstance(x.op, Leaf | Fill | Iota | Exchange)}
         spare = sum(typical_bytes(new) for new in members if new in variable_of)
-        if fleeting.isdisjoint(operands) and spare > 2 * sum(map(typical_bytes, computed)):
+        if fleeting.isdisjoint(operands) and spare >= 2 * sum(map(typical_bytes, computed)):
             waiting |= members
             kept |= computed
     return LateUpdates(waiting, kept)

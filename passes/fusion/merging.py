@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections.abc import Iterable, Iterator
 from dataclasses import replace
 
+from axfuse.graph.dtypes import HALVES
 from axfuse.graph.index import Index, Var, needed
 from axfuse.graph.primitives.contraction import Contract
 from axfuse.graph.primitives.loops import Repeat
@@ -31,6 +32,7 @@ from axfuse.passes.lowered.values import (
     walk,
 )
 from axfuse.passes.target import Target
+from axfuse.passes.tiling.choice import TensorTile
 
 _DEEPEST = 80
 _MOST_NODES = 256
@@ -79,20 +81,24 @@ def _kind(tiled: Group) -> str:
     return kinds.get(type(tiled.anchor.op), "a scatter")
 
 
-def merge(host: Group, guest: Group, target: Target) -> Group:
-    """`host` with the one store of `guest` added. The caller has checked their kinds, and ruled out a cycle."""
+def check_size(host: Group, guest: Group, target: Target) -> None:
     if len(host.nodes) + len(guest.nodes) > _MOST_NODES:
         raise Refusal(f"would make that kernel longer than {_MOST_NODES} ops")
     most_buffers = min(target.max_arguments // 2 - 1, 48)  # a buffer comes with an offset
     if len({*host.inputs, *host.outputs, *guest.inputs}) >= most_buffers:
         raise Refusal("would give that kernel too many arguments")
+
+
+def merge(host: Group, guest: Group, target: Target) -> Group:
+    """`host` with the one store of `guest` added. The caller has checked their kinds, and ruled out a cycle."""
+    check_size(host, guest, target)
     if host.inner and guest.inner:
         refusal = Refusal("is a reduction, and that kernel already reduces in other loops")
     else:
         refusal = Refusal("has loops that do not match that kernel's one for one, as after a broadcast or a slice")
     for placed, store in _placements(host, guest):
         try:
-            stores = [*placed.stores, _connect(placed.stores, store)]
+            stores = [*placed.stores, connect(placed.stores, store)]
         except Refusal as reason:
             refusal = reason
             continue
@@ -104,6 +110,8 @@ def merge(host: Group, guest: Group, target: Target) -> Group:
             raise Refusal(f"would give that kernel more than {_MOST_TOTALS} reductions")
         if target.has.caches and _scatters(host, store):
             raise Refusal("has a layout that would spread each tile of that kernel over many cache lines")
+        if _turns_filter_gradient(host, store):
+            raise Refusal("has a layout that runs across that kernel's tiles, which would cost it its bulk copies")
         if target.has.caches and host.inner and _transposes(placed, store):
             raise Refusal("has a layout that runs across the rows of that kernel's reduction")
         return replace(placed, stores=stores, nodes=list(dict.fromkeys([*host.nodes, *guest.nodes])))
@@ -123,6 +131,13 @@ def _scatters(host: Group, store: Store) -> bool:
     accesses: list[Read | Store] = [store, *reads([store.value])]
     large = [each for each in accesses if typical_count(each.tensor) >= max(typical_count(host.anchor), BEYOND_CACHE)]
     return not _innermost(host.stores[0]).isdisjoint(sides) and any(_innermost(x).isdisjoint(sides) for x in large)
+
+
+def _turns_filter_gradient(host: Group, store: Store) -> bool:
+    if host.anchor is None or not isinstance(op := host.anchor.op, Contract) or not op.filter_gradient:
+        return False
+    in_bulk = isinstance(op.tile, TensorTile) and bool(op.tile.bulk) and host.anchor.inputs[0].dtype in HALVES
+    return in_bulk and _innermost(store).isdisjoint(_innermost(host.stores[0]))
 
 
 def _transposes(host: Group, store: Store) -> bool:
@@ -200,7 +215,7 @@ def _as_epilogue(guest: Group, read: Read, pivot: Store) -> Iterator[Store]:
         yield replace(store, guards=guards)
 
 
-def _connect(stores: list[Store], store: Store) -> Store:
+def connect(stores: list[Store], store: Store) -> Store:
     """`store` with its reads of the host's results replaced by their values."""
     written = {each.tensor: each for each in stores}
     conditional = reads(value for value in walk([store.value]) if is_conditional(value))

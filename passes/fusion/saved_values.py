@@ -18,6 +18,7 @@ from axfuse.graph.tensor import Tensor, typical_bytes, typical_count
 from axfuse.graph.walk import post_order
 from axfuse.passes.analysis.access import beneath_views
 from axfuse.passes.context import BEYOND_CACHE
+from axfuse.passes.fusion.tallies import wants_a_host
 
 _WORK_FOR_A_BYTE = 4  # additions that surely cost less than a byte's trip to memory and back
 _MOST_NODES = 256  # that are cut together, which bounds the time to plan
@@ -39,7 +40,7 @@ class _Cost(NamedTuple):
 
 def cheaper_to_save(nodes: Sequence[Tensor], stored: set[Tensor], settled: Collection[Tensor]) -> dict[Tensor, bool]:
     """For the maps that should change, whether to store them. Nothing that is `settled` can be computed again."""
-    backward = _backward(nodes)
+    backward = backward_nodes(nodes)
     wanted = dict.fromkeys(x for node in nodes if node in backward for x in _large_operands(node) if x not in backward)
     if not wanted:
         return {}
@@ -63,7 +64,7 @@ def cheaper_to_save(nodes: Sequence[Tensor], stored: set[Tensor], settled: Colle
     return changes
 
 
-def _backward(nodes: Sequence[Tensor]) -> set[Tensor]:
+def backward_nodes(nodes: Sequence[Tensor]) -> set[Tensor]:
     """A gradient's maps of forward values alone do not count, since a forward kernel may compute them."""
     found: set[Tensor] = set()
     for node in nodes:
@@ -76,9 +77,10 @@ def _backward(nodes: Sequence[Tensor]) -> set[Tensor]:
 def _read_repeatedly(nodes: Sequence[Tensor], stored: set[Tensor]) -> set[Tensor]:
     """Through a window or a broadcast, so that they would be computed for each repeat."""
     found: set[Tensor] = set()
+    only_padded = {node.inputs[0] for node in nodes if wants_a_host(node)}
     for node in reversed(nodes):
         repeats = isinstance(node.op, View) and typical_count(node) > typical_count(node.inputs[0])
-        if repeats or (node in found and node not in stored):
+        if (repeats and node not in only_padded) or (node in found and node not in stored):
             found.update(node.inputs)
     return found
 

@@ -94,8 +94,8 @@ def recomputing(group: Group, producer: Group) -> Group:
         return group
     for store in producer.stores:
         taken = [read for read in reads(group.values) if read.tensor is store.tensor]
-        if taken and _is_cheaper_again(store, taken, group) and (value := _at_own_loops(store, producer)):
-            (whole,) = transform(group.values, lambda each, x=store.tensor, value=value: _inlined(each, x, value))  # type: ignore[misc]
+        if taken and _is_cheaper_again(store, taken, group) and (value := at_own_loops(store, producer)):
+            (whole,) = transform(group.values, lambda each, x=store.tensor, value=value: inlined(each, x, value))  # type: ignore[misc]
             if whole.depth <= _DEEPEST and len(walk([whole])) <= _MOST_VALUES:
                 nodes = [node for node in producer.nodes if node not in set(group.nodes)]
                 group = replace(group, stores=[replace(group.stores[0], value=whole)], nodes=[*nodes, *group.nodes])
@@ -116,13 +116,13 @@ def _is_cheaper_again(store: Store, taken: Sequence[Read], group: Group) -> bool
     return work * (repeats - 1) / (4 if shared else 1) <= _SPARE_WORK
 
 
-def _at_own_loops(store: Store, group: Group) -> Value | None:
+def at_own_loops(store: Store, group: Group) -> Value | None:
     """The stored value, as a function of the position in its tensor."""
     inverse = invert(group.outer, store.index, own_loops(store.tensor))
     return None if inverse.free or inverse.guards else substituted([store.value], inverse.solution)[0]
 
 
-def _inlined(read: Value, tensor: Tensor, value: Value) -> Value:
+def inlined(read: Value, tensor: Tensor, value: Value) -> Value:
     if isinstance(read, Read) and read.tensor is tensor:
         return substituted([value], assign(own_loops(tensor), read.index))[0]
     return read

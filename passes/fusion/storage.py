@@ -18,6 +18,7 @@ from axfuse.graph.primitives.views import View
 from axfuse.graph.tensor import Tensor, typical_count
 from axfuse.passes.analysis.access import Contiguous, access, beneath_views
 from axfuse.passes.fusion.saved_values import cheaper_to_save
+from axfuse.passes.fusion.tallies import wants_a_host
 from axfuse.passes.lowered.attention import Attention, RowTile
 from axfuse.passes.lowered.attention_gradient import AttentionGradient
 from axfuse.passes.lowered.exchange import Exchange
@@ -140,6 +141,9 @@ def _evaluations(nodes: Sequence[Tensor], stored: set[Tensor]) -> dict[Tensor, f
     times: dict[Tensor, float] = defaultdict(float)
     for node in reversed(nodes):
         if isinstance(node.op, BiasGradient):
+            continue
+        if wants_a_host(node):  # the rows that fill its last run are not computed
+            times[beneath_views(node.inputs[0], stored)] += 1
             continue
         for source in dict.fromkeys(node.inputs):
             share = typical_count(node) / max(typical_count(source), 1) if isinstance(node.op, View | Gather) else 1

@@ -10,7 +10,7 @@ from dataclasses import replace
 
 from axfuse.graph.axes import Axes
 from axfuse.graph.index import Guard, Index, Var, assign, counter, counters, flatten, unflatten
-from axfuse.graph.lengths import Size, ceil_div, greatest, least, product, typical
+from axfuse.graph.lengths import ceil_div, product, typical
 from axfuse.graph.primitives.contraction import BiasGradient, Contract
 from axfuse.graph.primitives.joining import Concat
 from axfuse.graph.primitives.reductions import Reduce
@@ -18,7 +18,7 @@ from axfuse.graph.primitives.scalar import Map
 from axfuse.graph.primitives.views import View
 from axfuse.graph.tensor import Tensor, is_open, sizes, typical_count
 from axfuse.graph.walk import in_order, rewrite
-from axfuse.passes.analysis.access import Access, Contiguous, access, contiguous, own_loops, permute, reindex
+from axfuse.passes.analysis.access import Access, Contiguous, access, contiguous, covering, own_loops, permute, reindex
 from axfuse.passes.analysis.inverse import typical_extent, variables
 from axfuse.passes.analysis.loop_nest import LoopNest, renumber, swap_operands
 from axfuse.passes.context import Context
@@ -38,7 +38,7 @@ class _Arranger:
         nodes = in_order(roots)
         self.context = context
         self.fixed, self._decoded = context.fixed_and_decoded(nodes)
-        self.layouts = Layouts(nodes, roots, self._decoded, context)
+        self.layouts = Layouts(nodes, roots, self.fixed, self._decoded, context)
         self._stored_first = {x for node in nodes if isinstance(node.op, ScatterInPlace) for x in node.inputs}
         self.copies: dict[Hashable, Tensor] = {}
         self.rebuilt: dict[Tensor, Tensor] = {}
@@ -137,7 +137,7 @@ class _Arranger:
     def _reordered(self, read: Access, order: Order, padded: bool) -> Access:
         """`read` from a copy of its base in `order`. With `padded`, the copy also covers what lay out of bounds."""
         base = read.base
-        spans = [_covering(form, n) if padded else (0, n) for form, n in zip(read.index, sizes(base))]
+        spans = [covering(form, n) if padded else (0, n) for form, n in zip(read.index, sizes(base))]
         starts, lengths = [start for start, _ in spans], dict(zip(base.axes.names, (n for _, n in spans)))
         axes = _taken(base.axes.resized(lengths), order)
         at = counters(axes.extents)
@@ -154,6 +154,8 @@ class _Arranger:
             return False
         if right.base in self.fixed and original not in self.fixed:
             return not is_open(nest.node.inputs[1])  # or else it would be packed in every call
+        if right.base in self.layouts.filters and right.guards:
+            return True  # a kernel that skips a stride's empty taps stores narrow vectors unless the terms lie together
         if isinstance(tile, CpuTile) and isinstance(right.base.op, Transform) and not nest.op.filter_gradient:
             return nest.extent(nest.columns) % tile.columns == 0  # the transform then writes the panels itself
         offset, rows = self.layouts.offset(right), nest.size(nest.rows)
@@ -197,13 +199,6 @@ def _ordered_reduce(node: Tensor, op: Reduce, order: Order, operand_order: Order
     over = tuple(place for place, axis in enumerate(operand_order) if axis in op.over)
     operand = permute(node.inputs[0], operand_order)
     return Tensor(replace(op, over=over), [operand], _taken(node.axes, order), node.dtype)
-
-
-def _covering(form: Index, length: Size) -> tuple[Size, Size]:
-    """The start and the length of a range that holds both an axis and all that `form` reads beyond it."""
-    assert not isinstance(form.low, float) and not isinstance(form.high, float)
-    start = least(form.low, 0)
-    return start, greatest(form.high + 1, length) - start
 
 
 def _first_step(offset: Index, loop: Var) -> int:

@@ -7,6 +7,7 @@ from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from typing import TypeAlias
 
+from axfuse.graph.dtypes import HALVES
 from axfuse.graph.index import Index, Var, flatten
 from axfuse.graph.lengths import typical
 from axfuse.graph.primitives.contraction import Contract
@@ -22,11 +23,13 @@ from axfuse.passes.analysis.loop_nest import LoopNest
 from axfuse.passes.context import Context
 from axfuse.passes.lowered.packed import PackedProduct
 from axfuse.passes.lowered.transform import Transform
+from axfuse.passes.tiling.choice import uses_tensor_cores
 
 Order: TypeAlias = tuple[int, ...]  # axes, outermost first
 
 # Below this many multiply-adds, a copy costs more to build and launch than a poor order does.
 WORTH_A_COPY = 2**23
+_LONG_LINE = 64  # elements
 
 
 @dataclass(frozen=True)
@@ -48,9 +51,15 @@ class Layouts:
     """Orders flow forward: a result follows its largest operand, and a contraction puts its columns innermost."""
 
     def __init__(
-        self, nodes: Iterable[Tensor], roots: Iterable[Tensor], decoded: set[Tensor], context: Context
+        self,
+        nodes: Iterable[Tensor],
+        roots: Iterable[Tensor],
+        fixed: set[Tensor],
+        decoded: set[Tensor],
+        context: Context,
     ) -> None:
-        self.context, self._decoded = context, decoded
+        self.context, self._fixed, self._decoded = context, fixed, decoded
+        self.filters: set[Tensor] = set()  # those whose channels have been put innermost
         self.orders: dict[Tensor, Order] = {}
         self.operand_orders: dict[Tensor, Order] = {}  # of reductions
         self.roles: dict[Tensor, Roles] = {}
@@ -104,6 +113,7 @@ class Layouts:
         rows, columns = (nest.columns, nest.rows) if swap else (nest.rows, nest.columns)
         left, right = nest.operand(swap), nest.operand(not swap)
         order = self._left_order(nest, left, rows)
+        self._order_filter(nest, right)
         offset, right_offset = self.offset(left, order), self.offset(right)
 
         def by_spacing(loops: Iterable[int], offset: Index) -> Order:
@@ -122,6 +132,10 @@ class Layouts:
         left, right = (nest.operand(position).base in self._decoded for position in (0, 1))
         if (left or right) and not nest.op.sums_right:
             return not right
+        if nest.op.filter_gradient and not nest.op.sums_right and uses_tensor_cores(nest, self.context):
+            last, data = nest.rank - 1, nest.rows if nest.op.weight else nest.columns
+            if last in data and nest.size([last]) >= _LONG_LINE:  # the gradient then lies as its weights do
+                return nest.op.weight == 1
         if nest.op.sums_right or nest.op.filter_gradient or not self.context.target.has.caches:
             return nest.op.weight == 0
         data = nest.operand(1 - nest.op.weight)
@@ -149,6 +163,19 @@ class Layouts:
         elif serves or not self._is_worth_a_copy(nest, rows):
             return order
         return wanted
+
+    def _order_filter(self, nest: LoopNest, right: Access) -> None:
+        """A filter that each call converts gets its channels innermost, which suits a layer and its gradient alike."""
+        base, order = right.base, self.orders[right.base]
+        tiled = uses_tensor_cores(nest, self.context) and base.dtype in HALVES and not nest.op.filter_gradient
+        if not tiled or base in self._fixed or not self._is_free(base):
+            return
+        taps = {loop for loop in variables(nest.at(nest.summed)) if loop.typical < 8}
+        channels = [axis for axis in order if right.index[axis] in nest.at(nest.summed) and sizes(base)[axis] % 8 == 0]
+        if channels and _innermost(right, order) in taps:
+            self.orders[base] = (*(axis for axis in order if axis != channels[-1]), channels[-1])
+            self._pinned.add(base)
+            self.filters.add(base)
 
     def _repays_transposing(self, nest: LoopNest, left: Access, rows: Sequence[int]) -> bool:
         """A CPU packs rows that lie side by side again for each block of columns. With many, one copy is cheaper."""

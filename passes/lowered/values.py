@@ -133,6 +133,11 @@ class Total(Value):
 
 
 @dataclass(frozen=True, eq=False)
+class Tally(Value):
+    """Its operand, summed over a run of outer positions for each inner one. It is stored, and nothing else reads it."""
+
+
+@dataclass(frozen=True, eq=False)
 class Product(Value):
     """The sum that a contraction's tiles have built."""
 

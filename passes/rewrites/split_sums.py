@@ -11,8 +11,8 @@ from collections.abc import Sequence
 from dataclasses import replace
 
 from axfuse.graph.axes import numbered
-from axfuse.graph.dtypes import carried, is_float
-from axfuse.graph.index import counters
+from axfuse.graph.dtypes import FLOAT32, carried, is_float
+from axfuse.graph.index import counters, flatten, unflatten
 from axfuse.graph.lengths import Size, ceil_div, product, typical
 from axfuse.graph.primitives import scalar
 from axfuse.graph.primitives.contraction import BiasGradient, Contract
@@ -21,7 +21,7 @@ from axfuse.graph.primitives.reductions import Reduce
 from axfuse.graph.primitives.scalar import Map
 from axfuse.graph.primitives.views import View, view
 from axfuse.graph.tensor import Tensor, count, sizes, typical_count, with_inputs, with_op
-from axfuse.graph.walk import rewrite
+from axfuse.graph.walk import in_order, rewrite
 from axfuse.passes.analysis.access import Access, Contiguous, access, own_loops
 from axfuse.passes.analysis.loop_nest import LoopNest
 from axfuse.passes.context import BEYOND_CACHE, Context
@@ -31,14 +31,18 @@ from axfuse.passes.target import Target
 from axfuse.passes.tiling.choice import choose_tile
 
 _OPEN_RUN = 4096
+_FEWEST_COLUMNS, _MOST_COLUMNS = 64, 4096  # for which a kernel that reduces rows can keep tallies
+_SHORTEST_RUN, _LONGEST_RUN = 8, 256
 
 
 def split_sums(roots: list[Tensor], context: Context) -> tuple[list[Tensor], int]:
     partial_of: dict[Tensor, Tensor] = {}
+    beside_rows = _beside_rows(in_order(roots), context.target)
 
     def rule(node: Tensor, original: Tensor) -> Tensor | None:
         op = node.op
         if isinstance(op, Reduce):
+            node = _in_runs_of_rows(node, context.target) if original in beside_rows else node
             return _split_reduce(node, context.target)
         if isinstance(op, Contract):
             tile = op.tile or choose_tile(LoopNest(node), context)
@@ -76,6 +80,50 @@ def _split_reduce(node: Tensor, target: Target) -> Tensor:
         partial = _about_own_means(node, partial)
         node = Tensor(replace(node.op, over=over), [partial], node.axes, node.dtype)
     return node
+
+
+def _beside_rows(nodes: Sequence[Tensor], target: Target) -> set[Tensor]:
+    """The large sums down the columns of a value whose rows are reduced too: see passes/fusion/tallies.py."""
+    reductions = [(x, x.op) for x in nodes if isinstance(x.op, Reduce) and typical_count(x.inputs[0]) >= BEYOND_CACHE]
+    along_rows = {
+        (term, op.over[0])
+        for node, op in reductions
+        if op.over == tuple(range(len(node.axes), len(node.inputs[0].axes)))
+        for term in _term_and_factors(node)
+    }
+    return {
+        node
+        for node, op in reductions
+        if op.combine is scalar.ADD and node.dtype == FLOAT32 and op.over == tuple(range(len(op.over)))
+        if isinstance(columns := count(node), int) and _FEWEST_COLUMNS <= columns <= _MOST_COLUMNS and columns % 8 == 0
+        if any((term, len(op.over)) in along_rows for term in _term_and_factors(node)) and _run(node, target)
+    }
+
+
+def _term_and_factors(node: Tensor) -> list[Tensor]:
+    (term,) = node.inputs
+    factors = term.inputs if term.op == Map(scalar.MULTIPLY) else ()
+    return [x for x in (term, *factors) if typical_count(access(x).base) == typical_count(term)]
+
+
+def _run(node: Tensor, target: Target) -> int:
+    """The rows for each work-group, or 0 if too few would fill the device."""
+    groups = (2 if target.has.work_groups else 16) * target.units
+    run = 4 * ceil_div(typical_count(node.inputs[0]) // typical_count(node), 4 * groups)
+    in_registers = not target.has.work_groups or typical_count(node) <= 32 * target.max_group
+    return min(run, _LONGEST_RUN) if run >= _SHORTEST_RUN and in_registers else 0
+
+
+def _in_runs_of_rows(node: Tensor, target: Target) -> Tensor:
+    (x,), run, summed = node.inputs, _run(node, target), len(node.inputs[0].axes) - len(node.axes)
+    rows = product(sizes(x)[:summed])
+    lengths = [ceil_div(rows, run), run, count(node)]
+    part, row, column = counters(lengths)
+    index = [*unflatten(part * run + row, sizes(x)[:summed]), *unflatten(column, sizes(node))]
+    terms = view(x, numbered(lengths), index, 0)
+    partial = Tensor(Reduce(scalar.ADD, (1,), rows=rows), [terms], numbered(lengths[::2]), node.dtype)
+    part, *kept = loops = counters([lengths[0], *sizes(node)])
+    return _sum_parts(Access(partial, (part, flatten(kept, sizes(node)))).as_node(loops), node)
 
 
 def _summed_first(node: Tensor, op: Reduce, target: Target) -> tuple[int, ...]:

@@ -1,6 +1,7 @@
 """A GPU cannot load vectors from an image with 3 channels. So one window's taps join the channels, in a padded copy.
 
-That repeats the data by the window over the stride along one axis only, and leaves an ordinary wide convolution.
+That repeats the data by the window over the stride along one axis only, and leaves an ordinary wide convolution. The
+copy holds the padding of the last axis, so that a whole window lies in one run.
 """
 
 from __future__ import annotations
@@ -13,7 +14,7 @@ from axfuse.graph.lengths import ceil_div
 from axfuse.graph.primitives.contraction import Contract, contract
 from axfuse.graph.tensor import Tensor, sizes, with_op
 from axfuse.graph.walk import rewrite
-from axfuse.passes.analysis.access import Access, contiguous
+from axfuse.passes.analysis.access import Access, contiguous, covering
 from axfuse.passes.analysis.inverse import variables
 from axfuse.passes.analysis.loop_nest import LoopNest
 from axfuse.passes.context import Context
@@ -42,11 +43,8 @@ def _unfolded(nest: LoopNest) -> Tensor | None:
     width = 16 // data.base.dtype.itemsize
     if len(channels) != 1 or not windows or channels[0].size % width == 0 or channels[0].typical > 16:
         return None
-    channel, (tap,), (position,) = (
-        channels[0],
-        windows[-1].variables & {*with_taps},
-        windows[-1].variables - {*with_taps},
-    )
+    channel, unfolded = channels[0], windows[-2:][0]
+    (tap,), (position,) = unfolded.variables & {*with_taps}, unfolded.variables - {*with_taps}
     joined = {channel, tap, position}
     rest = [axis for axis, form in enumerate(data.index) if form.variables.isdisjoint(joined)]
     inside = [guard for guard in data.guards if not guard.position.variables.isdisjoint(joined)]
@@ -57,12 +55,18 @@ def _unfolded(nest: LoopNest) -> Tensor | None:
         return None
     run = Var("run", ceil_div(length, width) * width)
     apart: dict[Index, IndexLike] = {channel: run // tap.size, tap: run % tap.size}
-    coordinates = {axis: counter(f"coordinate{axis}", sizes(data.base)[axis]) for axis in rest}
-    index = tuple(coordinates.get(axis, form) for axis, form in enumerate(data.index))
+    last = [axis for axis in rest if data.index[axis] == windows[-1]]
+    before = [axis for axis in rest if axis not in last]
+    spans = {axis: (0, sizes(data.base)[axis]) for axis in before}
+    spans |= {axis: covering(data.index[axis], sizes(data.base)[axis]) for axis in last}
+    coordinates = {axis: counter(f"coordinate{axis}", size) for axis, (_, size) in spans.items()}
+    index = tuple(coordinates[axis] + spans[axis][0] if axis in rest else x for axis, x in enumerate(data.index))
     source = Access(data.base, index, (*inside, Guard(run, length))).substitute(apart)
-    copy = contiguous(source.as_node([*coordinates.values(), position, run]), "filter gradient" * op.filter_gradient)
-    outside = tuple(guard for guard in data.guards if guard not in inside)
-    data = Access(copy, (*(data.index[axis] for axis in rest), position, run), outside)
+    loops = [*(coordinates[axis] for axis in before), position, *(coordinates[axis] for axis in last), run]
+    copy = contiguous(source.as_node(loops), "filter gradient" * op.filter_gradient)
+    held = [*inside, *(Guard(data.index[axis], sizes(data.base)[axis]) for axis in last)]
+    at = (*(data.index[axis] for axis in before), position, *(data.index[axis] - spans[axis][0] for axis in last), run)
+    data = Access(copy, at, tuple(guard for guard in data.guards if guard not in held))
 
     def with_run(loops: tuple[int, ...] | range) -> list[Index]:
         own = variables(nest.at(loops))

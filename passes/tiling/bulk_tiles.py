@@ -107,6 +107,7 @@ BULK_TILES = (
     BulkTile(64, 128, 1, 1),
     BulkTile(64, 64, 1, 1),
     BulkTile(64, 64, 1, 2),
+    BulkTile(192, 64, 3, 1),
     BulkTile(192, 128, 3, 1),
     BulkTile(192, 192, 3, 1),
 )
@@ -183,6 +184,11 @@ def bulk_cycles(tile: BulkTile, load: Load, target: Target, may_share: bool = Tr
         shared = load._replace(tiles=load.tiles * shares, slices=math.ceil(load.slices / shares))
         options.append((_cycles(tile, shared, target) + 2300 + shares * tile.rows * tile.columns / 14, shares))
     return min(options)
+
+
+def epilogue_cycles(load: Load) -> float:
+    """For each result, what a kernel without bulk copies spends beyond storing it. Other work-groups hide some."""
+    return 0.7 * (10 * load.work + 33 * max(load.bytes_moved - 2, 0) + 185 * load.late_reads) / 1000
 
 
 def comparable_cycles(cycles_without_bulk: float, memory_bytes: int, target: Target) -> float:

@@ -10,7 +10,7 @@ from typing import TypeVar
 from axfuse.graph.lengths import ceil_div
 from axfuse.passes.analysis.loop_nest import Extents
 from axfuse.passes.target import Target
-from axfuse.passes.tiling.bulk_tiles import BULK_TILES, Load, bulk_cycles, comparable_cycles
+from axfuse.passes.tiling.bulk_tiles import BULK_TILES, BulkTile, Load, bulk_cycles, comparable_cycles
 
 
 @dataclass(frozen=True)
@@ -126,7 +126,7 @@ def tensor_tiles(extents: Extents, itemsize: int, target: Target, may_be_boxes: 
     tiles = [replace(tile, depth=128 // itemsize) for tile in tiles]
 
     def cycles(tile: TensorTile) -> float:
-        return tensor_cycles(tile, extents, target) + _adding_cycles(tile, extents, target)
+        return tensor_cycles(tile, extents, target) + _adding_cycles(tile.parts, extents, target)
 
     ranked = sorted(_with_parts(tiles, extents, target), key=cycles)
     if target.tensor_cores != "bulk":
@@ -142,14 +142,34 @@ def tensor_tiles(extents: Extents, itemsize: int, target: Target, may_be_boxes: 
     return [*(replace(best, bulk=name) for name in ("best", *(tile.name for tile in BULK_TILES))), *ranked]
 
 
-def _with_parts(tiles: Iterable[AnyTile], extents: Extents, target: Target) -> Iterator[AnyTile]:
+def filter_gradient_tiles(extents: Extents, target: Target) -> list[TensorTile]:
+    """For 16-bit operands that bulk copies can probably read. The sum has as many parts as suit those best.
+
+    The parts alone fill the device, so that the kernel without bulk copies can take over.
+    """
     batch, m, n, k = extents
-    for tile in tiles:
-        groups: int = batch * ceil_div(m, tile.rows) * ceil_div(n, tile.columns)
-        least = ceil_div(k, 2**14)  # a longer serial sum would lose precision
-        filling = {1, 2, 3, 4, *(max(waves * target.units // groups, 1) for waves in (1, 2, 3, 4, 6, 8))}
-        for parts in sorted({max(parts, least) for parts in filling if parts == 1 or 64 * parts <= k}):
-            yield replace(tile, parts=parts)
+
+    def cycles(bulk: BulkTile, parts: int) -> float:
+        tiles = batch * ceil_div(m, bulk.rows) * ceil_div(n, bulk.columns) * parts
+        load = Load(tiles, ceil_div(k, 64) / parts, bytes_moved=4 if parts > 1 else 2)
+        return bulk_cycles(bulk, load, target, may_share=False)[0] + _adding_cycles(parts, extents, target)
+
+    _, parts = min((cycles(x, parts), parts) for x in BULK_TILES for parts in _part_counts(x, extents, target))
+    tiles = (replace(tile, parts=parts) for tile in _WGMMA_TILES)
+    best = min(tiles, key=lambda tile: tensor_cycles(tile, extents, target))
+    return [replace(best, bulk=name) for name in ("best", *(tile.name for tile in BULK_TILES))]
+
+
+def _with_parts(tiles: Iterable[AnyTile], extents: Extents, target: Target) -> Iterator[AnyTile]:
+    return (replace(tile, parts=parts) for tile in tiles for parts in _part_counts(tile, extents, target))
+
+
+def _part_counts(tile: GpuTile | TensorTile | BulkTile, extents: Extents, target: Target) -> list[int]:
+    batch, m, n, k = extents
+    groups: int = batch * ceil_div(m, tile.rows) * ceil_div(n, tile.columns)
+    least = ceil_div(k, 2**14)  # a longer serial sum would lose precision
+    filling = {1, 2, 3, 4, *(max(waves * target.units // groups, 1) for waves in (1, 2, 3, 4, 6, 8))}
+    return sorted({max(parts, least) for parts in filling if parts == 1 or 64 * parts <= k})
 
 
 def _load(tile: GpuTile | TensorTile, extents: Extents, target: Target) -> tuple[int, int]:
@@ -159,10 +179,10 @@ def _load(tile: GpuTile | TensorTile, extents: Extents, target: Target) -> tuple
     return ceil_div(groups, target.units), ceil_div(ceil_div(k, tile.depth), tile.parts)
 
 
-def _adding_cycles(tile: GpuTile | TensorTile, extents: Extents, target: Target) -> float:
+def _adding_cycles(parts: int, extents: Extents, target: Target) -> float:
     """For the kernel that adds up the parts."""
     launch = _NVIDIA_LAUNCH_CYCLES if target.cuda_capability else _LAUNCH_CYCLES
-    return launch + math.prod(extents[:3]) * tile.parts / (3 * target.units) if tile.parts > 1 else 0
+    return launch + math.prod(extents[:3]) * parts / (3 * target.units) if parts > 1 else 0
 
 
 # Both models set the time that a compute unit is busy against the time that its work-groups would take if nothing
@@ -181,7 +201,7 @@ def _gpu_cycles(tile: GpuTile, extents: Extents, target: Target) -> float:
     fetching, joining = (900, 600) if tile.teams > 1 else (450, 0)
     stepping = tile.depth // tile.teams * (35 + 0.15 * patch)
     alone = waves * (slices * (fetching + stepping) + 700 + 90 * patch + joining)
-    return math.hypot(busy * tile.teams**0.25, alone) + _adding_cycles(tile, extents, target)
+    return math.hypot(busy * tile.teams**0.25, alone) + _adding_cycles(tile.parts, extents, target)
 
 
 def tensor_cycles(tile: TensorTile, extents: Extents, target: Target) -> float:

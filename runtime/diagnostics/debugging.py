@@ -17,6 +17,7 @@ from axfuse.graph.primitives.leaves import Leaf
 from axfuse.graph.primitives.scalar import Map, ScalarOp
 from axfuse.graph.tensor import Tensor, fixed_shape
 from axfuse.graph.walk import in_order, rewrite
+from axfuse.passes.fusion.tallies import wants_a_host
 from axfuse.runtime.diagnostics.kernel_summary import KernelSummary
 from axfuse.runtime.diagnostics.nan_search import NanSearch, Values, cut_out, described, position
 from axfuse.runtime.diagnostics.report_text import tallied
@@ -145,14 +146,15 @@ def _nudged(roots: Sequence[Tensor], most: float, seed: int) -> list[Tensor]:
 
 
 def _comparable(node: Tensor, array: np.ndarray) -> np.ndarray:
-    """Rounded to the node's type. The parts of a split contraction mean something only in their sum."""
+    """Rounded to the node's type. The parts of a split contraction or a tally mean something only in their sum."""
     if not is_float(node.dtype):
         wide = np.asarray(array)
     else:
         with np.errstate(over="ignore"):
             wide = np.asarray(array).astype(node.dtype).astype(np.float64)
     op = node.inputs[0].op if isinstance(node.op, BiasGradient) else node.op
-    return wide.sum(0, keepdims=True) if isinstance(op, Contract) and op.parts > 1 else wide
+    in_parts = (isinstance(op, Contract) and op.parts > 1) or wants_a_host(node)
+    return wide.sum(0, keepdims=True) if in_parts else wide
 
 
 def _distance(a: np.ndarray, b: np.ndarray) -> np.ndarray:

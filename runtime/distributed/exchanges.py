@@ -38,7 +38,13 @@ class ShardedReplay(Replay):
         with self._world.in_step():
             self.exchanges.begin()
             super().enqueue()
-            self._copy_replicated()
+            self._copy_from_first_rank(self.program.outputs)
+
+    def commit(self) -> None:
+        super().commit()
+        if self.replicated:
+            with self._world.in_step():
+                self._copy_from_first_rank([update.buffer for update in self.program.updates])
 
     def wait(self) -> None:
         """A message's upload may come after the last launch."""
@@ -48,9 +54,9 @@ class ShardedReplay(Replay):
         """One rank's bad index fails the call on all of them, so that no variable changes anywhere."""
         self._world.meet("is finishing a call", super().check_indices)
 
-    def _copy_replicated(self) -> None:
+    def _copy_from_first_rank(self, results: Sequence[int]) -> None:
         """Ranks that run different kernels may round differently, even on equal values."""
-        for number in self.replicated:
+        for number in filter(set(self.replicated).__contains__, results):
             array = self.read(number)
             self._world.broadcast(array)
             if self._world.rank:

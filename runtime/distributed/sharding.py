@@ -260,8 +260,6 @@ class _RankCompiler(Compiler):
                 raise _NeedsExactLengths from error
             raise
         updated = tuple(map(local, computation.updates))
-        if any(split is None for split in wanted[len(outputs) :]):
-            disabled |= {"sparse_updates"}  # an update in place comes too late to be copied from the first rank
         own = replace(graph, roots=share.roots, inputs=share.inputs)
         super().__init__(own, replace(context, updated=updated), disabled)
         try:

@@ -23,7 +23,7 @@ from axfuse.runtime.compiler import Compiler
 from axfuse.runtime.device import memory
 from axfuse.runtime.reference import evaluate
 
-_THRESHOLDS = {"WORTH_A_COPY", "_WORTH_A_LAUNCH", "_FEWEST_KEYS"}
+_THRESHOLDS = {"WORTH_A_COPY", "_WORTH_A_LAUNCH", "_FEWEST_KEYS", "_WORTH_REUSING", "_WORTH_SPARING"}
 
 
 @dataclass(frozen=True)

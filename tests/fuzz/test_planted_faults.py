@@ -33,7 +33,7 @@ NEEDS = {
     "unfold_channels": (GPU, Setting(copies=True)),
 }
 # Random graphs lack the patterns of these. Their own tests check them.
-UNREACHED = ("survey_masks", "fuse_decoding", "join_products", "join_groups", "store_live_parts")
+UNREACHED = ("survey_masks", "join_products", "join_groups", "store_live_parts", "fold_gates", "recompute_activations")
 # Only to save time: seeds at which the rarer passes fired when these were noted.
 FIRST_SEED = {
     "join_gradients": 30,
@@ -132,7 +132,7 @@ def test_in_index_simplification(fault):
 
 
 def test_in_fusion(device, monkeypatch):
-    def careless(stores, store, connect=merging._connect):
+    def careless(stores, store, connect=merging.connect):
         """Takes a fused operand from the neighbouring op, where that has the same type and loops."""
         values = [each.value.operands[0] if each.value.operands else each.value for each in stores]
         pairs = zip(stores, values)
@@ -141,7 +141,7 @@ def test_in_fusion(device, monkeypatch):
             store,
         )
 
-    monkeypatch.setattr(merging, "_connect", careless)
+    monkeypatch.setattr(merging, "connect", careless)
     with pytest.raises(WrongAnswer):
         for graph in graphs(40):
             check_on_device([graph], device, Setting())

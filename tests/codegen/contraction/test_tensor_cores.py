@@ -49,6 +49,22 @@ def convolutions(dtype):
         yield [af.relu(y), *af.grad(y, [x, w, b], delta)], [x, b, delta]
 
 
+def filter_gradients(dtype):
+    """Slices of several images, tiles of several taps, and biases beside few rows and beside many."""
+    for lengths, filters, size, options in [
+        ({"N": 16, "H": 6, "W": 10, "C": 64}, 128, 3, {"pad": 1}),
+        ({"N": 7, "H": 8, "W": 8, "C": 128}, 328, 3, {"pad": 1, "stride": 2}),
+        ({"N": 4, "H": 10, "W": 6, "C": 192}, 64, 3, {}),
+        ({"N": 9, "H": 16, "W": 20, "C": 136}, 192, 1, {}),
+    ]:
+        x = af.placeholder(lengths, dtype)
+        w = af.full({"R": size, "S": size, "C": lengths["C"], "K": filters}, 0, dtype)
+        b = af.full({"K": filters}, 0, dtype)
+        y = af.conv(x, w, "C", WINDOW, **options) + b
+        delta = af.placeholder({name: y.axes[name].length for name in "NHWK"}, dtype)
+        yield af.grad(y, [w, b], delta), [x, delta]
+
+
 def together(cases):
     outputs, inputs = zip(*cases)
     return [y for each in outputs for y in each], [x for each in inputs for x in each]
@@ -61,6 +77,11 @@ def epilogues(dtype):
         bias, scale, residual = (af.placeholder(axes, dtype) for axes in ({"N": n}, {"M": m}, {"M": m, "N": n}))
         y = af.relu(af.dot(a, b, "K") + bias) * scale + residual
         yield [y, y.astype("float32") * 2, y > 3], [a, b, bias, scale, residual]
+
+
+def force_bulk_tile(monkeypatch, name):
+    ranked = choice.candidates
+    monkeypatch.setattr(choice, "candidates", lambda *given: [replace(ranked(*given)[0], bulk=name)])
 
 
 def check_exact(outputs, inputs, instruction, **options):
@@ -88,8 +109,7 @@ def test_small_integers_multiply_exactly(device, instruction, dtype, precision, 
 def test_every_tile_with_bulk_copies_multiplies_exactly(device, monkeypatch, name, dtype, precision):
     if device.target.tensor_cores != "bulk":
         pytest.skip("the device has no bulk copies")
-    ranked = choice.tensor_tiles
-    monkeypatch.setattr(choice, "tensor_tiles", lambda *given: [replace(ranked(*given)[0], bulk=name)])
+    force_bulk_tile(monkeypatch, name)
     cases = [*products(dtype), *convolutions(dtype), *epilogues(dtype)]
     check_exact(*together(cases), "cp.async.bulk", device=device, precision=precision)
 
@@ -119,6 +139,20 @@ def test_a_chain_of_long_sums_is_shared_among_work_groups(device, dtype):
         weights = rng.integers(-1, 2, (before, after)) * (rng.random((before, after)) < 0.05)
         y = af.clip(af.dot(y, af.constant(weights, ("C", "K"), dtype), "C"), -1, 1).rename(K="C")
     check_exact([y], [x], "atom.acq_rel", device=device)
+
+
+@pytest.mark.parametrize("name", [tile.name for tile in BULK_TILES])
+def test_every_tile_with_bulk_copies_gives_exact_filter_gradients(device, monkeypatch, name):
+    if device.target.tensor_cores != "bulk":
+        pytest.skip("the device has no bulk copies")
+    force_bulk_tile(monkeypatch, name)
+    check_exact(*together(filter_gradients("float16")), "cp.async.bulk", device=device)
+
+
+def test_filter_gradients_and_their_biases_can_use_bulk_copies(monkeypatch):
+    force_bulk_tile(monkeypatch, "128x128/2x1")
+    kernels = Compilation(BoundGraph(*together(filter_gradients("float16"))), Context(HOPPER)).kernels
+    assert ["cp.async.bulk" in x.source for x in kernels if x.groups[0].bias_gradient is not None] == [True] * 4
 
 
 @pytest.mark.parametrize(("dtype", "precision"), [*TYPES, ("float32", "fp32")])

@@ -64,5 +64,6 @@ def test_an_update_stays_with_its_gradient_where_waiting_saves_little(target, ea
     new = Leaves()
     x, w = new.data(N=4, C=8), new.weight(K=8, C=8)
     loss = af.sum(af.dot(x, w, "C") ** 2, ("N", "K"))
-    assert not overwritten(planned(loss, optim.SGD([w], 0.1, momentum=0.9).minimize(loss), target))
+    assert not overwritten(planned(loss, optim.SGD([w], 0.1).minimize(loss), target))
+    assert len(overwritten(planned(loss, optim.SGD([w], 0.1, momentum=0.9).minimize(loss), target))) == 2
     assert not overwritten(planned(loss, optim.Adam([w]).minimize(loss), target, disable=["sparse_updates"]))

@@ -10,10 +10,12 @@ from mpi4py import MPI
 
 import axfuse as af
 from axfuse import checkpoint, nn, optim
+from axfuse.passes.fusion import in_place
 from axfuse.runtime.distributed import ranks
 
 RANK, RANKS = MPI.COMM_WORLD.rank, MPI.COMM_WORLD.size
 FOLDER = Path(sys.argv[1])
+in_place._LARGE = 64  # so that these small weights are updated in place, and the smallest are not
 
 
 def normal(seed, *shape):
@@ -85,6 +87,7 @@ def cnn():
     if RANKS == 2:  # an even split, where nothing is copied between ranks, and a rank with nothing
         batches += [(normal(n, size, 3, 8, 8), np.arange(size) % 5) for n, size in enumerate([6, 6, 6, 1])]
     step(*batches[0])
+    assert sum(update.in_place for update in step.plan_for(*batches[0]).program.updates) == 4
     variables = [*updates, *running, rng.state]
     follows_one_process(step, af.reference([loss, logits, *variables], x, labels, updates=updates), variables, batches)
 
