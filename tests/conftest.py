@@ -3,12 +3,22 @@ from contextlib import nullcontext
 import numpy as np
 import pytest
 from fuzz.checks import programs_not_cached
+from simulator import simulated_device, take_fault
 
 import axfuse as af
+from axfuse.runtime.device import devices
 
 
 def pytest_addoption(parser):
     parser.addoption("--all", action="store_true", help="also run the tests that are marked slow")
+    parser.addoption("--simulate", action="store_true", help="make a simulated H100 the default device")
+
+
+def pytest_configure(config):
+    if config.getoption("--simulate"):
+        if not simulated_device():
+            raise pytest.UsageError("--simulate needs PoCL and gcc, on Linux for x86-64.")
+        devices._found.insert(0, simulated_device())
 
 
 def pytest_collection_modifyitems(config, items):
@@ -23,6 +33,12 @@ def _patches_reach_the_compiler(request):
     patches = "monkeypatch" in request.fixturenames and "cache_folder" not in request.fixturenames
     with programs_not_cached() if patches else nullcontext():
         yield
+
+
+@pytest.fixture(autouse=True)
+def _no_simulated_kernel_was_stopped():
+    yield
+    assert not take_fault()
 
 
 @pytest.fixture
