@@ -75,5 +75,10 @@ class Target:
         return traits._replace(host_arrays=traits.host_arrays or self.host_memory)
 
     @property
+    def multiplies_by_lane(self) -> bool:
+        """As NEON does: a vector's factor is one lane of a register, so nothing is broadcast."""
+        return not self.gpu and (self.vector_width, self.vector_registers) == (4, 32)
+
+    @property
     def hardware(self) -> GpuFamily:
         return GPU_FAMILIES[self.family]

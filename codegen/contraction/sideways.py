@@ -51,7 +51,7 @@ class SidewaysMap(TensorMap):
     def boxes(self, writer: Writer, origin: Mapping[Index, Index], apart: int = 0) -> Iterator[Box]:
         last = self._own.loops[-1]
         for line in self._lines:
-            at = {last: origin[last] + line * LINE}
+            at: dict[Index, Index] = {last: origin[last] + line * LINE}
             if last not in self._loops:
                 at = {loop: as_index(value) for loop, value in spread(at[last], self._loops).items()}
             (box,) = super().boxes(writer, {**origin, **at})

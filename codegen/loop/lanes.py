@@ -61,8 +61,8 @@ def choose_lanes(
         widths = [2] if unrolled > 1 else [8, 4, 2] if max(large, default=4) <= 2 else [4, 2]
         # Even with gathered reads, a work-item with several elements shares its index arithmetic among them.
         width = next((n for n in widths if loop.size % n == 0 and not any(loop in f.variables for f in picks)), 1)
-        work = sum(value.op.cost for value in values if isinstance(value, Apply))
-        while width > 1 and work >= _HEAVY and not inner and typical_extent(outer) < _FEW * width * target.units:
+        burden = sum(value.op.cost for value in values if isinstance(value, Apply))
+        while width > 1 and burden >= _HEAVY and not inner and typical_extent(outer) < _FEW * width * target.units:
             width //= 2
     else:
         work = sum(value.op.cost for value in values if isinstance(value, Apply)) / 2

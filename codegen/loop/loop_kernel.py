@@ -309,9 +309,9 @@ class LoopKernel:
             else:
                 block.lines.append(f"{name} = {self.combine(total, name, block.widened(term, width), width)};")
         for tally in sweep.tallies:
-            term, teams = block.widened(tally.value.operands[0], width), isinstance(self.share, Teams)
+            added, teams = block.widened(tally.value.operands[0], width), isinstance(self.share, Teams)
             turn = "turn" if teams else block.index(flatten(self.inner, [loop.size for loop in self.inner]))
-            block.lines.append(f"{'if (item == wanted) ' * teams}{self.tallies[tally]}[{turn}] += {term};")
+            block.lines.append(f"{'if (item == wanted) ' * teams}{self.tallies[tally]}[{turn}] += {added};")
         for store in sweep.stores:
             block.store(store)
         return str(block)

@@ -133,8 +133,8 @@ class Layouts:
         if (left or right) and not nest.op.sums_right:
             return not right
         if nest.op.filter_gradient and not nest.op.sums_right and uses_tensor_cores(nest, self.context):
-            last, data = nest.rank - 1, nest.rows if nest.op.weight else nest.columns
-            if last in data and nest.size([last]) >= _LONG_LINE:  # the gradient then lies as its weights do
+            last, of_data = nest.rank - 1, nest.rows if nest.op.weight else nest.columns
+            if last in of_data and nest.size([last]) >= _LONG_LINE:  # the gradient then lies as its weights do
                 return nest.op.weight == 1
         if nest.op.sums_right or nest.op.filter_gradient or not self.context.target.has.caches:
             return nest.op.weight == 0

@@ -49,15 +49,17 @@ HUGE_SCORES = 2**28
 
 
 def fuse_attention(roots: list[Tensor], context: Context) -> tuple[list[Tensor], int]:
+    kept = set(roots)
+
     def tile_for(forward: Forward) -> AnyTile:
-        require(forward.shares_keys(tile := forward.tile(), roots) or forward.pays(tile))
+        require(forward.shares_keys(tile := forward.tile(), kept) or forward.pays(tile))
         return tile
 
     return fuse(roots, context, tile_for)
 
 
 def fuse(
-    roots: list[Tensor], context: Context, tile_for: Callable[[Forward], AnyTile], lone_query: bool = False
+    roots: list[Tensor], context: Context, tile_for: Callable[[Forward], AnyTile], narrows: bool = False
 ) -> tuple[list[Tensor], int]:
     """Each attention for which `tile_for` raises no mismatch."""
     nodes = in_order(roots)
@@ -66,11 +68,10 @@ def fuse(
     taken: set[Tensor] = set()
     for first in (node for node in nodes if isinstance(node.op, Contract) and node not in taken):
         try:
-            require(not lone_query or 1 in LoopNest(first).extents[1:3])
             between, last = _up_to_next_contraction(first, read_by, kept)
             require(last not in taken)
             with inheriting(last.origin):
-                forward = Forward(sorted(between, key=turns.__getitem__), LoopNest(last), context, lone_query)
+                forward = Forward(sorted(between, key=turns.__getitem__), LoopNest(last), context, narrows)
                 fused |= forward.replacements(tile_for(forward))
             taken.add(last)
         except Mismatch:

@@ -21,12 +21,13 @@ def fuse_decoding(roots: list[Tensor], context: Context) -> tuple[list[Tensor], 
     if not target.has.work_groups:
         return roots, 0
     if target.tensor_cores == "bulk":
-        roots, in_bulk = fuse(roots, context, partial(_bulk_tile, roots), lone_query=True)
+        roots, in_bulk = fuse(roots, context, partial(_bulk_tile, set(roots)), narrows=True)
     roots, by_rows = fuse(roots, context, partial(_row_tile, target))
     return roots, in_bulk + by_rows
 
 
-def _bulk_tile(roots: list[Tensor], forward: Forward) -> AnyTile:
+def _bulk_tile(roots: set[Tensor], forward: Forward) -> AnyTile:
+    require(forward.size.rows <= _MOST_ROWS)
     require(forward.shares_keys(tile := forward.tile(), roots))
     return tile
 

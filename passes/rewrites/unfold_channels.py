@@ -10,7 +10,7 @@ from dataclasses import replace
 
 from axfuse.graph.axes import numbered
 from axfuse.graph.index import Guard, Index, IndexLike, Var, counter
-from axfuse.graph.lengths import ceil_div
+from axfuse.graph.lengths import Size, ceil_div
 from axfuse.graph.primitives.contraction import Contract, contract
 from axfuse.graph.tensor import Tensor, sizes, with_op
 from axfuse.graph.walk import rewrite
@@ -57,7 +57,7 @@ def _unfolded(nest: LoopNest) -> Tensor | None:
     apart: dict[Index, IndexLike] = {channel: run // tap.size, tap: run % tap.size}
     last = [axis for axis in rest if data.index[axis] == windows[-1]]
     before = [axis for axis in rest if axis not in last]
-    spans = {axis: (0, sizes(data.base)[axis]) for axis in before}
+    spans: dict[int, tuple[Size, Size]] = {axis: (0, sizes(data.base)[axis]) for axis in before}
     spans |= {axis: covering(data.index[axis], sizes(data.base)[axis]) for axis in last}
     coordinates = {axis: counter(f"coordinate{axis}", size) for axis, (_, size) in spans.items()}
     index = tuple(coordinates[axis] + spans[axis][0] if axis in rest else x for axis, x in enumerate(data.index))

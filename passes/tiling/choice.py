@@ -25,10 +25,8 @@ def candidates(nest: LoopNest, context: Context) -> Sequence[Tile]:
     """The tiles that fit the device, the most promising first."""
     if uses_tensor_cores(nest, context):
         may_be_boxes = not nest.op.filter_gradient and isinstance(nest.extent(nest.summed), int)
-        tiles = tensor_tiles(nest.extents, nest.node.inputs[0].dtype.itemsize, context.target, may_be_boxes)
-        if _in_lines(nest, context):
-            return [*filter_gradient_tiles(nest.extents, context.target), *tiles]
-        return tiles
+        usual = tensor_tiles(nest.extents, nest.node.inputs[0].dtype.itemsize, context.target, may_be_boxes)
+        return [*filter_gradient_tiles(nest.extents, context.target), *usual] if _in_lines(nest, context) else usual
     if context.target.has.work_groups:
         return gpu_tiles(nest.extents, context.target)
     tiles = cpu_tiles(nest.extents, context.target)

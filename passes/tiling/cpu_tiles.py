@@ -62,18 +62,20 @@ def _register_shapes(most_rows: int, columns: int, target: Target) -> Iterator[t
 
 
 def rows_in_registers(vectors: int, most: int, target: Target) -> int:
+    if target.multiplies_by_lane:  # compilers then load all rows' factors ahead, each into a register of its own
+        return min((target.vector_registers - vectors) // (vectors + 1), most)
     return min((target.vector_registers - vectors - 1) // vectors, most)
 
 
 def _register_cycles(shape: tuple[int, int], extents: Extents, target: Target) -> float:
-    """A cycle starts two multiply-adds, which take four, and two loads, or about one if vectors are 16 wide."""
+    """A cycle starts two multiply-adds, which take four, and two loads, or about one if vectors are 16 wide.
+
+    Arm's large cores start four, so they need twice as many sums under way.
+    """
     (rows, columns), (_, m, n, _) = shape, extents
     vectors = ceil_div(columns, target.vector_width)
-    step = (
-        max(rows * vectors / 2, (rows + vectors) * (0.9 if target.vector_width >= 16 else 0.5), 4)
-        + 0.05 * rows
-        + 0.2 * vectors
-    )
+    loading, waiting = (0.9 if target.vector_width >= 16 else 0.5), (8 if target.multiplies_by_lane else 4)
+    step = max(rows * vectors / 2, (rows + vectors) * loading, waiting) + 0.05 * rows + 0.2 * vectors
     return ceil_div(m, rows) * ceil_div(n, columns) * step
 
 

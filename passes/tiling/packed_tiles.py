@@ -7,6 +7,7 @@ from typing import Literal, NamedTuple
 from axfuse.graph.lengths import Size, ceil_div, greatest, least, typical
 from axfuse.passes.lowered.packed import GROUP, PANEL, ROW_TILE, PackedProduct
 from axfuse.passes.target import Target
+from axfuse.passes.tiling.cpu_tiles import rows_in_registers
 
 _LEFT_BYTES = 300_000  # of a work-item's own copy of its rows, which should stay in the second-level cache
 LONGEST_SUM = 2**16  # so that one row of that copy fits, and no sum of bytes overflows
@@ -51,6 +52,7 @@ def packed_tile(op: PackedProduct, rows: Size, columns: int, terms: int, target:
     fitting = max(_LEFT_BYTES // (terms * LEFT_TYPES[method][1]), 1)
     spare = 8 if op.left == "rounded" or op.signed else 4  # for the codes, and the factors of a block
     most = 8 if op.left == "rounded" else 12
+    most = rows_in_registers(PANEL // target.vector_width, most, target) if target.multiplies_by_lane else most
     in_registers = min((target.vector_registers - spare) // (PANEL // target.vector_width), most, fitting)
     tile_rows = ceil_div(usual, ceil_div(usual, in_registers))
     if method == "tiles":  # three for sums, three for rows, and two that take turns for the weights

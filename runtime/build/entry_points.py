@@ -24,6 +24,9 @@ _AS_FUNCTIONS = {
     "vec_type_hint(type)": "",
     "get_global_id(dimension)": "global_id",  # PoCL would inline a function that asked for it
 }
+# Debian's PoCL for Arm inlines its library into kernels but not into functions, where each fma would be a call.
+_ON_ARM = "#ifdef __aarch64__\n#pragma clang attribute {}\n#endif"
+_INLINE_ALL_CALLS = "push(__attribute__((flatten)), apply_to = function)"
 
 
 def shared_entry_point(kernel: Kernel, device: Device) -> str:
@@ -44,7 +47,8 @@ def as_functions(kernels: Sequence[Kernel], suffix: str = "") -> str:
     lines = [f"#define {macro} {text}" for macro, text in _AS_FUNCTIONS.items()]
     for name, source, *_ in kernels:
         lines += [f"#define {name}(...) {name}{suffix}(size_t global_id, __VA_ARGS__)", source, f"#undef {name}"]
-    return "\n".join([*lines, *(f"#undef {macro.partition('(')[0]}" for macro in _AS_FUNCTIONS)])
+    lines += [f"#undef {macro.partition('(')[0]}" for macro in _AS_FUNCTIONS]
+    return "\n".join([_ON_ARM.format(_INLINE_ALL_CALLS), *lines, _ON_ARM.format("pop")])
 
 
 def kernel_in(binary: cl.Program, kernel: Kernel, device: Device) -> cl.Kernel:

@@ -48,7 +48,7 @@ def launched(f):
 
 @pytest.mark.parametrize("units", [1, 2, 37])
 def test_more_members_than_fit_the_device_give_the_same_bits(relaying, units):
-    units *= 1 if relaying.is_cpu else 100
+    units *= 100 if relaying.target.gpu else 1
     f, plain = layers(relaying.imitating(units=units), 6), layers(one_by_one(relaying.imitating(units=units)), 6)
     for rows in (40, 17, 40, 300, *[33] * 20):
         np.testing.assert_array_equal(f(values((rows, 192))), plain(values((rows, 192))))
@@ -62,7 +62,7 @@ def test_runs_end_where_the_parameters_or_the_source_would_be_too_many(relaying,
     assert len(launched(whole)) == 1
     for name, most in (("most_pointers", 8), ("most_source", 6000)):
         with monkeypatch.context() as patch:
-            patch.setattr(CpuRelay if relaying.is_cpu else GpuRelay, name, most)
+            patch.setattr(GpuRelay if relaying.target.gpu else CpuRelay, name, most)
             f = layers(relaying, 9)
             np.testing.assert_array_equal(f(data), wanted)
             assert len(launched(f)) > 1
@@ -70,7 +70,7 @@ def test_runs_end_where_the_parameters_or_the_source_would_be_too_many(relaying,
 
 @pytest.mark.parametrize("units", [2, 37])
 def test_loops_run_inside_a_relay_for_any_number_of_trips(relaying, units):
-    units *= 1 if relaying.is_cpu else 100
+    units *= 100 if relaying.target.gpu else 1
     xs, goal = af.placeholder({"T": None, "C": 70}), af.placeholder({}, "int32")
     zeros, nothing = af.full({"C": 70}, 0.0), af.full({}, 0, "int32")
     (a, b), stack = af.scan(lambda h, x: ((af.tanh(h[1] + x), h[0]), h[0] * x), (zeros, zeros + 1), xs, "T", True)

@@ -43,7 +43,7 @@ class _Simulated(Device):
 
     def imitating(self, **limits):
         other = super().imitating(**limits)
-        other.identity = self.identity
+        other.__class__, other.identity = _Simulated, self.identity
         return other
 
 

@@ -50,7 +50,9 @@ _STATEMENTS = {
 def call(function, operands, results=()):
     """`results` are the positions of the operands that it writes."""
     taken = "".join(f" {operands[at]} = r[{at}];" for at in results)
-    return f"{{ ulong r[] = {{{', '.join(map(str, operands)) or 0}}}; CALL({FUNCTIONS.index(function)}, r);{taken} }}"
+    given = "".join(f"r[{at}] = {operand}; " for at, operand in enumerate(operands))
+    # Without `volatile`, the compiler spends minutes on trying to use vectors.
+    return f"{{ volatile ulong r[{len(operands) + 1}]; {given}CALL({FUNCTIONS.index(function)}, r);{taken} }}"
 
 
 def as_c(text, mark):

@@ -12,9 +12,11 @@ _VECTORS = [f"xmm{n}" for n in range(32)] + [f"k{n}" for n in range(1, 8)]
 _CLOBBERED = ", ".join(f'"{x}"' for x in ["rcx", "rdx", "rsi", "r8", "r9", "r10", "r11", *_VECTORS, "cc", "memory"])
 # OpenCL C has no pointers to functions.
 _PRELUDE = f"""#define AT(type, address) (*(global volatile type *)(address))
-#define CALL(number, r) ulong function = AT(ulong, {BASE + 16}UL + 8 * number), operands = (ulong)r; __asm volatile( \\
-    "mov %%rsp, %%rsi; sub $128, %%rsp; and $-16, %%rsp; push %%rsi; push %%rsi; call *%0; pop %%rsp" \\
-    : "+a"(function), "+D"(operands) :: {_CLOBBERED})
+__attribute__((noinline)) void CALL(ulong number, volatile ulong *operands) {{
+    ulong function = AT(ulong, {BASE + 16}UL + 8 * number);
+    __asm volatile("mov %%rsp, %%rsi; sub $128, %%rsp; and $-16, %%rsp; push %%rsi; push %%rsi; call *%0; pop %%rsp"
+        : "+a"(function), "+D"(operands) :: {_CLOBBERED});
+}}
 #define FLOAT(bits) as_float((uint)(bits))
 #define LOCAL_ID AT(uint, {BASE}UL)
 #define GROUP_ID AT(uint, {BASE + 4}UL)

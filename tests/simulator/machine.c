@@ -7,7 +7,7 @@
 
 typedef uint32_t u32;
 typedef uint64_t u64;
-enum { MOST_ITEMS = 1024, STACK_BYTES = 1 << 17, FIRST_LOCAL = 1024 + 16, LOCAL_BYTES = 227 * 1024 };
+enum { MOST_ITEMS = 1024, STACK_BYTES = 1 << 17, FIRST_LOCAL = 1024 + 64, LOCAL_BYTES = 227 * 1024 };
 
 // At a fixed address, so that a built kernel serves every process. Local addresses are the low halves of these.
 static struct {
@@ -82,7 +82,7 @@ void launch(u64 *r) {
 }
 
 void allocate(u64 *r) {
-    const u32 start = r[0] ? (r[0] + 15) / 16 * 16 : FIRST_LOCAL, end = start + r[1];
+    const u32 start = r[0] ? (r[0] + 63) / 64 * 64 : FIRST_LOCAL, end = start + r[1];
     require(end <= FIRST_LOCAL + LOCAL_BYTES, "too much local memory");
     if (end > unit->local_end) memset(LOCAL + unit->local_end, 255, end - unit->local_end), unit->local_end = end;
     r[0] = end, r[1] = BASE + start;

@@ -78,7 +78,7 @@ def special_values(dtype):
 
 def compare_with_unfused(outputs, device):
     feeds = as_graph(outputs).feeds
-    with poisoned_memory(), af.executor(outputs, *feeds, device=device) as fused:
+    with poisoned_memory(), af.executor(outputs, *feeds, device=device, disable="fuse_decoding") as fused:
         assert fused.plan.rewrites["fuse_attention"] == len(outputs)
         results = fused(*feeds.values())
     for result, wanted in zip(results, af.reference(outputs, *feeds)(*feeds.values()), strict=True):
@@ -118,7 +118,8 @@ def test_a_weak_device_gets_a_smaller_tile(device, eager):
 @pytest.mark.parametrize(("dtype", "target"), [("float32", GPU), ("float16", HOPPER)])
 def test_every_stage_keeps_the_values(dtype, target, eager):
     outputs = [*shapes_and_layouts(dtype), *special_values(dtype)]
-    assert planned(outputs, target=target).rewrites["fuse_attention"] == len(outputs)
+    rewrites = planned(outputs, target=target).rewrites
+    assert rewrites["fuse_attention"] + rewrites["fuse_decoding"] == len(outputs)
 
 
 def test_one_kernel_with_its_epilogue_and_no_scores():

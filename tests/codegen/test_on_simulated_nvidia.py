@@ -1,0 +1,42 @@
+"""NVIDIA's kernels without its hardware. `--simulate` runs any other test there too."""
+
+import numpy as np
+import pytest
+from marks import slow
+from simulator import simulated_device, take_fault
+
+import axfuse as af
+from axfuse.codegen.contraction import bulk
+from axfuse.runtime.proofs.gpu_dots import prove_byte_dots
+from axfuse.runtime.proofs.relays import prove_relays
+from axfuse.runtime.proofs.tensor_cores import prove_tensor_cores
+from axfuse.tools import selftest
+from axfuse.tools.selftest_cases import CASES
+
+
+@pytest.fixture
+def h100():
+    return simulated_device() or pytest.skip("the simulator needs PoCL and gcc, on Linux for x86-64")
+
+
+@pytest.mark.parametrize("prove", [prove_tensor_cores, slow(prove_byte_dots), slow(prove_relays)])
+def test_the_fastest_paths_pass_their_proofs(h100, prove):
+    prove(fresh := h100.imitating())
+    assert fresh.target == h100.target
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("case", [case for case in CASES if not case.large], ids=lambda case: case.name)
+def test_the_selftest_passes(h100, case):
+    result = selftest.check(case, h100)
+    assert result["status"] == "ok", result["reason"]
+
+
+@pytest.mark.slow
+def test_a_barrier_that_nobody_reaches_is_noticed(h100, monkeypatch):
+    prove_tensor_cores(h100)
+    body = bulk.BulkContraction.body
+    monkeypatch.setattr(bulk.BulkContraction, "body", lambda self: body(self).replace("b64 [%0], 1;", "b64 [%0], 2;"))
+    a, b = (af.placeholder({name: 512, "K": 512}, "float16") for name in "MN")
+    af.executor(af.dot(a, b, "K"), a, b, device=h100)(*np.ones((2, 512, 512)))
+    assert "waits for ever" in take_fault()
