@@ -28,15 +28,16 @@ class CpuPacked(PackedKernel):
         self.width = writer.target.vector_width
         self.tile = packed_tile(op, self.m, self.n, self.k, writer.target)
         self.left_type = LEFT_TYPES[self.tile.method][0]
+        self.strips = self.panels // self.tile.panels
         self._items = {
             "row_block": least(self.m, self.tile.row_blocks),
-            "column_block": ceil_div(self.panels, self.tile.block_panels),
+            "column_block": ceil_div(self.strips, self.tile.block_strips),
         }
         self.work_items = self._items["row_block"] * self._items["column_block"]
         self.row_tiles = max(typical(self.tile.tiles) // typical(self.tile.row_blocks), 1)
         # Several tiles of rows share the work of decoding a panel, unless the instructions take the codes as they lie.
         shared = self.tile.most_rows > self.tile.rows and op.bits and (op.bits < 8 or "quads" not in self.tile.method)
-        self.stages = shared and self.k * PANEL * 4 <= 2**20
+        self.stages = shared and self.k * self.tile.panels * PANEL * 4 <= 2**20
         self.streams = large_accesses(self._stores) if self.n >= PANEL and self.tile.rows > 1 else []
         # Pairs of bytes add up in 16 bits, for so many quads.
         self.chain = min(2**15 // (2 * 128 * max(2**op.bits - 1, 1)), op.block // 4)
@@ -49,17 +50,18 @@ class CpuPacked(PackedKernel):
     def dot(self, method: str) -> str:
         for needed in ("byte_pairs", "short_pairs") if method == "paired_quads" else ():
             self.dot(needed)
-        return self.writer.helper(f"dot_{method}_x", self.width)
+        return self.writer.helper(f"dot_{method.removeprefix('signed_')}_x", self.width)
 
     def chains(self) -> str:
         """Whether the panel's pairs of products may be added in 16 bits, in this group."""
-        block, at = Block(self.writer), [counter("panel", self.panels), counter("group", self.groups)]
+        block, at = Block(self.writer), [counter("strip", self.panels), counter("group", self.groups)]
         self._declare(block, "chains", self._further[0], assign(counters([self.panels, self.groups]), at))
         return str(block)
 
     def float_weights(self, term: int, vector: int) -> str:
         """Those for a term of the group, where the plane has floats."""
-        pointer = f"(global const {memory_type(self.weight_type)} *)words0 + (group * 32 + {term}) * 16"
+        panel, vector = divmod(vector, PANEL // self.width)
+        pointer = f"(global const {memory_type(self.weight_type)} *)words0_{panel} + (group * 32 + {term}) * 16"
         text = f"{self.writer.unaligned('load', self.weight_type, self.width)}({vector}, {pointer})"
         return Block(self.writer).from_memory(text, self.weight_type, self.width)
 
@@ -86,5 +88,5 @@ class CpuPacked(PackedKernel):
 
     def factors(self, part: int, vector: int) -> str:
         """Declares `zero`, `scale` and `shift` with the vector's number, for one block of the group."""
-        position = self._factor_position(part, vector * self.width + lane_of(self.width))
+        position = self._factor_position(part, vector * self.width + lane_of(self.width), "strip", self.tile.panels)
         return self._factors_at(Block(self.writer, width=self.width), str(vector), *position)

@@ -17,25 +17,16 @@ from axfuse.graph.primitives import scalar
 from axfuse.graph.primitives.elementwise import apply, cast
 from axfuse.graph.primitives.fields import field
 from axfuse.graph.primitives.leaves import Constant, formula, full
-from axfuse.graph.primitives.scalar import Map, ScalarOp
+from axfuse.graph.primitives.scalar import Map
 from axfuse.graph.primitives.views import order, view
 from axfuse.graph.tensor import Operand, Tensor, fixed_shape, sizes
 
 _AT_ONCE = 2**18  # weights that are rounded together, which bounds the memory that it takes
 
 
-# Added to 1.5 * 2 ** 23, a number is rounded to an integer that stands in the last bits. NaN gives the lower bound.
-_ROUND_WITHIN = ScalarOp(
-    "round_within",
-    "as_{U}((({0} > {1} ? {0} : {1}) < {2} ? ({0} > {1} ? {0} : {1}) : {2}) + 0x1.8p23f) - 0x4b400000u",
-    lambda x, low, high: np.rint(np.fmin(np.fmax(x, low), high)).astype(np.int32).astype(np.uint32),
-    cost=4,
-)
-
-
 def rounded_within(x: Tensor, low: Operand, high: Operand) -> Tensor:
     """The int32 nearest to the float32 `x`, between whole bounds below 2 ** 22. It is cheaper than a conversion."""
-    held = apply(_ROUND_WITHIN, x, low, high)
+    held = apply(scalar.ROUND_WITHIN, x, low, high)
     return cast(Tensor(held.op, held.inputs, held.axes, as_dtype("uint32")), INT32)
 
 

@@ -161,6 +161,17 @@ SIGN: ScalarOp = ScalarOp(
 FLOOR = _rounding("floor", "floor", np.floor)
 CEIL = _rounding("ceil", "ceil", np.ceil)
 ROUND = _rounding("round", "rint", np.round)
+# Added to 1.5 * 2 ** 23, a number is rounded to an integer that stands in the last bits. NaN gives the lower bound.
+ROUND_WITHIN = ScalarOp(
+    "round_within",
+    "as_{U}((({0} > {1} ? {0} : {1}) < {2} ? ({0} > {1} ? {0} : {1}) : {2}) + 0x1.8p23f) - 0x4b400000u",
+    lambda x, low, high: np.rint(np.fmin(np.fmax(x, low), high)).astype(np.int32).astype(np.uint32),
+    cost=4,
+)
+# A division, given the divisor's rounded inverse too. It is rounded correctly unless a step leaves the normal range.
+DIVIDE_BY_INVERSE = ScalarOp(
+    "divide_by_inverse", "fma(fma(-{0} * {2}, {1}, {0}), {2}, {0} * {2})", lambda x, d, _: x / d, cost=3
+)
 TRUNC: ScalarOp = _rounding("trunc", "trunc", np.trunc)
 
 SQRT = _math("sqrt", np.sqrt, lambda g, y, x: g * 0.5 / y, cost=6)

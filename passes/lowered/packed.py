@@ -55,7 +55,7 @@ class PackedProduct(Op):
     # If this is a number, a last input is like the left operand. The result is divided by the root of the sum of this
     # and that input's mean square.
     norm: float | None = None
-    # The codes are signed and within 64 of zero, the left operand is unsigned, and a last input is from `may_chain`.
+    # The codes are signed and the left operand is unsigned. If the range is reduced, a last input is from `may_chain`.
     signed: bool = False
     in_tiles: bool = False  # the left operand is from `bytes_in_tiles`, or with a last input from `rounded_in_tiles`
 

@@ -150,7 +150,7 @@ class _Product:
         codes, zero, stored = self._weight.codes, self._zero(dtype), self._codes
         if op.signed:
             zero, stored = _or_else(self._weight.zero, 0, codes, dtype), stored - self._weight.lift
-            further = [may_chain(stored)]
+            further = [may_chain(stored)] * op.reduced_range
         scale, shift = (None, None) if op.left == "integer" else self._weight[2:]
         factors = [zero, _or_else(scale, 1, codes, dtype), _or_else(shift, 0, codes, dtype)]
         inputs = [left, *(self._for_each_block(x, op.block) for x in factors), *pack_codes(stored, op.bits)]
@@ -191,8 +191,10 @@ class _Product:
             at = [form if form.variables & of_data else as_index(0) for form in read.index]
             return positional(Access(part, tuple(at)), loops)
 
-        target, reduced = self._context.target, weight.lift == 64
-        signed = reduced and target.integer_dots == "pairs" and not target.has.work_groups
+        # Signed weights mostly have no zero point, and then need no sums of the rows.
+        target, in_pairs = self._context.target, self._context.target.integer_dots == "pairs"
+        reduced = weight.lift == 64 and in_pairs
+        signed = weight.signed and weight.bits == 8 and (reduced or not in_pairs) and not target.has.work_groups
         # The instructions take one operand with a sign and one without. This one's zero point is taken off after.
         zero = _or_else(data.zero, 0, data.codes, INT32)
         read_once = target.has.work_groups and len(self._summed) < 2  # by the copy into tiles

@@ -9,7 +9,7 @@ from dataclasses import replace
 import numpy as np
 
 from axfuse.graph.axes import Axes
-from axfuse.graph.dtypes import FLOAT32, FLOAT64, HALVES, Scalar, as_scalar, carried, is_float
+from axfuse.graph.dtypes import BOOL, FLOAT32, FLOAT64, HALVES, Scalar, as_scalar, carried, is_float
 from axfuse.graph.index import Guard, Var, as_index, assign, counters, needed
 from axfuse.graph.lengths import product
 from axfuse.graph.primitives import scalar
@@ -116,7 +116,19 @@ def _map(node: Tensor, op: Map) -> Tensor:
     if op.scalar is scalar.DIVIDE and known[1] and math.frexp(known[1])[0] == 0.5 and 2**-60 < known[1] < 2**60:
         inverse = coefficient(node.axes, 1 / known[1], node.dtype)
         return Tensor(Map(scalar.MULTIPLY), [first, inverse], node.axes, node.dtype)
+    if op.scalar is scalar.ROUND_WITHIN and first.op == Map(scalar.DIVIDE) and first.dtype == FLOAT32:
+        return with_inputs(node, [_in_steps(first), *node.inputs[1:]])
     return node
+
+
+def _in_steps(division: Tensor) -> Tensor:
+    """Without the slow divider. It differs only far outside a quantiser's bounds, or where it rounds to 0."""
+    x, step = division.inputs
+    if not (isinstance(step.op, Fill) and 2**-30 < step.op.value < 2**30):
+        return division
+    most, inverse = (full(x.axes, number, FLOAT32) for number in (2.0**60, 1 / step.op.value))
+    finite = Tensor(Map(scalar.WHERE), [Tensor(Map(scalar.LESS), [most, x], x.axes, BOOL), most, x], x.axes, FLOAT32)
+    return Tensor(Map(scalar.DIVIDE_BY_INVERSE), [finite, step, inverse], x.axes, FLOAT32)
 
 
 def _fold(op: Map, node: Tensor) -> Scalar:

@@ -22,11 +22,20 @@ TILE_ROWS = 16  # of an AMX tile
 
 # How weights meet the left operand: as floats, or four bytes at once, or in pairs, or in AMX's tiles of bfloat16
 Method = Literal[
-    "floats", "quads", "paired_quads", "chained_quads", "byte_pairs", "short_pairs", "bfloat16_pairs", "tiles"
+    "floats",
+    "quads",
+    "signed_quads",
+    "paired_quads",
+    "chained_quads",
+    "byte_pairs",
+    "short_pairs",
+    "bfloat16_pairs",
+    "tiles",
 ]
 LEFT_TYPES = {
     "floats": ("float", 4),
     "quads": ("char", 1),
+    "signed_quads": ("uchar", 1),
     "paired_quads": ("char", 1),
     "chained_quads": ("uchar", 1),
     "byte_pairs": ("char", 1),
@@ -37,23 +46,28 @@ LEFT_TYPES = {
 
 
 class PackedTile(NamedTuple):
-    """`rows` by one panel of sums stay in registers. A work-item has a share of the `tiles`, by `block_panels`."""
+    """`rows` by `panels` of sums stay in registers. A work-item has a share of the `tiles`, by `block_strips`."""
 
     method: Method
     rows: int
+    panels: int  # of a strip
     most_rows: int  # of a work-item
     tiles: Size
     row_blocks: Size
-    block_panels: Size
+    block_strips: Size
 
 
 def packed_tile(op: PackedProduct, rows: Size, columns: int, terms: int, target: Target) -> PackedTile:
     method, usual = _method(op, target), max(typical(rows), 1)
     fitting = max(_LEFT_BYTES // (terms * LEFT_TYPES[method][1]), 1)
-    spare = 8 if op.left == "rounded" or op.signed else 4  # for the codes, and the factors of a block
+    spare = 8 if op.left == "rounded" or method == "chained_quads" else 4  # for the codes, and the factors of a block
     most = 8 if op.left == "rounded" else 12
-    most = rows_in_registers(PANEL // target.vector_width, most, target) if target.multiplies_by_lane else most
-    in_registers = min((target.vector_registers - spare) // (PANEL // target.vector_width), most, fitting)
+    panels = _panels_in_strip(op, method, usual, columns, target)
+    vectors = panels * PANEL // target.vector_width
+    if panels > 1:
+        most = (target.vector_registers - 8) // vectors // (2 if op.left == "rounded" else 1)
+    most = rows_in_registers(vectors, most, target) if target.multiplies_by_lane else most
+    in_registers = min((target.vector_registers - spare) // vectors, most, fitting)
     tile_rows = ceil_div(usual, ceil_div(usual, in_registers))
     if method == "tiles":  # three for sums, three for rows, and two that take turns for the weights
         tile_rows = TILE_ROWS * max(min(ceil_div(usual, TILE_ROWS), fitting // TILE_ROWS, 3), 1)
@@ -63,11 +77,20 @@ def packed_tile(op: PackedProduct, rows: Size, columns: int, terms: int, target:
     # Each block of columns prepares its rows again, so a core gets several only if they are wide.
     wanted = target.units * min(max(columns // (_WIDE * target.units), 1), 4)
     wanted = min(wanted, max(usual * columns * terms // _LEAST_WORK, 1))
-    panels, least_row_blocks = ceil_div(columns, PANEL), ceil_div(tiles, most_tiles)
-    column_blocks = least(greatest(wanted // least_row_blocks, 1), panels)
+    strips, least_row_blocks = ceil_div(columns, panels * PANEL), ceil_div(tiles, most_tiles)
+    column_blocks = least(greatest(wanted // least_row_blocks, 1), strips)
     side_by_side = greatest(least(wanted, target.units) // column_blocks, 1)
     row_blocks = least(ceil_div(least_row_blocks, side_by_side) * side_by_side, tiles)
-    return PackedTile(method, tile_rows, most_tiles * tile_rows, tiles, row_blocks, ceil_div(panels, column_blocks))
+    block_strips = ceil_div(strips, column_blocks)
+    return PackedTile(method, tile_rows, panels, most_tiles * tile_rows, tiles, row_blocks, block_strips)
+
+
+def _panels_in_strip(op: PackedProduct, method: Method, rows: int, columns: int, target: Target) -> int:
+    """Where a panel is one vector, each product needs a load of its own, unless a row's value meets several panels."""
+    if target.vector_width < PANEL or method in ("tiles", "chained_quads") or rows <= FEW_ROWS:
+        return 1
+    widest = 4 if op.left == "integer" else 3  # the others' blocks have factors, which need registers too
+    return max(count for count in range(1, widest + 1) if count == 1 or columns % (count * PANEL) == 0)
 
 
 class StreamTile(NamedTuple):
@@ -133,7 +156,7 @@ def _method(op: PackedProduct, target: Target) -> Method:
     if op.left == "bfloat16":
         return "tiles" if target.bfloat16_dots == "tiles" else "bfloat16_pairs"
     if op.signed:
-        return "chained_quads"
+        return "chained_quads" if target.integer_dots == "pairs" else "signed_quads"
     if target.integer_dots != "pairs":
         return "quads"
     if op.bits < 8:

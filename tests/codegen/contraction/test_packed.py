@@ -126,6 +126,21 @@ def test_integer_products_are_exact(left, right, each_method):
         np.testing.assert_array_equal(f(a[:rows], np.array(3, left)), wanted)
 
 
+@pytest.mark.parametrize("columns", [128, 96, slow(160)])
+def test_a_tile_of_several_panels(columns, device):
+    wide = device.imitating(vector_width=16, vector_registers=32)
+    make, codes = Leaves(), af.constant(integers((columns, 75), "int8"), ("N", "K"), "int8")
+    data = cast(make.given(integers((29, 75), "uint8"), "M", "K"), "int32") - 3
+    exact = af.dot(data, cast(codes, "int32") - af.iota({"N": columns}, "N") % 3, "K")
+    x = make.data(M=29, K=256)
+    floats = af.relu(af.dot(x, weight("q5_k", columns, 256), "K") + make.weight(N=columns))
+    check([exact, floats], wide)
+
+    y, whole = af.dot(x, weight("q6_k", columns, 256), "K"), np.sign(values((29, 256)))
+    found = af.executor(y, x, precision="int8", device=wide)(whole)
+    np.testing.assert_allclose(found, af.reference(y, x)(whole), atol=1e-3)
+
+
 def dequantised(codes, zero, scale):
     return cast(cast(codes, "int32") - zero, "float32") * scale
 

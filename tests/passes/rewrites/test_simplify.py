@@ -3,6 +3,7 @@ import pytest
 from compiling import CPU, Leaves, nodes_of, planned
 
 import axfuse as af
+from axfuse.graph.ops.quantized import rounded_within
 from axfuse.graph.primitives.contraction import Contract
 from axfuse.graph.primitives.leaves import Fill
 from axfuse.graph.primitives.scalar import Map
@@ -93,3 +94,18 @@ def test_empty_work_goes():
 
 def test_what_only_a_gradient_needs_goes():
     assert not any(node.op.transparent for node in in_order(simplified(af.normalize(af.softmax(x, "A"), "B"))))
+
+
+def test_a_quantiser_rounds_as_if_it_divided(device):
+    if device.target.emulated_fma:
+        pytest.skip("the last digit may differ there")
+    steps = np.float32([0.1, 0.028928341, 3, 1.9999999, 7e-9])
+    halves = ((np.arange(-130, 130) + 0.5) * steps[:, None]).astype(np.float32)
+    extremes = np.tile(np.float32([np.inf, -np.inf, np.nan, 3e38, -3e38, 1e-40, 0]), (len(steps), 1))
+    data = np.concatenate([halves, np.nextafter(halves, 9e9), np.nextafter(halves, -9e9), extremes], 1)
+    given = af.placeholder({"S": len(steps), "T": data.shape[1]})
+    codes = [rounded_within(given[{"S": row}] / float(step), -128.0, 127.0) for row, step in enumerate(steps)]
+    assert af.dump(simplify(codes, Context(CPU))[0]).count("divide_by_inverse") == len(steps)
+    with np.errstate(over="ignore"):
+        wanted = np.rint(np.fmin(np.fmax(data / steps[:, None], -128), 127))
+    np.testing.assert_array_equal(af.executor(codes, given, device=device)(data), wanted)
