@@ -1,6 +1,6 @@
 """The hooks of attention/cpu.cl.j2.
 
-Vectors run along the queries. So a softmax never combines lanes, and the keys and values are read where they lie.
+Vectors run along the queries. So a softmax never combines lanes, and the keys and values need no transposing.
 """
 
 from __future__ import annotations
@@ -35,7 +35,15 @@ class CpuAttention(AttentionKernel):
         self.widths = {side: fixed_factor(self.lengths[side], self.width) for side in ("feature", "n")}
         self.store_width = self._widest_store(self.width)
         self.rows, self.can_hide = RowVectors(self.lengths["m"], self.width), can_hide([self._score])
+        self.copies_values = self._values_crowd_the_cache()
         self.exp = writer.helper("decay_x", self.width)
+
+    def _values_crowd_the_cache(self) -> bool:
+        """Whether the lines of a tile's values fall into so few sets that each pass over them loads them again."""
+        key, column = self._counter("key"), self._counter("n")
+        offset = self._operands[2].at(self.position(key=key, n=column)).offset
+        step = offset.stride(key)
+        return offset.stride(column) == 1 and isinstance(step, int) and step > 0 and step % 512 == 0
 
     def body(self) -> str:
         return render("attention/cpu", kernel=self, tile=self.tile, index=self.writer.index_type)

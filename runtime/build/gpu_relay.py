@@ -24,7 +24,8 @@ _WITH_TENSOR_CORES = 384
 _FEWEST_IN_PIECE = 256  # work-items of a light function. The units that this leaves free get ready for the next stage.
 _MOST_HELD = 2**16 // RELAY_GROUP - 32  # of a work-item's registers, by a function's arrays
 _BYTES = {"char": 1, "short": 2, "half": 2, "int": 4, "float": 4, "long": 8, "double": 8}
-_LOCAL_ARRAYS = re.compile(r"(?m)^ *local (u?([a-z]+)(\d*)) (\w+\[.*\]);$")
+_LOCAL_ARRAYS = re.compile(r"(?m)^ *local (u?([a-z]+)(\d*)) (\w+\[.*\]);(?: *//.*)?$")
+_LOCAL_VARIABLE = re.compile(r"(?m)^ *local [^*=;]*;")
 _FLOAT_ARRAYS = re.compile(r"(?m)^ *float(\d*) (\w+\[.*\]);$")
 _ARRAY = re.compile(r"(\w+)\[(\d+)\]((?:\[\d+\])*)")
 _OWN_REGISTERS = re.compile(r"(?m)^.*(setmaxnreg|minnctapersm).*$")  # a relay's warps keep equal shares
@@ -148,7 +149,9 @@ class GpuRelay(RelayKind):
         fits = kernel.group_size <= RELAY_GROUP and kernel.group_size % 32 == 0
         found = _FLOAT_ARRAYS.findall(kernel.source)
         held = sum(int(lanes or 1) * _count(*array[1:]) for lanes, arrays in found for array in _ARRAY.findall(arrays))
-        return fits and held <= _MOST_HELD and _function(kernel).local_bytes <= self._room
+        function = _function(kernel)
+        fits &= held <= _MOST_HELD and function.local_bytes <= self._room
+        return fits and not _LOCAL_VARIABLE.search(function.source)  # the seats would share it
 
     @property
     def _room(self) -> int:

@@ -1,5 +1,6 @@
 """Brief launches that run as one give the same bits as they do one by one."""
 
+import re
 from dataclasses import replace
 
 import numpy as np
@@ -119,3 +120,13 @@ def test_scripts_fit_the_constant_memory_of_a_program():
         y = y - af.mean(y, "RC"[turn % 2])
     program = as_launched(Compiler(BoundGraph([y], [x]), Context(NVIDIA)).assembly.program, NVIDIA)
     assert 1 < len(program.kernels) < 9 and all(0 < constant_bytes(each) <= CONSTANT_BYTES for each in program.kernels)
+
+
+def test_a_gpus_relay_holds_the_local_memory_of_all_its_functions():
+    x = y = af.placeholder({"C": 512})
+    for format in ("q4_0", "q8_0", "q5_k", "q6_k"):
+        y = af.dot(y, af.quantize(values((512, 512)), ("K", "C"), "C", format), "C").rename(K="C")
+    program = Compiler(BoundGraph([y], [x]), Context(NVIDIA)).assembly.program
+    (launch,) = (launched := as_launched(program, NVIDIA)).launches()
+    functions = launched.kernels[launch.kernel].source.partition("kernel void relay")[0]
+    assert not re.search(r"(?m)^ *local \w+ \w+\[", functions)

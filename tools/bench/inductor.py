@@ -9,9 +9,11 @@ import os
 import statistics
 import tempfile
 import time
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from concurrent.futures import ProcessPoolExecutor
+from contextlib import contextmanager
 from typing import Any, NamedTuple
+from unittest import mock
 
 import axfuse as af
 from axfuse.runtime.diagnostics.report_text import time_text
@@ -60,8 +62,9 @@ def run(args: argparse.Namespace) -> int:
     for trains in (False, True):
         speeds, starts = [], []
         for name in args.models:
-            first = {backend: _in_new_process(_first_call, name, trains, backend, args.device) for backend in _BACKENDS}
-            ours, theirs = _in_new_process(_steady_calls, name, trains, args.device)
+            with _empty_caches():
+                first = {each: _in_new_process(_first_call, name, trains, each, args.device) for each in _BACKENDS}
+                ours, theirs = _in_new_process(_steady_calls, name, trains, args.device)
             speeds.append(theirs / ours)
             starts.append(first["Inductor"] / first["axfuse"])
             print(
@@ -78,13 +81,19 @@ def _in_new_process(function: Callable[..., Any], *arguments: Any) -> Any:
         return fresh.submit(function, *arguments).result()
 
 
-def _first_call(name: str, trains: bool, backend: str, device: str | None) -> float:
+@contextmanager
+def _empty_caches() -> Iterator[None]:
     with tempfile.TemporaryDirectory() as folder:
-        os.environ.update(AXFUSE_CACHE_DIR=f"{folder}/axfuse", TORCHINDUCTOR_CACHE_DIR=f"{folder}/inductor")
-        runner = _runner(*_make(MODELS[name]), trains, backend, device)
-        started = time.perf_counter()
-        runner.call()
-        return time.perf_counter() - started
+        caches = {"AXFUSE_CACHE_DIR": f"{folder}/axfuse", "TORCHINDUCTOR_CACHE_DIR": f"{folder}/inductor"}
+        with mock.patch.dict(os.environ, caches):
+            yield
+
+
+def _first_call(name: str, trains: bool, backend: str, device: str | None) -> float:
+    runner = _runner(*_make(MODELS[name]), trains, backend, device)
+    started = time.perf_counter()
+    runner.call()
+    return time.perf_counter() - started
 
 
 def _steady_calls(name: str, trains: bool, device: str | None) -> tuple[float, float]:

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import tempfile
-from dataclasses import replace
 from functools import partial
 from pathlib import Path
 from types import SimpleNamespace
@@ -14,7 +13,6 @@ from axfuse.tools.bench.timing import Contest
 from axfuse.tools.bench.workloads import Setting, onnx_file
 
 _CALIBRATION_BATCHES = 4
-_TOLERANCE = 0.1  # a value that rounds the other way is a whole step off, and later layers pass that on
 
 
 def write_int8(name: str, batch: int, path: Path) -> None:
@@ -39,4 +37,4 @@ def write_int8(name: str, batch: int, path: Path) -> None:
 def int8_inference(setting: Setting, name: str, batch: int) -> Contest:
     with tempfile.TemporaryDirectory() as folder:
         write_int8(name, batch, path := Path(folder) / f"{name}.onnx")
-        return replace(onnx_file(setting, str(path), (), ()), tolerance=_TOLERANCE)
+        return onnx_file(setting, str(path), (), ())

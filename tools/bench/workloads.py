@@ -14,6 +14,9 @@ import torch
 import torch.nn.functional as F
 
 import axfuse as af
+from axfuse.graph.primitives import scalar
+from axfuse.graph.primitives.scalar import Map
+from axfuse.graph.walk import in_order
 from axfuse.runtime.build import builder
 from axfuse.runtime.options import PRECISIONS
 from axfuse.tools.bench import peers
@@ -21,6 +24,8 @@ from axfuse.tools.bench.networks import NETWORKS, filter_weights, seeded
 from axfuse.tools.bench.our_layers import OurLayers
 from axfuse.tools.bench.timing import Contest, Runner, our_runner
 from axfuse.tools.onnx_input import onnx_graph
+
+_QUANTISED_TOLERANCE = 0.1  # a value that rounds the other way is a whole step off, and later layers pass that on
 
 
 @dataclass(frozen=True)
@@ -236,4 +241,6 @@ def onnx_file(setting: Setting, path: str, inputs: Sequence[str], shapes: Sequen
     feeds = {getattr(x.op, "name", ""): array for x, array in zip(placeholders, arrays)}
     peer = peers.onnx_runtime(path, feeds, setting.device.target.units if setting.device.is_cpu else 0)
     notes = {"kernels": len(executor.plan.kernels)}
-    return Contest(our_runner(executor, arrays), {"ONNX Runtime on the CPU": [peer]}, setting.tolerance, notes=notes)
+    quantises = any(node.op == Map(scalar.ROUND_WITHIN) for node in in_order(list(outputs)))
+    tolerance = _QUANTISED_TOLERANCE if quantises else setting.tolerance
+    return Contest(our_runner(executor, arrays), {"ONNX Runtime on the CPU": [peer]}, tolerance, notes=notes)

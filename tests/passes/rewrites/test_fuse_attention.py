@@ -110,6 +110,12 @@ def test_results_on_a_cpu(width, dtype, device, eager):
     compare_with_unfused(enough, device.imitating(gpu=False, vector_width=width, vector_registers=max(2 * width, 16)))
 
 
+def test_a_cpu_copies_values_that_would_crowd_its_cache(device, eager):
+    new = Leaves()
+    q, k, v = new.data(T=20, H=8, D=8), new.data(S=203, H=8, D=8), new.data(S=203, H=8, E=64)
+    compare_with_unfused([af.attention(q, k, v, "D", "S")], device)
+
+
 def test_a_weak_device_gets_a_smaller_tile(device, eager):
     weak = device.imitating(gpu=True, max_group=32, local_bytes=16384, tensor_cores="")
     compare_with_unfused(shapes_and_layouts("float32")[:3], weak)
