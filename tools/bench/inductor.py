@@ -4,20 +4,18 @@ from __future__ import annotations
 
 import argparse
 import copy
-import multiprocessing
 import os
 import statistics
 import tempfile
 import time
-from collections.abc import Callable, Iterator, Mapping
-from concurrent.futures import ProcessPoolExecutor
+from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from typing import Any, NamedTuple
 from unittest import mock
 
 import axfuse as af
 from axfuse.runtime.diagnostics.report_text import time_text
-from axfuse.tools.bench.timing import Contest, Runner, compete
+from axfuse.tools.bench.timing import Contest, Runner, compete, in_new_process
 
 _TEXT, _IMAGES = {"input_ids": (4, 128)}, {"pixel_values": (4, 3, 224, 224)}
 _SMOLLM2 = {
@@ -63,8 +61,8 @@ def run(args: argparse.Namespace) -> int:
         speeds, starts = [], []
         for name in args.models:
             with _empty_caches():
-                first = {each: _in_new_process(_first_call, name, trains, each, args.device) for each in _BACKENDS}
-                ours, theirs = _in_new_process(_steady_calls, name, trains, args.device)
+                first = {each: in_new_process(_first_call, name, trains, each, args.device) for each in _BACKENDS}
+                ours, theirs = in_new_process(_steady_calls, name, trains, args.device)
             speeds.append(theirs / ours)
             starts.append(first["Inductor"] / first["axfuse"])
             print(
@@ -74,11 +72,6 @@ def run(args: argparse.Namespace) -> int:
             )
         print(f"geometric means: {statistics.geometric_mean(speeds):.2f}, and {statistics.geometric_mean(starts):.2f}")
     return 0
-
-
-def _in_new_process(function: Callable[..., Any], *arguments: Any) -> Any:
-    with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as fresh:
-        return fresh.submit(function, *arguments).result()
 
 
 @contextmanager

@@ -4,10 +4,13 @@ from __future__ import annotations
 
 import argparse
 import os
+import re
 import statistics
 import tempfile
 import time
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import contextmanager, suppress
+from itertools import islice
 from typing import Any
 from unittest import mock
 
@@ -15,11 +18,15 @@ import numpy as np
 
 import axfuse as af
 from axfuse.runtime.diagnostics.report_text import time_text
-from axfuse.tools.bench.timing import relative_error, wait_for_idle_threads
+from axfuse.runtime.launch.transfer import Transfer
+from axfuse.tools.bench.scaling import resident_bytes
+from axfuse.tools.bench.timing import in_new_process, relative_error, wait_for_idle_threads
+from axfuse.tools.onnx_input import read_inputs
 
 Feeds = Mapping[str, np.ndarray]
 
 _ROUNDS = 3
+_SAMPLES = 5
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -29,33 +36,27 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         action="append",
         default=[],
         metavar="AXIS=LOW:HIGH[:STEP]",
-        help="for streams: the range of an open length, by the model's name for it or by its position",
+        help="for streams: the range of an open length, by the model's name for it or by its position. "
+        "AXIS=OTHER+N follows an earlier one, and an integer input in place of AXIS gets that number as its values",
     )
     parser.add_argument("--stream-length", type=int, default=30, help="for streams: how many shapes")
+    parser.add_argument("--memory", type=int, default=0, metavar="N", help="for streams: watch memory over N shapes")
 
 
 def run(args: argparse.Namespace) -> int:
     """From an empty cache. The first pass over the stream compiles, and another stream is then timed."""
-    import onnxruntime
-
-    from axfuse.onnx import Session
-
     if not args.model:
         raise af.Error("streams needs --model FILE.onnx, and --vary for each of its open lengths.")
-    device, ranges, random = af.device(args.device), dict(map(_range, args.vary)), np.random.default_rng(0)
-    options = onnxruntime.SessionOptions()
-    options.intra_op_num_threads = device.target.units
-    peer = onnxruntime.InferenceSession(args.model, options)
-    with tempfile.TemporaryDirectory() as folder, mock.patch.dict(os.environ, AXFUSE_CACHE_DIR=folder):
-        ours = Session(args.model, device=device)
-        first, fresh = (
-            [_feeds(ours.get_inputs(), ranges, random) for _ in range(args.stream_length)] for _ in range(2)
-        )
+    units = af.device(args.device).target.units
+    with _empty_cache():
+        ours, peer = _ours(args), _peer(args, units)
+        stream = _stream(args, ours.get_inputs())
+        first, fresh, unseen = (list(islice(stream, args.stream_length)) for _ in range(3))
         cold = _seconds(ours.run, first)
         rounds = [[_seconds(each.run, fresh) for each in (ours, peer)] for _ in range(_ROUNDS)]
         error = max(relative_error(ours.run(None, feeds)[0], peer.run(None, feeds)[0]) for feeds in fresh[:3])
-        exact = Session(args.model, device=device, specialize=True)
-        few = fresh[:3]
+        host = statistics.median(_until_the_first_launch(ours.run, feeds) for feeds in unseen)
+        exact, few = _ours(args, specialize=True), fresh[:3]
         _seconds(exact.run, few)
         beside = [[_seconds(each.run, few) for each in (ours, exact)] for _ in range(3 * _ROUNDS)]
     (own, theirs), (general, special) = ([statistics.median(x) for x in zip(*each)] for each in (rounds, beside))
@@ -64,29 +65,78 @@ def run(args: argparse.Namespace) -> int:
     )
     print(f"as many more: {time_text(own)}; ONNX Runtime {time_text(theirs)} ({theirs / own:.2f}); error {error:.0e}")
     print(f"3 of them: {time_text(general)}; with specialize=True {time_text(special)} ({special / general:.2f})")
+    print(f"the host's time for a new shape: {time_text(host)}")
+    for name, threads in (("axfuse", None), ("ONNX Runtime", units)) if args.memory else ():
+        with _empty_cache():
+            sizes = in_new_process(_megabytes, args, ours.get_inputs(), threads)
+        print(f"MB that {name} adds to a process, after each of {_SAMPLES} parts of {args.memory} shapes:", *sizes)
     return 0
 
 
-def _range(text: str) -> tuple[str, range]:
-    name, _, numbers = text.partition("=")
+@contextmanager
+def _empty_cache() -> Iterator[None]:
+    with tempfile.TemporaryDirectory() as folder, mock.patch.dict(os.environ, AXFUSE_CACHE_DIR=folder):
+        yield
+
+
+def _ours(args: argparse.Namespace, specialize: bool = False) -> Any:
+    from axfuse.onnx import Session
+
+    return Session(args.model, device=args.device, specialize=specialize)
+
+
+def _peer(args: argparse.Namespace, threads: int) -> Any:
+    import onnxruntime
+
+    options = onnxruntime.SessionOptions()
+    options.intra_op_num_threads = threads
+    return onnxruntime.InferenceSession(args.model, options)
+
+
+def _megabytes(args: argparse.Namespace, inputs: Sequence[Any], peer_threads: int | None) -> list[int]:
+    before, stream, sizes = resident_bytes(), _stream(args, inputs), []
+    session = _peer(args, peer_threads) if peer_threads else _ours(args)
+    for _ in range(_SAMPLES):
+        for feeds in islice(stream, -(-args.memory // _SAMPLES)):
+            session.run(None, feeds)
+        sizes.append((resident_bytes() - before) // 10**6)
+    return sizes
+
+
+def _stream(args: argparse.Namespace, inputs: Sequence[Any]) -> Iterator[Feeds]:
+    """An open length that has no range is 1. So are integers, which suits both tokens and masks."""
+    random, given = np.random.default_rng(0), read_inputs(inputs, args.input)
+    while True:
+        drawn: dict[str, int] = {}
+        for name, _, rule in (text.partition("=") for text in args.vary):
+            drawn[name] = _drawn(rule, drawn, random)
+        feeds = {}
+        for info in inputs:
+            shape = [
+                n if isinstance(n, int) else drawn.get(n, drawn.get(str(axis), 1)) for axis, n in enumerate(info.shape)
+            ]
+            made = random.standard_normal(shape) if info.dtype.kind == "f" else np.full(shape, drawn.get(info.name, 1))
+            feeds[info.name] = given.get(info.name, made).astype(info.dtype)
+        yield feeds
+
+
+def _drawn(rule: str, earlier: Mapping[str, int], random: np.random.Generator) -> int:
+    if (follows := re.fullmatch(r"(.+)\+(\d+)", rule)) and follows[1] in earlier:
+        return earlier[follows[1]] + int(follows[2])
     try:
-        low, high, *step = map(int, numbers.split(":"))
-        return name, range(low, high + 1, *step)
+        low, high, *step = map(int, rule.split(":"))
+        return int(random.choice(range(low, high + 1, *step)))
     except (ValueError, TypeError):
-        raise af.Error(f'--vary takes AXIS=LOW:HIGH or AXIS=LOW:HIGH:STEP, but got "{text}".') from None
+        raise af.Error(f'--vary takes AXIS=LOW:HIGH, AXIS=LOW:HIGH:STEP or AXIS=OTHER+N, but got "{rule}".') from None
 
 
-def _feeds(inputs: Sequence[Any], ranges: Mapping[str, range], random: np.random.Generator) -> Feeds:
-    """An open length that has no range is 1. Integers are 1, which suits both tokens and masks."""
-    drawn, feeds = {name: int(random.choice(own)) for name, own in ranges.items()}, {}
-    for info in inputs:
-        shape = [
-            n if isinstance(n, int) else drawn.get(n, drawn.get(str(axis), 1)) for axis, n in enumerate(info.shape)
-        ]
-        feeds[info.name] = (random.standard_normal(shape) if info.dtype.kind == "f" else np.ones(shape)).astype(
-            info.dtype
-        )
-    return feeds
+def _until_the_first_launch(call: Callable[[None, Feeds], object], feeds: Feeds) -> float:
+    """The call ends once its program has been found, and has got its lengths and its memory."""
+    with mock.patch.object(Transfer, "call", side_effect=InterruptedError):
+        start = time.perf_counter()
+        with suppress(InterruptedError):
+            call(None, feeds)
+        return time.perf_counter() - start
 
 
 def _seconds(call: Callable[[None, Feeds], object], stream: Sequence[Feeds]) -> float:
