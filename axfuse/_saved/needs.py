@@ -10,7 +10,8 @@ from axfuse._saved.bundle import Bundle, Needs
 from axfuse.codegen.program import Kernel
 from axfuse.graph.errors import DeviceError
 from axfuse.passes.target import Target
-from axfuse.runtime.device.devices import BFLOAT16_FEATURES, DOT_FEATURES, Device, device, devices
+from axfuse.runtime.device.devices import Device, device, devices
+from axfuse.runtime.device.processor import BFLOAT16_FEATURES, DOT_FEATURES
 
 # A driver that has one of the first needs kernels that were written for it. The second work with no other driver.
 _MUST_BE_HEEDED = ("vectorises_work_items", "unsafe_loop_vectoriser", "hangs_on_integer_lanes", "limited_loops")

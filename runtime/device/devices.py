@@ -8,7 +8,7 @@ import threading
 import weakref
 from collections import deque
 from dataclasses import replace
-from functools import cache, cached_property
+from functools import cached_property
 from typing import Any
 
 import pyopencl as cl
@@ -16,14 +16,9 @@ import pyopencl as cl
 from axfuse.graph.errors import DeviceError
 from axfuse.passes.gpu_families import GPU_FAMILIES
 from axfuse.passes.target import Target
-from axfuse.runtime.device import drivers, families, fma, host_memory, pocl, ranking
+from axfuse.runtime.device import drivers, families, fma, host_memory, pocl, processor, ranking
 from axfuse.runtime.device.loop_limit import LoopFlag
 from axfuse.runtime.device.quirks import INTEL_CPU, LLVMPIPE, NVIDIA, POCL_CPU, driver_of, quirks_of
-
-# These make a CPU runtime compile for another processor than the host's.
-_RETARGETING = ("CL_CONFIG_CPU_TARGET_ARCH", "POCL_LLVM_CPU_NAME", "POCL_KERNELLIB_NAME")
-DOT_FEATURES = {8: {"quads": "avx_vnni", "pairs": "avx2"}, 16: {"quads": "avx512_vnni", "pairs": "avx512bw"}}
-BFLOAT16_FEATURES = {"tiles": "amx_bf16", "pairs": "avx512_bf16"}
 
 
 class Device:
@@ -80,7 +75,7 @@ class Device:
     def identity(self) -> str:
         """Everything that a built program or a tuned tile depends on."""
         device = self.cl_device
-        host = " ".join([_host_processor(), *_retargeting()]) if self.is_cpu else ""
+        host = " ".join([processor.host_features(), *processor.retargeting()]) if self.is_cpu else ""
         return " | ".join([device.platform.version, self.name, device.version, device.driver_version, host])
 
     @cached_property
@@ -169,7 +164,7 @@ def _describe(device: cl.Device) -> Target:
     is_cpu = device.type & (cl.device_type.CPU | cl.device_type.GPU) == cl.device_type.CPU
     is_cpu &= driver_of(device) != LLVMPIPE
     width = max(device.native_vector_width_float, device.preferred_vector_width_float)
-    width = 16 if width >= 16 else 8 if width >= 8 else 4
+    width = min(16 if width >= 16 else 8 if width >= 8 else 4, processor.most_lanes(driver_of(device)))
     nvidia, family = driver_of(device) == NVIDIA, families.family_of(device)
     capability = 10 * device.compute_capability_major_nv + device.compute_capability_minor_nv if nvidia else 0
     portable_gpu = ranking.kind_of(device) == ranking.GPU and not nvidia
@@ -185,9 +180,9 @@ def _describe(device: cl.Device) -> Target:
         cuda_capability=capability,
         tensor_cores="bulk" if capability == 90 else "mma" if capability >= 80 else "",
         matrix_instruction=families.matrix_instruction_of(device) if family else "",
-        integer_dots=_claimed(DOT_FEATURES.get(width, {})) if driver_of(device) in (INTEL_CPU, POCL_CPU) else "",
+        integer_dots=processor.claimed(processor.DOT_FEATURES.get(width, {}), driver_of(device)),
         byte_dots="" if is_cpu else _byte_dots(device, capability),
-        bfloat16_dots=_claimed(BFLOAT16_FEATURES) if driver_of(device) in (INTEL_CPU, POCL_CPU) and width == 16 else "",
+        bfloat16_dots=processor.claimed(processor.BFLOAT16_FEATURES, driver_of(device)) if width == 16 else "",
         # Only NVIDIA's driver tells. The others reset a GPU that is busy for long, with or without a display.
         watchdog=bool(device.kernel_exec_timeout_nv) if nvidia else ranking.kind_of(device) == ranking.GPU,
         quirks=quirks_of(device),
@@ -203,29 +198,6 @@ def _byte_dots(device: cl.Device, capability: int) -> str:
     return "khr" if "cl_khr_integer_dot_product" in device.extensions else ""
 
 
-def _claimed(kinds: dict[str, str]) -> str:
-    """The first whose feature the processor claims. runtime/proofs tries it before it is used."""
-    features = [] if _retargeting() else _host_processor().split()
-    return next((kind for kind, feature in kinds.items() if feature in features), "")
-
-
 def _surely_has_fma(device: cl.Device) -> bool:
     """The common cases, in which a first start need not wait for a probe."""
-    if driver_of(device) in (INTEL_CPU, POCL_CPU):
-        features = set(_host_processor().split())
-        return not _retargeting() and ({"fma", "avx2"} <= features or "asimd" in features)
-    return driver_of(device) == NVIDIA
-
-
-def _retargeting() -> list[str]:
-    return [os.environ[name] for name in _RETARGETING if os.environ.get(name)]
-
-
-@cache
-def _host_processor() -> str:
-    """Virtual machines give different processors one name, so the features count too."""
-    try:
-        with open("/proc/cpuinfo") as info:
-            return next((line for line in info if line.startswith(("flags", "Features"))), "")
-    except OSError:
-        return platform.processor()
+    return processor.surely_has_fma() if driver_of(device) in (INTEL_CPU, POCL_CPU) else driver_of(device) == NVIDIA

@@ -3,7 +3,8 @@ import pytest
 from compiling import Leaves, check, output_of, start_python
 
 import axfuse as af
-from axfuse.runtime.device import fma
+from axfuse.runtime.device import fma, processor
+from axfuse.runtime.device.quirks import INTEL_CPU, POCL_CPU
 
 
 def test_the_verdict_is_kept_for_each_driver(device, cache_folder, monkeypatch):
@@ -30,10 +31,18 @@ def test_products_and_functions_stay_right_without_it(device):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize(("processor", "emulated"), [("corei7", True), ("core-avx2", False)])
-def test_the_probe_tells_a_processor_without_it(processor, emulated, tmp_path):
+@pytest.mark.parametrize(("name", "emulated"), [("corei7", True), ("core-avx2", False)])
+def test_the_probe_tells_a_processor_without_it(name, emulated, tmp_path):
     if not any(each.is_cpu and "Intel" in each.platform for each in af.devices()):
         pytest.skip("only Intel's runtime can compile for an older processor")
     script = "import axfuse as af; print(next(d for d in af.devices() if d.is_cpu).target.emulated_fma)"
-    output = output_of(start_python(script, CL_CONFIG_CPU_TARGET_ARCH=processor, AXFUSE_CACHE_DIR=tmp_path))
+    output = output_of(start_python(script, CL_CONFIG_CPU_TARGET_ARCH=name, AXFUSE_CACHE_DIR=tmp_path))
     assert output.split()[-1] == str(emulated)
+
+
+@pytest.mark.parametrize(("name", "lanes", "dots"), [("corei7", 4, ""), ("core-avx2", 8, "pairs")])
+def test_tiles_and_dots_follow_the_processor_that_a_driver_is_told_of(name, lanes, dots, monkeypatch):
+    monkeypatch.setenv("CL_CONFIG_CPU_TARGET_ARCH", name)
+    monkeypatch.setattr(processor, "host_features", lambda: "avx2 avx_vnni avx512_vnni")
+    assert (processor.most_lanes(INTEL_CPU), processor.claimed(processor.DOT_FEATURES[8], INTEL_CPU)) == (lanes, dots)
+    assert processor.most_lanes(POCL_CPU) == 16
