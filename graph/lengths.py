@@ -59,7 +59,7 @@ class Length:
     def __add__(self, other: Size) -> Size:
         if isinstance(other, float):  # an infinite bound
             return other
-        return _sum([(self, 1), (other, 1)]) if _is_size(other) else NotImplemented
+        return _add(self, other) if _is_size(other) else NotImplemented
 
     def __sub__(self, other: Size) -> Size:
         return self + -other if _is_size(other) or isinstance(other, float) else NotImplemented
@@ -189,6 +189,7 @@ def as_extent(size: Size) -> Size:
     return Extent(rest) * factor if isinstance(rest, Length) else total
 
 
+@lru_cache(maxsize=16384, typed=True)
 def opened(size: Size) -> Size:
     """`size` with each extent that stands alone in a term written as its sum."""
     if not isinstance(size, Length):
@@ -336,7 +337,7 @@ def _apply(operation: str, left: Size, right: Size) -> Size:
 
 
 def _is_size(value: object) -> bool:
-    return isinstance(value, Length | int) or hasattr(value, "__index__")
+    return isinstance(value, Length) or hasattr(value, "__index__")
 
 
 def _is_term(size: Length) -> bool:
@@ -378,6 +379,11 @@ def _sum(parts: Iterable[tuple[Size, int]]) -> Size:
         for atoms, coefficient in _all_terms(part):
             coefficients[atoms] = coefficients.get(atoms, 0) + coefficient * weight
     return _polynomial(coefficients)
+
+
+@lru_cache(maxsize=16384)
+def _add(left: Size, right: Size) -> Size:
+    return _sum([(left, 1), (right, 1)])
 
 
 @lru_cache(maxsize=16384)

@@ -2,10 +2,13 @@
 
 from __future__ import annotations
 
+from functools import lru_cache
+
 from axfuse.graph.index import Division, Index
 from axfuse.graph.lengths import Atom, Length, Size, greatest, product
 
 
+@lru_cache(maxsize=4096)
 def reach_of(form: Index) -> Size:
     """At least the absolute value of `form`, and of each sum on the way to it."""
     total = magnitude(form.constant)
@@ -28,6 +31,7 @@ def magnitude(size: Size) -> Size:
     return sum(terms, abs(size.constant))
 
 
+@lru_cache(maxsize=4096)
 def envelope(left: Size, right: Size) -> Size:
     """At least as great as both, which are magnitudes. Unlike `greatest`, it stays short however many it covers."""
     if isinstance(left, int) and isinstance(right, int):
