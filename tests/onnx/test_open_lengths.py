@@ -33,6 +33,11 @@ GRAPHS = {
     "Range": ("s = Shape (x)  n = Gather (s, start)  y = Range (start, n, stride)  z = Add (y, n)", OR_NONE),
     "NonZero": ("m = Greater (x, half)  y = NonZero (m)  t = Transpose (y)  z = GatherND (x, t)", ROWS),
     "Unique": ("k = Round (x)  y, at, back_at, z = Unique (k)", ROWS),
+    "DFT": (
+        """t = Transpose (x)  signal = Unsqueeze (t, two)  y = DFT <onesided = 1> (signal)
+        z = DFT <onesided = 1, inverse = 1> (y)""",
+        (5, 2, 7, 12, 3, 6),
+    ),
     "TopK": ("y, z = TopK <axis = 0> (x, two)", (5, 2, 7, 12, 3)),
     "NonMaxSuppression": (
         """boxes = Unsqueeze (x, zero)  t = Transpose (x)  z = Unsqueeze (t, zero)  overlap = Mul (half, half)
