@@ -156,3 +156,12 @@ def _renormalize_rows(table: Tensor, indices: Tensor, limit: float, order: float
     rows = aten.index(table, [indices.flatten()])
     norms = torch.linalg.vector_norm(rows, order, -1, keepdim=True)
     return table.index_put([indices.flatten()], torch.where(norms > limit, rows * (limit / (norms + 1e-7)), rows))
+
+
+@_rule(aten._weight_norm_interface_backward.default)
+def _weight_norm_backward(upstream: Tensor, direction: Tensor, scale: Tensor, norms: Tensor, dim: int) -> Any:
+    terms = upstream.to(norms.dtype) * direction
+    others = [axis for axis in range(direction.dim()) if axis != dim]
+    to_scale = (terms.sum(others, keepdim=True) if others else terms) / norms
+    to_direction = scale / norms * (upstream - direction * (to_scale / norms))
+    return to_direction.to(direction.dtype), to_scale.to(scale.dtype)

@@ -41,6 +41,12 @@ class Attending(nn.Module):
         return y.transpose(1, 2).reshape(batch, length, 16)[:, 1:] @ self.embed.weight.T
 
 
+@pytest.mark.parametrize("dim", [0, 2])
+def test_a_weight_norm_is_trained(dim):
+    layer, x = nn.utils.parametrizations.weight_norm(nn.Conv1d(4, 6, 3), dim=dim), torch.randn(2, 4, 9)
+    close(*(torch.autograd.grad(each(x).sin().sum(), [*layer.parameters()]) for each in (compiled(layer), layer)))
+
+
 def test_training_follows_eager_pytorch_and_moves_the_buffers():
     layers = [nn.Conv2d(3, 4, 3, padding=1), nn.BatchNorm2d(4), nn.ReLU(inplace=True), nn.MaxPool2d(3, 2, 1)]
     theirs = nn.Sequential(*layers, nn.Flatten(), nn.Linear(36, 5))
