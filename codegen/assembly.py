@@ -40,7 +40,7 @@ from axfuse.graph.primitives.indexing import Gather, Scatter
 from axfuse.graph.primitives.leaves import Constant, Placeholder, State
 from axfuse.graph.primitives.loops import Carried, Handover, Repeat, Result, Role, handovers
 from axfuse.graph.tensor import Op, Tensor, sizes
-from axfuse.passes.sharding.collectives import Collective, InParts
+from axfuse.passes.sharding.collectives import Collective, InParts, ReduceScatter
 
 _BUCKET_BYTES = 2**21  # a message is closed once it has this many, and a tensor that has travels alone
 _ALIGNMENT = 256
@@ -212,7 +212,7 @@ class Assembly:
             if kind not in filling or max(filled[kind], typical(byte_size(tensor))) >= _BUCKET_BYTES:
                 filling[kind], filled[kind] = [], 0
                 cuts = op.cuts if isinstance(op, InParts) else None
-                messages.append(Message(filling[kind], cuts, lane=int(op.leisurely)))
+                messages.append(Message(filling[kind], cuts, int(op.leisurely), isinstance(op, ReduceScatter)))
             filling[kind].append(self._buffer(tensor))
             filled[kind] += typical(byte_size(tensor))
         return messages

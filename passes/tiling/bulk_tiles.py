@@ -114,13 +114,10 @@ BULK_TILES = (
 
 
 @dataclass(frozen=True)
-class BulkAttentionTile(WarpRoles):
-    """Each warp group takes 64 queries. A stage holds either keys or values."""
+class RowOwners(WarpRoles):
+    """Each warp group has 64 rows of its own."""
 
     warp_groups: int
-    keys: int
-    features: int
-    columns: int
 
     @property
     def multipliers(self) -> int:
@@ -129,6 +126,15 @@ class BulkAttentionTile(WarpRoles):
     @property
     def rows(self) -> int:
         return 64 * self.warp_groups
+
+
+@dataclass(frozen=True)
+class BulkAttentionTile(RowOwners):
+    """The rows are queries. A stage holds either keys or values."""
+
+    keys: int
+    features: int
+    columns: int
 
     @property
     def stage_bytes(self) -> int:

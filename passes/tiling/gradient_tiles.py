@@ -7,7 +7,7 @@ from dataclasses import dataclass
 from axfuse.graph.lengths import ceil_div
 from axfuse.passes.lowered.attention import AttentionSize
 from axfuse.passes.target import Target
-from axfuse.passes.tiling.bulk_tiles import WarpRoles
+from axfuse.passes.tiling.bulk_tiles import RowOwners
 
 _NOTE_BYTES = 16
 _TERMS_BYTES = 32  # of a row: see codegen/attention/factors.py
@@ -15,24 +15,15 @@ _SPARE_REGISTERS = 36  # for addresses, counters and what one score needs
 
 
 @dataclass(frozen=True)
-class BulkGradientTile(WarpRoles):
+class BulkGradientTile(RowOwners):
     """Each warp group owns 64 lines, of the queries or else the keys. A stage holds `span` lines of the others."""
 
-    warp_groups: int
     span: int
     features: int
     columns: int
     owns_keys: bool
     overlaps: bool  # one tile's results are added while the next one's factors are worked out
     in_registers: bool  # the own lines, which local memory would be too slow to supply for every tile
-
-    @property
-    def multipliers(self) -> int:
-        return self.warp_groups
-
-    @property
-    def rows(self) -> int:
-        return 64 * self.warp_groups
 
     @property
     def operand_bytes(self) -> int:

@@ -11,7 +11,6 @@ import numpy as np
 import pyopencl as cl
 
 from axfuse.codegen.program import Message, Program, Receive, Send
-from axfuse.passes.sharding.collectives import ReduceScatter
 from axfuse.runtime.device import memory
 from axfuse.runtime.device.devices import Device
 from axfuse.runtime.distributed.ranks import World, world
@@ -82,7 +81,6 @@ class _Transit:
             for number, size in own.items():
                 replay.arguments.bind(number, memory.allocate(device, size))
         self.sizes = sizes
-        self.scatters = buffers[0].label == ReduceScatter().label
         self.array = whole.view(buffers[0].dtype)
         self.parts = dict(zip(message.buffers, np.split(whole, np.cumsum(sizes[:-1], dtype=int))))
         self.downloads: list[cl.Event] = []
@@ -168,7 +166,7 @@ class _Post(Exchanges):
                 if cuts is None:
                     transit.request = world.start_sum(transit.array, lane)
                 else:
-                    start = world.start_scattered_sum if transit.scatters else world.start_gather
+                    start = world.start_scattered_sum if transit.message.scatters else world.start_gather
                     transit.request = start(transit.array, tuple(cuts), lane)
                 self._travelling.append(waiting.popleft())
         for transit in self._travelling:
