@@ -22,7 +22,7 @@ from axfuse.tools.selftest_cases import CASES, Case, Inputs
 def test_the_cases_reach_every_template_and_every_pass(monkeypatch):
     # A GPU fuses attention's gradient only for more scores than a selftest's reference can work out.
     monkeypatch.setattr("axfuse.passes.rewrites.fuse_attention_gradients.HUGE_SCORES", 0)
-    nvidia = replace(GPU, units=132, max_group=1024, local_bytes=49152, cuda_capability=90)
+    nvidia = replace(GPU, units=132, max_group=1024, local_bytes=49152, cuda_capability=90, byte_dots="mma")
     templates, rewrites = kernel._environment(), Counter()
     templates.cache.clear()
     for target in (

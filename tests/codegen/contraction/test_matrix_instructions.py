@@ -114,7 +114,7 @@ def test_a_device_without_the_instruction_it_claims_does_without(gpu_skeleton, c
     assert (
         not device.target.matrix_instruction and proof._verdict(device.imitating(matrix_instruction="mfma")) == "wrong"
     )
-    assert list(cache_folder.glob("*.matrix"))
+    assert list(cache_folder.glob("*.trial"))
 
 
 @pytest.mark.slow
