@@ -324,6 +324,11 @@ def test_gelu_is_accurate_all_along(device):
     assert (abs(found - wanted) <= 1e-6 * (1 + ramp**2 / 4) * abs(wanted)).all()
 
 
+def test_a_zero_among_finite_factors_wins_whatever_overflows(expect):
+    cases = [([1e30] * 40 + [0], 0), ([0] + [1e30] * 40, 0), ([inf, 0], nan), ([0, nan], nan), ([1e30] * 2, inf)]
+    expect(*((af.prod(vector(factors), "A").astype("float32"), product) for factors, product in cases))
+
+
 def test_the_gradient_of_a_product_divides_by_nothing(expect):
     def product(x):
         return af.prod(x, "A")

@@ -244,6 +244,16 @@ def _in_type(dtype: str) -> Callable[[Inputs], list[af.Tensor]]:
     return build
 
 
+def _gated_image(new: Inputs) -> list[af.Tensor]:
+    x = new.floats(N=5, H=41, W=43, C=48)
+    return [af.dot(x * af.sigmoid(af.mean(x, ("H", "W"))), new.weights(K=24, C=48), "C")]
+
+
+def _wide_activation(new: Inputs) -> list[af.Tensor]:
+    up, down = new.floats(F=2056, C=8), new.floats(C=8, F=2056)
+    return new.with_gradients(af.dot(af.gelu(af.dot(new.floats(N=4104, C=8), up, "C")), down, "F"), up, down)
+
+
 CASES = (
     Case("elementwise", _elementwise),
     Case("integers", _integers),
@@ -285,6 +295,8 @@ CASES = (
     Case("short causal gradients", _causal_gradients(52, batch=3), large=True),
     Case("long causal gradients", _causal_gradients(1032, batch=16), large=True),
     Case("attention to a long past", _attention("float16", 1, 4104, 64), large=True),
+    Case("gated images", _gated_image, large=True),
+    Case("a wide activation's gradients", _wide_activation, large=True),
     Case("float64", _in_type("float64"), needs_float64=True),
     *(Case(f'precision="{name}"', _convolution(32, 64, 9), name) for name in ("tf32", "fp16", "bf16")),
 )

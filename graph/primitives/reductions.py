@@ -79,6 +79,15 @@ def sum(x: Tensor, over: AxisNames) -> Tensor:
 
 def prod(x: Tensor, over: AxisNames) -> Tensor:
     """The product along `over`."""
+    y = _product(x, over)
+    if not is_float(x.dtype):
+        return y
+    # Finite factors may overflow before they meet a zero. This count is NaN if any factor is not finite.
+    zeros = reduce(scalar.ADD, where(x == 0, 1, x * 0), over)
+    return where(isnan(y) & (zeros > 0), 0, y)
+
+
+def _product(x: Tensor, over: AxisNames) -> Tensor:
     return reduce(scalar.MULTIPLY, x, over)
 
 
@@ -89,18 +98,18 @@ def _product_of_others(x: Tensor, over: list[str], levels: int = _LEVELS_IF_UNKN
     """
     *outer, name = over
     if outer:
-        return _product_of_others(x, [name]) * _product_of_others(prod(x, name), outer)
+        return _product_of_others(x, [name]) * _product_of_others(_product(x, name), outer)
     axis = x.axes[name]
     if levels == 0 if axis.length is None else axis.length <= _FACTORS_IN_BLOCK:
         other = Axis(x.axes.fresh_name("other"), axis.extent)
         pairs = Axes([*x.axes, other])
         factors = align(rename(x, {name: other.name}), pairs, "multiply")
-        return prod(where(iota(pairs, name) == iota(pairs, other.name), 1, factors), other.name)
+        return _product(where(iota(pairs, name) == iota(pairs, other.name), 1, factors), other.name)
     block = Axis(x.axes.fresh_name("block"), ceil_div(axis.extent, _FACTORS_IN_BLOCK))
     axes = Axes([*x.axes.without(name), block, Axis(name, _FACTORS_IN_BLOCK)])
     at, flat = positions(axes), positions(x.axes)[name]
     blocks = view_by_name(x, axes, {name: at[block.name] * _FACTORS_IN_BLOCK + at[name]}, fill=1)
-    others = _product_of_others(blocks, [name]) * _product_of_others(prod(blocks, name), [block.name], levels - 1)
+    others = _product_of_others(blocks, [name]) * _product_of_others(_product(blocks, name), [block.name], levels - 1)
     return view_by_name(others, x.axes, {block.name: flat // _FACTORS_IN_BLOCK, name: flat % _FACTORS_IN_BLOCK})
 
 
