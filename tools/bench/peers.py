@@ -82,7 +82,8 @@ def compiled(model: Any, x: Any) -> Runner:
 
 
 def export(model: Any, x: np.ndarray) -> bytes:
-    file, given = io.BytesIO(), torch.from_numpy(x).to(next(model.parameters()).device)
+    file, given = io.BytesIO(), torch.from_numpy(x)
+    given = given.to(next(model.parameters(), given).device)
     with warnings.catch_warnings():
         warnings.simplefilter("ignore")
         torch.onnx.export(model, (given,), file, input_names=["x"], opset_version=17, dynamo=False)
