@@ -86,7 +86,7 @@ class Message(NamedTuple):
     buffers: Sequence[int]
     cuts: Sequence[int] | None  # of the first axis, for an all-gather or a reduce-scatter; None for an all-reduce
     lane: int  # each of the lanes 0 and 1 has an order of its own
-    scatters: bool  # it is a reduce-scatter
+    scatters: bool = False  # it is a reduce-scatter
 
 
 class Send(NamedTuple):
