@@ -4,11 +4,12 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 
+from axfuse.codegen.contraction.description import Position
 from axfuse.codegen.emit.block import Block, Term, lane_of
 from axfuse.codegen.emit.c_types import register_type
 from axfuse.codegen.emit.kernel import Writer
 from axfuse.codegen.emit.loops import flat_stores, spread, with_offsets
-from axfuse.graph.index import Guard, Index, IndexLike, assign, counter
+from axfuse.graph.index import Guard, Index, assign, counter
 from axfuse.graph.lengths import ceil_div, typical
 from axfuse.graph.tensor import count, sizes
 from axfuse.passes.analysis.access import own_loops
@@ -16,8 +17,6 @@ from axfuse.passes.analysis.inverse import extent, variables
 from axfuse.passes.fusion.groups import Group
 from axfuse.passes.lowered.packed import GROUP, PANEL, PackedProduct, Plane, planes_of
 from axfuse.passes.lowered.values import Literal, Product, Value, choose, substituted, walk
-
-Position = dict[Index, IndexLike]
 
 
 class PackedKernel:

@@ -4,18 +4,14 @@ from __future__ import annotations
 
 import argparse
 import copy
-import os
 import statistics
-import tempfile
 import time
-from collections.abc import Iterator, Mapping
-from contextlib import contextmanager
+from collections.abc import Mapping
 from typing import Any, NamedTuple
-from unittest import mock
 
 import axfuse as af
 from axfuse.runtime.diagnostics.report_text import time_text
-from axfuse.tools.bench.timing import Contest, Runner, compete, in_new_process
+from axfuse.tools.bench.timing import Contest, Runner, compete, empty_caches, in_new_process
 
 _TEXT, _IMAGES = {"input_ids": (4, 128)}, {"pixel_values": (4, 3, 224, 224)}
 _SMOLLM2 = {
@@ -60,7 +56,7 @@ def run(args: argparse.Namespace) -> int:
     for trains in (False, True):
         speeds, starts = [], []
         for name in args.models:
-            with _empty_caches():
+            with empty_caches():
                 first = {each: in_new_process(_first_call, name, trains, each, args.device) for each in _BACKENDS}
                 ours, theirs = in_new_process(_steady_calls, name, trains, args.device)
             speeds.append(theirs / ours)
@@ -72,14 +68,6 @@ def run(args: argparse.Namespace) -> int:
             )
         print(f"geometric means: {statistics.geometric_mean(speeds):.2f}, and {statistics.geometric_mean(starts):.2f}")
     return 0
-
-
-@contextmanager
-def _empty_caches() -> Iterator[None]:
-    with tempfile.TemporaryDirectory() as folder:
-        caches = {"AXFUSE_CACHE_DIR": f"{folder}/axfuse", "TORCHINDUCTOR_CACHE_DIR": f"{folder}/inductor"}
-        with mock.patch.dict(os.environ, caches):
-            yield
 
 
 def _first_call(name: str, trains: bool, backend: str, device: str | None) -> float:

@@ -6,17 +6,16 @@ import argparse
 import gc
 import itertools
 import mmap
-import multiprocessing
 import sys
 import time
 from collections.abc import Callable
-from concurrent.futures import ProcessPoolExecutor
 from pathlib import Path
 
 import numpy as np
 
 import axfuse as af
 from axfuse.graph.walk import in_order
+from axfuse.tools.bench.timing import in_new_process
 
 _WIDTH = 32
 _PAST_32_BITS = 2**31 + 2**20
@@ -34,8 +33,8 @@ def run(args: argparse.Namespace) -> int:
     device = af.device(args.device)
     print(f"{device.name} ({device.platform})")
     for nodes in args.nodes:
-        with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as fresh:  # so that peaks do not carry over
-            print(fresh.submit(_compile, nodes, af.devices().index(device)).result(), flush=True)
+        # In a process of its own, so that peaks do not carry over.
+        print(in_new_process(_compile, nodes, af.devices().index(device)), flush=True)
     step, batch = _training_step(2, device)[0], np.ones((8, _WIDTH), "float32")
     if args.calls:
         print(_growth(lambda: step(batch), args.calls, "calls"), flush=True)

@@ -3,13 +3,11 @@
 from __future__ import annotations
 
 import argparse
-import os
 import re
 import statistics
-import tempfile
 import time
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from contextlib import contextmanager, suppress
+from contextlib import suppress
 from itertools import islice
 from typing import Any
 from unittest import mock
@@ -20,7 +18,7 @@ import axfuse as af
 from axfuse.runtime.diagnostics.report_text import time_text
 from axfuse.runtime.launch.transfer import Transfer
 from axfuse.tools.bench.scaling import resident_bytes
-from axfuse.tools.bench.timing import in_new_process, relative_error, wait_for_idle_threads
+from axfuse.tools.bench.timing import empty_caches, in_new_process, relative_error, wait_for_idle_threads
 from axfuse.tools.onnx_input import read_inputs
 
 Feeds = Mapping[str, np.ndarray]
@@ -48,7 +46,7 @@ def run(args: argparse.Namespace) -> int:
     if not args.model:
         raise af.Error("streams needs --model FILE.onnx, and --vary for each of its open lengths.")
     units = af.device(args.device).target.units
-    with _empty_cache():
+    with empty_caches():
         ours, peer = _ours(args), _peer(args, units)
         stream = _stream(args, ours.get_inputs())
         first, fresh, unseen = (list(islice(stream, args.stream_length)) for _ in range(3))
@@ -67,16 +65,10 @@ def run(args: argparse.Namespace) -> int:
     print(f"3 of them: {time_text(general)}; with specialize=True {time_text(special)} ({special / general:.2f})")
     print(f"the host's time for a new shape: {time_text(host)}")
     for name, threads in (("axfuse", None), ("ONNX Runtime", units)) if args.memory else ():
-        with _empty_cache():
+        with empty_caches():
             sizes = in_new_process(_megabytes, args, ours.get_inputs(), threads)
         print(f"MB that {name} adds to a process, after each of {_SAMPLES} parts of {args.memory} shapes:", *sizes)
     return 0
-
-
-@contextmanager
-def _empty_cache() -> Iterator[None]:
-    with tempfile.TemporaryDirectory() as folder, mock.patch.dict(os.environ, AXFUSE_CACHE_DIR=folder):
-        yield
 
 
 def _ours(args: argparse.Namespace, specialize: bool = False) -> Any:

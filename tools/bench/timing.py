@@ -3,12 +3,16 @@
 from __future__ import annotations
 
 import multiprocessing
+import os
 import statistics
+import tempfile
 import time
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from concurrent.futures import ProcessPoolExecutor
+from contextlib import contextmanager
 from dataclasses import dataclass, field, replace
 from typing import Any
+from unittest import mock
 
 import numpy as np
 import pyopencl.array
@@ -135,3 +139,12 @@ def _time(runner: Runner, calls: int) -> float:
 def in_new_process(function: Callable[..., Any], *arguments: Any) -> Any:
     with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as fresh:
         return fresh.submit(function, *arguments).result()
+
+
+@contextmanager
+def empty_caches() -> Iterator[None]:
+    """Ours and Inductor's, for this process and those that it starts meanwhile."""
+    with tempfile.TemporaryDirectory() as folder:
+        caches = {"AXFUSE_CACHE_DIR": f"{folder}/axfuse", "TORCHINDUCTOR_CACHE_DIR": f"{folder}/inductor"}
+        with mock.patch.dict(os.environ, caches):
+            yield
