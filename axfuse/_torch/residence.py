@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import copy
 import functools
 import itertools
 import math
@@ -21,10 +20,10 @@ from axfuse.graph.dtypes import INT64, DType
 from axfuse.graph.index import Index, counters, weighted_sum
 from axfuse.graph.primitives.leaves import formula
 from axfuse.graph.primitives.views import view
+from axfuse.runtime.launch.quick_arrays import array_over
 
 _MOST_LAYOUTS = 1024
 _MOST_NUMBERS = 64
-_NO_BUFFER = object()
 
 # PyTorch's CPU code for views and for `set_` touches no data, so it serves any device.
 METADATA_ONLY = torch._C.DispatchKeySet(torch._C.DispatchKey.CPU)
@@ -136,17 +135,8 @@ def _array(tensor: torch.Tensor, shape: tuple[int, ...] | None = None) -> cl.arr
     memory, dtype = memory_of(tensor), DTYPES[tensor.dtype]
     array, offset = memory.array, tensor.storage_offset() * dtype.itemsize
     if array is None or array.shape != shape or array.offset != offset or array.dtype != dtype:
-        array = memory.array = copy.copy(_model(shape, dtype))
-        array.base_data, array.offset, array.events = memory.buffer, offset, []
+        array = memory.array = array_over(device().queue, memory.buffer, shape, dtype, offset)
     return array
-
-
-@functools.lru_cache(_MOST_LAYOUTS)
-def _model(shape: tuple[int, ...], dtype: DType) -> cl.array.Array:
-    """Copying an array is several times as quick as making one."""
-    model = cl.array.Array(device().queue, shape, dtype, data=_NO_BUFFER)
-    assert model.flags.c_contiguous  # worked out once
-    return model
 
 
 def _strided(shape: tuple[int, ...], strides: tuple[int, ...], dtype: DType) -> tuple[af.Tensor, af.Axes, Index]:

@@ -54,7 +54,7 @@ class Cut(NamedTuple):
         def boxes(loops: Sequence[Var], room: int) -> Iterator[tuple[int, ...]]:
             *outer, last = loops
             if not outer:
-                yield (min(last.size, room) if isinstance(last.size, int) else room,)
+                yield (ceil_div(last.size, ceil_div(last.size, room)) if isinstance(last.size, int) else room,)
                 return
             if isinstance(length := last.size, int):
                 options = {ceil_div(length, ceil_div(length, n)) for n in range(1, min(length, room) + 1)}

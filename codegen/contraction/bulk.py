@@ -5,9 +5,12 @@ from __future__ import annotations
 import math
 from collections.abc import Sequence
 from contextlib import suppress
+from dataclasses import replace
 
 from axfuse.codegen.contraction.boxes import LINE_BYTES, Cut, NoBox, TensorMap, fixed, is_guarded, plainest
 from axfuse.codegen.contraction.description import Contraction, Operand
+from axfuse.codegen.contraction.epilogue import Epilogue
+from axfuse.codegen.contraction.handed import HandedEpilogue
 from axfuse.codegen.contraction.sideways import SidewaysMap, cut_across, cut_terms, overruns
 from axfuse.codegen.contraction.staged import StagedEpilogue
 from axfuse.codegen.contraction.tensor import TensorContraction
@@ -25,6 +28,7 @@ from axfuse.passes.tiling.gpu_tiles import TensorTile, tensor_cycles
 
 _WIDEST_BAND = 2048  # columns that go together down the rows, so that tiles which run at once share their operands
 _WORKING_REGISTERS = 48  # that a work-item needs besides its sums
+_FEWEST_STAGES, _ENOUGH_STAGES = 3, 4
 _MOST_PADDING = 1.6
 _IDLE_WARPS = 3  # beside the one that orders the copies
 
@@ -60,14 +64,19 @@ class BulkContraction(Contraction):
         self.slices = fixed(self.terms.tiles)  # a sum of no terms would have no array to describe
         if self.slices < self.parts:
             raise NoBox
-        self.a = _Side(left, rows, row_cut, self.terms, start=0)
-        self.b = _Side(right, columns, self.column_cut, self.terms, start=tile.rows * LINE_BYTES)
+        self.a, self.b = _Side(left, rows, row_cut, self.terms), _Side(right, columns, self.column_cut, self.terms)
         self.summing_warps, self.summed_chunks = self._column_sums() if self.bias_gradient else (0, 0)
         self.origin = row_cut.origin | self.column_cut.origin | self.terms.origin
-        self.epilogue = StagedEpilogue(writer, self.stores, self.position, row_cut, self.column_cut)
-        self.epilogue.read_early(tile.blocks, tile.registers - tile.sums - _WORKING_REGISTERS)
+        self.epilogue = self._epilogue()
+        # The tensor cores skip the zeros that would fill up every slice or every tile.
+        depth = terms[-1].size * dtype.itemsize if isinstance(terms[-1].size, int) else LINE_BYTES
+        self.steps = min(ceil_div(depth, 32), 4) if self.a.along_k and self.b.along_k else 4
+        self.multiplied_columns = ceil_div(self.epilogue.used_columns, 8) * 8 if self.b.along_k else tile.columns
+        if self.multiplied_columns < tile.columns:
+            self.b = _Side(right, columns, Cut.along_last(columns, self.multiplied_columns), self.terms)
 
         tiles = self.batch * self.parts * row_cut.tiles * fixed(self.column_cut.tiles)
+        self.tile = tile = self._keeping_weights() if typical(tiles) > writer.target.units else self.tile
         self.load = self._load(typical(tiles))
         may_share = isinstance(tiles, int) and not self.bias_gradient  # whose shares nothing would add up
         self.cycles, self.shares = bulk_cycles(tile, self.load, writer.target, may_share)
@@ -78,6 +87,27 @@ class BulkContraction(Contraction):
         writer.reaches(self.items + writer.target.units)
         self.weights_first = self.b.map.tensor in writer.prepared and typical(self.items) <= writer.target.units
         self.group_size, self.work_items = tile.threads, self.groups * tile.threads
+
+    def _epilogue(self) -> Epilogue:
+        tile, given = self.tile, (self.writer, self.stores, self.position, self.row_cut, self.column_cut)
+        if not tile.finishers:
+            staged = StagedEpilogue(*given)
+            staged.read_early(tile.blocks, tile.registers - tile.sums - _WORKING_REGISTERS)
+            return staged
+        handed = HandedEpilogue(*given)
+        handed.share_out(128 * tile.finishers, tile.finisher_registers)
+        self.tile = replace(tile, handed_bytes=handed.dtype.itemsize)
+        if self.tile.stages < _FEWEST_STAGES:
+            raise NoBox
+        return handed
+
+    def _keeping_weights(self) -> BulkTile:
+        """The tile with room for all of the right operand, if a work-group meets the same columns every time."""
+        columns, tile = fixed(self.column_cut.tiles), self.tile
+        in_step = self.writer.target.units % columns == 0 and columns * tile.columns <= _WIDEST_BAND
+        keeping = replace(tile, kept_bytes=self.slices * self.multiplied_columns * LINE_BYTES)
+        whole = self.batch == 1 and self.parts == 1 and not self.bias_gradient
+        return keeping if in_step and whole and keeping.stages >= min(tile.stages, _ENOUGH_STAGES) else tile
 
     def _column_sums(self) -> tuple[int, int]:
         """The warps that sum a bias's gradient, and the chunks of 8 columns that each takes."""
@@ -100,6 +130,8 @@ class BulkContraction(Contraction):
             work=epilogue.work,
             bytes_moved=epilogue.bytes_moved,
             late_reads=epilogue.late_reads,
+            used_columns=epilogue.used_columns / self.tile.columns,
+            multiplied=self.steps / 4 * self.multiplied_columns / self.tile.columns,
         )
 
     def beats(self, other: TensorTile) -> bool:
@@ -107,6 +139,8 @@ class BulkContraction(Contraction):
         target, load = self.writer.target, self.load
         if len(self.terms.loops) > 1 and load.padding > _MOST_PADDING:
             return False
+        if self.tile.kept_bytes and load.tiles > 4 * target.units:  # the other kernel would start afresh for each tile
+            return True
         theirs = comparable_cycles(tensor_cycles(other, self.nest.extents, target), load.memory_bytes, target)
         results = math.prod(self.nest.extents[:3]) / target.units
         return self.cycles < theirs + results * epilogue_cycles(load)
@@ -144,8 +178,8 @@ class BulkContraction(Contraction):
 class _Side:
     """One operand's slice in a stage. Its lines run along the sum, or for 16-bit operands along its `own` side."""
 
-    def __init__(self, operand: Operand, loops: Sequence[Var], own: Cut, terms: Cut, start: int) -> None:
-        self.start, self.along_k = start, operand.offset.stride(terms.loops[-1]) == 1
+    def __init__(self, operand: Operand, loops: Sequence[Var], own: Cut, terms: Cut) -> None:
+        self.along_k = operand.offset.stride(terms.loops[-1]) == 1
         if is_guarded(operand, terms.loops[-1]) if self.along_k else overruns(terms, operand):
             raise NoBox
         if not self.along_k and operand.tensor.dtype.itemsize != 2:

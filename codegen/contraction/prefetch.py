@@ -33,9 +33,9 @@ class Prefetching:
         self.tile = self.sums or bool(self.streams)
 
         # The hardware does not see a jump to the next row coming, so each panel asks for some of the next tile's.
-        long_run = kernel.run >= 64 and not kernel.flat
+        long_run = kernel.run >= 64
         in_place = left.tensor.dtype == FLOAT32 and kernel.stride == 1 and not kernel.taps and not left.guards
-        jumps = long_run and in_place and typical_count(left.tensor) >= _LARGE
+        jumps = long_run and in_place and not kernel.flat and typical_count(left.tensor) >= _LARGE
         self.next_rows = ceil_div(tile.rows, tile.block_columns // tile.columns) if jumps else 0
         self.in_laps = long_run and bool(self.next_rows or self.tile)
 

@@ -42,8 +42,8 @@ def padded_read(block: Block, read: Read, fill: Value, guards: Sequence[Guard]) 
         predicated = block.writer.target.cuda_capability and dtype in HALVES and size in (2, 4, 8)
         if guards and predicated and isinstance(fill, Literal) and start.is_multiple_of(size):
             word = int(np.full(2, fill.number, dtype).view(np.uint32)[0])
-            load, address = block.writer.helper("load_if_x", size // 2), block.index(start)
-            loaded = f"{load}({block.condition(guards)}, {block.writer.buffer(read.tensor)} + ({address}), {word}u)"
+            load, address = block.writer.helper("load_if_x", size // 2), block.address(read.tensor, start)
+            loaded = f"{load}({block.condition(guards)}, {address}, {word}u)"
             return block.from_memory(f"as_{memory_type(dtype, size)}({loaded})", dtype, size)
         if guards and size >= 4 and _can_point_at_zeros(block, read, fill):
             # Choosing a pointer takes no branch, which would keep a CPU's compiler from holding sums in registers.

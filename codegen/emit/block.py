@@ -3,12 +3,12 @@
 from __future__ import annotations
 
 import copy
-import re
 from collections.abc import Iterable, Mapping
 from typing import NamedTuple
 
 from axfuse.codegen.emit.blends import blended, padded_read
 from axfuse.codegen.emit.c_types import component, literal, memory_type, register_type, vector
+from axfuse.codegen.emit.functions import faster_form
 from axfuse.codegen.emit.halves import SAME_IN_HALF, in_half, is_half
 from axfuse.codegen.emit.kernel import Writer
 from axfuse.codegen.emit.reach import reach_of
@@ -32,11 +32,6 @@ from axfuse.passes.lowered.values import (
     walk,
 )
 from axfuse.passes.target import HOST_ALIGNMENT
-
-_SLOW_BUILTINS = re.compile(r"\b(exp|erf|erfc)\(")  # see emit/helpers.cl.j2
-_ALWAYS_INLINED = re.compile(r"\b(erfc)\(")
-# A correctly rounded division takes as long as all the rest of these. NVIDIA's own errs by two last places.
-_ON_NVIDIA = {scalar.SIGMOID: "native_recip(1.0f + exp(-{0}))", scalar.SILU: "native_divide({0}, 1.0f + exp(-{0}))"}
 
 
 class Term(NamedTuple):
@@ -214,19 +209,7 @@ class Block:
             mask = f"convert_long{width}({texts[0]})" if width > 1 and dtype.itemsize == 8 else texts[0]
             otherwise = texts[2] if op is scalar.WHERE else f"({register_type(dtype, width)})0"
             return self._define(dtype, width, f"{mask} ? {texts[1]} : {otherwise}")
-        text = self.expression(op, texts, operand_type, width)
-        if operand_type != FLOAT64:
-            inlined = _SLOW_BUILTINS if self.writer.target.has.slow_builtins else _ALWAYS_INLINED
-            on_nvidia = self.writer.target.cuda_capability
-            if on_nvidia and op is scalar.SILU and dtype in HALVES:
-                text = f"{self.writer.helper('half_silu_x', width)}({texts[0]})"
-            elif on_nvidia and op is scalar.EXP and _is_shifted_half(value.operands[0]):
-                text = f"{self.writer.helper('quick_exp_x', width)}({texts[0]})"
-            elif on_nvidia and op in _ON_NVIDIA:
-                text = _ON_NVIDIA[op].format(*texts)
-            elif (on_nvidia or self.writer.target.has.slow_builtins) and op in (scalar.GELU, scalar.GELU_SLOPE):
-                text = f"{self.writer.helper(f'{op.name}_x', width)}({texts[0]})"
-            text = inlined.sub(lambda call: self._inlined(call[1], width) + "(", text)
+        text = faster_form(self.writer, value, self.expression(op, texts, operand_type, width), texts, width)
         if op.compares:
             text = f"convert_int{width}({text})" if width > 1 and operand_type.itemsize == 8 else text
         elif dtype != BOOL and not (op.exact and is_float(dtype)):
@@ -238,11 +221,6 @@ class Block:
         if extreme and self.writer.target.cuda_capability >= 80:
             return f"{self.writer.helper(f'{op.name}_x', width)}({', '.join(operands)})"
         return scalar_expression(op, operands, dtype, width)
-
-    def _inlined(self, function: str, width: int) -> str:
-        if self.writer.target.has.slow_builtins and function != "exp":
-            self.writer.helper("decay_x", width)  # they call it
-        return self.writer.helper(f"{function}_x", width)
 
     def _cast(self, text: str, source: DType, dtype: DType, width: int) -> str:
         register = register_type(dtype, width)
@@ -291,15 +269,28 @@ class Block:
         """GPUs move a vector at once only through a vector pointer. A CPU may be given unaligned host memory."""
         return self.writer.target.has.aligned_vectors and offset.is_multiple_of(width)
 
+    def address(self, tensor: Tensor, offset: Index, written: bool = False) -> str:
+        """A GPU adds a constant as part of the access, but its compiler does not look for one in a 32-bit index."""
+        name, constant = self.writer.buffer(tensor, written), offset.constant
+        if self.writer.target.has.work_groups and offset.terms and isinstance(constant, int) and constant:
+            return f"{name} + ({self.index(offset - constant)}) + ({self.index(constant)})"
+        return f"{name} + ({self.index(offset)})"
+
     def load(self, tensor: Tensor, offset: Index, width: int = 1) -> str:
         """`width` adjacent elements, as they are in memory."""
-        name, position = self.writer.buffer(tensor), self.index(offset)
-        if width == 1:
-            return f"{name}[{position}]"
+        if width == 1 and not self.writer.target.has.work_groups:
+            return f"{self.writer.buffer(tensor)}[{self.index(offset)}]"
+        address, kind, size = (
+            self.address(tensor, offset),
+            memory_type(tensor.dtype, width),
+            width * tensor.dtype.itemsize,
+        )
         callers = self.writer.target.has.host_arrays and isinstance(tensor.op, Placeholder)
-        if self._is_aligned(offset, width) and not (callers and width * tensor.dtype.itemsize > HOST_ALIGNMENT):
-            return f"*(global const {memory_type(tensor.dtype, width)} *)({name} + ({position}))"
-        return f"{self.writer.unaligned('load', tensor.dtype, width)}(0, {name} + ({position}))"
+        if width > 1 and (not self._is_aligned(offset, width) or (callers and size > HOST_ALIGNMENT)):
+            return f"{self.writer.unaligned('load', tensor.dtype, width)}(0, {address})"
+        if self.writer.target.cuda_capability and width > 4 and size <= 16:  # its compiler loads four lanes at a time
+            return f"as_{kind}(*(global const {vector('uint', size // 4)} *)({address}))"
+        return f"*(global const {kind} *)({address})"
 
     def _read(self, read: Read) -> Term:
         tensor, dtype, offset = read.tensor, read.dtype, self.place(read.index[0])
@@ -340,7 +331,7 @@ class Block:
             for lane in range(width):
                 self.lines.append(f"{name}[{self.index(self.at_lane(offset, lane))}] = {component(text, width, lane)};")
         elif self._is_aligned(first, width):
-            self.lines.append(f"*(global {memory_type(dtype, width)} *)({name} + ({self.index(first)})) = {text};")
+            self.lines.append(f"*(global {memory_type(dtype, width)} *)({self.address(tensor, first, True)}) = {text};")
         else:
             store = self.writer.unaligned("store", dtype, width)
             self.lines.append(f"{store}({text}, 0, {name} + ({self.index(first)}));")
@@ -428,14 +419,6 @@ def scalar_expression(op: scalar.ScalarOp, operands: list[str], dtype: DType, wi
     template = op.c if is_float(dtype) or op.c_integer is None else op.c_integer
     types = {"T": register_type(dtype, width), "U": vector("uint", width), "L": vector("ulong", width)}
     return template.format(*operands, **types, f="" if dtype == FLOAT64 else "f")
-
-
-def _is_shifted_half(value: Value) -> bool:
-    """As the scores of a softmax are. Their own rounding is a thousand times the error of a quick exponential."""
-    shifted = False
-    while isinstance(value, Apply) and value.op is scalar.SUBTRACT:
-        value, shifted = value.operands[0], True
-    return shifted and isinstance(value, Apply) and value.op is scalar.CAST and value.operands[0].dtype in HALVES
 
 
 def _widen(term: Term, dtype: DType, width: int) -> str:

@@ -12,9 +12,11 @@ from axfuse.codegen.emit.kernel import Writer, render
 from axfuse.codegen.emit.lookahead import next_blocks, next_rows, prefetch
 from axfuse.codegen.emit.loops import declare
 from axfuse.codegen.loop.arrangement import Overlap, arrange
+from axfuse.codegen.loop.held_reads import HeldRead, held_reads
 from axfuse.codegen.loop.lanes import Lanes
 from axfuse.codegen.loop.sharing import Rows, Teams
 from axfuse.codegen.loop.stencil import arrange_stencil, is_wide, running_results
+from axfuse.codegen.program import RELAY_GROUP
 from axfuse.graph.dtypes import is_float
 from axfuse.graph.index import Index, IndexLike, Var, assign, counter, flatten
 from axfuse.graph.lengths import Size, ceil_div, fixed_factor, surely_at_least, typical
@@ -83,6 +85,7 @@ class LoopKernel:
         self.share = self._share(sum(value.op.cost for value in values if isinstance(value, Apply)))
         self.work_items, self.group_size = self.share.work_items, self.share.group_size
         self.run, self.turns = group.run, ceil_div(self.steps, self.share.team)
+        self.held = self._held_reads(stores)
         if self.tallies:
             self.work_items = ceil_div(self.items, self.run) * self.group_size
         if isinstance(self.share, Rows) and self.share.run_loop:
@@ -164,6 +167,15 @@ class LoopKernel:
         if self.lanes_inner and alone and steps > _LONG_ROW and self.sweeps[1:] and not (self.tallies or self._late):
             most = 512  # so few rows are under way that they stay in the cache between sweeps
         return Teams(self.items, steps, self.lanes_inner, most, shared_bytes, alone, self.target)
+
+    def _held_reads(self, stores: list[Store]) -> list[HeldRead]:
+        is_small = typical(self.work_items) <= RELAY_GROUP * self.target.units and self.first_group is None
+        if not (self.target.cuda_capability and is_small and self.share.team > 1) or self.tallies or self.tail:
+            return []
+        if not isinstance(self.turns, int) or not isinstance(self.steps, int) or not 0 < self.turns <= 16:
+            return []
+        block = Block(self.writer, self.positions, self.width)
+        return held_reads((store.value for store in stores), self._inner_loops, self.turns, block)
 
     def _look_ahead(self, stores: list[Store], inner: list[Var], rows: Var) -> None:
         along, later = self.lanes.loop, self.sweeps[1:]
@@ -291,13 +303,20 @@ class LoopKernel:
                 self.totals[value] = block.value(value)
         return str(block)
 
+    def read_held(self) -> str:
+        block = Block(self.writer, self.positions, self.width)
+        for name, _, reads in self.held:
+            block.lines.append(f"{name}[turn] = {block.value(reads[0]).text};")
+        return str(block)
+
     def accumulate(self, sweep: Sweep, in_tail: bool = False) -> str:
         """One inner position: a vector of them into `<total>_lanes` if vectors run that way, or one of the tail."""
         at: Mapping[Index, IndexLike] = self.positions
         if in_tail and self.lanes.loop:
             at = {self.lanes.loop: counter("extra", self.tail) + (self.lanes.loop.size - self.tail)}
         width = 1 if in_tail else self.width
-        block = Block(self.writer, at, width, self.totals)
+        held = {read: term for each in self.held for read, term in each.terms.items()}
+        block = Block(self.writer, at, width, self.totals | held)
         for row in [] if in_tail else sweep.prefetches:
             prefetch(block, row)
         for total in sweep.totals:

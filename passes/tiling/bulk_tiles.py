@@ -14,7 +14,7 @@ from axfuse.passes.target import Target
 _LOCAL_BYTES = 227 * 1024
 _SPARE_BYTES = 1024 + 256  # for alignment and barriers
 _STAGING_BYTES = 8 * 288  # of a warp: see codegen/contraction/staged.cl.j2
-_MOST_STAGES = 8
+_START = 9300  # cycles that any launch takes
 _MOST_JOINED = 256  # floats that a work-item reads, to add up the shares of a sum
 # By the number of warp groups that multiply: the registers of their work-items, and of those that copy.
 _REGISTERS = {1: (255, 255), 2: (232, 40), 3: (160, 32), 4: (112, 32)}
@@ -24,12 +24,21 @@ class WarpRoles(ABC):
     """A work-group with one group of four warps that copies, and `multipliers` more."""
 
     @property
+    def most_stages(self) -> int:
+        return 8
+
+    @property
     @abstractmethod
     def multipliers(self) -> int: ...
 
     @property
     def threads(self) -> int:
         return 128 * (1 + self.multipliers)
+
+    @property
+    def equal_registers(self) -> int:
+        """What each work-item starts with."""
+        return 2**16 // self.threads // 8 * 8
 
     @property
     def registers(self) -> int:
@@ -53,7 +62,7 @@ class WarpRoles(ABC):
 
     @property
     def stages(self) -> int:
-        return min((_LOCAL_BYTES - self.other_bytes) // self.stage_bytes, _MOST_STAGES)
+        return min((_LOCAL_BYTES - self.other_bytes) // self.stage_bytes, self.most_stages)
 
     @property
     def local_bytes(self) -> int:
@@ -68,10 +77,20 @@ class BulkTile(WarpRoles):
     columns: int
     warp_groups: int
     teams: int
+    finishers: int = 0  # further warp groups, which run the epilogue
+    handed_bytes: int = 2  # of each result that is handed to those
+    kept_bytes: int = 0  # of the right operand, if all of it stays in local memory, and a stage has only the left
+
+    @property
+    def most_stages(self) -> int:
+        """The smallest tiles get more, and still leave a relay its room."""
+        return 12 if self.rows + self.columns <= 128 and self.multipliers == 1 else super().most_stages
 
     @property
     def name(self) -> str:
-        return f"{self.rows}x{self.columns}/{self.warp_groups}x{self.teams}"
+        return f"{self.rows}x{self.columns}/{self.warp_groups}x{self.teams}" + f"+{self.finishers}" * bool(
+            self.finishers
+        )
 
     @property
     def multipliers(self) -> int:
@@ -89,7 +108,42 @@ class BulkTile(WarpRoles):
 
     @property
     def stage_bytes(self) -> int:
-        return 128 * (self.rows + self.columns)
+        return 128 * (self.rows + self.columns * (not self.kept_bytes))
+
+    @property
+    def other_bytes(self) -> int:
+        return super().other_bytes + self.kept_bytes
+
+    @property
+    def threads(self) -> int:
+        return super().threads + 128 * self.finishers
+
+    @property
+    def registers(self) -> int:
+        return self.sums + 40 if self.finishers else super().registers
+
+    @property
+    def producer_registers(self) -> int:
+        return 32 if self.finishers else super().producer_registers
+
+    @property
+    def finisher_registers(self) -> int:
+        left = self.equal_registers * self.threads // 128 - self.producer_registers - self.multipliers * self.registers
+        return min(left // self.finishers // 8 * 8, 168)
+
+    @property
+    def widest(self) -> int:
+        """The columns of one instruction, whose sums have to fit in the registers that a work-item starts with."""
+        return self.columns if self.columns // 2 + 26 <= self.equal_registers else 128
+
+    @property
+    def staging_pitch(self) -> int:
+        """The bytes from one line that is handed over to the next."""
+        return (self.columns + 8) * self.handed_bytes
+
+    @property
+    def staging_bytes(self) -> int:
+        return self.rows * self.staging_pitch if self.finishers else super().staging_bytes
 
 
 BULK_TILES = (
@@ -98,18 +152,20 @@ BULK_TILES = (
     BulkTile(128, 192, 2, 1),
     BulkTile(128, 128, 2, 1),
     BulkTile(128, 128, 1, 2),
-    BulkTile(128, 128, 2, 2),
-    BulkTile(64, 256, 1, 2),
     BulkTile(256, 64, 2, 2),
     BulkTile(128, 64, 2, 1),
-    BulkTile(128, 64, 2, 2),
     BulkTile(64, 128, 1, 2),
     BulkTile(64, 128, 1, 1),
     BulkTile(64, 64, 1, 1),
-    BulkTile(64, 64, 1, 2),
     BulkTile(192, 64, 3, 1),
     BulkTile(192, 128, 3, 1),
     BulkTile(192, 192, 3, 1),
+    BulkTile(256, 128, 2, 1, 2),
+    BulkTile(128, 192, 2, 1, 2),
+    BulkTile(128, 192, 2, 1, 1),
+    BulkTile(192, 128, 3, 1, 1),
+    BulkTile(128, 128, 1, 1, 3),
+    BulkTile(256, 64, 2, 1, 2),
 )
 
 
@@ -163,28 +219,37 @@ class Load(NamedTuple):
     work: int = 0  # of the epilogue, in additions for each result
     bytes_moved: int = 2  # by the epilogue, for each result
     late_reads: int = 0  # of the epilogue, which it has no registers to make early
+    used_columns: float = 1  # as a share of a tile's
+    multiplied: float = 1  # the share of a slice's products that are not skipped
 
 
-# The constants are fitted to 60 products and convolutions on an H100, where the kernel that they pick was on average
-# within 3% of the fastest one tried.
+# The constants are fitted to 37 products and convolutions on an H200, where the kernel that they pick was on average
+# within 4% of the fastest one tried.
 
 
 def _cycles(tile: BulkTile, load: Load, target: Target) -> float:
     turns, area = ceil_div(load.tiles, target.units), tile.rows * tile.columns
-    copying = 1.9 * tile.rows * min(load.padding, 2) + 2.5 * tile.columns
-    summing = load.slices * _longer(area / 35, copying * (1 if load.tiles > target.units else 0.9))
-    storing = area * (34 + 10 * load.work + 33 * load.bytes_moved + 185 * load.late_reads) / 1000
-    hidden = 0.32 * min(summing, storing) * (turns - 1) if tile.teams > 1 else 0
-    start = 11500 if turns > 1 else 9300
-    return start + _longer(turns * (summing + storing) - hidden, load.memory_bytes / (13.8 * target.units))
+    lines = 2 * tile.rows + (0 if tile.kept_bytes else 1.4 * tile.columns * load.used_columns)
+    copying = lines * (2.8 - 1.8 / load.padding)  # the copy engine is slow to fill in zeros
+    summing = load.slices * _longer(area * load.multiplied / 31.5, copying)
+    if tile.finishers:
+        summing = summing * (1.06 if tile.stages < 4 else 1) + area * 0.057
+        waits = load.late_reads * (47 if tile.finisher_registers >= 80 else 78)
+        each = (7 + 5 * load.work + 12.5 * load.bytes_moved + waits) * (1.43 if tile.finishers == 1 else 1)
+        storing, overlap = area * load.used_columns * each / 1000, 0.5
+    else:
+        each = (60 + 4.7 * load.work + 22 * load.bytes_moved + 58 * load.late_reads) * (2 / tile.multipliers) ** 0.42
+        storing, overlap = area * each / 1000, 0.13 * (tile.teams > 1)
+    working = turns * (summing + storing) - overlap * min(summing, storing) * (turns - 1)
+    return _START + _longer(working, load.memory_bytes / (17.5 * target.units))
 
 
 def bulk_cycles(tile: BulkTile, load: Load, target: Target, may_share: bool = True) -> tuple[float, int]:
     """The least cycles, and how many work-groups share the sum of each tile for that."""
+    if (tile.finishers or (tile.teams > 1 and may_share)) and load.tiles <= target.units:
+        return math.inf, 1  # there is no next tile for an epilogue to run beside
     if not may_share:
         return _cycles(tile, load, target), 1
-    if tile.teams > 1 and load.tiles <= target.units:  # the second team would be idle
-        return math.inf, 1
     options = [(_cycles(tile, load, target), 1)]
     for shares in range(2, min(target.units // load.tiles, int(load.slices), _MOST_JOINED // tile.sums) + 1):
         shared = load._replace(tiles=load.tiles * shares, slices=math.ceil(load.slices / shares))
@@ -199,7 +264,7 @@ def epilogue_cycles(load: Load) -> float:
 
 def comparable_cycles(cycles_without_bulk: float, memory_bytes: int, target: Target) -> float:
     """What `tensor_cycles` says of a kernel, on the scale of `bulk_cycles`. It knows nothing of launches or memory."""
-    return 9300 + _longer(0.73 * cycles_without_bulk, memory_bytes / (12.7 * target.units))
+    return _START + _longer(0.73 * cycles_without_bulk, memory_bytes / (16 * target.units))
 
 
 def _longer(first: float, second: float) -> float:

@@ -152,7 +152,8 @@ def filter_gradient_tiles(extents: Extents, target: Target) -> list[TensorTile]:
     def cycles(bulk: BulkTile, parts: int) -> float:
         tiles = batch * ceil_div(m, bulk.rows) * ceil_div(n, bulk.columns) * parts
         load = Load(tiles, ceil_div(k, 64) / parts, bytes_moved=4 if parts > 1 else 2)
-        return bulk_cycles(bulk, load, target, may_share=False)[0] + _adding_cycles(parts, extents, target)
+        # The optimiser's kernel usually adds up the parts, which is cheaper than a kernel of their own.
+        return bulk_cycles(bulk, load, target, may_share=False)[0] + 0.75 * _adding_cycles(parts, extents, target)
 
     _, parts = min((cycles(x, parts), parts) for x in BULK_TILES for parts in _part_counts(x, extents, target))
     tiles = (replace(tile, parts=parts) for tile in _WGMMA_TILES)

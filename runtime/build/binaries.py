@@ -6,7 +6,8 @@ Those that no cache has are built together, since a build's fixed cost exceeds a
 from __future__ import annotations
 
 import os
-from collections.abc import Sequence
+from collections import defaultdict
+from collections.abc import Mapping, Sequence
 from contextlib import suppress
 
 import pyopencl as cl
@@ -19,6 +20,8 @@ from axfuse.runtime.device import amx
 from axfuse.runtime.device.devices import Device
 
 _MOST_AT_ONCE = 256
+_FEW_OTHERS = 8
+_MOST_HOLDERS = 16
 
 
 def binaries_for(kernels: Sequence[Kernel], device: Device) -> dict[str, cl.Program]:
@@ -26,13 +29,14 @@ def binaries_for(kernels: Sequence[Kernel], device: Device) -> dict[str, cl.Prog
     if device.target.bfloat16_dots == "tiles" and amx.uses_tiles(kernels):
         amx.ask_for_tiles()
     found = {kernel.name: binary for kernel in kernels if (binary := device.binaries.get(kernel.name)) is not None}
-    found |= _from_disk([kernel for kernel in kernels if kernel.name not in found], device)
+    keys = {kernel.name: _key(kernel, device) for kernel in kernels if kernel.name not in found}
+    found |= _from_disk(keys, device)
     missing = [kernel for kernel in kernels if kernel.name not in found]
     for start in range(0, len(missing), _MOST_AT_ONCE):
         batch = missing[start : start + _MOST_AT_ONCE]
         for share, binary in builder.build(batch, device):
             found |= {batch[position].name: binary for position in share}
-            _save(binary, [batch[position] for position in share], device)
+            _save(binary, [keys[batch[position].name] for position in share])
     if missing and os.urandom(1)[0] < 16:  # listing a large cache is slow, so only one build in 16 does
         cache.trim()
     device.binaries.update(found)
@@ -42,30 +46,36 @@ def binaries_for(kernels: Sequence[Kernel], device: Device) -> dict[str, cl.Prog
 
 def _key(kernel: Kernel, device: Device) -> str:
     # Where a kernel is behind a shared entry point, a binary that holds it under its own name is of no use.
-    return digest(device.identity, *builder.options(device), shared_entry_point(kernel, device), kernel.source)
+    return digest(device.identity, *builder.options(device), shared_entry_point(kernel, device), kernel.source) + ".in"
 
 
-def _from_disk(kernels: Sequence[Kernel], device: Device) -> dict[str, cl.Program]:
-    """Each kernel's entry names the binary that holds it."""
-    loaded: dict[bytes, cl.Program | None] = {}
-    found = {}
-    for kernel in kernels:
-        if (entry := cache.load(_key(kernel, device))) is None:
-            continue
-        if entry not in loaded:
-            loaded[entry] = None
+def _from_disk(keys: Mapping[str, str], device: Device) -> dict[str, cl.Program]:
+    """Loading a binary takes time for every kernel in it. So one that mostly serves other programs is passed over."""
+    wanted: dict[str, list[str]] = defaultdict(list)
+    for name, key in keys.items():
+        for holder in _holders(key):
+            wanted[holder].append(name)
+
+    def others(holder: str) -> int:
+        return int(holder.partition("-")[0]) - len(wanted[holder])
+
+    found: dict[str, cl.Program] = {}
+    for holder in sorted(wanted, key=lambda holder: (others(holder), -len(wanted[holder]))):
+        names = [name for name in wanted[holder] if name not in found]
+        if names and others(holder) <= max(len(names), _FEW_OTHERS) and (stored := cache.load(holder)):
             with suppress(cl.Error):
-                if stored := cache.load(entry.decode()):
-                    loaded[entry] = builder.from_binary(stored, device)
-        if (binary := loaded[entry]) is not None:
-            found[kernel.name] = binary
+                found |= dict.fromkeys(names, builder.from_binary(stored, device))
     return found
 
 
-def _save(binary: cl.Program, kernels: Sequence[Kernel], device: Device) -> None:
-    keys = [_key(kernel, device) for kernel in kernels]
-    entry = digest(*keys) + ".bin"
+def _holders(key: str) -> list[str]:
+    """The entries of the binaries that hold a kernel. Each name starts with the number of kernels in there."""
+    return (cache.load(key) or b"").decode().split()
+
+
+def _save(binary: cl.Program, keys: Sequence[str]) -> None:
+    holder = f"{len(keys)}-{digest(*keys)}.bin"
     with suppress(cl.Error):
-        cache.save(entry, bytes(binary.binaries[0]))
+        cache.save(holder, bytes(binary.binaries[0]))
         for key in keys:
-            cache.save(key, entry.encode())
+            cache.save(key, " ".join([*dict.fromkeys([holder, *_holders(key)])][:_MOST_HOLDERS]).encode())

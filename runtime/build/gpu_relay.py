@@ -57,11 +57,13 @@ static inline void await_pieces(global long *counters, const long awaited) {
 }
 #define HAS_STOPPED (await_pieces(counters, awaited), *(volatile global long *)STOPPED_AT == awaited)
 // Work-items that are left over take no part. `call` may use its local memory again once all have left it.
+// `local_id` seems to change with `group`. Otherwise what all the functions derive from it is kept, and spills.
 #define STAGE(size, seats, has_local_memory, call) { \
-    const uint seat = seats > 1 ? warp / (size / 32) : 0, local_id = me - seat * size; \
+    const uint seat = seats > 1 ? warp / (size / 32) : 0; \
     if (warp < seats * size / 32) { \
         _Pragma("unroll 1") \
         for (uint group = piece + seat * pieces; group < groups; group += seats * pieces) { \
+            const uint local_id = (me - seat * size + (group >> 31)) & (size & size - 1 ? 1023 : size - 1); \
             call; \
             if (has_local_memory && group + seats * pieces < groups) MEET(seat + 1, size); \
         } \
@@ -207,7 +209,8 @@ def _function(kernel: Kernel) -> _Function:
     source = source.replace(f"{kernel.name}(", f"{kernel.name}_MARK({_HIDDEN_PARAMETERS},")
     if starts_late := _LATE_START in source:
         # The copy engine has to see what others wrote, and no load may be moved above the wait.
-        wait = f'if (local_id == 0) {{ await_pieces(counters, awaited); asm volatile("{HIDDEN}fence.proxy.async;"); }}'
+        fence = f'asm volatile("{HIDDEN}fence.proxy.async.global;");'
+        wait = f"if (local_id == 0) {{ await_pieces(counters, awaited); {fence} }}"
         source = source.replace(_LATE_START, wait).replace("*restrict ", "*")
     return _Function(source, used, starts_late)
 

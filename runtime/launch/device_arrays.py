@@ -2,12 +2,13 @@
 
 from __future__ import annotations
 
+from collections import Counter
 from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
 import pyopencl as cl
-import pyopencl.array
+from pyopencl.array import Array
 
 from axfuse.codegen.program import TEMPORARY
 from axfuse.graph.dtypes import DType
@@ -20,9 +21,9 @@ from axfuse.runtime.launch.runnable import FAILURES, Runnable
 
 
 def check_array(array: Any, dtype: DType, label: str, device: Device) -> None:
-    if not isinstance(array, cl.array.Array):
+    if not isinstance(array, Array):
         raise Error(f"enqueue needs a pyopencl.array.Array for {label}, but got {type(array).__name__}.")
-    if array.context != device.context:
+    if array.queue is not device.queue and array.context != device.context:
         raise Error(f"{label} is not on {device.name}. Make it with that device's .queue.")
     if array.dtype != dtype:
         raise Error(f"{label} holds {dtype}, but got an array of {array.dtype}.")
@@ -60,7 +61,7 @@ def enqueue(replay: Replay, arrays: Sequence[Any], out: Sequence[Any]) -> list[A
             if array.shape != shape:
                 raise AxisError(f"output {number} has the shape {shape}, but out= has {array.shape}.")
     given = [*arrays, *(array for array in out if array is not None)]
-    if others := [event for array in given if array.queue != queue for event in array.events]:
+    if others := [event for array in given if array.events and array.queue != queue for event in array.events]:
         cl.enqueue_barrier(queue, wait_for=others)
 
     for number, array in zip(program.inputs, arrays):
@@ -70,12 +71,13 @@ def enqueue(replay: Replay, arrays: Sequence[Any], out: Sequence[Any]) -> list[A
                 cl.enqueue_copy(queue, buffer, array.base_data, byte_count=array.nbytes, src_offset=array.offset)
             bind(number, buffer)
     results, copies = [], []
+    names = Counter(array.base_data for array in given) if len(given) > len(arrays) else Counter()
     for number, (shape, dtype), array in zip(program.outputs, layouts, out):
         results.append(replay.results.array(number, shape, dtype) if array is None else array)
         if not results[-1].size:
             bind(number, memory.allocate(device, 0))
         # Kernels assume that nothing which they write is read through another name.
-        elif array is not None and (array.offset or sum(other.base_data == array.base_data for other in given) > 1):
+        elif array is not None and (array.offset or names[array.base_data] > 1):
             copies.append((array, memory.allocate(device, array.nbytes)))
             bind(number, copies[-1][1])
         else:

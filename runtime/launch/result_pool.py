@@ -2,19 +2,18 @@
 
 from __future__ import annotations
 
-import copy
+import math
 import sys
 from collections import defaultdict
 from typing import Any
 
 import pyopencl as cl
-import pyopencl.array
 
 from axfuse.graph.dtypes import DType
 from axfuse.runtime.device.devices import Device
+from axfuse.runtime.launch.quick_arrays import array_over
 
 _MOST_KEPT = 4  # for each output
-_NOT_YET = object()
 
 
 class _Pooled(cl.Buffer):
@@ -39,14 +38,10 @@ class ResultPool:
     def __init__(self, device: Device) -> None:
         self._device = device
         self._kept: dict[int, list[Any]] = defaultdict(lambda: [object()])  # nothing else refers to the first
-        self._models: dict[int, Any] = {}  # copying an array is several times as quick as making one
 
     def array(self, output: int, shape: tuple[int, ...], dtype: DType) -> Any:
-        if output not in self._models or self._models[output].shape != shape:
-            self._models[output] = cl.array.Array(self._device.queue, shape, dtype, data=_NOT_YET)
-        array = copy.copy(self._models[output])
-        array.events, array.base_data = [], self._buffer(output, array.nbytes) if array.size else None
-        return array
+        size = math.prod(shape) * dtype.itemsize
+        return array_over(self._device.queue, self._buffer(output, size) if size else None, shape, dtype)
 
     def _buffer(self, output: int, size: int) -> cl.Buffer:
         kept = self._kept[output]

@@ -3,8 +3,9 @@
 from __future__ import annotations
 
 import math
+import sys
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 import numpy as np
 import pyopencl as cl
@@ -20,6 +21,7 @@ from axfuse.runtime.launch.quantities import Values
 from axfuse.runtime.launch.replay import Replay
 
 _WORTH_SHARING = 2**16  # bytes, below which a copy is cheaper than a new buffer
+_WORTH_KEEPING = 2**20
 _WORTH_PINNING = 2**18
 _MOST_PINNED = 2**29
 _PIECE = 2**21
@@ -37,6 +39,7 @@ class _Port:
     capacity: int = -1
     host: np.ndarray | None = None  # the kept bytes themselves if the device shares them, or else pinned ones
     visible: np.ndarray | None = None  # those of them that this call reads or writes directly
+    lent: list[np.ndarray] = field(default_factory=list)  # the memory of the latest results
 
 
 class Transfer:
@@ -85,7 +88,7 @@ class Transfer:
                     results.append(port.visible)
                     continue
                 if port.size >= self._shared_from:
-                    results.append(aligned_bytes(port.size, self._block).view(port.dtype).reshape(port.shape))
+                    results.append(self._result_bytes(port).view(port.dtype).reshape(port.shape))
                     shared[port.number] = results[-1]
                     self._share({port.number: results[-1]}, cl.mem_flags.READ_WRITE)
                 else:
@@ -124,6 +127,18 @@ class Transfer:
                     (port.kept, port.host), port.capacity = memory.allocate_visible(self.device, capacity), capacity
                 port.visible = port.host[: port.size].view(port.dtype).reshape(port.shape)
         self._values = values
+
+    def _result_bytes(self, port: _Port) -> np.ndarray:
+        """New pages are slow. So a large result gets those of an earlier one to which nothing refers any more."""
+        fresh = aligned_bytes(port.size, self._block)
+        if port.size < _WORTH_KEEPING:
+            return fresh
+        unshared, *references = (sys.getrefcount(each.base) for each in (fresh, *port.lent))
+        for earlier, count in zip(port.lent, references):
+            if count == unshared and port.size <= earlier.size <= 2 * port.size:
+                return earlier[: port.size]
+        port.lent[:] = [*port.lent[-1:], fresh]
+        return fresh[:]
 
     def _can_share(self, port: _Port, array: np.ndarray) -> bool:
         if not self.device.target.gpu:

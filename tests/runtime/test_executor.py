@@ -181,3 +181,19 @@ def test_threads_share_executors():
     with ThreadPoolExecutor(6) as threads:
         list(threads.map(work, range(6)))
     assert calls.numpy() == 240
+
+
+def test_a_large_result_s_memory_is_used_again_only_when_nothing_refers_to_it(device):
+    x = af.placeholder({"A": 2**19})
+    f, ones = af.executor(x + 1, x), np.ones(2**19, "float32")
+    first = f(ones)
+    address, part = first.ctypes.data, memoryview(first[5:].reshape(-1, 1))
+    del first
+    others = [f(ones * n) for n in (2, 3)]
+    assert np.all(np.asarray(part) == 2) and [each[0] for each in others] == [3, 4]
+    assert address not in [each.ctypes.data for each in others]
+    address = others.pop().ctypes.data
+    blocker = np.empty(2**19 + 64, "float32")
+    again = f(ones * 4)
+    assert np.all(again == 5) and np.all(others[0] == 3) and not np.shares_memory(again, blocker)
+    assert again.ctypes.data == address or not device.is_cpu

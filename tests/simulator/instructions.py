@@ -10,7 +10,7 @@ _TYPES = ["f16", "bf16", "tf32", "u8", "s8"]
 _FIELDS = ["global_address", "global_stride", "global_dim", "box_dim", "element_stride"]
 _FIELDS += ["rank", "elemtype", "swizzle_mode"]
 # Everything happens at once here, so nothing has to be waited for or ordered.
-_IDLE = re.compile(r"fence|setmaxnreg|prefetch|wgmma\.(fence|commit|wait)|cp\.async(\.bulk)?\.(commit|wait)")
+_IDLE = re.compile(r"fence|setmaxnreg|prefetch|(wgmma|cp\.async(\.bulk)?)\.(fence|commit|wait)")
 # Each with its function, and how many of its operands are results
 _CALLS = {
     "trap": ("trap", 0),
@@ -19,6 +19,7 @@ _CALLS = {
     "shfl.sync.idx": ("shuffle_index", 1),
     "shfl.sync.bfly": ("shuffle_butterfly", 1),
     "vote.sync.ballot": ("ballot", 1),
+    "stmatrix": ("store_matrices", 0),
     "cp.async.cg": ("copy_chunk", 0),
     "mbarrier.init": ("make_barrier", 0),
     "mbarrier.try_wait.parity": ("await_barrier", 1),
@@ -34,7 +35,6 @@ _STATEMENTS = {
     "mov": "{0} = {1};",
     "bra": "goto {0};",
     "add.u32": "{0} = (uint)({1} + {2});",
-    "add.f32": "{0} = as_uint(FLOAT({1}) + FLOAT({2}));",
     "setp.eq.u32": "{0} = {1} == {2};",
     "setp.ne.u32": "{0} = {1} != {2};",
     "setp.lt.u32": "{0} = {1} < {2};",
@@ -64,7 +64,7 @@ def as_c(text, mark):
         label, guard, name, rest = re.fullmatch(r"(\w+: ?)?(?:@(\w+) )?(\S*)(.*)", statement).groups()
         operands = re.findall(r"-?\w+", rest)
         if name == ".reg":
-            line = f"ulong {operands[-1]} = 0;"
+            line = " ".join(f"ulong {operand} = 0;" for operand in operands[1:])
         elif name == ".global":
             line = f"ulong {operands[-2]} = {operands[-1]}; {call('own_memory', [operands[-2], mark], [0])}"
         else:
@@ -75,6 +75,8 @@ def as_c(text, mark):
 
 def _instruction(name, operands, rest):
     parts = name.split(".")
+    if parts[0] == "mov" and len(operands) == 3:
+        return "{0} = {2} & 0xffff, {1} = {2} >> 16;".format(*operands)
     if row := _row_of(_STATEMENTS, name):
         return row.format(*operands)
     if row := _row_of(_CALLS, name):

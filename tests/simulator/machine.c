@@ -171,6 +171,13 @@ void load_matrices(u64 *r) {
     }
 }
 
+void store_matrices(u64 *r) {
+    FOR_THE_WARP(all);
+    for (int matrix = 0; matrix < 4; matrix++) EACH_LANE {
+        ((u32 *)local_at(all[8 * matrix + lane / 4][0], 16))[lane % 4] = all[lane][1 + matrix];
+    }
+}
+
 // Hopper's barriers, which count arrivals and bytes
 
 typedef struct { u32 phase; int bytes : 22; unsigned pending : 5, arrivals : 5; } Barrier;

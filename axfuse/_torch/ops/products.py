@@ -78,7 +78,8 @@ def _attend(
     result = af.attention(parts.q, parts.k, parts.v, "D", "S", parts.mask, parts.scale)
     scores = parts.scores()
     top = peak(scores, "S")
-    shift = af.where(top == -math.inf, 0, top)
+    # Just as `af.attention` has it, so that one kernel gives both results.
+    shift = top if parts.mask is None else af.where(top == -math.inf, 0, top)
     total = af.sum(af.exp(scores - shift), "S")
     divisor = af.where(total == 0, 0, shift + af.log(total))
     return [reshape(result, call.extents(0), "NHTE"), reshape(divisor, call.extents(1))]

@@ -186,3 +186,20 @@ def test_eight_processes_share_one(folder):
     for process in [start_python(script) for _ in range(8)]:
         output_of(process)
     assert not list(folder.glob(".writing-*"))
+
+
+def test_a_binary_that_mostly_serves_another_program_is_passed_over(device, folder, monkeypatch):
+    built, build = [], builder.build
+    monkeypatch.setattr(builder, "build", lambda kernels, device: built.append(len(kernels)) or build(kernels, device))
+
+    def kernels_built(lengths):
+        fresh, inputs = device.imitating(quirks=()), [af.placeholder({"A": length}) for length in lengths]
+        fresh.binaries = {}
+        built.clear()
+        af.executor([af.sum(x, "A") for x in inputs], *inputs, device=fresh)(*(np.ones(n) for n in lengths))
+        return sum(built)
+
+    if device.target.gpu:
+        pytest.skip("a GPU runs these sums as one kernel")
+    many, few = range(2, 14), [2, 3]
+    assert [kernels_built(each) for each in (many, many[:-1], few, few, many)] == [12, 0, 2, 0, 0]
