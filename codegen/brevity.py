@@ -26,10 +26,11 @@ def is_brief(kernel: GroupKernel, target: Target) -> bool:
     largest = max((min(typical_count(x), work) * x.dtype.itemsize for x in kernel.arguments), default=0)
     if "no_command_buffers" not in target.quirks:
         return False
-    if "load_once" in kernel.source:  # it streams weights, and starts on them while the stage before it ends
+    if kernel.streams_weights:  # it starts on them while the stage before it ends
         return typical(kernel.work_items) <= kernel.group_size * target.units
-    return (
-        typical(kernel.work_items) <= _MOST_TURNS * RELAY_GROUP * target.units
-        and work <= _ON_A_GPU_UNIT * target.units
-        and largest <= _BYTES_FOR_A_GPU_UNIT * target.units
-    )
+    return typical(kernel.work_items) <= _MOST_TURNS * RELAY_GROUP * target.units and is_slight(work, largest, target)
+
+
+def is_slight(work: int, largest_bytes: int, target: Target) -> bool:
+    """For a GPU, by a kernel's operations and its largest buffer."""
+    return work <= _ON_A_GPU_UNIT * target.units and largest_bytes <= _BYTES_FOR_A_GPU_UNIT * target.units

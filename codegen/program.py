@@ -13,6 +13,8 @@ Quantity: TypeAlias = int | str  # a number, or the name of a scalar
 
 INT_REACH = 2**31 - 2**20  # loops and work-groups overshoot their ranges a little
 RELAY_GROUP = 512  # work-items of a GPU's relay, which runs many brief launches as one
+RELAY_FLOATS = 2**16 // RELAY_GROUP - 32  # that each of those can hold in arrays
+RELAY_TABLE_BYTES = 10 * 1024  # of local memory, which a relay needs for itself
 
 # The roles of buffers
 INPUT, RESULT = "input", "result"  # bound for each call. A result is an output, or a variable's next value

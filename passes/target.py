@@ -8,6 +8,7 @@ from typing import NamedTuple
 
 from axfuse.passes.gpu_families import GPU_FAMILIES, GpuFamily
 
+HOPPER_LOCAL_BYTES = 227 * 1024  # static arrays may be this large, though the driver reports 48 KB
 HOST_ALIGNMENT = 16  # bytes, on which a GPU can count in an array of the caller's
 
 

@@ -1,7 +1,7 @@
 """Tiles as boxes of strided arrays, which is what Hopper's copy engine moves.
 
 A tensor map describes an array of up to five dimensions. One instruction copies a box of it to local memory, as lines
-of 128 bytes, with zeros for whatever lies outside the array. A convolution's padding and a ragged end cost nothing so.
+of up to 128 bytes, with zeros for whatever lies outside the array, such as a convolution's padding or a ragged end.
 """
 
 from __future__ import annotations
@@ -135,10 +135,10 @@ class TensorMap:
     unless the operand has a guard on that loop.
     """
 
-    def __init__(self, operand: Operand, along: Cut, across: Cut) -> None:
-        self.tensor, self.itemsize = operand.tensor, operand.tensor.dtype.itemsize
-        self._along, self._width = along.loops[-1], LINE_BYTES // self.itemsize
-        self._boxes, self.box_bytes = ceil_div(along.spans[-1], self._width), LINE_BYTES * math.prod(across.spans)
+    def __init__(self, operand: Operand, along: Cut, across: Cut, line_bytes: int = LINE_BYTES) -> None:
+        self.tensor, self.itemsize, self.line_bytes = operand.tensor, operand.tensor.dtype.itemsize, line_bytes
+        self._along, self._width = along.loops[-1], line_bytes // self.itemsize
+        self._boxes, self.box_bytes = ceil_div(along.spans[-1], self._width), line_bytes * math.prod(across.spans)
         self.bytes = self._boxes * self.box_bytes
         lines = [(loop, span) for loop, span in zip(*across) if span > 1 or is_guarded(operand, loop)]
         spans = {self._along: self._width, **dict(reversed(lines))}

@@ -7,6 +7,7 @@ from collections.abc import Sequence
 from contextlib import suppress
 from dataclasses import replace
 
+from axfuse.codegen.brevity import is_slight
 from axfuse.codegen.contraction.boxes import LINE_BYTES, Cut, NoBox, TensorMap, fixed, is_guarded, plainest
 from axfuse.codegen.contraction.description import Contraction, Operand
 from axfuse.codegen.contraction.epilogue import Epilogue
@@ -17,18 +18,21 @@ from axfuse.codegen.contraction.tensor import TensorContraction
 from axfuse.codegen.emit.block import Block
 from axfuse.codegen.emit.kernel import Writer, render
 from axfuse.codegen.emit.loops import declare
+from axfuse.codegen.program import RELAY_FLOATS, RELAY_GROUP, RELAY_TABLE_BYTES
 from axfuse.graph.dtypes import BFLOAT16, FLOAT16, FLOAT32
 from axfuse.graph.index import Guard, Var, counter
 from axfuse.graph.lengths import Size, ceil_div, least, typical
 from axfuse.graph.tensor import typical_count
 from axfuse.passes.analysis.inverse import extent
 from axfuse.passes.fusion.groups import Group
+from axfuse.passes.target import HOPPER_LOCAL_BYTES
 from axfuse.passes.tiling.bulk_tiles import BULK_TILES, BulkTile, Load, bulk_cycles, comparable_cycles, epilogue_cycles
 from axfuse.passes.tiling.gpu_tiles import TensorTile, tensor_cycles
 
 _WIDEST_BAND = 2048  # columns that go together down the rows, so that tiles which run at once share their operands
 _WORKING_REGISTERS = 48  # that a work-item needs besides its sums
 _FEWEST_STAGES, _ENOUGH_STAGES = 3, 4
+_BROKEN_RELAY = 7000  # cycles, for the launches that it takes
 _MOST_PADDING = 1.6
 _IDLE_WARPS = 3  # beside the one that orders the copies
 
@@ -58,7 +62,13 @@ class BulkContraction(Contraction):
         rows, operands = plainest(self.rows, operands, "row")
         columns, operands = plainest(self.columns, operands, "column")
         left, right = (operand.at(self.in_batch) for operand in operands)
-        self.terms = cut_terms(terms, (left, right), LINE_BYTES // dtype.itemsize)
+        depth = terms[-1].size * dtype.itemsize if isinstance(terms[-1].size, int) else LINE_BYTES
+        if not left.offset.stride(terms[-1]) == right.offset.stride(terms[-1]) == 1:
+            depth = LINE_BYTES
+        # The copy engine is slow to fill a line with zeros, and the tensor cores skip what remains of them.
+        self.tile = tile = replace(tile, line_bytes=next((n for n in (32, 64) if depth <= n), LINE_BYTES))
+        self.steps = min(ceil_div(depth, 32), 4)
+        self.terms = cut_terms(terms, (left, right), tile.line_bytes // dtype.itemsize)
         row_cut = (Cut.fewest if left.offset.stride(terms[-1]) == 1 else cut_across)(rows, tile.rows)
         self.row_cut, self.column_cut = row_cut, Cut.along_last(columns, tile.columns)
         self.slices = fixed(self.terms.tiles)  # a sum of no terms would have no array to describe
@@ -68,9 +78,6 @@ class BulkContraction(Contraction):
         self.summing_warps, self.summed_chunks = self._column_sums() if self.bias_gradient else (0, 0)
         self.origin = row_cut.origin | self.column_cut.origin | self.terms.origin
         self.epilogue = self._epilogue()
-        # The tensor cores skip the zeros that would fill up every slice or every tile.
-        depth = terms[-1].size * dtype.itemsize if isinstance(terms[-1].size, int) else LINE_BYTES
-        self.steps = min(ceil_div(depth, 32), 4) if self.a.along_k and self.b.along_k else 4
         self.multiplied_columns = ceil_div(self.epilogue.used_columns, 8) * 8 if self.b.along_k else tile.columns
         if self.multiplied_columns < tile.columns:
             self.b = _Side(right, columns, Cut.along_last(columns, self.multiplied_columns), self.terms)
@@ -82,6 +89,7 @@ class BulkContraction(Contraction):
         self.cycles, self.shares = bulk_cycles(tile, self.load, writer.target, may_share)
         if self.bias_gradient and tile.teams > 1 and typical(tiles) <= writer.target.units:
             self.cycles = math.inf  # the second team would be idle
+        self.cycles += _BROKEN_RELAY * self._would_break_a_relay()
         self.items = tiles * self.shares
         self.groups = least(self.items, writer.target.units)
         writer.reaches(self.items + writer.target.units)
@@ -105,9 +113,16 @@ class BulkContraction(Contraction):
         """The tile with room for all of the right operand, if a work-group meets the same columns every time."""
         columns, tile = fixed(self.column_cut.tiles), self.tile
         in_step = self.writer.target.units % columns == 0 and columns * tile.columns <= _WIDEST_BAND
-        keeping = replace(tile, kept_bytes=self.slices * self.multiplied_columns * LINE_BYTES)
+        keeping = replace(tile, kept_bytes=self.slices * self.multiplied_columns * tile.line_bytes)
         whole = self.batch == 1 and self.parts == 1 and not self.bias_gradient
         return keeping if in_step and whole and keeping.stages >= min(tile.stages, _ENOUGH_STAGES) else tile
+
+    def _would_break_a_relay(self) -> bool:
+        tile, (batch, m, n, k) = self.tile, self.nest.extents
+        fits = tile.threads <= RELAY_GROUP and tile.sums <= RELAY_FLOATS
+        fits &= tile.local_bytes + RELAY_TABLE_BYTES <= HOPPER_LOCAL_BYTES
+        largest = max(typical_count(self.left.tensor), batch * m * n) * self.left.tensor.dtype.itemsize
+        return not fits and is_slight(2 * batch * m * n * k, largest, self.writer.target)
 
     def _column_sums(self) -> tuple[int, int]:
         """The warps that sum a bias's gradient, and the chunks of 8 columns that each takes."""
@@ -137,9 +152,12 @@ class BulkContraction(Contraction):
     def beats(self, other: TensorTile) -> bool:
         """Whether this is faster than that tile without bulk copies, which can fill a slice from several taps."""
         target, load = self.writer.target, self.load
-        if len(self.terms.loops) > 1 and load.padding > _MOST_PADDING:
+        has_taps = len(self.terms.loops) > 1
+        if has_taps and load.padding > _MOST_PADDING:
             return False
-        if self.tile.kept_bytes and load.tiles > 4 * target.units:  # the other kernel would start afresh for each tile
+        # That one takes twice what its model says to gather short runs, and starts afresh for each of many tiles.
+        gathers = has_taps and self.tile.line_bytes < LINE_BYTES
+        if load.tiles > 4 * target.units and (gathers or self.tile.kept_bytes):
             return True
         theirs = comparable_cycles(tensor_cycles(other, self.nest.extents, target), load.memory_bytes, target)
         results = math.prod(self.nest.extents[:3]) / target.units
@@ -184,4 +202,7 @@ class _Side:
             raise NoBox
         if not self.along_k and operand.tensor.dtype.itemsize != 2:
             raise NoBox
-        self.map = TensorMap(operand, terms, own) if self.along_k else SidewaysMap(operand, loops, own, terms)
+        line_bytes = terms.spans[-1] * operand.tensor.dtype.itemsize
+        self.map = (
+            TensorMap(operand, terms, own, line_bytes) if self.along_k else SidewaysMap(operand, loops, own, terms)
+        )

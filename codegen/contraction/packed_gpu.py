@@ -70,6 +70,7 @@ class Streamed(_GpuPacked):
         self._launch(4 * tile.slices * tile.panels, tile.rows, tile.panels)
         prepared = all(words in writer.prepared for words in self._words)
         self.weights_first = tile.stages and prepared and bool(writer.target.cuda_capability)
+        writer.streams_weights = self.weights_first and writer.target.cuda_capability >= 80
 
         self._parts, self._lanes = range(GROUP // op.block), counter("place", 4) * 4 + lane_of(4)
         whole = self.n % PANEL == 0 and self.k % GROUP == 0
@@ -101,8 +102,7 @@ class Streamed(_GpuPacked):
         return str(block)
 
     def load_words(self) -> str:
-        bypasses = self.weights_first and self.writer.target.cuda_capability >= 80
-        return self.writer.helper("load_once_x", 4) if bypasses else "*"
+        return self.writer.helper("load_once_x", 4) if self.writer.streams_weights else "*"
 
     def declare_factors(self, slot: int) -> str:
         return "\n".join(f"{memory_type(read.dtype, 4)} {name};" for name, read, _ in self._fetched(slot, self._parts))

@@ -39,6 +39,7 @@ class GroupKernel:
     outputs: frozenset[Tensor]
     groups: tuple[Group, ...]
     reach: Size  # of its indices, if they are 32 bits wide
+    streams_weights: bool
 
     @property
     def name(self) -> str:
@@ -78,7 +79,7 @@ class Writer:
         self.lookups: dict[Tensor, int] = {}
         self.attributes: list[str] = []
         self.helpers: dict[tuple[str, int], None] = {}
-        self.uses_double = False
+        self.uses_double = self.streams_weights = False
         self._names = 0
         self._zeros: dict[tuple[int, DType], Tensor] = {}
 
@@ -179,7 +180,8 @@ class Writer:
         code = Kernel(name, source, kinds, group_size, lone_items=not self.target.has.work_groups)
         lookups, outputs = tuple(self.lookups), frozenset(self.outputs)
         scalars, reach = tuple(size for size, _ in self._scalars), self.reach if self.index_type == "int" else 0
-        return GroupKernel(code, work_items, tuple(arguments), placed, scalars, lookups, outputs, groups, reach)
+        launched_on = tuple(arguments), placed, scalars, lookups, outputs
+        return GroupKernel(code, work_items, *launched_on, groups, reach, self.streams_weights)
 
 
 _WRITER: ContextVar[Writer] = ContextVar("writer")

@@ -17,6 +17,7 @@ from axfuse.graph.primitives.sorting import MergeRuns
 from axfuse.graph.primitives.views import View
 from axfuse.graph.tensor import Tensor, typical_count
 from axfuse.passes.analysis.access import Contiguous, access, beneath_views
+from axfuse.passes.context import BEYOND_CACHE
 from axfuse.passes.fusion.saved_values import cheaper_to_save
 from axfuse.passes.fusion.tallies import wants_a_host
 from axfuse.passes.lowered.attention import Attention, RowTile
@@ -123,13 +124,21 @@ def _with_worthwhile(
             and node not in decided
             and (node in leaves_hoisted or _worth_storing(node, expression, evaluations[node], read_by))
         ):
-            narrow = node.inputs[0] if _widens(node) and node not in hoisted and node not in stored else None
-            if narrow is not None and isinstance(narrow.op, Map) and narrow not in stored:
+            if node not in stored and (narrow := _kept_narrow(node, node in hoisted, stored)) is not None:
                 stored.add(narrow)  # half the bytes, and its readers widen it
-                inlined[node] = _combine(node, [as_operand(narrow)])
+                inlined[node] = _combine(node, [as_operand(node.inputs[0])])
             else:
                 stored.add(node)
     return stored
+
+
+def _kept_narrow(node: Tensor, is_hoisted: bool, stored: set[Tensor]) -> Tensor | None:
+    """What to store in place of a value that is only widened. Weights that fit the cache are better widened once."""
+    if not _widens(node):
+        return None
+    if is_hoisted:
+        return beneath_views(node.inputs[0], stored) if typical_count(node) >= BEYOND_CACHE else None
+    return node.inputs[0] if isinstance(node.inputs[0].op, Map) and node.inputs[0] not in stored else None
 
 
 def _widens(node: Tensor) -> bool:

@@ -9,9 +9,8 @@ from typing import NamedTuple
 
 from axfuse.graph.lengths import ceil_div
 from axfuse.passes.lowered.attention import AttentionSize
-from axfuse.passes.target import Target
+from axfuse.passes.target import HOPPER_LOCAL_BYTES, Target
 
-_LOCAL_BYTES = 227 * 1024
 _SPARE_BYTES = 1024 + 256  # for alignment and barriers
 _STAGING_BYTES = 8 * 288  # of a warp: see codegen/contraction/staged.cl.j2
 _START = 9300  # cycles that any launch takes
@@ -62,7 +61,7 @@ class WarpRoles(ABC):
 
     @property
     def stages(self) -> int:
-        return min((_LOCAL_BYTES - self.other_bytes) // self.stage_bytes, self.most_stages)
+        return min((HOPPER_LOCAL_BYTES - self.other_bytes) // self.stage_bytes, self.most_stages)
 
     @property
     def local_bytes(self) -> int:
@@ -71,20 +70,20 @@ class WarpRoles(ABC):
 
 @dataclass(frozen=True)
 class BulkTile(WarpRoles):
-    """Each of `teams` takes a tile of its own, with `warp_groups` sharing its rows. A slice is 128 bytes deep."""
+    """Each of `teams` takes a tile of its own, with `warp_groups` sharing its rows."""
 
     rows: int
     columns: int
     warp_groups: int
     teams: int
     finishers: int = 0  # further warp groups, which run the epilogue
+    line_bytes: int = 128  # the depth of a slice
     handed_bytes: int = 2  # of each result that is handed to those
     kept_bytes: int = 0  # of the right operand, if all of it stays in local memory, and a stage has only the left
 
     @property
     def most_stages(self) -> int:
-        """The smallest tiles get more, and still leave a relay its room."""
-        return 12 if self.rows + self.columns <= 128 and self.multipliers == 1 else super().most_stages
+        return 12 if self.stage_bytes <= 2**14 else super().most_stages
 
     @property
     def name(self) -> str:
@@ -108,7 +107,7 @@ class BulkTile(WarpRoles):
 
     @property
     def stage_bytes(self) -> int:
-        return 128 * (self.rows + self.columns * (not self.kept_bytes))
+        return self.line_bytes * (self.rows + self.columns * (not self.kept_bytes))
 
     @property
     def other_bytes(self) -> int:
@@ -230,7 +229,8 @@ class Load(NamedTuple):
 def _cycles(tile: BulkTile, load: Load, target: Target) -> float:
     turns, area = ceil_div(load.tiles, target.units), tile.rows * tile.columns
     lines = 2 * tile.rows + (0 if tile.kept_bytes else 1.4 * tile.columns * load.used_columns)
-    copying = lines * (2.8 - 1.8 / load.padding)  # the copy engine is slow to fill in zeros
+    zeros = (1 - 1 / load.padding) * tile.line_bytes / 128  # the copy engine is slow to fill them in
+    copying = lines * (1 + 1.8 * zeros)
     summing = load.slices * _longer(area * load.multiplied / 31.5, copying)
     if tile.finishers:
         summing = summing * (1.06 if tile.stages < 4 else 1) + area * 0.057

@@ -9,7 +9,7 @@ from typing import TypeVar
 
 from axfuse.graph.lengths import ceil_div
 from axfuse.passes.analysis.loop_nest import Extents
-from axfuse.passes.target import Target
+from axfuse.passes.target import HOPPER_LOCAL_BYTES, Target
 from axfuse.passes.tiling.bulk_tiles import BULK_TILES, BulkTile, Load, bulk_cycles, comparable_cycles
 
 
@@ -60,6 +60,7 @@ class TensorTile:
 AnyTile = TypeVar("AnyTile", GpuTile, TensorTile)
 
 _GPU_TILES = (
+    GpuTile(128, 128, 16, 8, 16),
     GpuTile(128, 128, 8, 8, 8),
     GpuTile(128, 64, 8, 8, 8),
     GpuTile(128, 64, 16, 8, 8),
@@ -108,14 +109,15 @@ _WGMMA_TILES = tuple(
         (64, 32, 16, 6),
     )
 )
-_HOPPER_LOCAL_BYTES = 224 * 1024  # static arrays may be this large, though the driver reports 48 KB
+_NVIDIA_PATCH = 128
 _LAUNCH_CYCLES, _NVIDIA_LAUNCH_CYCLES = 14000, 7000
 
 
 def gpu_tiles(extents: Extents, target: Target) -> list[GpuTile]:
     tiles = _GPU_TILES if target.hardware.local_memory else _DIRECT_TILES
     fitting = [tile for tile in tiles if tile.threads <= target.max_group and tile.local_bytes <= target.local_bytes]
-    fitting = [tile for tile in fitting if tile.patch_rows * tile.patch_columns <= target.hardware.patch]
+    most = _NVIDIA_PATCH if target.cuda_capability >= 70 else target.hardware.patch
+    fitting = [tile for tile in fitting if tile.patch_rows * tile.patch_columns <= most]
     fitting = [tile for tile in fitting if tile.threads >= target.hardware.least_group] or fitting
     return sorted(_with_parts(fitting, extents, target), key=lambda tile: _gpu_cycles(tile, extents, target))
 
@@ -209,7 +211,7 @@ def tensor_cycles(tile: TensorTile, extents: Extents, target: Target) -> float:
     turns, slices = _load(tile, extents, target)
     area, patch = tile.rows * tile.columns, tile.warp_rows * tile.warp_columns // 32
     local_bytes = tile.local_bytes * min(slices, tile.stages) // tile.stages + 2048
-    waves = ceil_div(turns, max(min(65536 // (tile.threads * (patch + 56)), _HOPPER_LOCAL_BYTES // local_bytes), 1))
+    waves = ceil_div(turns, max(min(65536 // (tile.threads * (patch + 56)), HOPPER_LOCAL_BYTES // local_bytes), 1))
     busy = turns * (slices * max(area / 45, 3 * (tile.rows + tile.columns)) + 0.25 * area)
     alone = waves * (500 + slices * (1300 / (tile.stages - 1) + area / 64) + 100 * patch)
     return math.hypot(busy, alone)

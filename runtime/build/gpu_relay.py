@@ -13,16 +13,14 @@ from collections.abc import Sequence
 from string import Template
 from typing import NamedTuple
 
-from axfuse.codegen.program import RELAY_GROUP, Kernel
+from axfuse.codegen.program import RELAY_FLOATS, RELAY_GROUP, RELAY_TABLE_BYTES, Kernel
+from axfuse.passes.target import HOPPER_LOCAL_BYTES
 from axfuse.runtime.build.hidden_ptx import HIDDEN
 from axfuse.runtime.build.relay_kernel import BUILT_IN, RelayKind, arguments_of
 
-_HOPPER_LOCAL_BYTES = 227 * 1024
-_TABLE_BYTES = 10 * 1024
 _NAMED_BARRIERS = 15
 _WITH_TENSOR_CORES = 384
 _FEWEST_IN_PIECE = 256  # work-items of a light function. The units that this leaves free get ready for the next stage.
-_MOST_HELD = 2**16 // RELAY_GROUP - 32  # of a work-item's registers, by a function's arrays
 _BYTES = {"char": 1, "short": 2, "half": 2, "int": 4, "float": 4, "long": 8, "double": 8}
 _LOCAL_ARRAYS = re.compile(r"(?m)^ *local (u?([a-z]+)(\d*)) (\w+\[.*\]);(?: *//.*)?$")
 _LOCAL_VARIABLE = re.compile(r"(?m)^ *local [^*=;]*;")
@@ -152,12 +150,13 @@ class GpuRelay(RelayKind):
         found = _FLOAT_ARRAYS.findall(kernel.source)
         held = sum(int(lanes or 1) * _count(*array[1:]) for lanes, arrays in found for array in _ARRAY.findall(arrays))
         function = _function(kernel)
-        fits &= held <= _MOST_HELD and function.local_bytes <= self._room
+        fits &= held <= RELAY_FLOATS and function.local_bytes <= self._room
         return fits and not _LOCAL_VARIABLE.search(function.source)  # the seats would share it
 
     @property
     def _room(self) -> int:
-        return (_HOPPER_LOCAL_BYTES if self.target.tensor_cores == "bulk" else self.target.local_bytes) - _TABLE_BYTES
+        whole = HOPPER_LOCAL_BYTES if self.target.tensor_cores == "bulk" else self.target.local_bytes
+        return whole - RELAY_TABLE_BYTES
 
     def _group_size(self, functions: Sequence[Kernel]) -> int:
         """Tensor cores are better served by fewer work-items with more registers."""

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field
 from typing import Any, TypeGuard
 
@@ -108,14 +108,19 @@ class _Relayer:
         needed = dict.fromkeys(launch.kernel for launch in launches)
         words = sum(len(each.arguments) + 3 for each in launches) + extra_words
         candidates = [each for each in (preferred, *self._relays) if each and each.words + words <= MOST_WORDS]
-        if (relay := next((each for each in candidates if needed.keys() <= set(each.kernels)), None)) is None:
-            held = {*self._relays[-1].kernels, *needed} if self._relays and self._relays[-1] in candidates else ()
-            if not held or sum(len(self._program.kernels[each].source) for each in held) > self._kind.most_source:
-                self._relays.append(_Relay())
-            relay = self._relays[-1]
-            relay.kernels += [each for each in needed if each not in relay.kernels]
+        newest = self._relays[-1] if self._relays and self._relays[-1] in candidates else None
+        if newest and self._source_length({*newest.kernels, *needed}) > self._kind.most_source:
+            newest = None
+        # The newest takes a kernel that another has too, or else a run would end at each kernel that layers share.
+        holders = (each for each in candidates if needed.keys() <= set(each.kernels) or each is newest is preferred)
+        if (relay := next(holders, newest)) is None:
+            self._relays.append(relay := _Relay())
+        relay.kernels += [each for each in needed if each not in relay.kernels]
         relay.words += words
         return _Run(relay, Script(self._program, self._kind, relay.kernels.index), launches)
+
+    def _source_length(self, kernels: Iterable[int]) -> int:
+        return sum(len(self._program.kernels[each].source) for each in kernels)
 
     def _write(self, relay: _Relay, counters: int) -> None:
         counts = {kind: max(len(run.script.given[kind]) for run in relay.runs) for kind in self._kind.most}

@@ -22,6 +22,7 @@ from axfuse.runtime.device.devices import Device
 from axfuse.runtime.launch.quantities import Values
 
 _FALLBACK = {"bulk": "wgmma", "wgmma": "mma", "mma": ""}
+_BULK_TILES = {"float16": "128x128/1x1+3", "float32": "128x128/1x2"}  # one for each kind of epilogue
 
 
 def prove_tensor_cores(device: Device) -> None:
@@ -49,7 +50,7 @@ def known_products(target: Target) -> tuple[Compiler, list[np.ndarray], list[np.
     """
     inputs: list[Tensor] = []
     products, arrays, wanted, tiles = [], [], [], {}
-    for rows, bulk in {136: "", 264: "128x128/1x2"}.items() if target.tensor_cores == "bulk" else [(136, "")]:
+    for rows, bulk_tiles in {136: {}, 264: _BULK_TILES}.items() if target.tensor_cores == "bulk" else [(136, {})]:
         a, b = (np.arange(n * 392).reshape(n, 392) ** 2 % prime - 2 for n, prime in ((rows, 5), (128, 3)))
         for dtype, order, right in (("float16", "KN", b.T), ("float32", "NK", b)):
             inputs += [placeholder(dict(zip(names, x.shape)), dtype) for names, x in (("MK", a), (order, right))]
@@ -57,5 +58,6 @@ def known_products(target: Target) -> tuple[Compiler, list[np.ndarray], list[np.
             products.append(dot(inputs[-2], inputs[-1], "K"))
             wanted.append(a @ b.T)
             nest = LoopNest(products[-1])
-            tiles[nest.signature] = replace(tensor_tiles(nest.extents, np.dtype(dtype).itemsize, target)[0], bulk=bulk)
+            plain = tensor_tiles(nest.extents, np.dtype(dtype).itemsize, target)[0]
+            tiles[nest.signature] = replace(plain, bulk=bulk_tiles.get(dtype, ""))
     return Compiler(BoundGraph(products, inputs), Context(target, "tf32", tiles=tiles)), arrays, wanted

@@ -40,3 +40,16 @@ def test_a_barrier_that_nobody_reaches_is_noticed(h100, monkeypatch):
     a, b = (af.placeholder({name: 512, "K": 512}, "float16") for name in "MN")
     af.executor(af.dot(a, b, "K"), a, b, device=h100)(*np.ones((2, 512, 512)))
     assert "waits for ever" in take_fault()
+
+
+@pytest.mark.parametrize("dtype", ["float16", slow("bfloat16")])
+def test_activations_of_every_half_are_within_one_last_place(h100, dtype):
+    device = af.device() if af.device().target.cuda_capability else h100
+    x, every = af.placeholder({"A": 2**16}, dtype), np.arange(2**16, dtype="uint16").view(dtype)
+    outputs = [af.gelu(x), af.gelu(x, approximate=True), af.silu(x), af.sigmoid(x)]
+    for got, wanted in zip(af.executor(outputs, x, device=device)(every), af.reference(outputs, x)(every)):
+        with np.errstate(all="ignore"):
+            got, wanted = (each.astype(dtype) for each in (got, wanted))
+            apart = np.abs(got.view("int16").astype(int) - wanted.view("int16"))
+            tiny = np.abs(got.astype("float32") - wanted.astype("float32")) < 1e-24
+            assert np.all((apart <= 1) | tiny | (np.isnan(got) & np.isnan(wanted)))

@@ -130,3 +130,15 @@ def test_a_gpus_relay_holds_the_local_memory_of_all_its_functions():
     (launch,) = (launched := as_launched(program, NVIDIA)).launches()
     functions = launched.kernels[launch.kernel].source.partition("kernel void relay")[0]
     assert not re.search(r"(?m)^ *local \w+ \w+\[", functions)
+
+
+def test_a_kernel_that_layers_share_does_not_end_each_run(monkeypatch):
+    """As in a DenseNet, every other kernel is new, and they fill several relays."""
+    monkeypatch.setattr(GpuRelay, "most_source", 20_000)
+    x = h = af.placeholder({"N": 8, "C": 64})
+    for number in range(40):
+        h = af.flip(af.softmax(af.flip(af.softmax(h, "C"), "N") * (number + 2), "N"), "C")
+    program = Compiler(BoundGraph([h], [x]), Context(NVIDIA)).assembly.program
+    relayed = as_launched(program, NVIDIA)
+    assert len(list(program.launches())) == 80
+    assert len(relayed.kernels) > 1 and len(list(relayed.launches())) <= 2 * len(relayed.kernels) < 30

@@ -217,14 +217,14 @@ void set_field(u64 *r) {
 
 void publish_map(u64 *r) { FOR_THE_WARP(all); memcpy(global_at(r[0], 128), local_at(r[1], 128), 128); }
 
-static u32 swizzled(u32 address) { return address ^ (address >> 7 & 7) << 4; }
+static u32 swizzled(u32 address, u32 line_bytes) { return address ^ (address >> 7) % (line_bytes / 16) << 4; }
 
 void copy_box(u64 *r) {
     const Map *map = (Map *)global_at(r[2], 128);
-    const u32 rank = r[0], size = 1 << map->elemtype;
+    const u32 rank = r[0], size = 1 << map->elemtype, line_bytes = 16 << map->swizzle_mode;
     const u64 *corner = r + 3;
     u32 spans[5], lines = 1;
-    require(map->rank + 1 == rank && map->swizzle_mode == 3 && map->box_dim[0] * size == 128, "a map of another kind");
+    require(map->rank + 1 == rank && map->swizzle_mode && map->box_dim[0] * size == line_bytes, "a map of another kind");
     require(map->global_address % 16 == 0 && (int)corner[0] * size % 16 == 0, "a misaligned box");
     for (u32 d = 0; d < rank; d++) {
         require(map->global_dim[d] && map->box_dim[d] - 1 < 256 && map->element_stride[d] - 1 < 8, "a box out of bounds");
@@ -242,13 +242,13 @@ void copy_box(u64 *r) {
         local_at(r[1] + line * 128, 128);
         for (u32 i = 0; i < spans[0]; i++) {
             const int64_t at = (int)corner[0] + (int64_t)i;
-            char *to = LOCAL + swizzled(r[1] + line * 128 + i * size);
+            char *to = LOCAL + swizzled(r[1] + line * line_bytes + i * size, line_bytes);
             if (!inside || at < 0 || at >= map->global_dim[0]) size == 2 ? (*(uint16_t *)to = 0) : (*(u32 *)to = 0);
             else size == 2 ? (*(uint16_t *)to = ((uint16_t *)from)[at]) : (*(u32 *)to = ((u32 *)from)[at]);
         }
     }
     Barrier *b = (Barrier *)local_at(corner[rank], 8);
-    b->bytes -= lines * 128;
+    b->bytes -= lines * line_bytes;
     settle(b);
 }
 
@@ -300,8 +300,9 @@ void mma(u64 *r) {
 
 static inline float described(u64 descriptor, int type, int sideways, int own, int k) {
     const u32 start = (descriptor & 0x3fff) << 4, leading = (descriptor >> 16 & 0x3fff) << 4, eights = (descriptor >> 32 & 0x3fff) << 4;
+    const u32 line_bytes = 256 >> (descriptor >> 62);
     const u32 at = swizzled(start + (sideways ? own / 64 * leading + own % 64 * 2 + k / 8 * eights + k % 8 * 128
-                                              : own / 8 * eights + own % 8 * 128 + k * 4 / PER_WORD[type]));
+                                              : own / 8 * eights + own % 8 * line_bytes + k * 4 / PER_WORD[type]), line_bytes);
     return element(type, type == TF32 ? *(u32 *)(LOCAL + at) : *(uint16_t *)(LOCAL + at), 0);
 }
 

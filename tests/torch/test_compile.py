@@ -276,3 +276,15 @@ def test_equal_results_share_no_memory_and_a_freed_input_is_refused():
     x.untyped_storage().resize_(0)
     with pytest.raises(af.Error, match="no memory for its values"):
         ours(x)
+
+
+@pytest.mark.parametrize("causal", [False, True])
+def test_attention_in_training_keeps_its_scores_out_of_memory(causal, monkeypatch):
+    made, executor = [], af.executor
+    monkeypatch.setattr(af, "executor", lambda *given, **named: made.append(executor(*given, **named)) or made[-1])
+    q, k, v = (torch.randn(2, 3, 40, 16, requires_grad=True) for _ in range(3))
+    attend = functional.scaled_dot_product_attention
+    close(compiled(attend)(q, k, v, is_causal=causal), attend(q, k, v, is_causal=causal))
+    if not made[0].device.target.gpu:
+        assert "contract" not in [kernel.name.split("_")[0] for kernel in made[0].plan.kernels]
+        assert any("attention" in kernel.name for kernel in made[0].plan.kernels)

@@ -38,6 +38,7 @@ def convolutions(dtype):
     for order, channels, filters, options in [
         ("NHWC", 64, 72, {"pad": 1}),
         ("NHWC", 24, 64, {"pad": 1, "stride": 2}),
+        ("NHWC", 16, 24, {"pad": 1}),
         ("NCHW", 3, 17, {"pad": 2, "dilation": 2}),
     ]:
         lengths = {"N": 3, "H": 13, "W": 11, "C": channels}
@@ -72,7 +73,7 @@ def together(cases):
 
 def epilogues(dtype):
     """More tiles than the device has units, with reads along the rows and the columns, and results of two types."""
-    for m, n, k in [(9000, 328, 136), (2100, 1001, 72)]:
+    for m, n, k in [(9000, 328, 136), (2100, 1001, 72), (36000, 40, 24)]:
         a, b = af.placeholder({"M": m, "K": k}, dtype), af.placeholder({"N": n, "K": k}, dtype)
         bias, scale, residual = (af.placeholder(axes, dtype) for axes in ({"N": n}, {"M": m}, {"M": m, "N": n}))
         y = af.relu(af.dot(a, b, "K") + bias) * scale + residual

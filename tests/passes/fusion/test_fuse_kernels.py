@@ -88,3 +88,11 @@ def test_the_half_side_of_a_cast_is_the_one_stored():
     for y in (normed, af.max_pool(narrowed, {"T": 2})):
         *_, first, second = planned(y, target=GPU).kernels
         assert [tensor.dtype.name for tensor in first.outputs.intersection(second.arguments)] == ["float16"]
+
+
+@pytest.mark.parametrize("order", ["KC", "CK"])
+def test_large_weights_in_half_are_read_in_half(order):
+    new = Leaves()
+    x, w = new.data("float16", N=1, C=512), new.weight("float16", **dict.fromkeys(order, 512))
+    kernels = planned(af.dot(x, w, "C"), target=GPU).kernels
+    assert [x.dtype for kernel in kernels for x in kernel.arguments if x.shape.count(512) == 2] == ["float16"]
