@@ -116,7 +116,8 @@ _LAUNCH_CYCLES, _NVIDIA_LAUNCH_CYCLES = 14000, 7000
 def gpu_tiles(extents: Extents, target: Target) -> list[GpuTile]:
     tiles = _GPU_TILES if target.hardware.local_memory else _DIRECT_TILES
     fitting = [tile for tile in tiles if tile.threads <= target.max_group and tile.local_bytes <= target.local_bytes]
-    most = _NVIDIA_PATCH if target.cuda_capability >= 70 else target.hardware.patch
+    is_large = min(extents[1:]) >= 1024  # only then does a patch that takes all of NVIDIA's registers pay
+    most = _NVIDIA_PATCH if target.cuda_capability >= 70 and is_large else target.hardware.patch
     fitting = [tile for tile in fitting if tile.patch_rows * tile.patch_columns <= most]
     fitting = [tile for tile in fitting if tile.threads >= target.hardware.least_group] or fitting
     return sorted(_with_parts(fitting, extents, target), key=lambda tile: _gpu_cycles(tile, extents, target))

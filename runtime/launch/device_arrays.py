@@ -3,14 +3,12 @@
 from __future__ import annotations
 
 from collections import Counter
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 from typing import Any
 
-import numpy as np
 import pyopencl as cl
 from pyopencl.array import Array
 
-from axfuse.codegen.program import TEMPORARY
 from axfuse.graph.dtypes import DType
 from axfuse.graph.errors import AxisError, Error
 from axfuse.runtime.device import memory
@@ -51,18 +49,17 @@ def enqueue(replay: Replay, arrays: Sequence[Any], out: Sequence[Any]) -> list[A
     """`out` has an array, or None, for each output."""
     device, queue, program, bind = replay.device, replay.device.queue, replay.program, replay.arguments.bind
     assert replay.values is not None
-    outputs = [program.buffers[number] for number in program.outputs]
-    if any(buffer.role == TEMPORARY for buffer in outputs):
-        raise Error("enqueue needs the outputs' shapes beforehand, but the data decides one. Make an ordinary call.")
-    layouts = [(replay.values.shape(buffer), np.dtype(buffer.dtype)) for buffer in outputs]
-    for number, ((shape, dtype), array) in enumerate(zip(layouts, out)):
+    layouts, given = replay.results.layouts(replay.values), list(arrays)
+    for number, array in enumerate(out):
         if array is not None:
+            shape, dtype = layouts[number]
             check_array(array, dtype, f"output {number}", device)
             if array.shape != shape:
                 raise AxisError(f"output {number} has the shape {shape}, but out= has {array.shape}.")
-    given = [*arrays, *(array for array in out if array is not None)]
-    if others := [event for array in given if array.events and array.queue != queue for event in array.events]:
-        cl.enqueue_barrier(queue, wait_for=others)
+            given.append(array)
+    for array in given:
+        if array.events and array.queue != queue:
+            cl.enqueue_barrier(queue, wait_for=array.events)
 
     for number, array in zip(program.inputs, arrays):
         if replay.arguments.uses(number):
@@ -70,20 +67,25 @@ def enqueue(replay: Replay, arrays: Sequence[Any], out: Sequence[Any]) -> list[A
             if array.offset and array.size:
                 cl.enqueue_copy(queue, buffer, array.base_data, byte_count=array.nbytes, src_offset=array.offset)
             bind(number, buffer)
-    results, copies = [], []
-    names = Counter(array.base_data for array in given) if len(given) > len(arrays) else Counter()
-    for number, (shape, dtype), array in zip(program.outputs, layouts, out):
-        results.append(replay.results.array(number, shape, dtype) if array is None else array)
-        if not results[-1].size:
+    # Kernels assume that nothing which they write is read through another name.
+    results, copies, shared = [], [], _shared_buffers(given) if len(given) > len(arrays) else ()
+    for number, layout, array in zip(program.outputs, layouts, out):
+        results.append(result := replay.results.array(number, *layout) if array is None else array)
+        if not result.size:
             bind(number, memory.allocate(device, 0))
-        # Kernels assume that nothing which they write is read through another name.
-        elif array is not None and (array.offset or names[array.base_data] > 1):
-            copies.append((array, memory.allocate(device, array.nbytes)))
+        elif result.offset or (shared and result.base_data.int_ptr in shared):
+            copies.append((result, memory.allocate(device, result.nbytes)))
             bind(number, copies[-1][1])
         else:
-            bind(number, results[-1].base_data)
+            bind(number, result.base_data)
     replay.enqueue()
     for array, buffer in copies:
         cl.enqueue_copy(queue, array.base_data, buffer, byte_count=array.nbytes, dst_offset=array.offset)
     replay.commit()
     return results
+
+
+def _shared_buffers(arrays: Sequence[Any]) -> Collection[int]:
+    """The handles of those that several of the arrays lie in."""
+    handles = [array.base_data.int_ptr for array in arrays if array.size]
+    return () if len(set(handles)) == len(handles) else {each for each, count in Counter(handles).items() if count > 1}

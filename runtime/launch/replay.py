@@ -82,7 +82,7 @@ class Replay:
         for number, buffer in enumerate(program.buffers):
             if buffer.role == TEMPORARY:
                 self._tenants[buffer.place].append(number)
-        self.results = ResultPool(device)
+        self.results = ResultPool(program, device)
         self._latest: cl.Event | None = None
         self._brief = False
         self._pacer = Pacer(program, device) if device.target.watchdog else None
@@ -194,6 +194,8 @@ class Replay:
         device, bind = self.device, self.arguments.bind
         for number, variable in self._variables:
             bind(number, memory.on_device(variable, device).buffer)
+        if not self.program.updates:
+            return
         self._updated = [memory.on_device(self.leaves[update.leaf], device) for update in self.program.updates]
         for variable, update in zip(self._updated, self.program.updates):
             if not update.in_place:

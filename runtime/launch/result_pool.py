@@ -7,10 +7,14 @@ import sys
 from collections import defaultdict
 from typing import Any
 
+import numpy as np
 import pyopencl as cl
 
+from axfuse.codegen.program import TEMPORARY, Program
 from axfuse.graph.dtypes import DType
+from axfuse.graph.errors import Error
 from axfuse.runtime.device.devices import Device
+from axfuse.runtime.launch.quantities import Values
 from axfuse.runtime.launch.quick_arrays import array_over
 
 _MOST_KEPT = 4  # for each output
@@ -35,9 +39,22 @@ class _Pooled(cl.Buffer):
 
 
 class ResultPool:
-    def __init__(self, device: Device) -> None:
-        self._device = device
+    def __init__(self, program: Program, device: Device) -> None:
+        self._outputs, self._device = [program.buffers[number] for number in program.outputs], device
+        self._values: Values | None = None
+        self._layouts: list[tuple[tuple[int, ...], DType]] = []
         self._kept: dict[int, list[Any]] = defaultdict(lambda: [object()])  # nothing else refers to the first
+
+    def layouts(self, values: Values) -> list[tuple[tuple[int, ...], DType]]:
+        """The shape and the type of each output."""
+        if values is not self._values:
+            if any(buffer.role == TEMPORARY for buffer in self._outputs):
+                raise Error(
+                    "enqueue needs the outputs' shapes beforehand, but the data decides one. Make an ordinary call."
+                )
+            self._layouts = [(values.shape(buffer), np.dtype(buffer.dtype)) for buffer in self._outputs]
+            self._values = values
+        return self._layouts
 
     def array(self, output: int, shape: tuple[int, ...], dtype: DType) -> Any:
         size = math.prod(shape) * dtype.itemsize

@@ -70,6 +70,7 @@ class Transfer:
             self._resize()
         pending, results, reads = [], [], []  # pyopencl waits for a copy when its event is dropped
         shared: dict[int, np.ndarray] = {}
+        looks_up = bool(replay.program.lookups)
         try:
             for position, port in self._inputs:
                 array = arrays[position]
@@ -97,9 +98,9 @@ class Transfer:
                 # Reading a shared buffer into its own memory copies nothing, but makes that memory current.
                 reads += [(as_bytes(results[-1]), replay.arguments.memory(port.number)[0])] if port.size else []
             replay.enqueue()
-            for read in reads:
-                pending.append(cl.enqueue_copy(queue, *read, is_blocking=read is reads[-1]))
-            if not reads:
+            for read in reads:  # looking for faults waits too
+                pending.append(cl.enqueue_copy(queue, *read, is_blocking=read is reads[-1] and not looks_up))
+            if not reads and not looks_up:
                 replay.wait()
             replay.check_indices()
             results = [x if port.visible is None else x.copy() for x, port in zip(results, self._outputs)]

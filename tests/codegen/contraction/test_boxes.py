@@ -99,4 +99,5 @@ def test_every_tile_fits_a_compute_unit():
     for tile in BULK_TILES:
         assert tile.stages >= 3 and tile.local_bytes <= 227 * 1024
         at_launch = 65536 // tile.threads // 8 * 8  # asking for more than these would wait for ever
-        assert tile.multipliers * tile.registers + tile.producer_registers <= at_launch * (tile.multipliers + 1)
+        finishing = tile.finishers and tile.finishers * tile.finisher_registers
+        assert tile.multipliers * tile.registers + tile.producer_registers + finishing <= at_launch * tile.threads / 128
