@@ -223,7 +223,7 @@ class Load(NamedTuple):
 
 
 # The constants are fitted to 37 products and convolutions on an H200, where the kernel that they pick was on average
-# within 4% of the fastest one tried.
+# within 3% of the fastest one tried.
 
 
 def _cycles(tile: BulkTile, load: Load, target: Target) -> float:
@@ -232,16 +232,23 @@ def _cycles(tile: BulkTile, load: Load, target: Target) -> float:
     zeros = (1 - 1 / load.padding) * tile.line_bytes / 128  # the copy engine is slow to fill them in
     copying = lines * (1 + 1.8 * zeros)
     summing = load.slices * _longer(area * load.multiplied / 31.5, copying)
-    if tile.finishers:
-        summing = summing * (1.06 if tile.stages < 4 else 1) + area * 0.057
-        waits = load.late_reads * (47 if tile.finisher_registers >= 80 else 78)
-        each = (7 + 5 * load.work + 12.5 * load.bytes_moved + waits) * (1.43 if tile.finishers == 1 else 1)
-        storing, overlap = area * load.used_columns * each / 1000, 0.5
-    else:
-        each = (60 + 4.7 * load.work + 22 * load.bytes_moved + 58 * load.late_reads) * (2 / tile.multipliers) ** 0.42
-        storing, overlap = area * each / 1000, 0.13 * (tile.teams > 1)
-    working = turns * (summing + storing) - overlap * min(summing, storing) * (turns - 1)
+    working = (_with_finishers if tile.finishers else _without_finishers)(tile, load, turns, summing)
     return _START + _longer(working, load.memory_bytes / (17.5 * target.units))
+
+
+def _without_finishers(tile: BulkTile, load: Load, turns: int, summing: float) -> float:
+    each = (60 + 4.7 * load.work + 22 * load.bytes_moved + 58 * load.late_reads) * (2 / tile.multipliers) ** 0.42
+    storing = tile.rows * tile.columns * each / 1000
+    hidden = 0.13 * min(summing, storing) * (turns - 1) if tile.teams > 1 else 0
+    return float(turns * (summing + storing) - hidden)
+
+
+def _with_finishers(tile: BulkTile, load: Load, turns: int, summing: float) -> float:
+    """Their arithmetic slows the tensor cores by half of the time that it takes."""
+    area, waits = tile.rows * tile.columns, load.late_reads * (47 if tile.finisher_registers >= 80 else 78)
+    summing = summing * (1.06 if tile.stages < 4 else 1) * (1.03 if tile.widest < tile.columns else 1) + area * 0.057
+    storing = area * load.used_columns * (7 + 5 * load.work + 12.5 * load.bytes_moved + waits) / 1000
+    return turns * _longer(summing + storing / 2, storing * (1.9 if tile.finishers == 1 else 1.1)) + storing / 2
 
 
 def bulk_cycles(tile: BulkTile, load: Load, target: Target, may_share: bool = True) -> tuple[float, int]:
