@@ -26,7 +26,8 @@ from axfuse.graph.tensor import typical_count
 from axfuse.passes.analysis.inverse import extent
 from axfuse.passes.fusion.groups import Group
 from axfuse.passes.target import HOPPER_LOCAL_BYTES
-from axfuse.passes.tiling.bulk_tiles import BULK_TILES, BulkTile, Load, bulk_cycles, comparable_cycles, epilogue_cycles
+from axfuse.passes.tiling.bulk_costs import Load, bulk_cycles, comparable_cycles, epilogue_cycles
+from axfuse.passes.tiling.bulk_tiles import BULK_TILES, BulkTile
 from axfuse.passes.tiling.gpu_tiles import TensorTile, tensor_cycles
 
 _WIDEST_BAND = 2048  # columns that go together down the rows, so that tiles which run at once share their operands
@@ -56,15 +57,13 @@ class BulkContraction(Contraction):
     def __init__(self, group: Group, writer: Writer, tile: BulkTile) -> None:
         super().__init__(group, writer)
         self.batch = extent(self.batch_loops)
-        self.tile, dtype = tile, self.left.tensor.dtype
+        dtype = self.left.tensor.dtype
         self.type = {FLOAT16: "f16", BFLOAT16: "bf16", FLOAT32: "tf32"}[dtype]
         terms, operands = plainest(self.summed, [self.left, self.right], "term")
         rows, operands = plainest(self.rows, operands, "row")
         columns, operands = plainest(self.columns, operands, "column")
         left, right = (operand.at(self.in_batch) for operand in operands)
-        depth = terms[-1].size * dtype.itemsize if isinstance(terms[-1].size, int) else LINE_BYTES
-        if not left.offset.stride(terms[-1]) == right.offset.stride(terms[-1]) == 1:
-            depth = LINE_BYTES
+        depth = _depth(terms[-1], left, right)
         # The copy engine is slow to fill a line with zeros, and the tensor cores skip what remains of them.
         self.tile = tile = replace(tile, line_bytes=next((n for n in (32, 64) if depth <= n), LINE_BYTES))
         self.steps = min(ceil_div(depth, 32), 4)
@@ -81,8 +80,11 @@ class BulkContraction(Contraction):
         self.multiplied_columns = ceil_div(self.epilogue.used_columns, 8) * 8 if self.b.along_k else tile.columns
         if self.multiplied_columns < tile.columns:
             self.b = _Side(right, columns, Cut.along_last(columns, self.multiplied_columns), self.terms)
+        self._share_out(self.batch * self.parts * row_cut.tiles * fixed(self.column_cut.tiles))
 
-        tiles = self.batch * self.parts * row_cut.tiles * fixed(self.column_cut.tiles)
+    def _share_out(self, tiles: Size) -> None:
+        """Among the work-groups, with an estimate of the cycles that they will take."""
+        writer = self.writer
         self.tile = tile = self._keeping_weights() if typical(tiles) > writer.target.units else self.tile
         self.load = self._load(typical(tiles))
         may_share = isinstance(tiles, int) and not self.bias_gradient  # whose shares nothing would add up
@@ -191,6 +193,12 @@ class BulkContraction(Contraction):
 
     def widened(self, bits: str, width: int) -> str:
         return Block(self.writer).from_memory(bits, self.right.tensor.dtype, width)
+
+
+def _depth(term: Var, left: Operand, right: Operand) -> int:
+    """The bytes that a line has to hold, which are few only if both operands run along a short last loop of the sum."""
+    is_run = left.offset.stride(term) == right.offset.stride(term) == 1
+    return term.size * left.tensor.dtype.itemsize if is_run and isinstance(term.size, int) else LINE_BYTES
 
 
 class _Side:

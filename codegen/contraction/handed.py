@@ -29,7 +29,8 @@ class HandedEpilogue(Epilogue):
         super().__init__(writer, stores, position, rows, columns)
         if self.width == 1:
             raise NoBox
-        self._products, self.biases = self.staged, []
+        self._products = self.staged
+        self.biases: list[EarlyRead] = []
         self.dtype = FLOAT32  # of what is handed over
         if rounded := self._rounded_product():
             inside = set(walk([rounded]))

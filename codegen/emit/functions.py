@@ -1,4 +1,4 @@
-"""Where a device's own exponential, error function or division is slow, kernels call those of emit/helpers.cl.j2."""
+"""Where a device's own exponential, error function or division is slow, kernels call those of functions.cl.j2."""
 
 from __future__ import annotations
 

@@ -130,7 +130,7 @@ class Writer:
         return self.buffer(self._zeros[length, dtype])
 
     def helper(self, name: str, width: int) -> str:
-        """The name of a function from emit/helpers.cl.j2, which the kernel will now include."""
+        """The name of a function from helpers.cl.j2, functions.cl.j2 or dots.cl.j2, which the kernel now includes."""
         self.helpers[name, width] = None
         return f"{name}{width}"
 

@@ -10,7 +10,8 @@ from typing import TypeVar
 from axfuse.graph.lengths import ceil_div
 from axfuse.passes.analysis.loop_nest import Extents
 from axfuse.passes.target import HOPPER_LOCAL_BYTES, Target
-from axfuse.passes.tiling.bulk_tiles import BULK_TILES, BulkTile, Load, bulk_cycles, comparable_cycles
+from axfuse.passes.tiling.bulk_costs import Load, bulk_cycles, comparable_cycles
+from axfuse.passes.tiling.bulk_tiles import BULK_TILES, BulkTile
 
 
 @dataclass(frozen=True)

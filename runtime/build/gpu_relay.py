@@ -10,6 +10,7 @@ from __future__ import annotations
 import math
 import re
 from collections.abc import Sequence
+from functools import lru_cache
 from string import Template
 from typing import NamedTuple
 
@@ -191,6 +192,7 @@ class GpuRelay(RelayKind):
         )
 
 
+@lru_cache(1024)
 def _function(kernel: Kernel) -> _Function:
     """Its local arrays become pointers into the relay's memory, which the functions use in turn."""
     used = 0
