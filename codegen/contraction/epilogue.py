@@ -9,7 +9,7 @@ from typing import NamedTuple
 from axfuse.codegen.contraction.boxes import Cut, NoBox
 from axfuse.codegen.contraction.description import Position
 from axfuse.codegen.emit.block import Block, Term, lane_of
-from axfuse.codegen.emit.c_types import component, memory_type, vector
+from axfuse.codegen.emit.c_types import component, vector
 from axfuse.codegen.emit.kernel import Writer
 from axfuse.graph.index import Guard, Index, counter, unflatten
 from axfuse.passes.lowered.values import Apply, Lookup, Product, Read, Store, Value, plain_reads, reads, walk
@@ -123,13 +123,16 @@ class Epilogue:
         address = block.address(early.read.tensor, block.at_lane(block.place(early.read.index[0]), 0))
         return f"{block}\nglobal const void *address = {address};"
 
+    def _held(self, words: str, read: Read, width: int) -> Term:
+        """A read that was made earlier, into `words`."""
+        return Term(f"({Block(self.writer).from_words(words, read.dtype, width)})", width)
+
     def store_results(self) -> str:
         """The epilogue for `product`, which holds the staged value, where that is `inside`."""
-        width, converter = self.width, Block(self.writer)
+        width = self.width
         known = dict.fromkeys(self.staged, Term("product", width))
         for name, read, _, each_row in (*self.early, *self.ahead):
-            bits = f"as_{memory_type(read.dtype, width)}({name}_now[{'turn' if each_row else 0}])"
-            known[read] = Term(f"({converter.from_memory(bits, read.dtype, width)})", width)
+            known[read] = self._held(f"{name}_now[{'turn' if each_row else 0}]", read, width)
         block = self._block(width, known)
         if not any(isinstance(x, Read | Lookup) and x not in known for x in walk(self._values)):
             # Without a branch around it, one vector's arithmetic fills the waits in another's.

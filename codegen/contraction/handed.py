@@ -11,7 +11,6 @@ from axfuse.codegen.contraction.boxes import Cut, NoBox
 from axfuse.codegen.contraction.description import Position
 from axfuse.codegen.contraction.epilogue import EarlyRead, Epilogue
 from axfuse.codegen.emit.block import Block, Term
-from axfuse.codegen.emit.c_types import memory_type
 from axfuse.codegen.emit.kernel import Writer
 from axfuse.graph.dtypes import FLOAT32, HALVES
 from axfuse.graph.lengths import ceil_div
@@ -62,18 +61,14 @@ class HandedEpilogue(Epilogue):
         """Sets the word `name` to what is handed over for two sums. Each bias has its words in `<name>_now`."""
         known: dict[Value, Term] = dict.fromkeys(self._products, Term(sums, 2))
         for bias, read, _, _ in self.biases:
-            bits = f"as_{memory_type(read.dtype, 2)}({bias}_now)"
-            known[read] = Term(f"({Block(self.writer).from_memory(bits, read.dtype, 2)})", 2)
+            known[read] = self._held(f"{bias}_now", read, 2)
         block = self._block(2, known)
         bits = block.to_memory(block.widened(self.staged[0], 2), self.dtype, 2)
         return f"{block}\n{name} = as_uint({bits});"
 
     def handed(self, words: str) -> str:
         """Declares `product`."""
-        value = Block(self.writer).from_memory(
-            f"as_{memory_type(self.dtype, self.width)}({words})", self.dtype, self.width
-        )
-        return f"const float{self.width} product = {value};"
+        return f"const float{self.width} product = {Block(self.writer).from_words(words, self.dtype, self.width)};"
 
 
 def _rounds_to_half(value: Value) -> bool:

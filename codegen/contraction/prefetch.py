@@ -83,5 +83,5 @@ class Prefetching:
         kernel, k = self._kernel, counter("k", self._kernel.run)
         if self._while_packing:
             ahead = kernel.panel().at({k: k + 4})
-            start = f"{kernel.writer.buffer(ahead.tensor)} + ({block.index(ahead.offset)})"
+            start = block.address(ahead.tensor, ahead.offset)
             block.lines += [f"{self.line()}({start} + {line});" for line in range(0, kernel.tile.columns, 16)]

@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING
 
 import numpy as np
 
-from axfuse.codegen.emit.c_types import component, memory_type, register_type
+from axfuse.codegen.emit.c_types import component, register_type
 from axfuse.graph.dtypes import BOOL, FLOAT32, HALVES
 from axfuse.graph.index import Guard, Index, as_index, needed
 from axfuse.graph.tensor import count
@@ -44,10 +44,10 @@ def padded_read(block: Block, read: Read, fill: Value, guards: Sequence[Guard]) 
             word = int(np.full(2, fill.number, dtype).view(np.uint32)[0])
             load, address = block.writer.helper("load_if_x", size // 2), block.address(read.tensor, start)
             loaded = f"{load}({block.condition(guards)}, {address}, {word}u)"
-            return block.from_memory(f"as_{memory_type(dtype, size)}({loaded})", dtype, size)
+            return block.from_words(loaded, dtype, size)
         if guards and size >= 4 and _can_point_at_zeros(block, read, fill):
             # Choosing a pointer takes no branch, which would keep a CPU's compiler from holding sums in registers.
-            inside = f"{block.writer.buffer(read.tensor)} + ({block.index(start)})"
+            inside = block.address(read.tensor, start)
             load, zeros = block.writer.unaligned("load", dtype, size), block.writer.zeros(16, dtype)
             return f"{load}(0, {block.condition(guards)} ? {inside} : {zeros})"
         return f"{block.condition(guards)} ? {text} : {padding}" if guards else text

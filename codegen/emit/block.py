@@ -251,6 +251,10 @@ class Block:
         self._bits[name, dtype] = bits
         return name
 
+    def from_words(self, words: str, dtype: DType, width: int) -> str:
+        """The value of elements that were loaded as whole words."""
+        return self.from_memory(f"as_{memory_type(dtype, width)}({words})", dtype, width)
+
     def from_memory(self, text: str, dtype: DType, width: int) -> str:
         if dtype in HALVES:
             return f"{self.writer.helper(f'from_{dtype}_x', width)}({text})"

@@ -53,6 +53,6 @@ def _is_dense(offset: Index, loops: Sequence[Var]) -> bool:
 
 def prefetch(block: Block, access: Read | Store) -> None:
     """A hint may point past the end of its buffer."""
-    name = block.writer.buffer(access.tensor, written=isinstance(access, Store))
-    offset = block.index(block.at_lane(block.place(access.index[0]), 0))
-    block.lines.append(f"{block.writer.helper('prefetch_x', block.width)}({name} + ({offset}));")
+    offset = block.at_lane(block.place(access.index[0]), 0)
+    address = block.address(access.tensor, offset, written=isinstance(access, Store))
+    block.lines.append(f"{block.writer.helper('prefetch_x', block.width)}({address});")
