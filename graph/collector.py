@@ -1,4 +1,4 @@
-"""Compiling makes many objects and frees few, so Python's cycle collector only slows it."""
+"""Importing and compiling make many objects and free few, so Python's cycle collector only slows them."""
 
 from __future__ import annotations
 

@@ -4,6 +4,7 @@ from importlib import import_module as _import_module
 from importlib.util import find_spec as _find_spec
 from typing import TYPE_CHECKING as _TYPE_CHECKING
 
+from axfuse.graph.collector import collector_paused as _collector_paused
 from axfuse.graph.errors import Error as _Error
 
 if _find_spec("onnx") is None:
@@ -13,8 +14,9 @@ if _find_spec("onnx") is None:
 
     raise _MissingExtra('ONNX models need the onnx package. Install it with: pip install "axfuse[onnx]"')
 
-from axfuse.onnx.interface import ValueInfo
-from axfuse.onnx.session import Session
+with _collector_paused():
+    from axfuse.onnx.interface import ValueInfo
+    from axfuse.onnx.session import Session
 
 if _TYPE_CHECKING:
     from axfuse.onnx import backend

@@ -21,6 +21,7 @@ from axfuse.codegen.program import Kernel
 from axfuse.graph.errors import DeviceError
 from axfuse.runtime.build.entry_points import program_text, shared_entry_point
 from axfuse.runtime.build.hidden_ptx import HIDDEN, uncovered
+from axfuse.runtime.build.machine_code import without_bitcode
 from axfuse.runtime.build.relay_kernel import CONSTANT_BYTES, constant_bytes
 from axfuse.runtime.device.devices import Device, devices
 
@@ -91,9 +92,20 @@ def _built(program: cl.Program, device: Device) -> cl.Program:
 def _from_source(text: str, device: Device) -> cl.Program:
     try:
         program = _built(cl.Program(device.context, text), device)
+        if "parses_bitcode" in device.target.quirks:
+            return _as_machine_code(program, device)
         return from_binary(uncovered(bytes(program.binaries[0])), device) if HIDDEN in text else program
     except cl.Error as error:
         raise DeviceError(f"{device.name} could not build a kernel. {_kept(text)}\n{error}") from None
+
+
+def _as_machine_code(program: cl.Program, device: Device) -> cl.Program:
+    with suppress(cl.Error):
+        if (
+            lean := from_binary(without_bitcode(bytes(program.binaries[0])), device)
+        ).kernel_names == program.kernel_names:
+            return lean
+    return program
 
 
 def _kept(source: str) -> str:

@@ -75,6 +75,11 @@ QUIRKS = {
         "It has no builtin for integer dot products, but calls any function that is declared under an LLVM intrinsic's "
         "name. A wrong declaration ends the process, so a child process tries them first.",
     ),
+    "parses_bitcode": Quirk(
+        (INTEL_CPU,),
+        "It spends most of a binary's loading on the bitcode in there, which it needs only to build again. "
+        "So that is taken out: see build/machine_code.py.",
+    ),
     "inline_assembly": Quirk(
         (POCL_CPU,),
         "It has no builtin for integer dot products, but builds inline assembly, which a child process tries first.",

@@ -14,6 +14,7 @@ from axfuse.graph.errors import AxisError, Error
 from axfuse.runtime.device import memory
 from axfuse.runtime.device.devices import Device, check_process
 from axfuse.runtime.launch.quantities import Values
+from axfuse.runtime.launch.quick_arrays import array_over
 from axfuse.runtime.launch.replay import Replay
 from axfuse.runtime.launch.runnable import FAILURES, Runnable
 
@@ -70,7 +71,10 @@ def enqueue(replay: Replay, arrays: Sequence[Any], out: Sequence[Any]) -> list[A
     # Kernels assume that nothing which they write is read through another name.
     results, copies, shared = [], [], _shared_buffers(given) if len(given) > len(arrays) else ()
     for number, layout, array in zip(program.outputs, layouts, out):
-        results.append(result := replay.results.array(number, *layout) if array is None else array)
+        result = (
+            array_over(replay.device.queue, replay.results.buffer(number, *layout), *layout) if array is None else array
+        )
+        results.append(result)
         if not result.size:
             bind(number, memory.allocate(device, 0))
         elif result.offset or (shared and result.base_data.int_ptr in shared):

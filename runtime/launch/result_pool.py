@@ -15,7 +15,6 @@ from axfuse.graph.dtypes import DType
 from axfuse.graph.errors import Error
 from axfuse.runtime.device.devices import Device
 from axfuse.runtime.launch.quantities import Values
-from axfuse.runtime.launch.quick_arrays import array_over
 
 _MOST_KEPT = 4  # for each output
 
@@ -56,11 +55,9 @@ class ResultPool:
             self._values = values
         return self._layouts
 
-    def array(self, output: int, shape: tuple[int, ...], dtype: DType) -> Any:
-        size = math.prod(shape) * dtype.itemsize
-        return array_over(self._device.queue, self._buffer(output, size) if size else None, shape, dtype)
-
-    def _buffer(self, output: int, size: int) -> cl.Buffer:
+    def buffer(self, output: int, shape: tuple[int, ...], dtype: DType) -> cl.Buffer | None:
+        if not (size := math.prod(shape) * dtype.itemsize):
+            return None
         kept = self._kept[output]
         unshared, *references = map(sys.getrefcount, kept)
         for buffer, count in zip(kept[1:], references):
