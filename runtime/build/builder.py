@@ -101,9 +101,8 @@ def _from_source(text: str, device: Device) -> cl.Program:
 
 def _as_machine_code(program: cl.Program, device: Device) -> cl.Program:
     with suppress(cl.Error):
-        if (
-            lean := from_binary(without_bitcode(bytes(program.binaries[0])), device)
-        ).kernel_names == program.kernel_names:
+        lean = from_binary(without_bitcode(bytes(program.binaries[0])), device)
+        if lean.kernel_names == program.kernel_names:
             return lean
     return program
 

@@ -33,7 +33,17 @@ def source_digest() -> str:
     paths = [
         folder + os.sep + x for folder, names in walked.items() for x in sorted(names) if x.endswith((".py", ".j2"))
     ]
-    return digest(*(Path(path).read_bytes() for path in paths)) if paths else os.urandom(20).hex()
+    if not paths:
+        return os.urandom(20).hex()
+    memo = digest(repr([*paths, *map(marks_of, map(os.stat, paths))])) + ".digest"
+    if (known := load(memo)) is None:
+        save(memo, known := digest(*(Path(path).read_bytes() for path in paths)).encode())
+    return known.decode()
+
+
+def marks_of(status: os.stat_result) -> tuple[int, ...]:
+    """They change whenever the file does."""
+    return status.st_dev, status.st_ino, status.st_size, status.st_mtime_ns, status.st_ctime_ns
 
 
 def load(name: str) -> bytes | None:

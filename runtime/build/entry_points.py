@@ -14,6 +14,7 @@ import pyopencl as cl
 
 from axfuse.codegen import program
 from axfuse.codegen.program import Kernel
+from axfuse.runtime.build.kernel_objects import new_kernel
 from axfuse.runtime.device import group_limit
 from axfuse.runtime.device.devices import Device
 
@@ -54,7 +55,7 @@ def as_functions(kernels: Sequence[Kernel], suffix: str = "") -> str:
 def kernel_in(binary: cl.Program, kernel: Kernel, device: Device) -> cl.Kernel:
     """It takes the parameters that `kernel` declares."""
     entry_point = shared_entry_point(kernel, device)
-    built = cl.Kernel(binary, entry_point or kernel.name)
+    built = new_kernel(binary, entry_point or kernel.name)
     if entry_point:
         built.set_arg(len(kernel.parameters), np.int64(selector(kernel)))
     elif device.loop_flag:

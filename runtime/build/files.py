@@ -47,8 +47,7 @@ def _memo_name(file: BinaryIO) -> str | None:
     status = os.fstat(file.fileno())
     if status.st_size < _WORTH_MAPPING or time.time_ns() - max(status.st_ctime_ns, status.st_mtime_ns) < _SETTLED_NS:
         return None
-    marks = status.st_dev, status.st_ino, status.st_size, status.st_mtime_ns, status.st_ctime_ns
-    return digest(os.path.realpath(file.name), repr(marks)) + ".digest"
+    return digest(os.path.realpath(file.name), repr(cache.marks_of(status))) + ".digest"
 
 
 def _copy_path(name: str) -> Path:

@@ -21,7 +21,7 @@ import json, sys
 import numpy as np
 from axfuse.onnx import Session
 (y,) = Session(sys.argv[1]).run(None, {{"x": np.ones({X.shape}, "float32")}})
-heavy = [name for name in sys.modules if name == "onnx" or name.startswith("axfuse.passes.rewrites")]
+heavy = [name for name in sys.modules if name in ("onnx", "pyopencl.array") or "axfuse.passes.rewrites" in name]
 print(json.dumps([np.unique(y).tolist(), heavy]))
 """
 

@@ -118,12 +118,26 @@ def test_a_cached_program_takes_its_weights_and_lines_from_the_graph_at_hand(fol
         second([2])
 
 
-def test_the_digest_of_the_source_covers_subfolders_and_templates(monkeypatch):
+def test_the_digest_of_the_source_covers_subfolders_and_templates(folder, monkeypatch):
     read = []
     monkeypatch.setattr(Path, "read_bytes", lambda path: read.append(path.as_posix()) or b"")
     cache.source_digest.__wrapped__()
     for end in ("rewrites/winograd.py", "contraction/cpu.cl.j2", "primitives/scalar.py", "onnx/ops/shapes.py"):
         assert sum(path.endswith(end) for path in read) == 1
+
+
+def test_the_source_is_read_again_only_after_an_edit(folder, tmp_path, monkeypatch):
+    source = tmp_path / "package" / "__init__.py"
+    source.parent.mkdir()
+    source.write_text("one = 1")
+    monkeypatch.setattr(af, "__file__", str(source))
+    first, read, read_bytes = cache.source_digest.__wrapped__(), [], Path.read_bytes
+    monkeypatch.setattr(Path, "read_bytes", lambda path: read.append(path.suffix) or read_bytes(path))
+    assert cache.source_digest.__wrapped__() == first and read == [".digest"]
+    before = source.stat()
+    source.write_text("one = 2")
+    os.utime(source, ns=(before.st_atime_ns, before.st_mtime_ns))
+    assert cache.source_digest.__wrapped__() != first
 
 
 def test_a_tilde_in_the_folder_is_the_home_folder(monkeypatch):
