@@ -211,7 +211,7 @@ class CpuContraction(Contraction):
         block = Block(self.writer, width=self.width)
         per_block = self.tile.block_columns // self.tile.columns
         block.lines.append(f"const {self.writer.index_type} column_tile = column_block * {per_block} + panel;")
-        self.ahead.later_columns(block)
+        block.lines.append(self.ahead.columns(4))
         for vector in range(self.tile.columns // self.width):
             column = self._vector_of_columns(vector)
             value = self._right_at(column, Guard(column, self.n)).value
@@ -221,7 +221,7 @@ class CpuContraction(Contraction):
     def pack_left(self, destination: str) -> str:
         block = Block(self.writer, width=self.width)
         value = block.widened(self._across_rows().value, self.width)
-        return f"{block}\n{destination} = {value};"
+        return f"{self.ahead.rows(self._across_rows())}\n{block}\n{destination} = {value};"
 
     def store(self, along: str, width: int) -> str:
         kind = f"float{width}" if width > 1 else "float"

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from typing import TYPE_CHECKING
 
+from axfuse.codegen.contraction.description import Operand
 from axfuse.codegen.emit.block import Block
 from axfuse.codegen.emit.lookahead import large_accesses, prefetch
 from axfuse.graph.dtypes import FLOAT32
@@ -17,6 +18,7 @@ if TYPE_CHECKING:
     from axfuse.codegen.contraction.cpu import CpuContraction
 
 _LARGE = BEYOND_CACHE // 4  # elements that the other operands push out of the cache
+_BURST = 24  # lines that can be asked for at once without a long stall
 
 
 class Prefetching:
@@ -28,6 +30,11 @@ class Prefetching:
         )
         streams = kernel.packs and not kernel.gathers and not right.guards and kernel.run >= 16
         self._while_packing = streams and right.decoded is None and typical_count(right.tensor) >= BEYOND_CACHE
+        self._band_is_far = kernel.run >= 16 and not left.guards and typical_count(left.tensor) >= _LARGE
+        tiles = tile.block_rows // tile.rows * (tile.block_columns // tile.columns)
+        share = ceil_div(kernel.batch_of * kernel.run, tiles)
+        lines = share * ceil_div(tile.block_columns, 16)
+        self.terms_for_each_tile = share if self._while_packing and kernel.revisits and lines <= _BURST else 0
         self.sums = kernel.revisits and tile.block_rows * tile.block_columns >= _LARGE
         self.streams = self._epilogue_streams()
         self.tile = self.sums or bool(self.streams)
@@ -78,10 +85,17 @@ class Prefetching:
             return ""
         return f"{kernel.writer.helper('prefetch_near_x', 16)}(a0 + (k + 6) * {kernel.writer.size(stride)});"
 
-    def later_columns(self, block: Block) -> None:
-        """Those that are packed a few terms from now."""
-        kernel, k = self._kernel, counter("k", self._kernel.run)
-        if self._while_packing:
-            ahead = kernel.panel().at({k: k + 4})
-            start = block.address(ahead.tensor, ahead.offset)
-            block.lines += [f"{self.line()}({start} + {line});" for line in range(0, kernel.tile.columns, 16)]
+    def columns(self, later: int) -> str:
+        """Those of one panel that are packed so many terms from now."""
+        kernel = self._kernel
+        return self._lines(kernel.panel(), later, kernel.tile.columns) if self._while_packing else ""
+
+    def rows(self, rows: Operand) -> str:
+        """A band's rows at one term lie a page or so from those at the next, where the hardware does not look."""
+        return self._lines(rows, 10, 1) if self._band_is_far else ""
+
+    def _lines(self, operand: Operand, later: int, elements: int) -> str:
+        block, k = Block(self._kernel.writer, width=self._kernel.width), counter("k", self._kernel.run)
+        start = block.address(operand.tensor, block.at_lane(operand.at({k: k + later}).offset, 0))
+        block.lines += [f"{self.line()}({start} + {line});" for line in range(0, elements, 16)]
+        return str(block)
