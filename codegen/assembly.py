@@ -156,11 +156,11 @@ class Assembly:
             return program.TEMPORARY, *self._places[x]
         if (isinstance(x.op, Handover) and x.op.role is Role.FIRST) or (isinstance(x.op, Result) and x.op.stacked):
             return program.TEMPORARY, self._own_slot(byte_size(x)), 0
-        if isinstance(x.op, Handover | Carried | Result):
+        if isinstance(x.op, (Handover, Carried, Result)):
             return program.ALIAS, 0, 0
-        if isinstance(x.op, State | Constant):
+        if isinstance(x.op, (State, Constant)):
             return program.VARIABLE if isinstance(x.op, State) else program.CONSTANT, self._leaf(x.op), 0
-        if isinstance(x.op, Placeholder | Zeros):
+        if isinstance(x.op, (Placeholder, Zeros)):
             return program.INPUT if isinstance(x.op, Placeholder) else program.ZEROS, 0, 0
         return program.PREPARED if x in self._prepared else program.RESULT, 0, 0
 
@@ -170,7 +170,7 @@ class Assembly:
         arguments += map(self._scalars.quantity, kernel.scalars)
         arguments += [0, len(self._lookups)] * bool(kernel.lookups)
         for node in kernel.lookups:
-            assert isinstance(node.op, Gather | Scatter)
+            assert isinstance(node.op, (Gather, Scatter))
             rows = self._scalars.quantity(sizes(node.inputs[0])[node.op.batch])
             self._lookups.append(Lookup(node.op.rows, rows, self._origin(node)))
         brief = is_brief(kernel, self.compilation.context.target)

@@ -28,6 +28,7 @@ class Slot:
     sizes: list[Size]  # it is as large as the greatest
     offsets: dict[Tensor, int] = field(default_factory=dict)
     busy: dict[tuple[int, int], int] = field(default_factory=dict)  # for each byte range, a bit for each launch
+    full: int = 0  # those of the whole range
 
     @property
     def tensors(self) -> list[Tensor]:
@@ -37,24 +38,24 @@ class Slot:
     def size(self) -> int:
         return max(map(typical, self.sizes))
 
-    def room_for(self, size: int, turns: range) -> int | None:
+    def room_for(self, size: int, turns: int) -> int | None:
         """The lowest offset at which `size` bytes are free during all of `turns`."""
-        offset, wanted = 0, _bits(turns)
-        if self.busy.get((0, typical(self.sizes[0])), 0) & wanted:
-            return None
-        for start, stop in sorted(taken for taken, launches in self.busy.items() if launches & wanted):
+        offset = 0
+        for start, stop in sorted([taken for taken, launches in self.busy.items() if launches & turns]):
             if start - offset >= size:
                 break
             offset = max(offset, ceil_div(stop, _ALIGNMENT) * _ALIGNMENT)
         return offset if offset + size <= typical(self.sizes[0]) else None
 
-    def take(self, tensor: Tensor, offset: int, turns: range) -> None:
+    def take(self, tensor: Tensor, offset: int, turns: int) -> None:
         self.offsets[tensor], taken = offset, (offset, offset + typical(byte_size(tensor)))
-        self.busy[taken] = self.busy.get(taken, 0) | _bits(turns)
+        self.busy[taken] = self.busy.get(taken, 0) | turns
+        if taken == (0, typical(self.sizes[0])):
+            self.full = self.busy[taken]
 
 
-def _bits(turns: range) -> int:
-    return (1 << len(turns)) - 1 << turns.start
+def _bits(first: int, last: int) -> int:
+    return (2 << last - first) - 1 << first
 
 
 def lifetimes(
@@ -94,21 +95,21 @@ def share_slots(spans: Mapping[Tensor, tuple[int, int]]) -> list[Slot]:
     slots: list[Slot] = []
     stretching: dict[int, list[Slot]] = defaultdict(list)  # one cannot grow while it holds a tensor of an earlier round
     for tensor in sorted(spans, key=lambda x: typical(byte_size(x)), reverse=True):
-        size, turns = byte_size(tensor), range(spans[tensor][0], spans[tensor][1] + 1)
+        size, turns = byte_size(tensor), _bits(*spans[tensor])
         if not isinstance(size, int):
             _place_open(tensor, turns, stretching[last_round(size)])
             continue
-        rooms = ((slot, slot.room_for(size, turns)) for slot in slots[-_MOST_TRIED:])
+        rooms = ((slot, slot.room_for(size, turns)) for slot in slots[-_MOST_TRIED:] if not slot.full & turns)
         slot, offset = next(((slot, offset) for slot, offset in rooms if offset is not None), (Slot([size]), 0))
         slots += [slot] * (not slot.offsets)
         slot.take(tensor, offset, turns)
     return [*slots, *(slot for own in stretching.values() for slot in own)]
 
 
-def _place_open(tensor: Tensor, turns: range, slots: list[Slot]) -> None:
+def _place_open(tensor: Tensor, turns: int, slots: list[Slot]) -> None:
     """A tensor of open size has a whole slot for its life, so that no offset changes with the lengths."""
-    wanted, size = _bits(turns), byte_size(tensor)
-    free = [slot for slot in slots[-_MOST_TRIED:] if not any(taken & wanted for taken in slot.busy.values())]
+    size = byte_size(tensor)
+    free = [slot for slot in slots[-_MOST_TRIED:] if not any(taken & turns for taken in slot.busy.values())]
     slot = next((each for each in free if size in each.sizes), free[-1] if free else Slot([]))
     slots += [slot] * (not slot.offsets)
     slot.sizes += [size] * (size not in slot.sizes)

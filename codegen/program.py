@@ -222,7 +222,7 @@ def from_json(text: str | bytes) -> Any:
 def _tagged(value: Any) -> Any:
     if isinstance(value, dict):
         return {key: _tagged(each) for key, each in value.items()}
-    if not isinstance(value, list | tuple):
+    if not isinstance(value, (list, tuple)):
         return value
-    parts = [each if isinstance(each, int | str) else _tagged(each) for each in value]
+    parts = [each if isinstance(each, (int, str)) else _tagged(each) for each in value]
     return {"@": type(value).__name__, "=": parts} if type(value).__name__ in _RECORDS else parts

@@ -45,7 +45,7 @@ def verify_schedule(launches: Sequence[Sequence[Group]]) -> None:
     flow = networkx.DiGraph()
     for group in turns:
         for tensor in group.inputs:
-            if not isinstance(tensor.op, Leaf | Carried | Result):
+            if not isinstance(tensor.op, (Leaf, Carried, Result)):
                 assert tensor in writers, f"{tensor!r} is read, but has no writer"
                 flow.add_edge(writers[tensor], group, tensor=tensor)
 

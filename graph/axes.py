@@ -46,6 +46,7 @@ class Axes(tuple[Axis, ...]):
     extents: tuple[Size, ...]
     _count: Size  # of elements
     _typical_count: int
+    _open: tuple[Length, ...]
 
     def __new__(cls, axes: AxesLike = ()) -> Axes:
         if isinstance(axes, Axes):
@@ -62,6 +63,7 @@ class Axes(tuple[Axis, ...]):
         self.extents = tuple([axis.extent for axis in self])
         self._count = math.prod(self.extents)  # type: ignore[arg-type]
         self._typical_count = typical(self._count)
+        self._open = tuple([extent for extent in self.extents if isinstance(extent, Length)])
         return self
 
     @property
@@ -106,7 +108,7 @@ class Axes(tuple[Axis, ...]):
 
 def numbered(extents: Iterable[Size]) -> Axes:
     """Axes for a value that only the compiler sees."""
-    return Axes(Axis(f"d{position}", extent) for position, extent in enumerate(extents))
+    return Axes([Axis(f"d{position}", extent) for position, extent in enumerate(extents)])
 
 
 def as_names(names: AxisNames) -> tuple[str, ...]:

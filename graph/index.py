@@ -7,7 +7,7 @@ kept simplified, so a division or a mask that the bounds make needless never app
 from __future__ import annotations
 
 import math
-from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from functools import lru_cache
 from typing import Any, NamedTuple, TypeAlias
 
@@ -96,14 +96,14 @@ class Index:
     def _bind(self, resolve: Resolve) -> Index:
         raise NotImplementedError
 
-    def open_lengths(self) -> Iterator[Length]:
+    def open_lengths(self) -> list[Length]:
         """Its open coefficients, constants and divisors."""
         sizes = [self.constant]
         for atom, coefficient in self.terms:
             sizes.append(coefficient)
             if isinstance(atom, Division):
                 sizes += [atom.divisor, *atom.operand.open_lengths()]
-        return (size for size in sizes if isinstance(size, Length))
+        return [size for size in sizes if isinstance(size, Length)]
 
     def stride(self, variable: Index) -> Size | None:
         """The change for one step of `variable`, or None if it sits under a division."""

@@ -33,5 +33,4 @@ def with_measures(roots: Iterable[Tensor]) -> list[Tensor]:
 
 
 def _needs(node: Tensor) -> Sequence[Tensor]:
-    lengths = measured_by(node)
-    return [*node.inputs, *(length.source for length in lengths)] if lengths else node.inputs
+    return [*node.inputs, *(length.source for length in measured_by(node))] if open_lengths(node) else node.inputs

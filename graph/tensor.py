@@ -172,9 +172,10 @@ def count(node: Tensor) -> Size:
     return node.axes._count
 
 
-def open_lengths(node: Tensor) -> list[Length]:
+def open_lengths(node: Tensor) -> tuple[Length, ...]:
     """Those of its axes and of its op."""
-    return [size for size in (*node.axes.extents, *node.op.open_lengths()) if isinstance(size, Length)]
+    held = node.op.open_lengths()
+    return (*node.axes._open, *(size for size in held if isinstance(size, Length))) if held else node.axes._open
 
 
 def is_open(node: Tensor) -> bool:

@@ -48,8 +48,8 @@ class Structure:
 
     def flat(self, tree: Tree, what: str) -> list[Any]:
         """`leaves_of`, except that a plain list of leaves, or a single one, is taken as it is."""
-        parts = tree if isinstance(tree, list | tuple) else [tree]
-        nested = any(isinstance(part, list | tuple | Mapping) for part in parts)
+        parts = tree if isinstance(tree, (list, tuple)) else [tree]
+        nested = any(isinstance(part, (list, tuple, Mapping)) for part in parts)
         return self.leaves_of(tree, what) if nested else list(parts)
 
     def paths(self) -> list[str]:
@@ -107,7 +107,7 @@ def _opened(tree: Tree) -> tuple[type | None, Mapping[Any, Tree]]:
         return dict, tree
     if isinstance(tree, tuple) and hasattr(tree, "_fields"):
         return type(tree), dict(zip(tree._fields, tree))
-    if isinstance(tree, list | tuple):
+    if isinstance(tree, (list, tuple)):
         return list if isinstance(tree, list) else tuple, dict(enumerate(tree))
     return None, {}
 

@@ -77,23 +77,22 @@ def rewrite(
     `rule(node, original)` sees each node with its inputs already rewritten, beside the node it came from. The keys of
     `instead` give way to its values first, so that `rule` sees the nodes of those.
     """
-    rebuilt: dict[Tensor, Tensor] = {}
-    count = 0
-    changed = bool(instead)
+    rebuilt: dict[Tensor, Tensor] = {}  # only those that have changed
+    untouched, latest, count = rebuilt.keys().isdisjoint, rebuilt.get, 0
     nodes = post_order(roots, lambda x: [instead[x]] if x in instead else x.inputs) if instead else in_order(roots)
     with inheriting_each() as inherit:
         for original in nodes:
             if instead and original in instead:
-                rebuilt[original], count = rebuilt[instead[original]], count + 1
+                rebuilt[original], count = latest(instead[original], instead[original]), count + 1
                 continue
-            node = with_inputs(original, [rebuilt[source] for source in original.inputs]) if changed else original
+            node, inputs = original, original.inputs
+            if not untouched(inputs):
+                node = rebuilt[original] = with_inputs(original, [*map(latest, inputs, inputs)])
             inherit(original.origin)
             replacement = rule(node, original)
-            if replacement is None or replacement is node:
-                rebuilt[original] = node
-            else:
-                rebuilt[original], count, changed = replacement, count + 1, True
-    return [rebuilt[root] for root in roots], count
+            if replacement is not None and replacement is not node:
+                rebuilt[original], count = replacement, count + 1
+    return [*map(latest, roots, roots)], count
 
 
 def replace_nodes(roots: Sequence[Tensor], replacements: Mapping[Tensor, Tensor]) -> list[Tensor]:

@@ -16,6 +16,7 @@ from axfuse.passes.lowered.packed import Packed
 from axfuse.passes.target import Target
 
 BEYOND_CACHE = 2**18  # elements that no second-level cache of a CPU holds
+_CHANGING = Placeholder | Exchange | Handover
 
 
 @dataclass(frozen=True)
@@ -32,15 +33,15 @@ class Context:
 
     def fixed_and_decoded(self, nodes: Iterable[Tensor]) -> tuple[set[Tensor], set[Tensor]]:
         """The maps and views of packed weights do not count as fixed, since they are larger than those."""
-        fixed: set[Tensor] = set()
+        either: set[Tensor] = set()
         decoded: set[Tensor] = set()
         updated = set(self.updated)
         for node in nodes:
-            if isinstance(node.op, Placeholder | Exchange | Handover) or node in updated:
+            if not either.issuperset(node.inputs) or isinstance(node.op, _CHANGING) or node in updated or is_open(node):
                 continue
-            if all(x in fixed or x in decoded for x in node.inputs) and not is_open(node):
-                if not any(x in decoded or isinstance(x.op, Packed) for x in node.inputs):
-                    fixed.add(node)
-                elif isinstance(node.op, Map | View):
-                    decoded.add(node)
-        return fixed, decoded
+            if not any(x in decoded or isinstance(x.op, Packed) for x in node.inputs):
+                either.add(node)
+            elif isinstance(node.op, (Map, View)):
+                either.add(node)
+                decoded.add(node)
+        return either - decoded, decoded

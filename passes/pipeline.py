@@ -131,13 +131,13 @@ def operations(nodes: Collection[Tensor]) -> list[Tensor]:
     return [
         node
         for node in nodes
-        if node.inputs and not node.op.transparent and not isinstance(node.op, View | Handover | InLoop | Result)
+        if node.inputs and not node.op.transparent and not isinstance(node.op, (View, Handover, InLoop, Result))
     ]
 
 
 def _with_own_buffers(roots: Sequence[Tensor]) -> list[Tensor]:
     distinct: dict[Tensor, None] = {}
     for root in roots:
-        shared = root in distinct or isinstance(root.op, Leaf | Fill | Result)
+        shared = root in distinct or isinstance(root.op, (Leaf, Fill, Result))
         distinct[Tensor(Contiguous(), [root], root.axes, root.dtype, root.origin) if shared else root] = None
     return list(distinct)

@@ -65,7 +65,7 @@ class BulkAttention(AttentionKernel):
         self.type = "f16" if v.tensor.dtype == FLOAT16 else "bf16"
         self.pair = writer.helper(f"to_{v.tensor.dtype}_x", 2)
         self.score_width = fixed_factor(self.lengths["key"], 2)
-        self.reads_by_score = any(isinstance(x, Read | Lookup) for x in walk([self.survey.score]))
+        self.reads_by_score = any(isinstance(x, (Read, Lookup)) for x in walk([self.survey.score]))
         self.scale = _scale_of(self.survey.plain_score)
         self.tile_rows, blocks = math.prod(self.row_cut.spans), self.lengths["batch"] * self.row_cut.tiles
         units, self.ragged = writer.target.units, self.lengths["key"] % tile.keys != 0

@@ -134,7 +134,7 @@ class Epilogue:
         for name, read, _, each_row in (*self.early, *self.ahead):
             known[read] = self._held(f"{name}_now[{'turn' if each_row else 0}]", read, width)
         block = self._block(width, known)
-        if not any(isinstance(x, Read | Lookup) and x not in known for x in walk(self._values)):
+        if not any(isinstance(x, (Read, Lookup)) and x not in known for x in walk(self._values)):
             # Without a branch around it, one vector's arithmetic fills the waits in another's.
             for store in self.stores:
                 bits = block.to_memory(block.widened(store.value, width), store.tensor.dtype, width)

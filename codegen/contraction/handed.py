@@ -34,7 +34,7 @@ class HandedEpilogue(Epilogue):
         if rounded := self._rounded_product():
             inside = set(walk([rounded]))
             biases = [(read, words) for read, words, each_row in self._vector_reads([rounded], 2) if not each_row]
-            if all(isinstance(x, Apply | Literal | Product) for x in inside.difference(dict(biases))):
+            if all(isinstance(x, (Apply, Literal, Product)) for x in inside.difference(dict(biases))):
                 self.biases = [EarlyRead(f"bias{n}", read, words, False) for n, (read, words) in enumerate(biases)]
                 self.staged, self.dtype = [rounded], rounded.dtype
 

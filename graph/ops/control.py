@@ -34,7 +34,7 @@ def scan(
     sequences = [align(x, Axes([time, *x.axes.without(over)]), "scan over") for x in sequences]
     loop = Loop(time.extent, bool(reverse))
     given = step(structure.rebuild(map(loop.carry, firsts)), layout.rebuild(map(loop.row, sequences)))
-    if not isinstance(given, tuple | list) or len(given) != 2:
+    if not isinstance(given, (tuple, list)) or len(given) != 2:
         raise Error(f"the step of a scan must give (carry, y), but gave {given!r}. y may be None.")
     nexts, (rows, shape) = _matching(given[0], firsts, structure, "the carry"), _leaves(given[1])
     for y in rows:
@@ -87,7 +87,7 @@ def _is_weight(x: Tensor) -> bool:
     """Those stay outside, where they are packed once."""
     while isinstance(x.op, View):
         (x,) = x.inputs
-    return isinstance(x.op, Constant | State | Fill)
+    return isinstance(x.op, (Constant, State, Fill))
 
 
 def _closed(
@@ -104,7 +104,7 @@ def _closed(
 
 def _leaves(tree: Tree) -> tuple[list[Tensor], Structure]:
     leaves, structure = flatten(tree)
-    tensors = [constant(leaf, ()) if isinstance(leaf, bool | int | float) else leaf for leaf in leaves]
+    tensors = [constant(leaf, ()) if isinstance(leaf, (bool, int, float)) else leaf for leaf in leaves]
     check_tensors("loop or branch with", *tensors)
     return tensors, structure
 
@@ -113,7 +113,7 @@ def _matching(tree: Tree, models: Sequence[Tensor], structure: Structure, what: 
     """The leaves of `tree`, each with the axes of its model."""
     matched = []
     for leaf, model, path in zip(structure.leaves_of(tree, what), models, structure.paths()):
-        x = full(model.axes, leaf, model.dtype) if isinstance(leaf, bool | int | float) else leaf
+        x = full(model.axes, leaf, model.dtype) if isinstance(leaf, (bool, int, float)) else leaf
         check_tensors(f"give as {what}", x)
         same_names = set(x.axes.names) == set(model.axes.names)
         if not same_names or x.dtype != model.dtype or any(_differ(axis, model.axes[axis.name]) for axis in x.axes):

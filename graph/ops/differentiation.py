@@ -34,7 +34,7 @@ def grad(y: Tensor, targets: Tree, upstream: Tensor | None = None, per: str | No
     `upstream` has the axes of `y`, and is needed unless `y` has none. A target that `y` does not depend on gets zeros.
     With `per="N"`, `y` holds a loss for each position of "N", and each gradient has that axis too.
     """
-    if isinstance(targets, Iterable) and not isinstance(targets, Mapping | tuple | str):
+    if isinstance(targets, Iterable) and not isinstance(targets, (Mapping, tuple, str)):
         targets = list(targets)
     if targets is None or callable(getattr(targets, "parameters", None)):
         raise Error(f"cannot differentiate to a {type(targets).__name__}. Pass tensors, such as model.parameters().")
@@ -86,7 +86,7 @@ class CustomGradient(Op):
         tensors = iter(node.inputs[1:])
         arguments = [next(tensors) if each is _TENSOR else each for each in self.rule.arguments]
         returned = self.rule.backward(upstream, node, *arguments)
-        parts = returned if isinstance(returned, tuple | list) else [returned]
+        parts = returned if isinstance(returned, (tuple, list)) else [returned]
         if len(parts) != len(arguments):
             raise Error(
                 f"the backward function of {self.label}, called at {node.origin}, must give a gradient or None for "

@@ -112,7 +112,7 @@ class _Follower:
             self.widened[node] = self._rebuilt(node, signature)
         elif loop in signature.result:
             self.apart[node] = signature.result.index(loop)
-        elif isinstance(node.op, View | Gather | Concat):  # these move the samples, and do not sum them
+        elif isinstance(node.op, (View, Gather, Concat)):  # these move the samples, and do not sum them
             self.widened[node] = self._rebuilt(node, signature)
         else:
             self.widened[node] = self._unsummed(node, signature, loop)
@@ -138,10 +138,10 @@ class _Follower:
     def _rebuilt(self, node: Tensor, signature: _Signature) -> Tensor:
         """The op, on inputs that have the further axis."""
         op, axes = node.op, Axes([*node.axes, self.samples])
-        if isinstance(op, Contract | Gather | Scatter):
+        if isinstance(op, (Contract, Gather, Scatter)):
             operands = [self._with_samples(each) if self._varies(each) else each for each in node.inputs]
             return self._by_name(node, operands, signature, _SAMPLE)
-        if isinstance(op, View | Fold):
+        if isinstance(op, (View, Fold)):
             counted = axes if isinstance(op, View) else Axes([*node.inputs[0].axes, self.samples])
             op = replace(op, index=(*op.index, positions(counted)[_SAMPLE]))
         return Tensor(op, map(self._with_samples, node.inputs), axes, node.dtype)
@@ -184,7 +184,7 @@ class _Follower:
 
 def _signature(node: Tensor) -> _Signature:
     op, own = node.op, list(range(len(node.axes)))
-    if isinstance(op, Map | StopGradient):
+    if isinstance(op, (Map, StopGradient)):
         return _Signature([own] * len(node.inputs), own)
     if isinstance(op, Contract):
         return _Signature([op.left, op.right], own)
@@ -198,7 +198,7 @@ def _signature(node: Tensor) -> _Signature:
     if isinstance(op, Fold):
         source = node.inputs[0].axes
         return _Signature([range(len(source))], _mapped_loops(op, node.axes, source))
-    if isinstance(op, Gather | Scatter):
+    if isinstance(op, (Gather, Scatter)):
         table, indices = node.inputs[:2]
         picks = list(range(len(indices.axes)))
         features = [f"feature {number}" for number in range(len(table.axes) - op.batch - 1)]

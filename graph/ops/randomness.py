@@ -105,7 +105,7 @@ def _two_words(seed: int, draw: int) -> np.ndarray:
 
 
 def _source(rng: RandomState | int) -> RandomState:
-    if not isinstance(rng, RandomState | Integral):
+    if not isinstance(rng, (RandomState, Integral)):
         raise Error(f"rng is an af.RandomState or an integer seed, but got {rng!r}.")
     return rng if isinstance(rng, RandomState) else RandomState(rng)
 

@@ -45,7 +45,7 @@ class Recomputed(Forgetful):
             # A loop keeps what its gradient needs, and the values that it gives.
             if inner not in copies and not isinstance(inner.op, Result) and any(x in copies for x in inner.inputs):
                 inputs = [copies.get(x, x) for x in inner.inputs]
-                has_effect = isinstance(inner.op, Updating | Print)
+                has_effect = isinstance(inner.op, (Updating, Print))
                 copies[inner] = inputs[0] if has_effect else with_inputs(inner, inputs)
         return copies
 
@@ -87,7 +87,7 @@ def _call(function: Callable[..., Any], /, *positional: Any, **named: Any) -> An
 
 
 def _is_activation(x: object) -> bool:
-    return isinstance(x, Tensor) and is_float(x.dtype) and not isinstance(x.op, State | Constant)
+    return isinstance(x, Tensor) and is_float(x.dtype) and not isinstance(x.op, (State, Constant))
 
 
 def _marked(result: Tensor, arguments: Sequence[Tensor]) -> Tensor:

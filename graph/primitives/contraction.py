@@ -104,4 +104,4 @@ def dot(a: Tensor, b: Tensor, over: AxisNames) -> Tensor:
 def _is_weight(x: Tensor) -> bool:
     while isinstance(x.op, View):
         (x,) = x.inputs
-    return isinstance(x.op, State | Constant)
+    return isinstance(x.op, (State, Constant))

@@ -66,9 +66,9 @@ def _signature(operands: Sequence[Operand], action: str, axes: Axes | None = Non
 
 
 def _number(value: Any, action: str) -> Any:
-    if isinstance(value, np.generic | np.ndarray) and value.ndim == 0:
+    if isinstance(value, (np.generic, np.ndarray)) and value.ndim == 0:
         value = value.item()
-    if not isinstance(value, bool | int | float):
+    if not isinstance(value, (bool, int, float)):
         check_tensors(action, value)
     return value
 
@@ -148,7 +148,7 @@ def clip(x: Tensor, low: Operand | None = None, high: Operand | None = None) -> 
 
 def power(a: Operand, b: Operand) -> Tensor:
     """`a ** b`. An integer tensor to a whole number from 0 up stays an integer; all else is a float."""
-    if isinstance(a, Tensor) and isinstance(b, int | float):
+    if isinstance(a, Tensor) and isinstance(b, (int, float)):
         if is_float(a.dtype) and b in (2, 3):
             return a * a if b == 2 else narrow(widen(a) * widen(a) * widen(a), a)
         if b in (0.5, -0.5):

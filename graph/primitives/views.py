@@ -40,7 +40,7 @@ class IndexMap(Op):
     def open_lengths(self) -> Iterable[Size]:
         forms = [*self.index, *(guard.position for guard in self.guards)]
         limits = [*(guard.length for guard in self.guards), *(x for each in self.requirements for x in each[:2])]
-        return [*(length for form in forms for length in form.open_lengths()), *limits]
+        return [length for form in forms for length in form.open_lengths()] + limits
 
 
 @dataclass(frozen=True)
@@ -214,7 +214,7 @@ def slice_range(chosen: slice, extent: Size, name: str) -> tuple[Size, int, Size
 def pad(x: Tensor, amounts: Mapping[str, int | Sequence[int]], value: Scalar = 0) -> Tensor:
     """`x` with `value` added at the ends of some axes: `{"H": 1, "W": (0, 2)}`."""
     check_tensors("pad", x)
-    if not isinstance(value, Real | np.generic):
+    if not isinstance(value, (Real, np.generic)):
         raise Error(f"the value to pad with must be a number, but got {value!r}.")
     if not isinstance(amounts, Mapping):
         raise AxisError(f'pad takes amounts by axis name, as in {{"H": 1, "W": (0, 2)}}, but got {amounts!r}.')

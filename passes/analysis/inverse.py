@@ -41,7 +41,7 @@ def divisions(forms: Iterable[Index]) -> Iterable[tuple[Index, Size]]:
     """Each (operand, divisor) in `forms`, innermost first."""
     for form in forms:
         for atom, _ in form.terms:
-            if isinstance(atom, Quotient | Remainder):
+            if isinstance(atom, (Quotient, Remainder)):
                 yield from divisions([atom.operand])
                 yield atom.operand, atom.divisor
 

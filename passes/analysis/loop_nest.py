@@ -27,19 +27,18 @@ class LoopNest:
         assert isinstance(node.op, Contract)
         self.node, self.op = node, node.op
         left, right = self.op.left, self.op.right
-        length = dict(zip([*left, *right], [*sizes(node.inputs[0]), *sizes(node.inputs[1])]))
-        self.lengths = [length[loop] for loop in range(len(length))]
+        self.lengths = loop_lengths(node)
         self.loops = counters(self.lengths)
         self.rank = len(node.axes) - (self.op.parts > 1)
         kept = range(self.rank)
         self.batch = [loop for loop in kept if loop in left and loop in right]
         self.rows = [loop for loop in kept if loop not in right]
         self.columns = [loop for loop in kept if loop not in left]
-        self.summed = list(range(self.rank, len(length)))
+        self.summed = list(range(self.rank, len(self.lengths)))
 
     def size(self, loops: Iterable[int]) -> int:
         """Their typical steps together."""
-        return math.prod(typical(self.lengths[loop]) for loop in loops)
+        return math.prod([typical(self.lengths[loop]) for loop in loops])
 
     def extent(self, loops: Iterable[int]) -> Size:
         return product(self.lengths[loop] for loop in loops)
@@ -50,7 +49,7 @@ class LoopNest:
         return self.size(range(len(self.lengths)))
 
     def at(self, loops: Iterable[int]) -> tuple[Index, ...]:
-        return tuple(self.loops[loop] for loop in loops)
+        return tuple([self.loops[loop] for loop in loops])
 
     def operand(self, position: int) -> Access:
         """An operand's access, as forms over `loops`."""
@@ -73,6 +72,12 @@ class LoopNest:
         operands = [self.operand(position) for position in (0, 1)]
         described = [f"{_name(each.base.dtype)}{list(sizes(each.base))}{list(each.index)}" for each in operands]
         return f"{self.lengths} {self.rank} " + " ".join(described)
+
+
+def loop_lengths(node: Tensor) -> list[Size]:
+    assert isinstance(node.op, Contract)
+    length = dict(zip(node.op.left + node.op.right, sizes(node.inputs[0]) + sizes(node.inputs[1])))
+    return [length[loop] for loop in range(len(length))]
 
 
 def share_of_terms(nest: LoopNest, data: Access) -> float:

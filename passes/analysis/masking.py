@@ -22,7 +22,7 @@ ZERO = -1  # in place of a slot
 def fixed_number(node: Tensor) -> float | None:
     """The value of a node that is arithmetic on plain numbers."""
     read = access(node)
-    if read.guards or not isinstance(read.base.op, Fill | Map):
+    if read.guards or not isinstance(read.base.op, (Fill, Map)):
         return None
     if isinstance(read.base.op, Fill):
         return float(read.base.op.value)

@@ -28,7 +28,7 @@ def _is_well_formed(node: Tensor) -> bool:
     op = node.op
     if isinstance(op, Map):
         return all(sizes(x) == sizes(node) for x in node.inputs) and _has_fitting_types(node, op)
-    if isinstance(op, View | Fold):
+    if isinstance(op, (View, Fold)):
         viewed, source = (node, node.inputs[0]) if isinstance(op, View) else (node.inputs[0], node)
         forms = [*op.index, *(guard.position for guard in op.guards)]
         bound = all(form.variables.issubset(own_loops(viewed)) for form in forms)

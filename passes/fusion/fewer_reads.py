@@ -41,7 +41,7 @@ def read_fewer(groups: Sequence[Group]) -> None:
 def _is_cheap(store: Store) -> bool:
     values = walk([store.value])
     work = sum(value.op.cost for value in values if isinstance(value, Apply))
-    plain = all(isinstance(value, Apply | Read | Literal) for value in values) and not store.guards
+    plain = all(isinstance(value, (Apply, Read, Literal)) for value in values) and not store.guards
     return plain and work <= _WORK_FOR_A_BYTE * store.tensor.dtype.itemsize
 
 

@@ -66,13 +66,13 @@ def fuse_kernels(
     in_scope: dict[Scope, list[_Slot]] = defaultdict(list)
 
     for node in nodes:
-        if node not in stored or isinstance(node.op, Leaf | Carried) or not typical_count(node):
+        if node not in stored or isinstance(node.op, (Leaf, Carried)) or not typical_count(node):
             continue
         if isinstance(node.op, BiasGradient):
             made_by[node] = made_by[node.inputs[0]]
             made_by[node].group.bias_gradient = node
             continue
-        if isinstance(node.op, Result | FurtherResult):
+        if isinstance(node.op, (Result, FurtherResult)):
             made_by[node] = made_by[node.inputs[0]]
             made_by[node].group.results.append(node)
             continue
@@ -131,7 +131,7 @@ def _hoisted(nodes: Sequence[Tensor], roots: Sequence[Tensor], fixed: set[Tensor
             per_call.add(node)
     hoisted -= per_call
     # A kernel's results go together.
-    further = [node for node in nodes if isinstance(node.op, BiasGradient | FurtherResult)]
+    further = [node for node in nodes if isinstance(node.op, (BiasGradient, FurtherResult))]
     return hoisted | {node for node in further if node.inputs[0] in hoisted}
 
 

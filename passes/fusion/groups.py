@@ -183,7 +183,7 @@ class Lowering:
             return Apply(dtype, tuple([self._value(x, at) for x in node.inputs]), op.scalar)
         if isinstance(op, Fill):
             return Literal(dtype, (), op.value)
-        if isinstance(op, Contiguous | Packed | Exchange | Handover | Within):
+        if isinstance(op, (Contiguous, Packed, Exchange, Handover, Within)):
             return self._value(node.inputs[0], at)
         if isinstance(op, Concat):
             return self._concat(node.inputs, op.axis, at)

@@ -42,7 +42,7 @@ def late_updates(
     first, read_by = len(roots) - len(updated), readers(nodes)
     variable_of = dict(zip(roots[first:], updated))
     # These are not there any more, or not as they were, once the call has returned.
-    fleeting = {*roots[:outputs], *(x for x in nodes if isinstance(x.op, Placeholder | Result))}
+    fleeting = {*roots[:outputs], *(x for x in nodes if isinstance(x.op, (Placeholder, Result)))}
     fleeting |= {x for x in roots[outputs:first] if not isinstance(x.op, Exchange)}
     fleeting |= {variable for new, variable in variable_of.items() if isinstance(new.op, ScatterInPlace)}
     fleeting |= {new for new in variable_of if isinstance(new.op, Exchange)}
@@ -57,7 +57,7 @@ def late_updates(
         seen.update(connected)
         members = late.intersection(connected)
         operands = {beneath_views(x, fleeting) for node in members for x in node.inputs if x not in late}
-        computed = {x for x in operands if not isinstance(x.op, Leaf | Fill | Iota | Exchange)}
+        computed = {x for x in operands if not isinstance(x.op, (Leaf, Fill, Iota, Exchange))}
         spare = sum(typical_bytes(new) for new in members if new in variable_of)
         if fleeting.isdisjoint(operands) and spare >= 2 * sum(map(typical_bytes, computed)):
             waiting |= members
@@ -76,7 +76,7 @@ def _elementwise_tails(
 
     def is_step(node: Tensor, onward: set[Tensor]) -> bool:
         leads_on = variable_of[node] in variables if node in variable_of else node not in fleeting
-        if not leads_on or not onward.issuperset(read_by[node]) or not isinstance(node.op, Map | View):
+        if not leads_on or not onward.issuperset(read_by[node]) or not isinstance(node.op, (Map, View)):
             return False
         return count(node) == count(node.inputs[0])
 
@@ -90,7 +90,7 @@ def _elementwise_tails(
             late.add(node)
     for node in reversed(nodes):
         if node in tails and read_by[node] and late.issuperset(read_by[node]):
-            bases = {beneath_views(x, fleeting) for x in node.inputs if not isinstance(x.op, Fill | Iota)}
+            bases = {beneath_views(x, fleeting) for x in node.inputs if not isinstance(x.op, (Fill, Iota))}
             if fleeting.isdisjoint(bases) and sum(count(x) == count(node) for x in bases) == 1:
                 late.add(node)
     return late

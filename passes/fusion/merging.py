@@ -57,7 +57,7 @@ def check_kinds(host: Group, guest: Group) -> None:
         raise Refusal("waits for other lengths to be read back than that kernel does")
     if guest.unrolled or guest.anchor is not None:
         raise Refusal(f"is {_kind(guest)}, which always starts a kernel of its own")
-    if host.anchor is not None and not isinstance(host.anchor.op, Contract | PackedProduct | Attention):
+    if host.anchor is not None and not isinstance(host.anchor.op, (Contract, PackedProduct, Attention)):
         raise Refusal(f"would have to follow {_kind(host)}, whose results are not final until that kernel ends")
     if _is_tiled(host) and guest.inner:
         raise Refusal(f"is a reduction, and that kernel is {_kind(host)}, which has only one tile at hand at a time")
@@ -126,10 +126,12 @@ def _scatters(host: Group, store: Store) -> bool:
     """Whether an epilogue has a large tensor that is contiguous along neither side of a tile, as a filter may be."""
     if host.anchor is None or not isinstance(host.anchor.op, Contract):
         return False
+    accesses: list[Read | Store] = [store, *reads([store.value])]
+    least = max(typical_count(host.anchor), BEYOND_CACHE)
+    if not (large := [each for each in accesses if typical_count(each.tensor) >= least]):
+        return False
     nest = LoopNest(host.anchor)
     sides = [loop for side in (nest.rows, nest.columns) for loop in variables(nest.at(side))[-1:]]
-    accesses: list[Read | Store] = [store, *reads([store.value])]
-    large = [each for each in accesses if typical_count(each.tensor) >= max(typical_count(host.anchor), BEYOND_CACHE)]
     return not _innermost(host.stores[0]).isdisjoint(sides) and any(_innermost(x).isdisjoint(sides) for x in large)
 
 
@@ -212,7 +214,7 @@ def _as_epilogue(guest: Group, read: Read, pivot: Store) -> Iterator[Store]:
     if not inverse.free and all(guard.position.variables.isdisjoint(innermost) for guard in inverse.guards):
         (store,) = substitute_stores(guest.stores, inverse.solution)
         guards = needed([*pivot.guards, *inverse.guards])
-        yield replace(store, guards=guards)
+        yield Store(store.tensor, store.index, store.value, guards)
 
 
 def connect(stores: list[Store], store: Store) -> Store:
@@ -230,4 +232,4 @@ def connect(stores: list[Store], store: Store) -> Store:
             raise Refusal("needs elements that other work-items of that kernel compute")
         return source.value
 
-    return replace(store, value=transform([store.value], connected)[0])
+    return Store(store.tensor, store.index, transform([store.value], connected)[0], store.guards)

@@ -35,7 +35,7 @@ def mark_reuses(groups: Sequence[Group], roots: Sequence[Tensor]) -> None:
 
 
 def _is_plain(x: Tensor) -> bool:
-    return not is_open(x) and not isinstance(x.op, Handover | Result)
+    return not is_open(x) and not isinstance(x.op, (Handover, Result))
 
 
 def _visits_each_once(group: Group) -> bool:

@@ -68,7 +68,7 @@ def backward_nodes(nodes: Sequence[Tensor]) -> set[Tensor]:
     """A gradient's maps of forward values alone do not count, since a forward kernel may compute them."""
     found: set[Tensor] = set()
     for node in nodes:
-        starts = node.origin.gradient_of and node.inputs and not isinstance(node.op, Map | View)
+        starts = node.origin.gradient_of and node.inputs and not isinstance(node.op, (Map, View))
         if (starts and not node.op.transparent) or not found.isdisjoint(node.inputs):
             found.add(node)
     return found
@@ -87,7 +87,7 @@ def _read_repeatedly(nodes: Sequence[Tensor], stored: set[Tensor]) -> set[Tensor
 
 def _large_operands(node: Tensor) -> list[Tensor]:
     bases = dict.fromkeys(map(beneath_views, node.inputs))
-    return [x for x in bases if not isinstance(x.op, Leaf | Fill | Iota) and typical_count(x) >= BEYOND_CACHE]
+    return [x for x in bases if not isinstance(x.op, (Leaf, Fill, Iota)) and typical_count(x) >= BEYOND_CACHE]
 
 
 def _changes(

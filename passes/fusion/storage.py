@@ -111,7 +111,7 @@ def _with_worthwhile(
         return _Expression(0, 0, frozenset([base])) if base in stored else inlined[base]
 
     for node in nodes:
-        if isinstance(node.op, View | Repeat):
+        if isinstance(node.op, (View, Repeat)):
             continue
         while _too_large(expression := _combine(node, [as_operand(x) for x in dict.fromkeys(node.inputs)])):
             largest = max(node.inputs, key=lambda x: as_operand(x).ops + 2 * len(as_operand(x).buffers))
@@ -155,7 +155,7 @@ def _evaluations(nodes: Sequence[Tensor], stored: set[Tensor]) -> dict[Tensor, f
             times[beneath_views(node.inputs[0], stored)] += 1
             continue
         for source in dict.fromkeys(node.inputs):
-            share = typical_count(node) / max(typical_count(source), 1) if isinstance(node.op, View | Gather) else 1
+            share = typical_count(node) / max(typical_count(source), 1) if isinstance(node.op, (View, Gather)) else 1
             times[source] += share * (times[node] if isinstance(node.op, View) and node not in stored else 1)
     return times
 
@@ -188,7 +188,7 @@ def _worth_storing(node: Tensor, expression: _Expression, times: float, read_by:
     results = [
         x
         for x in large
-        if isinstance(x.op, _PRODUCTS | Attention | Reduce | Transform) and read_by[x] <= expression.nodes
+        if isinstance(x.op, (_PRODUCTS, Attention, Reduce, Transform)) and read_by[x] <= expression.nodes
     ]
     if results and all(read_by[step] <= expression.nodes for step in expression.nodes - {node}):
         return True

@@ -64,7 +64,7 @@ class _Arranger:
             stored = self._contraction(original, node.inputs[2:], order)
         elif isinstance(op, Reduce):
             stored = _ordered_reduce(node, op, order, self.layouts.operand_orders[original])
-        elif isinstance(op, Map | Concat):
+        elif isinstance(op, (Map, Concat)):
             op = replace(op, axis=order.index(op.axis)) if isinstance(op, Concat) else op
             operands = [
                 permute(x, order) if was in self._decoded else self._streaming(permute(x, order))
@@ -80,7 +80,7 @@ class _Arranger:
         nest = LoopNest(swap_operands(original) if roles.swap else original)
         tile = choose_tile(nest, self.context)
         left, right = nest.operand(0), nest.operand(1)
-        moved = [replace(read, base=self.rebuilt[read.base]) for read in (left, right)]
+        moved = [Access(self.rebuilt[read.base], read.index, read.guards) for read in (left, right)]
         if roles.padded or roles.left != self.layouts.orders[left.base]:
             moved[0] = self._reordered(moved[0], roles.left, roles.padded)
         loops = [*order, *roles.summed]

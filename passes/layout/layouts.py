@@ -84,14 +84,14 @@ class Layouts:
             return tuple(kept.index(axis) for axis in order if axis in kept)
         if node in self._decoded:
             return natural
-        if isinstance(op, Transform | PackedProduct):
+        if isinstance(op, (Transform, PackedProduct)):
             self._from_contraction.add(node)
-        return self._follow(node, node.inputs) if isinstance(op, Map | Concat) else natural
+        return self._follow(node, node.inputs) if isinstance(op, (Map, Concat)) else natural
 
     def _follow(self, node: Tensor, operands: Sequence[Tensor]) -> Order:
         """The order of the operand that matters most. Axes that it repeats along go by the next."""
         reads = [(access(x, through=lambda each: isinstance(each.op, View)), x) for x in operands]
-        reads = [(read, x) for read, x in reads if not isinstance(read.base.op, Fill | Iota)]
+        reads = [(read, x) for read, x in reads if not isinstance(read.base.op, (Fill, Iota))]
         reads.sort(
             key=lambda pair: (
                 -min(typical_count(pair[0].base), typical_count(pair[1])),
@@ -192,7 +192,7 @@ class Layouts:
         return max(nest.work, 64 * left_reads * self.context.target.has.caches) >= WORTH_A_COPY
 
     def _is_free(self, node: Tensor) -> bool:
-        computed = isinstance(node.op, Map | Reduce | Contract | Concat)
+        computed = isinstance(node.op, (Map, Reduce, Contract, Concat))
         return computed and node not in self._decoded and node not in self._pinned and node not in self._roots
 
     def _wants_padding(self, nest: LoopNest, left: Access, rows: Sequence[int], innermost: int) -> bool:

@@ -178,7 +178,7 @@ def reads(values: Iterable[Value]) -> list[Read]:
 
 
 def is_conditional(value: Value) -> bool:
-    return isinstance(value, Choose | Lookup)
+    return isinstance(value, (Choose, Lookup))
 
 
 def transform(values: Iterable[Value], change: Callable[[Value], Value]) -> list[Value]:

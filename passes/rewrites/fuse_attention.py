@@ -91,7 +91,7 @@ def _up_to_next_contraction(
             if isinstance(reader.op, Contract):
                 ends.add(reader)
             elif reader not in between:
-                require(isinstance(reader.op, Map | View | Reduce))
+                require(isinstance(reader.op, (Map, View, Reduce)))
                 between.add(reader)
                 waiting.append(reader)
     require(len(ends) == 1)
@@ -160,7 +160,7 @@ class Forward:
             return False
         size = self.size._replace(keys=expected(self._keys))
         aligned = [k.index[-1], v.index[-1]] == [self._feature, *self._columns]
-        as_given = all((isinstance(x.base.op, Leaf | Scatter) or x.base in roots) and not x.guards for x in (k, v))
+        as_given = all((isinstance(x.base.op, (Leaf, Scatter)) or x.base in roots) and not x.guards for x in (k, v))
         return (
             aligned
             and as_given

@@ -152,10 +152,10 @@ def _region(product: Tensor, graph: _Graph) -> tuple[set[Tensor], set[Tensor]]:
         node = waiting.pop()
         require(node not in graph.roots and len(region) <= _MOST_NODES)
         for reader in graph.read_by[node]:
-            if isinstance(reader.op, Contract | Reduce):
+            if isinstance(reader.op, (Contract, Reduce)):
                 ends.add(reader)
             elif reader not in region:
-                require(isinstance(reader.op, Map | View) and count(reader) == count(node))
+                require(isinstance(reader.op, (Map, View)) and count(reader) == count(node))
                 region.add(reader)
                 waiting.append(reader)
     return region, ends

@@ -55,7 +55,7 @@ def join_products(roots: list[Tensor], context: Context) -> tuple[list[Tensor], 
 
 def _only_multiplied(node: Tensor, read_by: Mapping[Tensor, Sequence[Tensor]], roots: set[Tensor]) -> bool:
     return node not in roots and all(
-        isinstance(reader.op, Contract | Attention)
+        isinstance(reader.op, (Contract, Attention))
         or (isinstance(reader.op, View) and _only_multiplied(reader, read_by, roots))
         for reader in read_by[node]
     )

@@ -114,7 +114,7 @@ class _Product:
         rounds = self._context.precision == "int8" and target.byte_dots and stages_row("rounded", rows, terms, target)
         op, further = PackedProduct(self._weight.bits, self._block, "rounded" if rounds else "float"), []
         if not stages_row(op.left, rows, terms, target):  # every column reads it, so it is not computed there
-            left = replace(left, base=packed(left.base)) if isinstance(left.base.op, Map | Concat) else left
+            left = replace(left, base=packed(left.base)) if isinstance(left.base.op, (Map, Concat)) else left
         elif variables(left.index) == self._summed[-1:] == self._summed and (norm := _as_rms_norm(left.base, terms)):
             op, further = replace(op, norm=norm.eps), [self._form.left(replace(left, base=norm.x))]
             left = replace(left, base=norm.scaled)

@@ -52,7 +52,7 @@ def _later_readers(node: Tensor, read_by: Readers, backward: set[Tensor]) -> set
     """Those of the backward pass, also through forward maps and views."""
 
     def onward(x: Tensor) -> list[Tensor]:
-        return [] if x in backward or (x is not node and not isinstance(x.op, Map | View)) else list(read_by[x])
+        return [] if x in backward or (x is not node and not isinstance(x.op, (Map, View))) else list(read_by[x])
 
     return backward.intersection(post_order([node], onward))
 
@@ -87,7 +87,7 @@ def _may_wait_for(gradient: Tensor, product: Tensor) -> bool:
     assert isinstance(gradient.op, Contract)
     delta = beneath_views(gradient.inputs[gradient.op.weight])
     others = [x for x in map(beneath_views, product.inputs) if x is not delta]
-    return len(others) == 1 and all(not x.inputs or isinstance(x.op, Map | View) for x in in_order(others))
+    return len(others) == 1 and all(not x.inputs or isinstance(x.op, (Map, View)) for x in in_order(others))
 
 
 def _is_reduced(node: Tensor, read_by: Readers) -> bool:

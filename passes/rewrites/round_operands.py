@@ -32,7 +32,7 @@ def round_operands(roots: list[Tensor], context: Context) -> tuple[list[Tensor],
     only_multiplied: set[Tensor] = set()
     for node in reversed(nodes):
         if all(
-            isinstance(x.op, Contract | BiasGradient) or (isinstance(x.op, View) and x in only_multiplied)
+            isinstance(x.op, (Contract, BiasGradient)) or (isinstance(x.op, View) and x in only_multiplied)
             for x in read_by[node]
         ):
             only_multiplied.add(node)

@@ -31,7 +31,7 @@ def simplify(roots: list[Tensor], context: Context) -> tuple[list[Tensor], int]:
     seen: dict[Hashable, Tensor] = {}
 
     def merged(node: Tensor) -> Tensor:
-        sources = [id(source) for source in node.inputs]
+        sources = [*map(id, node.inputs)]
         if isinstance(node.op, Map) and node.op.scalar in (scalar.ADD, scalar.MULTIPLY):
             sources.sort()
         return seen.setdefault((node.op, *sources, sizes(node), node.dtype), node)
@@ -50,7 +50,7 @@ def _simplest(node: Tensor) -> Tensor:
     op = node.op
     if not count(node):
         return node if isinstance(op, Fill) else full(node.axes, 0, node.dtype)
-    if isinstance(op, Leaf | Contiguous):
+    if isinstance(op, (Leaf, Contiguous)):
         return node
     if op.transparent:
         return node.inputs[0]
@@ -92,7 +92,7 @@ def _view(node: Tensor, op: View) -> Tensor:
         source, conditions = base, op.conditions(base.axes)
     if not conditions and sizes(node) == sizes(source) and op.index == own_loops(source):
         return source
-    op = op if conditions else replace(op, fill=None)
+    op = op if conditions or op.fill is None else replace(op, fill=None)
     return node if op == node.op and source is node.inputs[0] else Tensor(op, [source], node.axes, node.dtype)
 
 

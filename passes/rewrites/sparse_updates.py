@@ -30,7 +30,7 @@ class ScatterInPlace(Scatter):
 
 
 def sparse_updates(roots: list[Tensor], context: Context) -> tuple[list[Tensor], int]:
-    if not any(isinstance(node.op, Scatter | Patched) for node in in_order(roots if context.updated else ())):
+    if not any(isinstance(node.op, (Scatter, Patched)) for node in in_order(roots if context.updated else ())):
         return roots, 0
     read_by, first = readers(in_order(roots)), len(roots) - len(context.updated)
     result = list(roots)

@@ -174,7 +174,7 @@ def _about_own_means(whole: Tensor, partial: Tensor) -> Tensor:
 def _is_mean_of(centre: Tensor, x: Tensor) -> bool:
     """Whether `centre` is a multiple of a sum of `x`. An infinity in `x` then gives NaN in either form."""
     scalings = (Map(scalar.MULTIPLY), Map(scalar.DIVIDE))
-    while isinstance(centre.op, Reduce | View | Contiguous | Exchange) or centre.op in scalings:
+    while isinstance(centre.op, (Reduce, View, Contiguous, Exchange)) or centre.op in scalings:
         if (centre := centre.inputs[0]) is access(x).base:
             return True
     return False

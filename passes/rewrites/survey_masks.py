@@ -53,7 +53,7 @@ SURVEYED = ScalarOp("surveyed", "{5}", lambda *operands: operands[-1], exact=Tru
 def survey_masks(roots: list[Tensor], context: Context) -> tuple[list[Tensor], int]:
     def rule(node: Tensor, original: Tensor) -> Tensor | None:
         op = node.op
-        if not isinstance(op, Attention | AttentionGradient):
+        if not isinstance(op, (Attention, AttentionGradient)):
             return None
         *outer, _ = sizes(node.inputs[0])
         lengths = [*map(typical, outer[: op.batch]), *map(expected, (*outer[op.batch :], sizes(node.inputs[1])[-2]))]

@@ -58,7 +58,7 @@ def shard(
     inside = scopes(nodes)
     for node in nodes:
         with inheriting(node.origin):
-            sharder.add(node, in_loop=bool(inside[node]) or isinstance(node.op, Handover | Repeat))
+            sharder.add(node, in_loop=bool(inside[node]) or isinstance(node.op, (Handover, Repeat)))
     local = [sharder.form(root, split) for root, split in zip(roots, wanted, strict=True)]
     return Share(with_rounds(local), [sharder.fed[node] for node in inputs])
 
@@ -93,7 +93,7 @@ def _loops(node: Tensor) -> _Loops:
         return _Loops([loop for loop in every if loop not in op.over], [every])
     if isinstance(op, Concat):
         return _Loops(own, [[None if loop == op.axis else loop for loop in own]] * len(node.inputs))
-    assert isinstance(op, Gather | Scatter), op
+    assert isinstance(op, (Gather, Scatter)), op
     indexed = len(node.inputs[1].axes)
     picked = range(len((node if isinstance(op, Gather) else node.inputs[2]).axes))
     table = [*picked[: op.batch], None, *picked[indexed:]]
@@ -260,7 +260,7 @@ class _Sharder:
     def _add_by_loops(self, node: Tensor) -> None:
         op, loops = node.op, _loops(node)
         chosen = self._loop_to_split(node, loops)
-        if chosen is None or (isinstance(op, Map | Concat) and all(x in self._wholes for x in node.inputs)):
+        if chosen is None or (isinstance(op, (Map, Concat)) and all(x in self._wholes for x in node.inputs)):
             self._add_whole(node)
         if chosen is None:
             return

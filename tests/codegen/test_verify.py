@@ -8,8 +8,8 @@ from compiling import CPU, GPU, Leaves, output_of, planned, start_python
 from template_cases import EVERY_TEMPLATE
 
 import axfuse as af
+from axfuse.codegen import memory_plan
 from axfuse.codegen.assembly import Assembly
-from axfuse.codegen.memory_plan import Slot
 from axfuse.codegen.program import PREPARED, TEMPORARY, WRITTEN, Message, Receive, Send
 from axfuse.codegen.verify import verify_compilation, verify_program, verify_schedule
 
@@ -124,8 +124,8 @@ def test_a_variable_that_changes_before_the_call_has_succeeded():
 
 
 def test_a_memory_plan_that_hands_memory_on_too_soon(monkeypatch):
-    room_for = Slot.room_for
-    monkeypatch.setattr(Slot, "room_for", lambda slot, size, turns: room_for(slot, size, turns[1:-1]))
+    bits = memory_plan._bits
+    monkeypatch.setattr(memory_plan, "_bits", lambda first, last: bits(first, max(last - 1, first)))
     with pytest.raises(AssertionError, match="overlaps"):
         verify_compilation(chain())
 

@@ -9,7 +9,9 @@ from axfuse.runtime.build import kernel_objects
 def test_only_our_kernels_wait_and_they_can_still_be_called(device, monkeypatch):
     written, generate = [], kernel_objects._generate
     monkeypatch.setattr(kernel_objects, "_generate", lambda *a, **k: written.append(1) or generate(*a, **k))
-    binary = cl.Program(device.context, "kernel void fill(global int *x, int n) { x[0] = n; }").build(["-w"], cache_dir=False)
+    binary = cl.Program(device.context, "kernel void fill(global int *x, int n) { x[0] = n; }").build(
+        ["-w"], cache_dir=False
+    )
     ours = kernel_objects.new_kernel(binary, "fill")
     assert not written
     cl.Kernel(binary, "fill")
