@@ -37,9 +37,10 @@ class CpuContraction(Contraction):
         self.packs = self.right.decoded is not None or not self._reads_panels()
 
         # Long steps cross many pages and fall into few cache sets, and halves are slow to widen: better done once.
-        half, side_by_side = self.left.tensor.dtype != FLOAT32, self._across_rows().offset.stride(lane_of(self.width))
-        crowded = typical(self.stride) >= (128 if tile.block_columns >= 4 * tile.columns else 512)
-        self.packs_left = (half or crowded) and side_by_side == 1 and typical(self.m) >= self.width
+        half, reread = self.left.tensor.dtype != FLOAT32, tile.block_columns >= 4 * tile.columns
+        crowded = typical(self.stride) >= (8 * max(writer.target.vector_width, 8) if reread else 512)
+        self.side_by_side = self.across_rows().offset.stride(lane_of(self.width)) == 1
+        self.packs_left = (half or crowded) and self.side_by_side and typical(self.m) >= self.width
         self.band_tiles = max(min(_BAND_ROWS, _BAND_FLOATS // tile.depth) // tile.rows, 1)
         self.copies_left = half and self.stride == 1 and tile.block_columns > tile.columns and not self.packs_left
         self.strip_width = self.batch_of * self.run + 16
@@ -126,7 +127,7 @@ class CpuContraction(Contraction):
     def _vector_of_columns(self, vector: int) -> Index:
         return self._column_tile * self.tile.columns + vector * self.width + lane_of(self.width)
 
-    def _across_rows(self) -> Operand:
+    def across_rows(self) -> Operand:
         """Neighbouring rows at one term."""
         row = counter("m_vector", ceil_div(self.m, self.width)) * self.width + lane_of(self.width)
         return self.left.at(self._term() | self.position(m=row), Guard(row, self.m)).given(self.live)
@@ -220,8 +221,8 @@ class CpuContraction(Contraction):
 
     def pack_left(self, destination: str) -> str:
         block = Block(self.writer, width=self.width)
-        value = block.widened(self._across_rows().value, self.width)
-        return f"{self.ahead.rows(self._across_rows())}\n{block}\n{destination} = {value};"
+        value = block.widened(self.across_rows().value, self.width)
+        return f"{self.ahead.rows(10)}\n{block}\n{destination} = {value};"
 
     def store(self, along: str, width: int) -> str:
         kind = f"float{width}" if width > 1 else "float"

@@ -18,7 +18,7 @@ if TYPE_CHECKING:
     from axfuse.codegen.contraction.cpu import CpuContraction
 
 _LARGE = BEYOND_CACHE // 4  # elements that the other operands push out of the cache
-_BURST = 24  # lines that can be asked for at once without a long stall
+_BURST = 96  # lines that a tile asks for at most
 
 
 class Prefetching:
@@ -28,13 +28,12 @@ class Prefetching:
         self.next_panel = (
             large and not kernel.packs and typical(kernel.m) <= 1024 and kernel.run >= 16 and kernel.unroll == 4
         )
-        streams = kernel.packs and not kernel.gathers and not right.guards and kernel.run >= 16
-        self._while_packing = streams and right.decoded is None and typical_count(right.tensor) >= BEYOND_CACHE
-        self._band_is_far = kernel.run >= 16 and not left.guards and typical_count(left.tensor) >= _LARGE
-        tiles = tile.block_rows // tile.rows * (tile.block_columns // tile.columns)
-        share = ceil_div(kernel.batch_of * kernel.run, tiles)
-        lines = share * ceil_div(tile.block_columns, 16)
-        self.terms_for_each_tile = share if self._while_packing and kernel.revisits and lines <= _BURST else 0
+        streams = kernel.packs and not kernel.gathers and not right.guards and right.decoded is None
+        self._far_columns = streams and typical_count(right.tensor) >= BEYOND_CACHE
+        self._far_rows = kernel.side_by_side and not left.guards and typical_count(left.tensor) >= _LARGE
+        self.panels_ahead = self._far_columns * tile.block_columns // tile.columns
+        self.lines_ahead = self._far_rows * ceil_div(tile.block_rows, 16)
+        self.terms_for_each_tile = self._share_of_next_terms()
         self.sums = kernel.revisits and tile.block_rows * tile.block_columns >= _LARGE
         self.streams = self._epilogue_streams()
         self.tile = self.sums or bool(self.streams)
@@ -45,6 +44,14 @@ class Prefetching:
         jumps = long_run and in_place and not kernel.flat and typical_count(left.tensor) >= _LARGE
         self.next_rows = ceil_div(tile.rows, tile.block_columns // tile.columns) if jumps else 0
         self.in_laps = long_run and bool(self.next_rows or self.tile)
+
+    def _share_of_next_terms(self) -> int:
+        """While one batch of segments is multiplied, each tile asks for so many terms of the next."""
+        kernel, tile = self._kernel, self._kernel.tile
+        tiles = tile.block_rows // tile.rows * (tile.block_columns // tile.columns)
+        share = ceil_div(kernel.batch_of * kernel.run, tiles)
+        lines = share * (self.panels_ahead * ceil_div(tile.columns, 16) + self.lines_ahead)
+        return share if kernel.revisits and 0 < lines <= _BURST else 0
 
     def _epilogue_streams(self) -> list[Read | Store]:
         """The large tensors whose tile is fetched while the sum runs. A short sum leaves no time for that."""
@@ -86,16 +93,17 @@ class Prefetching:
         return f"{kernel.writer.helper('prefetch_near_x', 16)}(a0 + (k + 6) * {kernel.writer.size(stride)});"
 
     def columns(self, later: int) -> str:
-        """Those of one panel that are packed so many terms from now."""
-        kernel = self._kernel
-        return self._lines(kernel.panel(), later, kernel.tile.columns) if self._while_packing else ""
+        """Those of one panel, so many terms from now."""
+        return self._lines(self._kernel.panel(), later, self._kernel.tile.columns) if self._far_columns else ""
 
-    def rows(self, rows: Operand) -> str:
-        """A band's rows at one term lie a page or so from those at the next, where the hardware does not look."""
-        return self._lines(rows, 10, 1) if self._band_is_far else ""
+    def rows(self, later: int) -> str:
+        """The same for rows that lie side by side. The next term may be a page away, where no hardware looks."""
+        return self._lines(self._kernel.across_rows(), later, 1) if self._far_rows else ""
 
     def _lines(self, operand: Operand, later: int, elements: int) -> str:
         block, k = Block(self._kernel.writer, width=self._kernel.width), counter("k", self._kernel.run)
+        if later and self._kernel.run < 16:
+            return ""
         start = block.address(operand.tensor, block.at_lane(operand.at({k: k + later}).offset, 0))
         block.lines += [f"{self.line()}({start} + {line});" for line in range(0, elements, 16)]
         return str(block)
