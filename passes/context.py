@@ -12,7 +12,7 @@ from axfuse.graph.primitives.scalar import Map
 from axfuse.graph.primitives.views import View
 from axfuse.graph.tensor import Tensor, is_open
 from axfuse.passes.lowered.exchange import Exchange
-from axfuse.passes.lowered.packed import Packed
+from axfuse.passes.lowered.packed import Packed, PackedProduct
 from axfuse.passes.target import Target
 
 BEYOND_CACHE = 2**18  # elements that no second-level cache of a CPU holds
@@ -39,7 +39,8 @@ class Context:
         for node in nodes:
             if not either.issuperset(node.inputs) or isinstance(node.op, _CHANGING) or node in updated or is_open(node):
                 continue
-            if not any(x in decoded or isinstance(x.op, Packed) for x in node.inputs):
+            unpacks = any(x in decoded or isinstance(x.op, Packed) for x in node.inputs)
+            if not unpacks or isinstance(node.op, PackedProduct):
                 either.add(node)
             elif isinstance(node.op, (Map, View)):
                 either.add(node)

@@ -260,6 +260,16 @@ def test_a_float_sum_of_codes_may_pass_32_bits(terms, zero, device):
     np.testing.assert_allclose(af.executor(y, x, device=device)(codes[0]), terms * 255.0 * (255 - zero), rtol=1e-3)
 
 
+def test_a_product_with_a_fixed_operand_runs_only_after_that_has_changed(each_skeleton):
+    x, table = af.placeholder({"T": 3, "N": 37}), af.variable(values((3, 64)), ("T", "K"))
+    y = x * af.dot(table, weight("q4_0", 37, 64), "K")
+    f, data = af.executor(y, x, device=each_skeleton), values((3, 37))
+    assert not any("contract" in kernel.name for kernel in f.plan.kernels)
+    for _ in range(2):
+        np.testing.assert_allclose(f(data), af.reference(y, x)(data), rtol=1e-4, atol=1e-4)
+        table.assign(table.numpy()[::-1] * 2)
+
+
 def test_an_infinity_keeps_its_sign_past_weights_with_a_shift(each_skeleton):
     x, data = af.placeholder({"K": 64}), values((64,))
     y, data[3] = af.dot(x, weight("q4_1", 17, 64), "K"), np.inf
