@@ -21,7 +21,7 @@ class Traits(NamedTuple):
     aligned_vectors: bool  # a vector moves at once only through a vector pointer, to aligned memory
     host_arrays: bool  # kernels read and write the caller's arrays where they lie
     predication: bool  # a short branch costs next to nothing, and independent loads wait together
-    slow_builtins: bool  # the driver's exp and erf are calls, so kernels bring their own
+    slow_builtins: bool  # the driver's exp, tanh and erf are calls, so kernels bring their own
 
 
 FAMILIES = {

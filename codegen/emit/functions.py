@@ -10,10 +10,16 @@ from axfuse.graph.dtypes import FLOAT64, HALVES
 from axfuse.graph.primitives import scalar
 from axfuse.passes.lowered.values import Apply, Value
 
-_SLOW_BUILTINS = re.compile(r"\b(exp|erf|erfc)\(")
+_SLOW_BUILTINS = re.compile(r"\b(exp|expm1|erf|erfc)\(")
 _ALWAYS_INLINED = re.compile(r"\b(erfc)\(")
 # A correctly rounded division takes as long as all the rest of these. NVIDIA's own errs by two last places.
 _ON_NVIDIA = {scalar.SIGMOID: "native_recip(1.0f + exp(-{0}))", scalar.SILU: "native_divide({0}, 1.0f + exp(-{0}))"}
+# These need a builtin only over a part of its range.
+_NARROWER = {
+    scalar.SIGMOID: ("exp", "beside_one"),
+    scalar.SILU: ("exp", "beside_one"),
+    scalar.SOFTPLUS: ("log1p", "short_log1p"),
+}
 _SHORTER_FOR_HALVES = ("sigmoid", "silu", "gelu", "approximate_gelu")  # on NVIDIA's GPUs
 
 
@@ -24,7 +30,7 @@ def faster_form(writer: Writer, value: Apply, plain: str, operands: Sequence[str
         return plain
 
     def helper(name: str) -> str:
-        if target.has.slow_builtins and name in ("erf", "erfc"):
+        if target.has.slow_builtins and name in ("erf", "erfc", "beside_one"):
             writer.helper("decay_x", width)  # they call it
         return writer.helper(f"{name}_x", width)
 
@@ -36,6 +42,11 @@ def faster_form(writer: Writer, value: Apply, plain: str, operands: Sequence[str
         plain = _ON_NVIDIA[op].format(*operands) if op in _ON_NVIDIA else plain
     if (target.cuda_capability or target.has.slow_builtins) and op in (scalar.GELU, scalar.GELU_SLOPE):
         return f"{helper(op.name)}({operands[0]})"
+    if target.has.slow_builtins and op is scalar.TANH:
+        return f"{helper('tanh')}({operands[0]})"
+    if target.has.slow_builtins and op in _NARROWER:
+        builtin, own = _NARROWER[op]
+        plain = plain.replace(f"{builtin}(", f"{helper(own)}(")
     return (_SLOW_BUILTINS if target.has.slow_builtins else _ALWAYS_INLINED).sub(lambda x: f"{helper(x[1])}(", plain)
 
 
