@@ -10,19 +10,17 @@ from axfuse.passes.lowered.work import flops
 from axfuse.passes.pipeline import operations
 from axfuse.passes.target import Target
 
-_ON_A_CORE, _ON_A_GPU_UNIT = 2**22, 2**23  # operations, which take about as long as a few launches
+_ON_A_CORE, _ON_A_GPU_UNIT = 2**27, 2**23  # operations, beside which a launch still counts
 _BYTES_FOR_A_GPU_UNIT = 2**16
-_BELOW_TYPICAL = 32  # how many times smaller a call with open lengths may well be
 _MOST_TURNS = 4  # a unit could hold so many times more work-items than a relay has there
 
 
 def is_brief(kernel: GroupKernel, target: Target) -> bool:
-    works = [flops(node) for group in kernel.groups for node in operations(group.nodes)]
+    work = sum(typical(flops(node)) for group in kernel.groups for node in operations(group.nodes))
     if not target.has.work_groups:
-        least = sum(work if isinstance(work, int) else typical(work) // _BELOW_TYPICAL for work in works)
-        return least <= _ON_A_CORE * target.units
-    # A GPU's relay is slower than a launch where there is much to do, so here an open length counts in full.
-    work = sum(map(typical, works)) + sum(map(typical_count, kernel.outputs))
+        return work <= _ON_A_CORE * target.units
+    # A GPU's relay is slower than a launch where there is much to do.
+    work += sum(map(typical_count, kernel.outputs))
     largest = max((min(typical_count(x), work) * x.dtype.itemsize for x in kernel.arguments), default=0)
     if "no_command_buffers" not in target.quirks:
         return False

@@ -31,7 +31,8 @@ _MOST_PROCESSES = 12
 
 def options(device: Device) -> list[str]:
     exact = device.cl_device.single_fp_config & cl.device_fp_config.CORRECTLY_ROUNDED_DIVIDE_SQRT
-    return ["-w", *["-cl-fp32-correctly-rounded-divide-sqrt"] * bool(exact)]
+    system = ["-DON_LINUX"] * (sys.platform == "linux")  # see cpu_relay.py
+    return ["-w", *system, *["-cl-fp32-correctly-rounded-divide-sqrt"] * bool(exact)]
 
 
 def from_binary(binary: bytes, device: Device) -> cl.Program:

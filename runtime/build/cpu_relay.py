@@ -1,6 +1,7 @@
 """A CPU's relay. Its work-items are threads, which share out each stage and then wait until that is done.
 
-They take over each other's shares, so none waits for one that has not started.
+They take over each other's shares, so none waits for one that has not started. One that has waited long calls
+Linux's sched_yield, since the thread that it waits for may need its core. PoCL reaches that by assembly, Intel by name.
 """
 
 from __future__ import annotations
@@ -16,6 +17,17 @@ _SOURCE = Template("""$functions
 $shared
 #ifndef HAS_STOPPED
 #define HAS_STOPPED (__atomic_load_n(STOPPED_AT, __ATOMIC_RELAXED) == awaited)
+static inline void give_way(void) {
+    #if defined(__linux__) && defined(__x86_64__)
+    long call = 24;
+    __asm volatile("syscall" : "+a"(call) :: "rcx", "r11", "memory");
+    #elif defined(__linux__) && defined(__aarch64__)
+    __asm volatile("mov x8, 124; svc 0" ::: "x0", "x8", "memory");
+    #elif defined(ON_LINUX) && defined(__SPIR__)
+    int sched_yield(void);
+    sched_yield();
+    #endif
+}
 static inline void copy_bytes(global char *to, global const char *from, const long size) {
     long at = 0;
     for (; at + 64 <= size; at += 64) *(global int16 *)(to + at) = *(global const int16 *)(from + at);
@@ -46,6 +58,7 @@ kernel void relay_MARK($parameters) {
         for (uint turn = 0; __atomic_load_n(DONE, __ATOMIC_ACQUIRE) < awaited; turn++) {
             // The others get time to start on their own shares, whose data is in their caches.
             if (turn % 256 || (!turn && me >= shares)) continue;
+            if (turn >= 16384) give_way();
             const int share = (me + turn / 256) % shares;
             long done = 0, seen = __atomic_load_n(CLAIMS(share), __ATOMIC_RELAXED);
             while (seen < opened + pieces) {

@@ -58,7 +58,7 @@ QUIRKS = {
     ),
     "slow_launches": Quirk(
         (INTEL_CPU, POCL_CPU),
-        "A launch takes 5 to 10 µs, even from a command buffer. But its work-items are threads, and its compiler is "
+        "A launch takes 5 to 20 µs, even from a command buffer. But its work-items are threads, and its compiler is "
         "clang, with atomic builtins. So brief launches that follow each other become one: see launch/relays.py.",
     ),
     "no_command_buffers": Quirk(

@@ -11,7 +11,7 @@ from fuzz.graphs import random_graph
 from fuzz.oracle import WrongAnswer
 from marks import slow
 
-from axfuse.codegen.memory_plan import Slot
+from axfuse.codegen import memory_plan
 from axfuse.graph import index
 from axfuse.graph.index import Guard
 from axfuse.graph.primitives.contraction import Contract
@@ -148,11 +148,11 @@ def test_in_fusion(device, monkeypatch):
 
 
 def test_in_the_memory_plan(device, monkeypatch):
-    def too_soon(slot, size, turns, room_for=Slot.room_for):
+    def too_soon(first, last, bits=memory_plan._bits):
         """Hands memory on while its last reader is still running."""
-        return room_for(slot, size, turns[1:-1])
+        return bits(first, max(last - 1, first))
 
-    monkeypatch.setattr(Slot, "room_for", too_soon)
+    monkeypatch.setattr(memory_plan, "_bits", too_soon)
     with pytest.raises(WrongAnswer):
         for graph in graphs(40):
             check_on_device([graph], device, Setting())

@@ -1,6 +1,7 @@
 """Brief launches that run as one give the same bits as they do one by one."""
 
 import re
+import sys
 from dataclasses import replace
 
 import numpy as np
@@ -11,6 +12,7 @@ import axfuse as af
 from axfuse.codegen.program import Loop
 from axfuse.graph.binding import BoundGraph
 from axfuse.passes.context import Context
+from axfuse.runtime.build.binaries import binaries_for
 from axfuse.runtime.build.cpu_relay import CpuRelay
 from axfuse.runtime.build.gpu_relay import GpuRelay
 from axfuse.runtime.build.relay_kernel import CONSTANT_BYTES, constant_bytes
@@ -85,6 +87,14 @@ def test_loops_run_inside_a_relay_for_any_number_of_trips(relaying, units):
     loops = [step for step in f.plan_for((9, 70), ()).runnable.launched.steps if isinstance(step, Loop)]
     assert sorted(loop.limit or 0 for loop in loops) == [0, 1, 1, 1]
     assert not any(loop.stacks for loop in loops)
+
+
+def test_a_thread_that_waits_can_give_its_core_away(device):
+    if "llvm_intrinsics" not in device.target.quirks or sys.platform != "linux":
+        pytest.skip("only Intel's runtime on Linux calls the system by name")
+    runnable = layers(device, 2).plan_for((2, 192)).runnable
+    binaries = binaries_for(runnable.launched.kernels, device)
+    assert any(b"sched_yield" in bytes(each.binaries[0]) for each in binaries.values())
 
 
 def test_the_proof_of_a_gpu_s_relay_is_one_launch_and_knows_its_results(device):

@@ -108,9 +108,15 @@ static int has_identity(const OpenCL *cl, const Device *device, const char *want
     return !strcmp(identity, wanted);
 }
 
+#ifdef __linux__
+#define OPTIONS "-w -DON_LINUX"
+#else
+#define OPTIONS "-w"
+#endif
+
 static Device described(const OpenCL *cl, Handle platform, const char *platform_name, Handle id, const Needs *needs) {
     char text[LONGEST_TEXT];
-    Device device = {.platform = platform, .id = id, .driver = OTHER_DRIVER, .options = "-w"};
+    Device device = {.platform = platform, .id = id, .driver = OTHER_DRIVER, .options = OPTIONS};
     uint64_t type = number_of(cl, id, CL_DEVICE_TYPE);
     strncat(device.name, trimmed(text_of(cl->GetDeviceInfo, id, CL_DEVICE_NAME, text)), sizeof device.name - 1);
     device.is_cpu = !!(type & CL_DEVICE_TYPE_CPU);
@@ -127,7 +133,7 @@ static Device described(const OpenCL *cl, Handle platform, const char *platform_
                            number_of(cl, id, CL_DEVICE_SVM_CAPABILITIES) & CL_DEVICE_SVM_FINE_GRAIN_BUFFER;
     device.takes_binaries = has_identity(cl, &device, needs->identity);
     if (number_of(cl, id, CL_DEVICE_SINGLE_FP_CONFIG) & CL_FP_CORRECTLY_ROUNDED_DIVIDE_SQRT)
-        device.options = "-w -cl-fp32-correctly-rounded-divide-sqrt";
+        device.options = OPTIONS " -cl-fp32-correctly-rounded-divide-sqrt";
     device.units = number_of(cl, id, CL_DEVICE_MAX_COMPUTE_UNITS);
     device.memory = number_of(cl, id, CL_DEVICE_GLOBAL_MEM_SIZE);
     device.largest_buffer = number_of(cl, id, CL_DEVICE_MAX_MEM_ALLOC_SIZE);
