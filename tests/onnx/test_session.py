@@ -14,7 +14,7 @@ W = np.array([1, 2, 3], "float32")
 
 
 @pytest.fixture
-def compiled(monkeypatch):
+def compiled(cache_folder, monkeypatch):
     """Weak references to the programs that sessions make."""
     made, original = [], trace.Runnable
 
