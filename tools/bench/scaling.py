@@ -6,7 +6,9 @@ import argparse
 import gc
 import itertools
 import mmap
+import os
 import sys
+import tempfile
 import time
 from collections.abc import Callable
 from pathlib import Path
@@ -33,8 +35,9 @@ def run(args: argparse.Namespace) -> int:
     device = af.device(args.device)
     print(f"{device.name} ({device.platform})")
     for nodes in args.nodes:
-        # In a process of its own, so that peaks do not carry over.
-        print(in_new_process(_compile, nodes, af.devices().index(device)), flush=True)
+        # In a process and with a cache of its own, so that neither peaks nor programs carry over.
+        with tempfile.TemporaryDirectory(prefix="axfuse-bench-") as cache:
+            print(in_new_process(_compile, nodes, af.devices().index(device), cache), flush=True)
     step, batch = _training_step(2, device)[0], np.ones((8, _WIDTH), "float32")
     if args.calls:
         print(_growth(lambda: step(batch), args.calls, "calls"), flush=True)
@@ -59,7 +62,8 @@ def _training_step(layers: int, device: af.Device) -> tuple[af.Executor, int]:
     return af.executor(loss, x, updates=updates, device=device), len(in_order([loss, *updates.values()]))
 
 
-def _compile(wanted: int, device_number: int) -> str:
+def _compile(wanted: int, device_number: int, cache: str) -> str:
+    os.environ["AXFUSE_CACHE_DIR"] = cache
     device, batch = af.device(device_number), np.ones((8, _WIDTH), "float32")
     (_, fewer), (warm, more) = _training_step(4, device), _training_step(5, device)
     warm(batch)
