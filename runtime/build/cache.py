@@ -5,6 +5,7 @@ from __future__ import annotations
 import os
 import sys
 import tempfile
+import time
 from contextlib import suppress
 from functools import cache
 from importlib.util import find_spec
@@ -17,6 +18,7 @@ from axfuse.graph.digest import digest
 _MOST_BYTES = 2**32
 _DIGEST = len(digest())
 _BLOCK = 4096  # what even the smallest file takes
+_SETTLED_NS = 2 * 10**9  # a file that is younger could change again within one tick of its file system's clock
 
 
 def cache_folder() -> Path:
@@ -35,14 +37,20 @@ def source_digest() -> str:
     ]
     if not paths:
         return os.urandom(20).hex()
-    memo = digest(repr([*paths, *map(marks_of, map(os.stat, paths))])) + ".digest"
-    if (known := load(memo)) is None:
-        save(memo, known := digest(*(Path(path).read_bytes() for path in paths)).encode())
-    return known.decode()
+    marks = [marks_of(os.stat(path)) for path in paths]
+    memo = digest(repr([*paths, *marks])) + ".digest"
+    if known := load(memo):
+        return known.decode()
+    found = digest(*(Path(path).read_bytes() for path in paths))
+    if all(marks):
+        save(memo, found.encode())
+    return found
 
 
-def marks_of(status: os.stat_result) -> tuple[int, ...]:
-    """They change whenever the file does."""
+def marks_of(status: os.stat_result) -> tuple[int, ...] | None:
+    """They change whenever the file does. One that has only just changed has none yet."""
+    if time.time_ns() - max(status.st_ctime_ns, status.st_mtime_ns) < _SETTLED_NS:
+        return None
     return status.st_dev, status.st_ino, status.st_size, status.st_mtime_ns, status.st_ctime_ns
 
 

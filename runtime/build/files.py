@@ -8,7 +8,6 @@ from __future__ import annotations
 
 import mmap
 import os
-import time
 from contextlib import suppress
 from pathlib import Path
 from typing import BinaryIO, NamedTuple
@@ -17,7 +16,6 @@ from axfuse.graph.digest import digest
 from axfuse.runtime.build import cache
 
 _WORTH_MAPPING = 2**20  # bytes
-_SETTLED_NS = 2 * 10**9  # a file that is younger could change again within one tick of its file system's clock
 
 
 class Contents(NamedTuple):
@@ -45,9 +43,9 @@ def read_stable(path: Path) -> Contents:
 
 def _memo_name(file: BinaryIO) -> str | None:
     status = os.fstat(file.fileno())
-    if status.st_size < _WORTH_MAPPING or time.time_ns() - max(status.st_ctime_ns, status.st_mtime_ns) < _SETTLED_NS:
+    if status.st_size < _WORTH_MAPPING or not (marks := cache.marks_of(status)):
         return None
-    return digest(os.path.realpath(file.name), repr(cache.marks_of(status))) + ".digest"
+    return digest(os.path.realpath(file.name), repr(marks)) + ".digest"
 
 
 def _copy_path(name: str) -> Path:

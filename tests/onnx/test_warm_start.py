@@ -12,7 +12,7 @@ import pytest
 
 import axfuse as af
 from axfuse.onnx import Session, trace
-from axfuse.runtime.build import cache, files
+from axfuse.runtime.build import cache
 
 ROWS, COLUMNS = 600, 512  # enough for the file to be copied into the cache and mapped
 X = np.ones((3, ROWS), "float32")
@@ -29,7 +29,7 @@ print(json.dumps([np.unique(y).tolist(), heavy]))
 @pytest.fixture(autouse=True)
 def own_cache(tmp_path, monkeypatch):
     monkeypatch.setenv("AXFUSE_CACHE_DIR", str(tmp_path / "cache"))
-    monkeypatch.setattr(files, "_SETTLED_NS", 0)  # so that digests are remembered, as those of older files are
+    monkeypatch.setattr(cache, "_SETTLED_NS", 0)  # so that digests are remembered, as those of older files are
 
 
 @pytest.fixture

@@ -131,6 +131,9 @@ def test_the_source_is_read_again_only_after_an_edit(folder, tmp_path, monkeypat
     source.parent.mkdir()
     source.write_text("one = 1")
     monkeypatch.setattr(af, "__file__", str(source))
+    monkeypatch.setattr(cache, "_SETTLED_NS", 10**12)
+    assert cache.source_digest.__wrapped__() and not list(folder.glob("*.digest"))
+    monkeypatch.setattr(cache, "_SETTLED_NS", 0)
     first, read, read_bytes = cache.source_digest.__wrapped__(), [], Path.read_bytes
     monkeypatch.setattr(Path, "read_bytes", lambda path: read.append(path.suffix) or read_bytes(path))
     assert cache.source_digest.__wrapped__() == first and read == [".digest"]
