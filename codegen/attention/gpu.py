@@ -120,7 +120,7 @@ class Loader:
         for place, source, test in self._turns(block):
             address = f"{destination} + ({place}) * 16"
             if self.whole:
-                start = f"{block.writer.buffer(source.tensor)} + ({block.index(block.at_lane(source.offset, 0))})"
+                start = block.address(source.tensor, block.at_lane(source.offset, 0))
                 size = f"{block.condition(block.guards(source.guards))} ? 16 : 0"
                 block.lines.append(f"{test}COPY_CHUNK({address}, {start}, {size});")
             else:

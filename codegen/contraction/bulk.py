@@ -15,6 +15,7 @@ from axfuse.codegen.contraction.handed import HandedEpilogue
 from axfuse.codegen.contraction.sideways import SidewaysMap, cut_across, cut_terms, overruns
 from axfuse.codegen.contraction.staged import StagedEpilogue
 from axfuse.codegen.contraction.tensor import TensorContraction
+from axfuse.codegen.contraction.turned import TurnedEpilogue, turned
 from axfuse.codegen.emit.block import Block
 from axfuse.codegen.emit.kernel import Writer, render
 from axfuse.codegen.emit.loops import declare
@@ -63,6 +64,8 @@ class BulkContraction(Contraction):
         rows, operands = plainest(self.rows, operands, "row")
         columns, operands = plainest(self.columns, operands, "column")
         left, right = (operand.at(self.in_batch) for operand in operands)
+        if dtype == FLOAT32 and right.offset.stride(terms[-1]) != 1:
+            tile = turned(tile)
         depth = _depth(terms[-1], left, right)
         # The copy engine is slow to fill a line with zeros, and the tensor cores skip what remains of them.
         self.tile = tile = replace(tile, line_bytes=next((n for n in (32, 64) if depth <= n), LINE_BYTES))
@@ -74,6 +77,8 @@ class BulkContraction(Contraction):
         if self.slices < self.parts:
             raise NoBox
         self.a, self.b = _Side(left, rows, row_cut, self.terms), _Side(right, columns, self.column_cut, self.terms)
+        if dtype == FLOAT32 and not self.a.along_k:
+            raise NoBox
         self.summing_warps, self.summed_chunks = self._column_sums() if self.bias_gradient else (0, 0)
         self.origin = row_cut.origin | self.column_cut.origin | self.terms.origin
         self.epilogue = self._epilogue()
@@ -100,6 +105,10 @@ class BulkContraction(Contraction):
 
     def _epilogue(self) -> Epilogue:
         tile, given = self.tile, (self.writer, self.stores, self.position, self.row_cut, self.column_cut)
+        if tile.turned:
+            direct = TurnedEpilogue(*given)
+            direct.require_pairs()
+            return direct
         if not tile.finishers:
             staged = StagedEpilogue(*given)
             staged.read_early(tile.blocks, tile.registers - tile.sums - _WORKING_REGISTERS)
@@ -129,7 +138,7 @@ class BulkContraction(Contraction):
     def _column_sums(self) -> tuple[int, int]:
         """The warps that sum a bias's gradient, and the chunks of 8 columns that each takes."""
         share = ceil_div(self.tile.columns // 8, fixed(self.row_cut.tiles))
-        if self.b.along_k or share > 4 * _IDLE_WARPS:
+        if self.b.along_k or self.tile.turned or share > 4 * _IDLE_WARPS:
             raise NoBox
         chunks = next(n for n in (1, 2, 4) if n * _IDLE_WARPS >= share)
         return ceil_div(share, chunks), chunks
@@ -155,6 +164,8 @@ class BulkContraction(Contraction):
         """Whether this is faster than that tile without bulk copies, which can fill a slice from several taps."""
         target, load = self.writer.target, self.load
         has_taps = len(self.terms.loops) > 1
+        if self.tile.turned:
+            return True  # that one would gather the right operand
         if has_taps and load.padding > _MOST_PADDING:
             return False
         # That one takes twice what its model says to gather short runs, and starts afresh for each of many tiles.
@@ -202,13 +213,11 @@ def _depth(term: Var, left: Operand, right: Operand) -> int:
 
 
 class _Side:
-    """One operand's slice in a stage. Its lines run along the sum, or for 16-bit operands along its `own` side."""
+    """One operand's slice in a stage. Its lines run along the sum, or else along its `own` side."""
 
     def __init__(self, operand: Operand, loops: Sequence[Var], own: Cut, terms: Cut) -> None:
         self.along_k = operand.offset.stride(terms.loops[-1]) == 1
         if is_guarded(operand, terms.loops[-1]) if self.along_k else overruns(terms, operand):
-            raise NoBox
-        if not self.along_k and operand.tensor.dtype.itemsize != 2:
             raise NoBox
         line_bytes = terms.spans[-1] * operand.tensor.dtype.itemsize
         self.map = (

@@ -76,10 +76,13 @@ class _DirectLoader(_InVectors):
 class Loader(_InVectors):
     """Brings one operand's slice through registers into local memory."""
 
+    longest_run = 16  # terms that neighbouring work-items load. They store them transposed, so more would share a bank.
+
     def __init__(self, kernel: TiledContraction, name: str) -> None:
         super().__init__(kernel, name)
         self.vectors = self.length * kernel.tile.depth // self.width
         self.turns = range(ceil_div(self.vectors, kernel.tile.threads))
+        self._run = min(kernel.tile.depth, self.longest_run)
 
     def _slot(self, turn: int) -> tuple[Index, Index, Guard]:
         """The place in the tile of this work-item's vector: along the side, and along the sum. One counts vectors."""
@@ -87,14 +90,15 @@ class Loader(_InVectors):
         slot = counter("me", tile.threads) + turn * tile.threads
         exists = Guard(slot, self.vectors)
         if self.along_k:
-            return slot // (tile.depth // self.width) % self.length, slot % (tile.depth // self.width), exists
+            run, runs = self._run // self.width, tile.depth // self._run
+            return slot // run % self.length, slot // (run * self.length) % runs * run + slot % run, exists
         return slot % (self.length // self.width), slot // (self.length // self.width) % tile.depth, exists
 
     def prepare(self) -> str:
         block = Block(self.kernel.writer)
         for turn in self.turns:
             self.declare_position(block, turn, self._slot(turn)[0], 1 if self.along_k else self.width)
-            block.lines.append(f"{vector('float', self.width)} {self.name}_next{turn};")
+            block.lines.append(f"{vector('float', self.width)} {self.name}_next{turn} = 0;")
         return str(block)
 
     def fetch(self) -> str:

@@ -47,6 +47,8 @@ class MatrixContraction(TiledContraction):
 class _HalfLoader(Loader):
     """Its slice lies in local memory with the terms innermost."""
 
+    longest_run = 64
+
     def writes(self, block: Block, own: Index, term: Index, fetched: list[str], whole: str) -> list[str]:
         def line(position: Index) -> str:
             return f"(local half *){self.name}_tile[stage][{block.index(position)}]"

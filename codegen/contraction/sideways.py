@@ -1,4 +1,4 @@
-"""Boxes for 16-bit operands that lie across the sum, as both of a filter gradient's do."""
+"""Boxes for operands that lie across the sum, as both of a filter gradient's do."""
 
 from __future__ import annotations
 
@@ -12,7 +12,7 @@ from axfuse.codegen.emit.loops import spread
 from axfuse.graph.index import Index, Var, as_index
 from axfuse.passes.analysis.inverse import extent
 
-LINE = LINE_BYTES // 2  # elements
+LINE = LINE_BYTES // 2  # elements of 16 bits
 
 
 def cut_terms(terms: Sequence[Var], operands: Sequence[Operand], depth: int) -> Cut:
@@ -44,14 +44,14 @@ class SidewaysMap(TensorMap):
     """A tile whose lines run along `loops`, of which `own` may have made one."""
 
     def __init__(self, operand: Operand, loops: Sequence[Var], own: Cut, terms: Cut) -> None:
-        super().__init__(operand, Cut.along_last(loops, LINE), terms)
-        self._loops, self._own, self._lines = loops, own, range(own.spans[-1] // LINE)
+        super().__init__(operand, Cut.along_last(loops, LINE_BYTES // operand.tensor.dtype.itemsize), terms)
+        self._loops, self._own, self._lines = loops, own, range(own.spans[-1] // self._width)
         self.bytes *= len(self._lines)
 
     def boxes(self, writer: Writer, origin: Mapping[Index, Index], apart: int = 0) -> Iterator[Box]:
         last = self._own.loops[-1]
         for line in self._lines:
-            at: dict[Index, Index] = {last: origin[last] + line * LINE}
+            at: dict[Index, Index] = {last: origin[last] + line * self._width}
             if last not in self._loops:
                 at = {loop: as_index(value) for loop, value in spread(at[last], self._loops).items()}
             (box,) = super().boxes(writer, {**origin, **at})

@@ -70,7 +70,9 @@ class _Loader(Side):
         self.start, chunk = start, kernel.chunk
         sideways = chunk == 8 and self.length % 64 == 0 and self.has_vectors(chunk, along_k=False)
         self.along_k = self.has_vectors(chunk, along_k=True) or not sideways
-        self.copies = self.has_vectors(chunk, self.along_k)
+        # The elements of one copy. Rows whose length is merely even are copied in pieces of a chunk.
+        widths = (chunk, chunk // 2, 2) if self.along_k else (chunk,)
+        self.copied = next((width for width in widths if self.has_vectors(width, self.along_k)), 0)
         self.turns = range(8 * self.length // kernel.tile.threads)
 
     def _slot(self, turn: int) -> tuple[Index, Index]:
@@ -79,7 +81,7 @@ class _Loader(Side):
         slot = counter("me", threads) + turn * threads
         if not self.along_k:
             return slot % (self.length // 8), slot // (self.length // 8)
-        if self.copies or self.nearer_in_k:
+        if self.copied or self.nearer_in_k:
             return slot // 8, slot % 8
         return slot // 256 * 32 + slot % 32, slot // 32 % 8  # a warp reads along the side
 
@@ -93,19 +95,27 @@ class _Loader(Side):
 
     def load(self) -> str:
         kernel = self.kernel
-        block = Block(kernel.writer, width=kernel.chunk)
+        block = Block(kernel.writer, width=self.copied or kernel.chunk)
         for turn in self.turns:
             own, term = self._slot(turn)
             row, chunk = (own, term) if self.along_k else (own // 8 * 64 + term, own % 8)
             swizzled = block.let("int", f"(({block.index(chunk)}) ^ ({block.index(row % 8)})) * 16", "j")
             place = f"destination + {block.index(row * 128 + self.start)} + {swizzled}"
-            operand = self.vector(turn, term, kernel.chunk, self.along_k)
-            if self.copies:
-                source = f"{kernel.writer.buffer(operand.tensor)} + ({block.index(block.at_lane(operand.offset, 0))})"
-                size = f"{block.condition(block.guards(operand.guards))} ? 16 : 0"
-                block.lines.append(f"COPY_CHUNK({place}, {source}, {size});")
-            else:
-                bits = block.to_memory(block.widened(operand.value, kernel.chunk), kernel.dtype, kernel.chunk)
-                bits = f"{kernel.writer.helper('to_tf32_x', 4)}({bits})" if kernel.dtype == FLOAT32 else bits
-                block.lines.append(f"STORE_CHUNK({place}, {block.let('uint4', f'as_uint4({bits})')});")
+            (self._copy if self.copied else self._gather)(block, place, turn, term)
         return str(block)
+
+    def _copy(self, block: Block, place: str, turn: int, term: Index) -> None:
+        pieces = self.kernel.chunk // self.copied
+        for piece in range(pieces):
+            operand, size = self.vector(turn, term * pieces + piece, self.copied, self.along_k), 16 // pieces
+            source = block.address(operand.tensor, block.at_lane(operand.offset, 0))
+            read = f"{block.condition(block.guards(operand.guards))} ? {size} : 0"
+            whole, part = f"COPY_CHUNK({place}, {source}", f"COPY_PIECE({place} + {piece * size}, {source}, {size}"
+            block.lines.append(f"{whole if pieces == 1 else part}, {read});")
+
+    def _gather(self, block: Block, place: str, turn: int, term: Index) -> None:
+        kernel = self.kernel
+        operand = self.vector(turn, term, kernel.chunk, self.along_k)
+        bits = block.to_memory(block.widened(operand.value, kernel.chunk), kernel.dtype, kernel.chunk)
+        bits = f"{kernel.writer.helper('to_tf32_x', 4)}({bits})" if kernel.dtype == FLOAT32 else bits
+        block.lines.append(f"STORE_CHUNK({place}, {block.let('uint4', f'as_uint4({bits})')});")

@@ -338,7 +338,7 @@ class Block:
             self.lines.append(f"*(global {memory_type(dtype, width)} *)({self.address(tensor, first, True)}) = {text};")
         else:
             store = self.writer.unaligned("store", dtype, width)
-            self.lines.append(f"{store}({text}, 0, {name} + ({self.index(first)}));")
+            self.lines.append(f"{store}({text}, 0, {self.address(tensor, first, True)});")
 
     # Branches
 

@@ -39,10 +39,24 @@ class Arrangement(NamedTuple):
 
 
 def arrange(group: Group, target: Target) -> Arrangement:
+    """Split loops need no divisions. But a GPU prefers those to storing element by element, as after a shuffle."""
+    split = _arranged(group, target, split=True)
+    if not target.has.work_groups or group.inner or _stores_vectors(split):
+        return split
+    whole = _arranged(group, target, split=False)
+    return whole if _stores_vectors(whole) and not (whole.unrolled or split.unrolled) else split
+
+
+def _stores_vectors(arranged: Arrangement) -> bool:
+    loop, width = arranged.lanes.loop, arranged.lanes.width
+    return loop is not None and width > 1 and any(store.index[0].stride(loop) == 1 for store in arranged.stores)
+
+
+def _arranged(group: Group, target: Target, split: bool) -> Arrangement:
     stores = flat_stores(group.stores)
     accesses: list[Store | Read] = [*stores, *reads(store.value for store in stores)]
     reshaper = Reshaper(all_forms([], stores))
-    outer, inner = reshaper.split(group.outer), reshaper.split(group.inner)
+    outer, inner = reshaper.split(group.outer) if split else list(group.outer), reshaper.split(group.inner)
     offsets = [reduce(Index.substitute, reshaper.changes, x) for x in offsets_of(accesses, bool(inner))]
     outer, inner = (reshaper.merge(in_memory_order(loops, offsets)) for loops in (outer, inner))
     stores = reduce(substitute_stores, reshaper.changes, stores)

@@ -160,12 +160,20 @@ class _Arranger:
             return nest.extent(nest.columns) % tile.columns == 0  # the transform then writes the panels itself
         offset, rows = self.layouts.offset(right), nest.size(nest.rows)
         along = nest.columns if isinstance(tile, CpuTile) else [*nest.columns, self.layouts.roles[original].summed[-1]]
-        if isinstance(tile, TensorTile) and right.base.dtype.itemsize == 4:
+        if isinstance(tile, TensorTile) and right.base.dtype.itemsize == 4 and not self._may_turn(original, nest):
             along = along[-1:]  # TF32 operands lie along the sum
         if any(spacing(offset, nest.loops[loop]) == 1 and nest.size([loop]) >= 4 for loop in along):
             return False
         reread = rows > 2 * (tile.block_rows if isinstance(tile, CpuTile) else tile.rows)
         return reread and not nest.op.filter_gradient and nest.work >= WORTH_A_COPY
+
+    def _may_turn(self, original: Tensor, nest: LoopNest) -> bool:
+        """Whether bulk copies can probably read both operands of a plain product, the left one along the sum."""
+        left, roles = nest.operand(0), self.layouts.roles[original]
+        plain = len(nest.summed) == len(nest.columns) == 1 and not left.guards and not nest.operand(1).guards
+        aligned = all(isinstance(n, int) and n % 4 == 0 for n in map(nest.extent, (nest.summed, nest.columns)))
+        along_sum = spacing(self.layouts.offset(left, roles.left), nest.loops[roles.summed[-1]]) == 1
+        return self.context.target.tensor_cores == "bulk" and plain and aligned and along_sum
 
     def _packed(self, read: Access, nest: LoopNest, order: list[int], tile: Tile) -> Access:
         """`read` from a copy in the order in which the kernel wants it, with zeros up to a whole vector.

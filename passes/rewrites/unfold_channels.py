@@ -18,6 +18,7 @@ from axfuse.passes.analysis.access import Access, contiguous, covering
 from axfuse.passes.analysis.inverse import variables
 from axfuse.passes.analysis.loop_nest import LoopNest
 from axfuse.passes.context import Context
+from axfuse.passes.layout.layouts import WORTH_A_COPY
 
 _WORTH_A_LAUNCH = 2**28  # multiply-adds
 
@@ -27,7 +28,7 @@ def unfold_channels(roots: list[Tensor], context: Context) -> tuple[list[Tensor]
         if not context.target.has.aligned_vectors or not isinstance(node.op, Contract) or node.op.sums_right:
             return None
         nest = LoopNest(node)
-        return _unfolded(nest) if nest.work >= _WORTH_A_LAUNCH and nest.size(nest.batch) == 1 else None
+        return _unfolded(nest) if nest.work >= WORTH_A_COPY and nest.size(nest.batch) == 1 else None
 
     return rewrite(roots, rule)
 
@@ -43,6 +44,8 @@ def _unfolded(nest: LoopNest) -> Tensor | None:
     width = 16 // data.base.dtype.itemsize
     if len(channels) != 1 or not windows or channels[0].size % width == 0 or channels[0].typical > 16:
         return None
+    if data.index[-1] == channels[0] and nest.work < _WORTH_A_LAUNCH:
+        return None  # an image that lies otherwise would be copied anyway
     channel, unfolded = channels[0], windows[-2:][0]
     (tap,), (position,) = unfolded.variables & {*with_taps}, unfolded.variables - {*with_taps}
     joined = {channel, tap, position}

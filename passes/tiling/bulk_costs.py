@@ -33,7 +33,8 @@ class Load(NamedTuple):
 
 def _cycles(tile: BulkTile, load: Load, target: Target) -> float:
     turns, area = ceil_div(load.tiles, target.units), tile.rows * tile.columns
-    lines = 2 * tile.rows + (0 if tile.kept_bytes else 1.4 * tile.columns * load.used_columns)
+    left, right = (1.4, 2) if tile.turned else (2, 1.4)
+    lines = left * tile.rows + (0 if tile.kept_bytes else right * tile.columns * load.used_columns)
     zeros = (1 - 1 / load.padding) * tile.line_bytes / 128  # the copy engine is slow to fill them in
     copying = lines * (1 + 1.8 * zeros)
     summing = load.slices * _longer(area * load.multiplied / 31.5, copying)

@@ -76,6 +76,7 @@ class BulkTile(WarpRoles):
     handed_bytes: int = 2  # of each result that is handed to those
     line_bytes: int = 128  # the depth of a slice
     kept_bytes: int = 0  # of the right operand, if all of it stays in local memory, and a stage has only the left
+    turned: bool = False  # the tensor cores compute its transpose, so the warp groups share its columns
 
     @property
     def most_stages(self) -> int:
@@ -93,12 +94,17 @@ class BulkTile(WarpRoles):
     @property
     def blocks(self) -> int:
         """Of 64 rows, for each warp group."""
-        return self.rows // (64 * self.warp_groups)
+        return self.rows * self.columns // self.breadth // (64 * self.warp_groups)
+
+    @property
+    def breadth(self) -> int:
+        """The columns of the product that the tensor cores compute."""
+        return self.rows if self.turned else self.columns
 
     @property
     def sums(self) -> int:
         """Of each work-item."""
-        return self.blocks * self.columns // 2
+        return self.blocks * self.breadth // 2
 
     @property
     def stage_bytes(self) -> int:

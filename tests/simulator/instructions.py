@@ -21,6 +21,7 @@ _CALLS = {
     "vote.sync.ballot": ("ballot", 1),
     "stmatrix": ("store_matrices", 0),
     "cp.async.cg": ("copy_chunk", 0),
+    "cp.async.ca": ("copy_chunk", 0),
     "mbarrier.init": ("make_barrier", 0),
     "mbarrier.try_wait.parity": ("await_barrier", 1),
     "tensormap.cp_fenceproxy": ("publish_map", 0),

@@ -155,9 +155,9 @@ void store(u64 *r) {
 }
 
 void copy_chunk(u64 *r) {
-    require(r[3] <= 16, "a chunk is too long");
-    memset(local_at(r[0], 16), 0, 16);
-    if (r[3]) memcpy(local_at(r[0], 16), global_at(r[1], 16), r[3]);
+    require(r[3] <= r[2], "a chunk is too long");
+    memset(local_at(r[0], r[2]), 0, r[2]);
+    if (r[3]) memcpy(local_at(r[0], r[2]), global_at(r[1], r[2]), r[3]);
 }
 
 void load_matrices(u64 *r) {
