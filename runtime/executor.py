@@ -94,14 +94,16 @@ class Executor:
         `out` gives the array, or the list of arrays, to write to, and may name an input. An index out of range reads
         as zero, and is reported by the next `finish` or ordinary call.
         """
-        given, targets = self._on_device(arrays, named, out)
+        return self._computation.packed(self._enqueue(*self._on_device(arrays, named, out)))
+
+    def _enqueue(self, given: Sequence[Any], targets: Sequence[Any] | None = None) -> list[Any]:
+        """Without `targets`, it takes and gives `Span`s, whose types the caller answers for."""
         plan = self._plan_for(tuple([array.shape for array in given]))
         try:
-            results = device_arrays.enqueue_call(plan.runnable, plan.values, given, targets, self._unchecked)
+            return device_arrays.enqueue_call(plan.runnable, plan.values, given, targets, self._unchecked)
         except fallbacks.RECOVERABLE as error:
             self._ask_for_less(error, plan)
-            return self.enqueue(*arrays, out=out, **named)
-        return self._computation.packed(results)
+        return self._enqueue(given, targets)
 
     def finish(self) -> None:
         """Wait for what `enqueue` started, and raise if it met an index out of range."""

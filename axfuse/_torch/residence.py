@@ -10,7 +10,6 @@ from collections.abc import Sequence
 
 import numpy as np
 import pyopencl as cl
-import pyopencl.array
 import torch
 
 import axfuse as af
@@ -20,13 +19,14 @@ from axfuse.graph.dtypes import INT64, DType
 from axfuse.graph.index import Index, counters, weighted_sum
 from axfuse.graph.primitives.leaves import formula
 from axfuse.graph.primitives.views import view
-from axfuse.runtime.launch.quick_arrays import array_over
+from axfuse.runtime.launch.quick_arrays import Span
 
 _MOST_LAYOUTS = 1024
 _MOST_NUMBERS = 64
 
 # PyTorch's CPU code for views and for `set_` touches no data, so it serves any device.
 METADATA_ONLY = torch._C.DispatchKeySet(torch._C.DispatchKey.CPU)
+_SET_STORAGE = torch.ops.aten.set_.source_Storage_storage_offset
 
 _storages: weakref.WeakValueDictionary[int, torch.UntypedStorage] = weakref.WeakValueDictionary()
 _handles = itertools.count(512, 512)
@@ -45,14 +45,10 @@ def is_resident(tensor: torch.Tensor) -> bool:
 class _Memory:
     """What a storage holds. A write to all of it takes over the source's buffer, which both then call `shared`."""
 
-    __slots__ = ("array", "buffer", "shared", "size")
+    __slots__ = ("buffer", "shared", "size")
 
     def __init__(self, buffer: cl.Buffer, size: int) -> None:
         self.buffer, self.size, self.shared = buffer, size, False
-        self.array: cl.array.Array | None = None  # the latest over the buffer, since making one takes long
-
-    def take(self, array: cl.array.Array, shared: bool) -> None:
-        self.buffer, self.array, self.shared = array.base_data, array, shared
 
     def copy(self, size: int | None = None) -> cl.Buffer:
         buffer = _allocated(size or self.size)
@@ -95,7 +91,7 @@ def memory_of(tensor: torch.Tensor) -> _Memory:
 def point_at(
     tensor: torch.Tensor, storage: torch.UntypedStorage, offset: int, shape: Sequence[int], strides: Sequence[int]
 ) -> torch.Tensor:
-    torch.ops.aten.set_.source_Storage_storage_offset.redispatch(METADATA_ONLY, tensor, storage, offset, shape, strides)
+    _SET_STORAGE.redispatch(METADATA_ONLY, tensor, storage, offset, shape, strides)
     return tensor
 
 
@@ -119,24 +115,25 @@ def _tensor(memory: _Memory, shape: Sequence[int], strides: Sequence[int], dtype
     return point_at(torch._C._acc.create_empty_tensor((0,), dtype), _new_storage(memory), 0, shape, strides)
 
 
-def device_array(tensor: torch.Tensor) -> cl.array.Array:
+def device_array(tensor: torch.Tensor) -> Span:
     """The elements in row-major order on the device: the tensor's own memory, if that is how they lie."""
-    if not is_resident(tensor):
+    if tensor.is_cpu:
         return uploaded(shared_array(packed(tensor)))
     if tensor.is_contiguous():
-        return _array(tensor, tuple(tensor.shape))
+        return _array(tensor, tensor.shape, tensor.nbytes)
     reader = _reader(tuple(tensor.shape), tensor.stride(), DTYPES[tensor.dtype])
-    return enqueue(reader, [_array(tensor)])[0]
+    return enqueue(reader, [_spanned(tensor)])[0]
 
 
-def _array(tensor: torch.Tensor, shape: tuple[int, ...] | None = None) -> cl.array.Array:
-    """By default, a vector of all that lies from the tensor's first element to its last."""
-    shape = (span(tensor.shape, tensor.stride()),) if shape is None else shape
-    memory, dtype = memory_of(tensor), DTYPES[tensor.dtype]
-    array, offset = memory.array, tensor.storage_offset() * dtype.itemsize
-    if array is None or array.shape != shape or array.offset != offset or array.dtype != dtype:
-        array = memory.array = array_over(device().queue, memory.buffer, shape, dtype, offset)
-    return array
+def _array(tensor: torch.Tensor, shape: tuple[int, ...], size: int) -> Span:
+    dtype = DTYPES[tensor.dtype]
+    return Span(memory_of(tensor).buffer, shape, dtype, size, tensor.storage_offset() * dtype.itemsize)
+
+
+def _spanned(tensor: torch.Tensor) -> Span:
+    """A vector of all that lies from the tensor's first element to its last."""
+    length = span(tensor.shape, tensor.stride())
+    return _array(tensor, (length,), length * tensor.itemsize)
 
 
 def _strided(shape: tuple[int, ...], strides: tuple[int, ...], dtype: DType) -> tuple[af.Tensor, af.Axes, Index]:
@@ -159,28 +156,26 @@ def _writer(shape: tuple[int, ...], strides: tuple[int, ...], dtype: DType) -> a
     return af.executor([written], memory, values, device=device())
 
 
-def uploaded(array: np.ndarray) -> cl.array.Array:
+def uploaded(array: np.ndarray) -> Span:
     """Making a buffer from host memory does not wait for the queue, as a copy would."""
     flags, data = cl.mem_flags.READ_WRITE | cl.mem_flags.COPY_HOST_PTR, array.reshape(-1).view(np.uint8)
     buffer = cl.Buffer(device().context, flags, hostbuf=data if array.size else b"\0")
-    return cl.array.Array(device().queue, array.shape, array.dtype, data=buffer)
+    return Span(buffer, array.shape, array.dtype, array.nbytes)
 
 
-def numbers(array: np.ndarray) -> cl.array.Array:
+def numbers(array: np.ndarray) -> Span:
     """`uploaded`, for a few numbers that the next call may well bring again."""
     return _numbers(array.tobytes(), array.shape, array.dtype)
 
 
 @functools.lru_cache(_MOST_NUMBERS)
-def _numbers(data: bytes, shape: tuple[int, ...], dtype: DType) -> cl.array.Array:
+def _numbers(data: bytes, shape: tuple[int, ...], dtype: DType) -> Span:
     return uploaded(np.frombuffer(data, dtype).reshape(shape))
 
 
-def resident_tensor(array: cl.array.Array, dtype: torch.dtype, order: tuple[int, ...] | None = None) -> torch.Tensor:
+def resident_tensor(array: Span, dtype: torch.dtype, order: tuple[int, ...] | None = None) -> torch.Tensor:
     """Of a new array, whose axes are the tensor's dimensions in `order`."""
-    memory = _Memory(array.base_data or _allocated(0), array.nbytes)
-    memory.array = array if array.size else None
-    return _tensor(memory, *_layout(array.shape, order), dtype)
+    return _tensor(_Memory(array.base_data, array.nbytes), *_layout(array.shape, order), dtype)
 
 
 @functools.lru_cache(_MOST_LAYOUTS)
@@ -189,10 +184,9 @@ def _layout(shape: tuple[int, ...], order: tuple[int, ...] | None) -> tuple[list
     return [shape[place] for place in places], [strides[place] for place in places]
 
 
-def enqueue(executor: af.Executor, arrays: Sequence[cl.array.Array]) -> list[cl.array.Array]:
+def enqueue(executor: af.Executor, arrays: Sequence[Span]) -> list[Span]:
     _unchecked.add(executor)
-    results: list[cl.array.Array] = executor.enqueue(*arrays)
-    return results
+    return executor._enqueue(arrays)
 
 
 def synchronize() -> None:
@@ -223,12 +217,12 @@ def write(target: torch.Tensor, source: torch.Tensor) -> None:
         target, source = target.permute(order), source.permute(order)
     values = device_array(source)
     if not target.is_contiguous():
-        (values,) = enqueue(_writer(tuple(target.shape), target.stride(), values.dtype), [_array(target), values])
+        (values,) = enqueue(_writer(tuple(target.shape), target.stride(), values.dtype), [_spanned(target), values])
     origin = memory_of(source) if is_resident(source) else None
     _put(target, values, origin if origin and origin.buffer is values.base_data else None)
 
 
-def store(target: torch.Tensor, values: cl.array.Array) -> None:
+def store(target: torch.Tensor, values: Span) -> None:
     """`write`, from a new array."""
     if target.is_contiguous():
         _put(target, values, None)
@@ -236,17 +230,17 @@ def store(target: torch.Tensor, values: cl.array.Array) -> None:
         write(target, resident_tensor(values, target.dtype))
 
 
-def _put(target: torch.Tensor, values: cl.array.Array, origin: _Memory | None) -> None:
+def _put(target: torch.Tensor, values: Span, origin: _Memory | None) -> None:
     """`values` are all that lies from the target's first element to its last. They may be in the memory `origin`."""
     memory = memory_of(target)
-    if not values.size:
+    if not values.nbytes:
         return
     if values.nbytes == memory.size and (origin is None or origin.size == memory.size):
-        memory.take(values, shared=origin is not None)
+        memory.buffer, memory.shared = values.base_data, origin is not None
         if origin is not None:
             origin.shared = True
         return
     if memory.shared or origin is memory:  # OpenCL also refuses a copy that overlaps
-        memory.buffer, memory.array, memory.shared = memory.copy(), None, False
+        memory.buffer, memory.shared = memory.copy(), False
     place = {"src_offset": values.offset, "dst_offset": target.storage_offset() * target.itemsize}
     cl.enqueue_copy(device().queue, memory.buffer, values.base_data, byte_count=values.nbytes, **place)

@@ -14,8 +14,9 @@ from axfuse.graph.errors import AxisError, Error
 from axfuse.runtime.device import memory
 from axfuse.runtime.device.devices import Device, check_process
 from axfuse.runtime.launch.quantities import Values
-from axfuse.runtime.launch.quick_arrays import array_over
+from axfuse.runtime.launch.quick_arrays import Span, array_over
 from axfuse.runtime.launch.replay import Replay
+from axfuse.runtime.launch.result_pool import Layout
 from axfuse.runtime.launch.runnable import FAILURES, Runnable
 
 
@@ -31,15 +32,18 @@ def check_array(array: Any, dtype: DType, label: str, device: Device) -> None:
 
 
 def enqueue_call(
-    runnable: Runnable, values: Values, arrays: Sequence[Any], out: Sequence[Any], unchecked: set[Replay]
+    runnable: Runnable, values: Values, arrays: Sequence[Any], out: Sequence[Any] | None, unchecked: set[Replay]
 ) -> list[Any]:
-    """Adds to `unchecked` the replay that has to be asked later whether it met an index out of range."""
+    """Adds to `unchecked` the replay that has to be asked later whether it met an index out of range.
+
+    Without `out`, it takes and gives `Span`s.
+    """
     check_process()
     try:
         runnable.build(values)
         with runnable.device.lock:
             replay = runnable.ready(values).replay
-            results = enqueue(replay, arrays, out)
+            results = _enqueue_spans(replay, arrays) if out is None else enqueue(replay, arrays, out)
             unchecked.add(replay)
     except FAILURES as error:
         raise runnable.failure(error, values) from None
@@ -48,12 +52,12 @@ def enqueue_call(
 
 def enqueue(replay: Replay, arrays: Sequence[Any], out: Sequence[Any]) -> list[Any]:
     """`out` has an array, or None, for each output."""
-    device, queue, program, bind = replay.device, replay.device.queue, replay.program, replay.arguments.bind
+    device, queue, bind = replay.device, replay.device.queue, replay.arguments.bind
     assert replay.values is not None
     layouts, given = replay.results.layouts(replay.values), list(arrays)
     for number, array in enumerate(out):
         if array is not None:
-            shape, dtype = layouts[number]
+            shape, dtype, _ = layouts[number]
             check_array(array, dtype, f"output {number}", device)
             if array.shape != shape:
                 raise AxisError(f"output {number} has the shape {shape}, but out= has {array.shape}.")
@@ -62,31 +66,51 @@ def enqueue(replay: Replay, arrays: Sequence[Any], out: Sequence[Any]) -> list[A
         if array.events and array.queue != queue:
             cl.enqueue_barrier(queue, wait_for=array.events)
 
-    for number, array in zip(program.inputs, arrays):
-        if replay.arguments.uses(number):
-            buffer = memory.allocate(device, array.nbytes) if array.offset or not array.size else array.base_data
-            if array.offset and array.size:
-                cl.enqueue_copy(queue, buffer, array.base_data, byte_count=array.nbytes, src_offset=array.offset)
-            bind(number, buffer)
+    _bind_inputs(replay, arrays)
     # Kernels assume that nothing which they write is read through another name.
     results, copies, shared = [], [], _shared_buffers(given) if len(given) > len(arrays) else ()
-    for number, layout, array in zip(program.outputs, layouts, out):
-        result = (
-            array_over(replay.device.queue, replay.results.buffer(number, *layout), *layout) if array is None else array
-        )
-        results.append(result)
-        if not result.size:
-            bind(number, memory.allocate(device, 0))
-        elif result.offset or (shared and result.base_data.int_ptr in shared):
-            copies.append((result, memory.allocate(device, result.nbytes)))
-            bind(number, copies[-1][1])
+    for number, layout, array in zip(replay.program.outputs, layouts, out):
+        results.append(array_over(queue, _pooled(replay, number, layout)) if array is None else array)
+        if array is None:
+            continue
+        if not array.size or array.offset or (shared and array.base_data.int_ptr in shared):
+            bind(number, buffer := memory.allocate(device, array.nbytes))
+            copies += [(array, buffer)] if array.size else []
         else:
-            bind(number, result.base_data)
+            bind(number, array.base_data)
     replay.enqueue()
     for array, buffer in copies:
         cl.enqueue_copy(queue, array.base_data, buffer, byte_count=array.nbytes, dst_offset=array.offset)
     replay.commit()
     return results
+
+
+def _enqueue_spans(replay: Replay, spans: Sequence[Span]) -> list[Span]:
+    assert replay.values is not None
+    layouts = replay.results.layouts(replay.values)
+    _bind_inputs(replay, spans)
+    results = [_pooled(replay, number, layout) for number, layout in zip(replay.program.outputs, layouts)]
+    replay.enqueue()
+    replay.commit()
+    return results
+
+
+def _bind_inputs(replay: Replay, arrays: Sequence[Any]) -> None:
+    device, bind, uses = replay.device, replay.arguments.bind, replay.arguments.uses
+    for number, array in zip(replay.program.inputs, arrays):
+        if not uses(number):
+            continue
+        if array.nbytes and not array.offset:
+            bind(number, array.base_data)
+        else:
+            bind(number, buffer := memory.allocate(device, array.nbytes))
+            if array.nbytes:
+                cl.enqueue_copy(device.queue, buffer, array.base_data, byte_count=array.nbytes, src_offset=array.offset)
+
+
+def _pooled(replay: Replay, output: int, layout: Layout) -> Span:
+    replay.arguments.bind(output, buffer := replay.results.buffer(output, layout[2]))
+    return Span(buffer, *layout)
 
 
 def _shared_buffers(arrays: Sequence[Any]) -> Collection[int]:
