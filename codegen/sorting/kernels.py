@@ -2,21 +2,27 @@
 
 from __future__ import annotations
 
+from axfuse.codegen.emit.block import Block, Term
 from axfuse.codegen.emit.kernel import Writer, render
+from axfuse.codegen.emit.loops import flat_stores, spread, with_offsets
+from axfuse.graph.index import counter
 from axfuse.graph.lengths import Size, ceil_div, doublings, least, product, typical
 from axfuse.graph.primitives.sorting import BLOCK, BLOCK_LEVELS, MergeRuns
 from axfuse.graph.tensor import count, sizes
 from axfuse.passes.fusion.groups import Group
+from axfuse.passes.lowered.values import Product, walk
 
 _LONE_SHARE = 4096  # of a merge. Each work-item searches for its start, which a CPU's few cores should do seldom.
 
 
 class SortingKernel:
     def __init__(self, group: Group, writer: Writer, op: MergeRuns) -> None:
-        (keys,), (merged,), target = group.inputs, group.outputs, writer.target
+        assert group.anchor is not None
+        keys, target = group.anchor.inputs[0], writer.target
         self.writer, self.level, self.total, self.block = writer, op.level, count(keys), BLOCK
         self.rows, self.length = product(sizes(keys)[:-1]), sizes(keys)[-1]
-        self.source, self.destination = writer.buffer(keys), writer.buffer(merged, written=True)
+        self._keys, (self._key,), self._stores = keys, with_offsets(group.operands), flat_stores(group.stores)
+        self._position = spread(counter("at", self.total), group.outer)
         self.levels = least(doublings(self.length), BLOCK_LEVELS)
         self.blocks_in_row, self._sorts = ceil_div(self.length, BLOCK), op.level == 0
         # A short row is padded to a power of two, and shares a block with others.
@@ -36,3 +42,22 @@ class SortingKernel:
     def body(self) -> str:
         name = f"{'sort' if self._sorts else 'merge'}_{'together' if self._together else 'alone'}"
         return render(f"sorting/{name}", kernel=self, index=self.writer.index_type)
+
+    @property
+    def source(self) -> str:
+        """The buffer of the runs that are merged."""
+        return self.writer.buffer(self._keys)
+
+    def compute_key(self, destination: str) -> str:
+        """The one at the flat position `at`."""
+        block = Block(self.writer, self._position)
+        key = block.value(self._key).text
+        return f"{block}\n{destination} = {key};"
+
+    def store(self, key: str) -> str:
+        """The epilogue for the key that belongs at the flat position `at`."""
+        products = [value for value in walk(store.value for store in self._stores) if isinstance(value, Product)]
+        block = Block(self.writer, self._position, 1, dict.fromkeys(products, Term("sorted")))
+        for store in self._stores:
+            block.store(store)
+        return f"const ulong sorted = {key};\n{block}"

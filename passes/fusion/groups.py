@@ -118,7 +118,7 @@ class Lowering:
         if isinstance(op, Attention):
             nest = AttentionLoopNest(node)
             return Group(variables(loops), (), [nest.store], [], node, nest.values(self._value))
-        if isinstance(op, PackedProduct):
+        if isinstance(op, PackedProduct | MergeRuns):
             operands = tuple(self._value(x, own_loops(x)) for x in node.inputs)
             return Group(variables(loops), (), [Store(node, loops, Product(node.dtype, ()))], [], node, operands)
         if isinstance(op, AttentionGradient):
@@ -129,10 +129,6 @@ class Lowering:
         if isinstance(op, Repeat):
             handed = [x for x in node.inputs if isinstance(x.op, Handover)]
             return Group((), (), [], [], node, tuple(Read(x.dtype, (), x, ()) for x in handed))
-        if isinstance(op, MergeRuns):
-            return Group(
-                variables(loops), (), [Store(node, loops, Read(node.dtype, (), node.inputs[0], loops))], [], node
-            )
         if not isinstance(op, Reduce):
             store = Store(node, loops, self._compute(node, loops))
             return Group(variables(loops), (), [store], [], unrolled=isinstance(op, Transform))

@@ -57,7 +57,7 @@ def check_kinds(host: Group, guest: Group) -> None:
         raise Refusal("waits for other lengths to be read back than that kernel does")
     if guest.unrolled or guest.anchor is not None:
         raise Refusal(f"is {_kind(guest)}, which always starts a kernel of its own")
-    if host.anchor is not None and not isinstance(host.anchor.op, (Contract, PackedProduct, Attention)):
+    if host.anchor is not None and not isinstance(host.anchor.op, (Contract, PackedProduct, Attention, MergeRuns)):
         raise Refusal(f"would have to follow {_kind(host)}, whose results are not final until that kernel ends")
     if _is_tiled(host) and guest.inner:
         raise Refusal(f"is a reduction, and that kernel is {_kind(host)}, which has only one tile at hand at a time")

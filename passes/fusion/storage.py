@@ -68,7 +68,7 @@ def stored_nodes(
             stored.update(access(operand).base for operand in node.inputs[:3])
         elif isinstance(node.op, AttentionGradient):
             stored.update(access(operand).base for operand in node.inputs[:4])
-        elif isinstance(node.op, MergeRuns):
+        elif isinstance(node.op, MergeRuns) and node.op.level != 0:  # a sort's first step reads each key once
             stored.update(node.inputs)
         elif isinstance(node.op, Transform):
             # Two mixes in a row are one transform. It reads each element many times, so its operand is stored.

@@ -139,7 +139,7 @@ class Tally(Value):
 
 @dataclass(frozen=True, eq=False)
 class Product(Value):
-    """The sum that a contraction's tiles have built."""
+    """What a template has built: a contraction's sum, or a sort's next key."""
 
 
 @dataclass(frozen=True, eq=False)
