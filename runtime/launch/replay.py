@@ -127,9 +127,12 @@ class Replay:
         lengths = {name: self.read(buffer) for name, buffer in step.lengths.items()}
         values = Values(self.known | {name: int(length) for name, length in lengths.items()})
         values.compute(step.scalars)
-        values.require(step.checks)
-        self.check_indices()
-        self._footprint.check(values, self.device)
+        try:
+            values.require(step.checks)
+            self._footprint.check(values, self.device)
+        except Error:
+            self.check_indices()  # which may be the cause. Otherwise the end of the call asks, and that spares a wait.
+            raise
         self._take(values)
 
     def _grow_slots(self, values: Values) -> None:

@@ -22,7 +22,13 @@ from axfuse.runtime.device.devices import Device
 from axfuse.runtime.launch.quantities import Values
 
 _FALLBACK = {"bulk": "wgmma", "wgmma": "mma", "mma": ""}
-_BULK_TILES = {"float16": "128x128/1x1+3", "float32": "128x128/1x2"}  # one for each kind of epilogue
+# The rows, the type, the order of the right operand, and a tile with bulk copies, one for each kind of epilogue
+_PRODUCTS = [(136, "float16", "KN", ""), (136, "float32", "NK", "")]
+_IN_BULK = [
+    (264, "float16", "KN", "128x128/1x1+3"),
+    (264, "float32", "NK", "128x128/1x2"),
+    (200, "float32", "KN", "128x128/2x1"),
+]
 
 
 def prove_tensor_cores(device: Device) -> None:
@@ -46,18 +52,18 @@ def _failure(device: Device) -> str:
 def known_products(target: Target) -> tuple[Compiler, list[np.ndarray], list[np.ndarray]]:
     """A program with each kernel that the target has, its inputs and its results.
 
-    Small integers multiply exactly in every type. The operands lie one way in half, and the other in TF32.
+    Small integers multiply exactly in every type.
     """
     inputs: list[Tensor] = []
     products, arrays, wanted, tiles = [], [], [], {}
-    for rows, bulk_tiles in {136: {}, 264: _BULK_TILES}.items() if target.tensor_cores == "bulk" else [(136, {})]:
+    for rows, dtype, order, bulk_tile in _PRODUCTS + _IN_BULK * (target.tensor_cores == "bulk"):
         a, b = (np.arange(n * 392).reshape(n, 392) ** 2 % prime - 2 for n, prime in ((rows, 5), (128, 3)))
-        for dtype, order, right in (("float16", "KN", b.T), ("float32", "NK", b)):
-            inputs += [placeholder(dict(zip(names, x.shape)), dtype) for names, x in (("MK", a), (order, right))]
-            arrays += [np.ascontiguousarray(x, dtype) for x in (a, right)]
-            products.append(dot(inputs[-2], inputs[-1], "K"))
-            wanted.append(a @ b.T)
-            nest = LoopNest(products[-1])
-            plain = tensor_tiles(nest.extents, np.dtype(dtype).itemsize, target)[0]
-            tiles[nest.signature] = replace(plain, bulk=bulk_tiles.get(dtype, ""))
+        operands = {"MK": a, order: b if order == "NK" else b.T}
+        inputs += [placeholder(dict(zip(names, x.shape)), dtype) for names, x in operands.items()]
+        arrays += [np.ascontiguousarray(x, dtype) for x in operands.values()]
+        products.append(dot(inputs[-2], inputs[-1], "K"))
+        wanted.append(a @ b.T)
+        nest = LoopNest(products[-1])
+        plain = tensor_tiles(nest.extents, np.dtype(dtype).itemsize, target)[0]
+        tiles[nest.signature] = replace(plain, bulk=bulk_tile)
     return Compiler(BoundGraph(products, inputs), Context(target, "tf32", tiles=tiles)), arrays, wanted

@@ -141,6 +141,21 @@ def test_kernels_keep_within_16_kb_of_local_memory(device):
         assert used <= 16384 + 64, name  # some drivers count a few bytes of their own
 
 
+def test_a_gpu_stores_shuffled_channels_in_vectors(gpu_skeleton):
+    make = Leaves()
+    x = make.data(N=9, C=116)
+    for _ in range(2):
+        joined = af.concat([x[{"C": slice(58)}], af.relu(make.data(N=9, C=58))], "C")
+        x = af.merge(af.split(joined, "C", {"G": 2, "C": 58}), ("C", "G"), "C")
+    (kernel,) = planned(x, target=gpu_skeleton.target).kernels
+    assert "*(global float4 *)(out0" in kernel.source
+    check(x, gpu_skeleton)
+
+
+def test_a_long_sweep_that_no_team_divides(gpu_skeleton):
+    check([af.max(Leaves().data(A=3, B=length), "B") for length in (9001, 25088)], gpu_skeleton)
+
+
 def test_without_float64_the_error_names_the_op(device):
     x = af.placeholder({"A": 4})
     with pytest.raises(af.DeviceError, match=r"no float64.*test_skeletons.py"):

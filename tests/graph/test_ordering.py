@@ -107,6 +107,14 @@ def test_rows_around_the_size_of_a_block_are_sorted(each_skeleton, declared):
         np.testing.assert_array_equal(found, np.argsort(array, 1, kind="stable"))
 
 
+@pytest.mark.parametrize(("length", "launches"), [(300, 1), (3000, 2)])
+def test_the_maps_around_a_sort_join_its_steps(each_skeleton, length, launches):
+    x, array = af.placeholder({"T": length, "N": 3}), RNG.normal(size=(length, 3)).astype("float32")
+    run = af.executor(af.argsort(abs(x), "T") * 2, x, device=each_skeleton)
+    assert len(run.plan.kernels) == launches
+    np.testing.assert_array_equal(run(array), 2 * np.argsort(abs(array), 0, kind="stable"))
+
+
 @pytest.mark.slow
 def test_a_long_open_length_is_transformed_without_a_table():
     real, imag = af.placeholder({"T": None, "N": 2}), af.placeholder({"T": None, "N": 2})

@@ -28,6 +28,8 @@ def products(dtype):
         ("KM KN", 136, 64, 9001),
         ("KM NK", 131, 37, 53),
         ("BMK BKN", 9, 2, 8),
+        ("BMK BKN", 300, 324, 116),
+        ("MK NK", 150, 58, 190),
     ]:
         lengths = {"B": 3, "M": m, "N": n, "K": k}
         a, b = (af.placeholder({name: lengths[name] for name in order}, dtype) for order in orders.split())
@@ -73,8 +75,13 @@ def together(cases):
 
 def epilogues(dtype):
     """More tiles than the device has units, with reads along the rows and the columns, and results of two types."""
-    for m, n, k in [(9000, 328, 136), (2100, 1001, 72), (36000, 40, 24)]:
-        a, b = af.placeholder({"M": m, "K": k}, dtype), af.placeholder({"N": n, "K": k}, dtype)
+    for m, n, k, order in [
+        (9000, 328, 136, "NK"),
+        (2100, 1001, 72, "NK"),
+        (36000, 40, 24, "NK"),
+        (9000, 264, 40, "KN"),
+    ]:
+        a, b = (af.placeholder({x: {"M": m, "N": n, "K": k}[x] for x in names}, dtype) for names in ("MK", order))
         bias, scale, residual = (af.placeholder(axes, dtype) for axes in ({"N": n}, {"M": m}, {"M": m, "N": n}))
         y = af.relu(af.dot(a, b, "K") + bias) * scale + residual
         yield [y, y.astype("float32") * 2, y > 3], [a, b, bias, scale, residual]
@@ -113,6 +120,35 @@ def test_every_tile_with_bulk_copies_multiplies_exactly(device, monkeypatch, nam
     force_bulk_tile(monkeypatch, name)
     cases = [*products(dtype), *convolutions(dtype), *epilogues(dtype)]
     check_exact(*together(cases), "cp.async.bulk", device=device, precision=precision)
+
+
+@pytest.mark.parametrize(("m", "n", "k"), [(2048, 2048, 1024), (700, 100, 4000)])
+def test_tf32_operands_are_read_as_they_lie(m, n, k):
+    a, b = af.placeholder({"M": m, "K": k}), af.placeholder({"K": k, "N": n})
+    kernels = Compilation(BoundGraph([af.dot(a, b, "K")], [a, b]), Context(HOPPER, "tf32")).kernels
+    assert "cp.async.bulk" in kernels[0].source
+    assert {a, b} <= set(kernels[0].arguments)
+
+
+@pytest.mark.parametrize(("k", "copy"), [(120, "COPY_CHUNK("), (116, "COPY_PIECE("), (58, "COPY_PIECE(")])
+def test_rows_of_even_length_are_copied_in_the_background(k, copy):
+    a, b = (af.placeholder({name: 512, "K": k}, "float16") for name in "MN")
+    ampere = replace(HOPPER, cuda_capability=80, tensor_cores="mma")
+    (kernel,) = Compilation(BoundGraph([af.dot(a, b, "K")], [a, b]), Context(ampere)).kernels
+    assert f"{copy}destination" in kernel.source
+    assert "STORE_CHUNK(destination" not in kernel.source
+
+
+def test_a_turned_product_shares_its_sum_and_takes_open_rows(device):
+    if device.target.tensor_cores != "bulk":
+        pytest.skip("the device has no bulk copies")
+    a, b = af.placeholder({"M": 70, "K": 1024}), af.placeholder({"K": 1024, "N": 200})
+    check_exact([af.dot(a, b, "K")], [a, b], "atom.acq_rel", device=device, precision="tf32")
+    rng, a = np.random.default_rng(4), af.placeholder({"M": None, "K": 1024})
+    f = af.executor(af.dot(a, b, "K"), a, b, device=device, precision="tf32")
+    for rows in (17, 64, 333):
+        left, right = rng.integers(-1, 2, (rows, 1024)), rng.integers(-1, 2, b.shape)
+        assert np.array_equal(f(left, right), left @ right)
 
 
 def test_bulk_copies_serve_open_lengths(device):
@@ -161,7 +197,7 @@ def test_only_strict_float32_keeps_off_tensor_cores(dtype, precision):
     hopper = Target(gpu=True, units=132, local_bytes=49152, cuda_capability=90, tensor_cores="wgmma")
     plan = Compilation(BoundGraph(*together(products(dtype))), Context(hopper, precision))
     tiles = [group.anchor.op.tile for kernel in plan.kernels for group in kernel.groups if group.anchor is not None]
-    assert [isinstance(tile, TensorTile) for tile in tiles] == [(dtype, precision) != ("float32", "fp32")] * 5
+    assert [isinstance(tile, TensorTile) for tile in tiles] == [(dtype, precision) != ("float32", "fp32")] * 7
 
 
 def test_a_path_that_fails_its_proof_is_not_used(device, monkeypatch):
@@ -179,7 +215,7 @@ def test_a_path_that_fails_its_proof_is_not_used(device, monkeypatch):
 def test_the_proof_runs_both_of_hoppers_kernels():
     compiler, _, _ = tensor_cores.known_products(HOPPER)
     sources = [kernel.source for kernel in compiler.compilation.kernels]
-    assert sorted("cp.async.bulk" in source for source in sources if "wgmma" in source) == [False, False, True, True]
+    assert sorted("cp.async.bulk" in source for source in sources if "wgmma" in source) == [False] * 2 + [True] * 3
 
 
 @pytest.mark.parametrize(("dtype", "precision"), [("float16", "fp32"), ("float32", "tf32")])
