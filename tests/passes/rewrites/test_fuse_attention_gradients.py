@@ -159,7 +159,8 @@ def test_memory_is_linear_in_the_length(device):
     def peak(length):
         q, k, v = (af.placeholder({"H": 4, time: length, "D": 16}) for time in "TSS")
         loss = af.sum(af.attention(q, k, v, "D", "S", band(q, k)) ** 2, ("H", "T", "D"))
-        return af.executor(af.grad(loss, [q, k, v]), q, k, v, device=device.imitating(gpu=False)).plan.peak_bytes
+        cpu = device.imitating(gpu=False, units=2)
+        return af.executor(af.grad(loss, [q, k, v]), q, k, v, device=cpu).plan.peak_bytes
 
     assert peak(4096) <= 4 * peak(1024)
 

@@ -3,18 +3,18 @@
 import gc
 
 import numpy as np
-import pyopencl as cl
 import pytest
 from compiling import values
 
 import axfuse as af
+from axfuse.runtime.launch.replay import Replay
 
 
 @pytest.fixture
 def launches(monkeypatch):
     """Counts the launches since it was last called."""
-    made, launch = [], cl.enqueue_nd_range_kernel
-    monkeypatch.setattr(cl, "enqueue_nd_range_kernel", lambda *arguments: made.append(1) or launch(*arguments))
+    made, launch = [], Replay.launch
+    monkeypatch.setattr(Replay, "launch", lambda *arguments: made.append(1) or launch(*arguments))
     return lambda: (len(made), made.clear())[0]
 
 
