@@ -30,12 +30,14 @@ def torchvision_network(setting: Setting, name: str, batch: int) -> Contest:
         plain.append(peers.graphed(lambda placed=placed, given=given: [placed(given)], device, "cuDNN and cuBLAS"))  # type: ignore[misc]
     rivals = setting.rivals(plain, lambda: peers.compiled(placed, given))
     notes = {"kernels": len(executor.plan.kernels)}
-    # Random networks this deep magnify the rounding of half, also between the peer's own variants.
-    return Contest(our_runner(executor, [data]), rivals, 3 * setting.tolerance, notes=notes)
+    return Contest(our_runner(executor, [data]), rivals, setting.tolerance, notes=notes)
 
 
 def _calibrated(name: str, device: str) -> Any:
-    """Its batch norms have seen some data, so that values stay in half's range."""
+    """Its batch norms have seen some data, so that values stay in half's range.
+
+    They also have a bias. Without one, a deep random network magnifies rounding until no check means much.
+    """
     try:
         import torchvision
     except ImportError:
@@ -46,5 +48,6 @@ def _calibrated(name: str, device: str) -> Any:
     for module in model.modules():
         if isinstance(module, torch.nn.BatchNorm2d):
             module.momentum = 1
+            module.bias.fill_(1)
     model.train()(peers.to_torch(seeded("sample", (16, 3, 224, 224)), device))
     return model.eval()
