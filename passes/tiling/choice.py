@@ -8,7 +8,7 @@ from typing import TypeAlias
 from axfuse.graph.dtypes import HALVES
 from axfuse.passes.analysis.loop_nest import LoopNest
 from axfuse.passes.context import Context
-from axfuse.passes.tiling.cpu_tiles import CpuTile, cpu_tiles, for_open_rows
+from axfuse.passes.tiling.cpu_tiles import CpuTile, cpu_tiles
 from axfuse.passes.tiling.gpu_tiles import GpuTile, TensorTile, filter_gradient_tiles, gpu_tiles, tensor_tiles
 
 __all__ = ["CpuTile", "GpuTile", "TensorTile", "Tile", "candidates", "choose_tile", "uses_tensor_cores"]
@@ -29,8 +29,7 @@ def candidates(nest: LoopNest, context: Context) -> Sequence[Tile]:
         return [*filter_gradient_tiles(nest.extents, context.target), *usual] if _in_lines(nest, context) else usual
     if context.target.has.work_groups:
         return gpu_tiles(nest.extents, context.target)
-    tiles = cpu_tiles(nest.extents, context.target)
-    return tiles if isinstance(nest.extent(nest.rows), int) else [for_open_rows(x, nest.extents) for x in tiles]
+    return cpu_tiles(nest.extents, context.target, open_rows=not isinstance(nest.extent(nest.rows), int))
 
 
 def _in_lines(nest: LoopNest, context: Context) -> bool:

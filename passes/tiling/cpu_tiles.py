@@ -12,7 +12,8 @@ from axfuse.graph.lengths import ceil_div
 from axfuse.passes.analysis.loop_nest import Extents
 from axfuse.passes.target import Target
 
-_MOST_ROWS = 288
+_MANY_ROWS, _MOST_ROWS = 32, 288
+_WHOLE_TILES = math.lcm(*range(1, 9))  # rows
 _PANEL_FLOATS = 3 * 2**14  # of a block's right operand: under half of a small second-level cache
 _STACK_BYTES = 2_000_000  # a thread may have only 2 MiB
 
@@ -35,14 +36,18 @@ class CpuTile:
 
 
 @lru_cache(maxsize=1024)
-def cpu_tiles(extents: Extents, target: Target) -> list[CpuTile]:
+def cpu_tiles(extents: Extents, target: Target, open_rows: bool = False) -> list[CpuTile]:
+    """No tile divides open rows better than another. So their size classes get one width, and share packed weights."""
+    batch, m, n, k = extents
+    ranked_for = (batch, _WHOLE_TILES, n, k) if open_rows and m >= _MANY_ROWS else extents
     # A row needs a pointer too, and general registers run out past 8, and a large product has more rows to prefetch.
     possible = _register_shapes(6 if _is_large(extents) else 8, extents[2], target)
-    shapes = sorted(possible, key=lambda shape: _register_cycles(shape, extents, target))
-    return [_blocked(rows, columns, extents, target) for rows, columns in shapes[:4]]
+    shapes = sorted(possible, key=lambda shape: _register_cycles(shape, ranked_for, target))
+    tiles = [_blocked(rows, columns, extents, target) for rows, columns in shapes[:4]]
+    return [_for_open_rows(tile, extents) for tile in tiles] if open_rows else tiles
 
 
-def for_open_rows(tile: CpuTile, extents: Extents) -> CpuTile:
+def _for_open_rows(tile: CpuTile, extents: Extents) -> CpuTile:
     """`block_rows` is then only the most. Each call shares its rows out evenly, in tiles or in whole vectors."""
     step = math.lcm(tile.rows, 8)
     most = tile.block_rows if _is_large(extents) else _MOST_ROWS

@@ -65,3 +65,11 @@ def test_every_shape_reports_a_bad_index_among_the_weights(device):
     for rows in (1, 2, 1):
         with pytest.raises(af.Error, match="index 9"):
             run(np.ones((rows, 2)))
+
+
+def test_size_classes_share_their_packed_weights(device):
+    x, avx2 = af.placeholder({"N": None, "K": 96}), device.imitating(gpu=False, vector_width=8, vector_registers=16)
+    run = af.executor(af.dot(x, af.variable(values((96, 96)), ("K", "C")), "K"), x, device=avx2)
+    few, many = (run.plan_for((rows, 96)).program for rows in (50, 5000))
+    assert run.compilations == 2
+    assert few.kernels[few.setup[0].kernel] == many.kernels[many.setup[0].kernel]
