@@ -5,6 +5,7 @@ One with a large prime factor becomes a convolution of a longer length that has 
 
 from __future__ import annotations
 
+from functools import cache
 from typing import NamedTuple
 
 import numpy as np
@@ -16,12 +17,14 @@ from axfuse.graph.lengths import Size
 from axfuse.graph.ops.open_fourier import open_transform, resized
 from axfuse.graph.primitives.contraction import dot
 from axfuse.graph.primitives.elementwise import cast
-from axfuse.graph.primitives.joining import stack
+from axfuse.graph.primitives.joining import concat, stack
 from axfuse.graph.primitives.leaves import constant, formula
-from axfuse.graph.primitives.views import align, broadcast, merge, order, split, view_by_name
+from axfuse.graph.primitives.views import align, broadcast, flip, merge, order, split, view_by_name
 from axfuse.graph.tensor import Tensor, check_tensors
 
-_RADIX = 32
+_LARGEST_RADIX = 64
+# A step costs its radix in multiply-adds, but no less than memory takes, and then the turning of its results.
+_FREE_RADIX, _TURNING = 22, 12
 _LONGEST_TABLE = 128
 
 
@@ -66,22 +69,33 @@ def _on_circle(turns: np.ndarray) -> np.ndarray:
 
 def _transform(z: Tensor, names: _Names, sign: int) -> Tensor:
     over, length = names.over, z.axes[names.over].length
-    radix = max(n for n in range(1, _RADIX + 1) if length % n == 0)
-    if length <= _RADIX or (radix == 1 and length <= _LONGEST_TABLE):
-        return _by_table(z, names, sign)
-    if radix == 1:
-        return _bluestein(z, names, sign)
+    is_real = z.axes[names.part].length == 1
+    radix = _cheapest_start(length, is_real)[1]
+    if radix == length:
+        return _by_table(z, names, sign, length) if length <= _LONGEST_TABLE else _bluestein(z, names, sign)
     # With t = coarse * rest + fine and k = high * radix + low, first coarse becomes low, and then fine becomes high.
     rest, low = length // radix, z.axes.fresh_name("low")
-    z = _by_table(split(z, over, {low: radix, over: rest}), _Names(low, names.part), sign)
-    turns = np.outer(np.arange(radix), np.arange(rest)) / length
-    z = _times(z, _on_circle(sign * turns), (low, over), names.part)
-    return merge(_transform(z, names, sign), (over, low), over)
+    lows = radix // 2 + 1 if is_real else radix
+    z = _by_table(split(z, over, {low: radix, over: rest}), _Names(low, names.part), sign, lows)
+    turns = np.outer(np.arange(lows), np.arange(rest)) / length
+    z = _transform(_times(z, _on_circle(sign * turns), (low, over), names.part), names, sign)
+    if lows < radix:  # of a real signal, the term k is the conjugate of the term -k
+        mirrored = flip(z[{low: slice(1, radix - lows + 1)}], (low, over))
+        z = concat([z, mirrored * constant([1, -1], names.part, dtype=z.dtype)], low)
+    return merge(z, (over, low), over)
 
 
-def _by_table(z: Tensor, names: _Names, sign: int) -> Tensor:
+@cache
+def _cheapest_start(length: int, is_real: bool = False) -> tuple[int, int]:
+    """The cost of all steps, and the radix of the first. That is the whole length if it has no small factor."""
+    radices = [n for n in range(_LARGEST_RADIX, 1, -1) if length % n == 0]
+    costs = {n: max(n // (1 + is_real), _FREE_RADIX) + _TURNING + _cheapest_start(length // n)[0] for n in radices}
+    return min(((cost, n) for n, cost in costs.items()), key=lambda pair: pair[0], default=(0, length))
+
+
+def _by_table(z: Tensor, names: _Names, sign: int, bins: int) -> Tensor:
     steps = np.arange(z.axes[names.over].length)
-    table = _real_form(_on_circle(sign * (np.outer(steps, steps) % len(steps)) / len(steps)))
+    table = _real_form(_on_circle(sign * (np.outer(steps, steps[:bins]) % len(steps)) / len(steps)))
     new = _Names(*map(z.axes.fresh_name, ("bin", "result")))
     table = table[: z.axes[names.part].length].transpose(0, 2, 1, 3)
     weights = constant(table, [names.part, names.over, new.part, new.over], dtype=z.dtype)

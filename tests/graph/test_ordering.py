@@ -60,7 +60,9 @@ def test_ops_that_stand_on_order():
             np.testing.assert_allclose(found, each, atol=1e-5)
 
 
-@pytest.mark.parametrize(("declared", "length"), [(1, 1), (12, 12), (37, 37), (400, 400), (262, 262), (None, 21)])
+@pytest.mark.parametrize(
+    ("declared", "length"), [(1, 1), (12, 12), (37, 37), (400, 400), (2048, 2048), (262, 262), (None, 21)]
+)
 def test_fourier_transforms(declared, length):
     real = af.placeholder({"T": declared, "N": 2})
     imag = af.placeholder(real.axes)
