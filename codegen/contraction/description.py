@@ -61,7 +61,10 @@ class Contraction:
         left, right = map(_operand, with_offsets(group.operands), map(nest.operand, (0, 1)))
         reshaper = Reshaper(all_forms(each._replace(decoded=None).value for each in (left, right)))
         self.summed = reshaper.merge(reshaper.split(variables(nest.at(nest.summed))))
-        self.left, self.right = (reduce(Operand.at, reshaper.changes, operand) for operand in (left, right))
+        self.left, self.right = (
+            reduce(Operand.at, reshaper.changes if x.decoded is None else reshaper.exact_changes, x)
+            for x in (left, right)
+        )
         self.stores = flat_stores(group.stores)
         self.bias_gradient: Store | None = None
         if group.bias_gradient is not None:

@@ -51,21 +51,24 @@ def declare(writer: Writer, flat: str, counts: Mapping[str, Size]) -> str:
 class Reshaper:
     """Splits and merges loops. `changes`, one after another, take the original loops to the present ones.
 
-    They must not be composed: a merge holds only for indices from which the splits have removed the divisions.
+    They hold only for `forms`, and must not be composed: a merge holds only once the splits have removed the
+    divisions. `exact_changes` hold for any index, and take longer.
     """
 
     def __init__(self, forms: Iterable[Index]) -> None:
         self.forms = list(forms)
         self.changes: list[dict[Index, Index]] = []
+        self.exact_changes: list[Mapping[Index, IndexLike]] = []
         self._made = 0
 
     def _loop(self, size: Size) -> Var:
         self._made += 1
         return Var(f"l{self._made}", size)
 
-    def _apply(self, change: dict[Index, Index]) -> None:
+    def _apply(self, change: dict[Index, Index], exact: Mapping[Index, IndexLike] | None = None) -> None:
         self.forms = [form.substitute(change) for form in self.forms]
         self.changes.append(change)
+        self.exact_changes.append(exact or change)
 
     def split(self, loops: Sequence[Var]) -> list[Var]:
         """Split each loop that an index divides by a factor of its length."""
@@ -85,7 +88,7 @@ class Reshaper:
             strides = [(form.stride(outer), form.stride(inner)) for form in self.forms]
             if all(fine is not None and coarse == fine * inner.size for coarse, fine in strides):
                 merged[-1] = self._loop(outer.size * inner.size)
-                self._apply({outer: as_index(0), inner: merged[-1]})
+                self._apply({outer: as_index(0), inner: merged[-1]}, spread(merged[-1], [outer, inner]))
             else:
                 merged.append(inner)
         return merged

@@ -90,3 +90,9 @@ def test_a_bundled_reduction_that_keeps_values_across_a_barrier():
 def test_the_reference_sums_float64_columns_pairwise():
     x, tenths = af.placeholder({"A": 70001, "B": 2}, "float64"), np.full((70001, 2), 0.1)
     np.testing.assert_allclose(af.reference(af.sum(x, "A"), x)(tenths), 7000.1, rtol=1e-14)
+
+
+def test_decoded_filters_whose_taps_do_not_fill_whole_blocks(each_skeleton):
+    """The taps merge with the channels for the data, but the formula for the codes divides the taps alone."""
+    codes = af.quantize(np.random.default_rng(0).normal(size=(3, 3, 16, 64)), tuple("RSKC"), "C", "q4_1")
+    check(af.conv(make.data(N=2, H=8, W=7, C=16), codes[{"C": slice(32, 48)}], "C", WINDOW), each_skeleton)
