@@ -167,7 +167,7 @@ class Assembly:
     def _launch(self, kernel: GroupKernel) -> Launch:
         number, _ = self._kernels.setdefault(kernel.name, (len(self._kernels), kernel.code))
         arguments: list[Any] = [*map(self._buffer, kernel.arguments + kernel.placed)]
-        arguments += map(self._scalars.quantity, kernel.scalars)
+        arguments += [*map(self._scalars.quantity, kernel.scalars), *kernel.groups[0].numbers]
         arguments += [0, len(self._lookups)] * bool(kernel.lookups)
         for node in kernel.lookups:
             assert isinstance(node.op, (Gather, Scatter))

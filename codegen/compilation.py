@@ -10,6 +10,7 @@ from axfuse.codegen.emit.kernel import GroupKernel
 from axfuse.codegen.generate import Generator
 from axfuse.codegen.memory_plan import Slot, byte_size, lifetimes, with_heirs
 from axfuse.codegen.nesting import bodies_in, kernels_in, nested
+from axfuse.codegen.passed_numbers import pass_numbers
 from axfuse.graph.binding import BoundGraph
 from axfuse.graph.collector import collector_paused
 from axfuse.graph.lengths import last_round
@@ -49,6 +50,7 @@ class Compilation:
         self.exchanges = collectives(self.roots)
 
         groups = self.optimised.groups
+        pass_numbers(groups, context.target)
         generator = Generator(context.target, self.roots, {x for each in groups if each.hoisted for x in each.outputs})
         self.setup_kernels = [kernel for group in groups if group.hoisted for kernel in generator.kernels([group])]
 

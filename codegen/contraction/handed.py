@@ -15,7 +15,7 @@ from axfuse.codegen.emit.kernel import Writer
 from axfuse.graph.dtypes import FLOAT32, HALVES
 from axfuse.graph.lengths import ceil_div
 from axfuse.graph.primitives import scalar
-from axfuse.passes.lowered.values import Apply, Literal, Product, Store, Value, walk
+from axfuse.passes.lowered.values import Apply, Literal, Passed, Product, Store, Value, walk
 
 _WORKING_REGISTERS = 40  # of a finisher, besides the vectors that it has in hand
 _MOST_TURNS = 5
@@ -34,7 +34,7 @@ class HandedEpilogue(Epilogue):
         if rounded := self._rounded_product():
             inside = set(walk([rounded]))
             biases = [(read, words) for read, words, each_row in self._vector_reads([rounded], 2) if not each_row]
-            if all(isinstance(x, (Apply, Literal, Product)) for x in inside.difference(dict(biases))):
+            if all(isinstance(x, (Apply, Literal, Passed, Product)) for x in inside.difference(dict(biases))):
                 self.biases = [EarlyRead(f"bias{n}", read, words, False) for n, (read, words) in enumerate(biases)]
                 self.staged, self.dtype = [rounded], rounded.dtype
 

@@ -25,6 +25,7 @@ from axfuse.passes.lowered.values import (
     Choose,
     Literal,
     Lookup,
+    Passed,
     Position,
     Read,
     Store,
@@ -173,6 +174,8 @@ class Block:
     def _compute(self, value: Value) -> Term:
         if isinstance(value, Literal):
             return Term(literal(value.number, value.dtype), 1, value.dtype == FLOAT16 and is_half(value.number))
+        if isinstance(value, Passed):
+            return Term(f"as_{register_type(value.dtype)}(number{value.place})")
         if isinstance(value, Read):
             return self._read(value)
         if isinstance(value, Apply):

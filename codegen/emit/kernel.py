@@ -34,7 +34,7 @@ class GroupKernel:
     work_items: Size
     arguments: tuple[Tensor, ...]  # buffers
     placed: tuple[Tensor, ...]  # those of them whose first element's position in the buffer is a further argument
-    scalars: tuple[Size, ...]
+    scalars: tuple[Size, ...]  # the `numbers` of its group follow
     lookups: tuple[Tensor, ...]  # the nodes whose indices it checks; the last arguments say where faults go
     outputs: frozenset[Tensor]
     groups: tuple[Group, ...]
@@ -157,6 +157,7 @@ class Writer:
         starts = [self.buffers[x] for x in placed]
         parameters += [f"const long {name}_start" for name in starts]
         parameters += [f"const {'uint' if raw else self.index_type} {name}" for (_, raw), name in self._scalars.items()]
+        parameters += [f"const int number{place}" for place in range(len(groups[0].numbers))]
         parameters += ["global long *faults", "const int first_fault"] * bool(self.lookups)
         labels = [node.op.label for group in groups for node in operations(group.nodes)] or ["copy"]
         text = render(
@@ -175,7 +176,7 @@ class Writer:
         kinds += program.START * len(placed) + "".join(
             program.UNSIGNED if raw else index_kind for _, raw in self._scalars
         )
-        kinds += (program.READ + program.INT) * bool(self.lookups)
+        kinds += program.INT * len(groups[0].numbers) + (program.READ + program.INT) * bool(self.lookups)
         source = _indented(text.replace("KERNEL_NAME", name))
         code = Kernel(name, source, kinds, group_size, lone_items=not self.target.has.work_groups)
         lookups, outputs = tuple(self.lookups), frozenset(self.outputs)

@@ -65,6 +65,7 @@ class Group:
     nodes: list[Tensor]  # every node that it computes, inlined ones too
     anchor: Tensor | None = None  # the contraction or scatter that owns the loops
     operands: tuple[Value, ...] = ()  # of the anchor
+    numbers: tuple[int, ...] = ()  # the bits of its `Passed` values
     bias_gradient: Tensor | None = None  # the anchor's second result
     unrolled: bool = False  # it computes a Transform, so that only an epilogue can join it
     stencil: bool = False  # it holds a short window, written out term by term

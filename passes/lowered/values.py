@@ -43,6 +43,13 @@ class Literal(Value):
 
 
 @dataclass(frozen=True, eq=False)
+class Passed(Value):
+    """The one of its group's `numbers` at `place`, which the kernel gets as an argument."""
+
+    place: int
+
+
+@dataclass(frozen=True, eq=False)
 class Position(Value):
     """An index as a number."""
 

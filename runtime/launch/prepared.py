@@ -10,7 +10,7 @@ from typing import Any
 
 import pyopencl as cl
 
-from axfuse.codegen.program import CONSTANT, FAULTS, PREPARED, READ, VARIABLE, WRITTEN, Program
+from axfuse.codegen.program import CONSTANT, FAULTS, INT, PREPARED, READ, VARIABLE, WRITTEN, Program
 from axfuse.graph.digest import digest
 from axfuse.runtime.device import memory
 from axfuse.runtime.device.devices import Device
@@ -115,6 +115,8 @@ class Prepared:
             return self._own if buffer.role == FAULTS else recipes.get(number)  # each reports its own bad indices
 
         for launch, reads, writes in zip(program.setup, self._reads, self._writes):
-            recipe = digest(repr([program.kernels[launch.kernel].name, launch.work_items, *map(source, reads)]))
+            kernel = program.kernels[launch.kernel]
+            numbers = [argument for kind, argument in zip(kernel.parameters, launch.arguments) if kind == INT]
+            recipe = digest(repr([kernel.name, launch.work_items, numbers, *map(source, reads)]))
             recipes |= {number: f"{recipe} {position}" for position, number in enumerate(writes)}
         return recipes
