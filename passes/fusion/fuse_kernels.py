@@ -11,6 +11,7 @@ from fractions import Fraction
 from axfuse.graph.primitives.contraction import BiasGradient
 from axfuse.graph.primitives.leaves import Leaf
 from axfuse.graph.primitives.loops import Carried, Result, Scope, scopes
+from axfuse.graph.primitives.sorting import MergeRuns
 from axfuse.graph.tensor import Tensor, typical_count
 from axfuse.graph.walk import in_order, post_order
 from axfuse.passes.analysis.access import Contiguous
@@ -58,7 +59,9 @@ def fuse_kernels(
     hoisted = _hoisted(nodes, roots, fixed)
     inside = scopes(nodes)
     late = late_updates(nodes, roots, context.updated if fuse and in_place else (), outputs)
-    stored = stored_nodes(nodes, [*roots, *late.operands], hoisted, decoded, inside, fuse)
+    # A sort takes its keys one by one, and a CPU computes them faster in vectors.
+    keys = [node.inputs[0] for node in nodes if isinstance(node.op, MergeRuns)] if context.target.has.caches else []
+    stored = stored_nodes(nodes, [*roots, *late.operands, *keys], hoisted, decoded, inside, fuse)
     lowering, turns = Lowering(stored), itertools.count()
     awaited, measured = rounds_awaited(nodes), rounds_measured(nodes)
     made_by: dict[Tensor, _Slot] = {}

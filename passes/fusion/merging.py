@@ -92,6 +92,8 @@ def check_size(host: Group, guest: Group, target: Target) -> None:
 def merge(host: Group, guest: Group, target: Target) -> Group:
     """`host` with the one store of `guest` added. The caller has checked their kinds, and ruled out a cycle."""
     check_size(host, guest, target)
+    if target.has.caches and host.anchor is not None and isinstance(host.anchor.op, MergeRuns):
+        raise Refusal("would lose its vectors in that kernel, which is a step of a sort")
     if host.inner and guest.inner:
         refusal = Refusal("is a reduction, and that kernel already reduces in other loops")
     else:
