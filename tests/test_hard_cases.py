@@ -294,9 +294,13 @@ def test_a_number_that_becomes_a_half_value_is_rounded(expect, disable):
     )
 
 
-def test_floats_saturate_as_they_become_integers(expect):
-    x = vector([nan, inf, -inf, -1.9])
-    expect((x.astype("int32"), [0, 2**31 - 1, -(2**31), -1]), (x.astype("uint32"), [0, 2**32 - 1, 0, 0]))
+@pytest.mark.parametrize("dtype", ["float32", "float64"])
+def test_floats_saturate_as_they_become_integers(expect, dtype):
+    x = vector([nan, inf, -inf, -1.9] * 5, dtype)
+    expect(
+        *[(x.astype(f"int{bits}"), [0, 2 ** (bits - 1) - 1, -(2 ** (bits - 1)), -1] * 5) for bits in (32, 64)],
+        *[(x.astype(f"uint{bits}"), [0, 2**bits - 1, 0, 0] * 5) for bits in (32, 64)],
+    )
 
 
 def slope(function, x):

@@ -232,10 +232,13 @@ class Block:
             return f"convert_int{width}({test})" if width > 1 else test
         if source == BOOL:
             return f"convert_{register}({'-' * (width > 1)}{text})"
-        if is_float(source) and dtype.kind == "u" and dtype.itemsize >= 4:  # Intel's runtime saturates NaN to 2**31
+        saturates = is_float(source) and not is_float(dtype)
+        if saturates and dtype.kind == "u" and dtype.itemsize >= 4:  # Intel's runtime makes 2**31 of a NaN
             text = f"fmax({text}, ({register_type(source, width)})0)"
+        elif saturates and 8 in (source.itemsize, dtype.itemsize):  # NVIDIA makes the least integer of it
+            text = f"isnan({text}) ? ({register_type(source, width)})0 : {text}"
         if register != register_type(source, width):
-            text = f"convert_{register}{'_sat' * (is_float(source) and not is_float(dtype))}({text})"
+            text = f"convert_{register}{'_sat' * saturates}({text})"
         return self._rounded(text, dtype, width)
 
     def _rounded(self, text: str, dtype: DType, width: int) -> str:
