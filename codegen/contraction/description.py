@@ -9,6 +9,7 @@ from typing import NamedTuple
 from axfuse.codegen.emit.block import Block, Term, lane_of
 from axfuse.codegen.emit.kernel import Writer
 from axfuse.codegen.emit.loops import Reshaper, all_forms, flat_stores, spread, with_offsets
+from axfuse.codegen.emit.products import store_product
 from axfuse.graph.dtypes import FLOAT32
 from axfuse.graph.index import Guard, Index, IndexLike, counter, flatten, needed
 from axfuse.graph.lengths import Size, typical
@@ -17,7 +18,7 @@ from axfuse.passes.analysis.access import Access
 from axfuse.passes.analysis.inverse import extent, variables
 from axfuse.passes.analysis.loop_nest import LoopNest
 from axfuse.passes.fusion.groups import Group
-from axfuse.passes.lowered.values import Choose, Literal, Product, Read, Store, Value, choose, substituted, walk
+from axfuse.passes.lowered.values import Choose, Literal, Product, Read, Store, Value, choose, substituted
 
 Position = dict[Index, IndexLike]
 
@@ -117,12 +118,7 @@ class Contraction:
 
     def store_results(self, along: str, width: int, product: str) -> str:
         """The epilogue for one result, or for a vector of them at `m_vector` or `n_vector`."""
-        products = [value for value in walk(store.value for store in self.stores) if isinstance(value, Product)]
-        known = dict.fromkeys(products, Term(product, width))
-        block = Block(self.writer, self.store_position(along, width), width, known)  # type: ignore[arg-type]
-        for store in self.stores:
-            block.store(store)
-        return str(block)
+        return store_product(self.writer, self.stores, self.store_position(along, width), Term(product, width))
 
     def store_bias_gradient(self, total: str) -> str:
         assert self.bias_gradient is not None

@@ -9,6 +9,7 @@ from axfuse.codegen.emit.block import Block, Term, lane_of
 from axfuse.codegen.emit.c_types import register_type
 from axfuse.codegen.emit.kernel import Writer
 from axfuse.codegen.emit.loops import flat_stores, spread, with_offsets
+from axfuse.codegen.emit.products import store_product
 from axfuse.graph.index import Guard, Index, assign, counter
 from axfuse.graph.lengths import ceil_div, typical
 from axfuse.graph.tensor import count, sizes
@@ -16,7 +17,7 @@ from axfuse.passes.analysis.access import own_loops
 from axfuse.passes.analysis.inverse import extent, variables
 from axfuse.passes.fusion.groups import Group
 from axfuse.passes.lowered.packed import GROUP, PANEL, PackedProduct, Plane, planes_of
-from axfuse.passes.lowered.values import Literal, Product, Value, choose, substituted, walk
+from axfuse.passes.lowered.values import Literal, Value, choose, substituted
 
 
 class PackedKernel:
@@ -82,9 +83,4 @@ class PackedKernel:
 
     def store(self, width: int, suffix: str = "") -> str:
         """The epilogue for `product`, which is the row `m` at `n_vector`. The first two names may have a suffix."""
-        products = [value for value in walk(store.value for store in self._stores) if isinstance(value, Product)]
-        known: dict[Value, Term] = dict.fromkeys(products, Term("product" + suffix, width))
-        block = Block(self.writer, self._result_at(width, suffix), width, known)
-        for store in self._stores:
-            block.store(store)
-        return str(block)
+        return store_product(self.writer, self._stores, self._result_at(width, suffix), Term("product" + suffix, width))

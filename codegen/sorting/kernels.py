@@ -5,12 +5,12 @@ from __future__ import annotations
 from axfuse.codegen.emit.block import Block, Term
 from axfuse.codegen.emit.kernel import Writer, render
 from axfuse.codegen.emit.loops import flat_stores, spread, with_offsets
+from axfuse.codegen.emit.products import store_product
 from axfuse.graph.index import counter
 from axfuse.graph.lengths import Size, ceil_div, doublings, least, product, typical
 from axfuse.graph.primitives.sorting import BLOCK, BLOCK_LEVELS, MergeRuns
 from axfuse.graph.tensor import count, sizes
 from axfuse.passes.fusion.groups import Group
-from axfuse.passes.lowered.values import Product, walk
 
 _LONE_SHARE = 4096  # of a merge. Each work-item searches for its start, which a CPU's few cores should do seldom.
 
@@ -56,8 +56,5 @@ class SortingKernel:
 
     def store(self, key: str) -> str:
         """The epilogue for the key that belongs at the flat position `at`."""
-        products = [value for value in walk(store.value for store in self._stores) if isinstance(value, Product)]
-        block = Block(self.writer, self._position, 1, dict.fromkeys(products, Term("sorted")))
-        for store in self._stores:
-            block.store(store)
-        return f"const ulong sorted = {key};\n{block}"
+        stores = store_product(self.writer, self._stores, self._position, Term("sorted"))
+        return f"const ulong sorted = {key};\n{stores}"
