@@ -106,9 +106,7 @@ class BulkContraction(Contraction):
     def _epilogue(self) -> Epilogue:
         tile, given = self.tile, (self.writer, self.stores, self.position, self.row_cut, self.column_cut)
         if tile.turned:
-            direct = TurnedEpilogue(*given)
-            direct.require_pairs()
-            return direct
+            return TurnedEpilogue(*given)
         if not tile.finishers:
             staged = StagedEpilogue(*given)
             staged.read_early(tile.blocks, tile.registers - tile.sums - _WORKING_REGISTERS)

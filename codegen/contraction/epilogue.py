@@ -27,14 +27,16 @@ class EarlyRead(NamedTuple):
 class Epilogue:
     """`position(m=, n=)` gives the loops of `stores`. The C code has `line` and `column`, within the tile."""
 
-    widths: tuple[int, ...] = (8, 4, 2)
+    widths: tuple[int, ...] = (8, 4, 2, 1)  # of the vectors that it can store
 
     def __init__(
         self, writer: Writer, stores: Sequence[Store], position: Callable[..., Position], rows: Cut, columns: Cut
     ) -> None:
         self.writer, self.stores, self._position, self.rows, self.columns = writer, stores, position, rows, columns
         widest = min(16 // min(store.tensor.dtype.itemsize for store in stores), 8)
-        self.width = next((width for width in self.widths if width <= widest and self._stores_vectors(width)), 1)
+        self.width = next((n for n in self.widths if n == 1 or (n <= widest and self._stores_vectors(n))), 0)
+        if not self.width:
+            raise NoBox
         last = columns.loops[-1]
         plain = position(m=rows.flat(), n=columns.flat())
         if all(store.index[0].substitute(plain).stride(last) != 1 for store in stores) and self.width == 1:

@@ -7,7 +7,7 @@ from __future__ import annotations
 
 from collections.abc import Callable, Iterable, Sequence
 
-from axfuse.codegen.contraction.boxes import Cut, NoBox
+from axfuse.codegen.contraction.boxes import Cut
 from axfuse.codegen.contraction.description import Position
 from axfuse.codegen.contraction.epilogue import EarlyRead, Epilogue
 from axfuse.codegen.emit.block import Block, Term
@@ -22,12 +22,12 @@ _MOST_TURNS = 5
 
 
 class HandedEpilogue(Epilogue):
+    widths = (8, 4, 2)
+
     def __init__(
         self, writer: Writer, stores: Sequence[Store], position: Callable[..., Position], rows: Cut, columns: Cut
     ) -> None:
         super().__init__(writer, stores, position, rows, columns)
-        if self.width == 1:
-            raise NoBox
         self._products = self.staged
         self.biases: list[EarlyRead] = []
         self.dtype = FLOAT32  # of what is handed over

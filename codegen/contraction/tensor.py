@@ -110,8 +110,10 @@ class _Loader(Side):
             operand, size = self.vector(turn, term * pieces + piece, self.copied, self.along_k), 16 // pieces
             source = block.address(operand.tensor, block.at_lane(operand.offset, 0))
             read = f"{block.condition(block.guards(operand.guards))} ? {size} : 0"
-            whole, part = f"COPY_CHUNK({place}, {source}", f"COPY_PIECE({place} + {piece * size}, {source}, {size}"
-            block.lines.append(f"{whole if pieces == 1 else part}, {read});")
+            if pieces == 1:
+                block.lines.append(f"COPY_CHUNK({place}, {source}, {read});")
+            else:
+                block.lines.append(f"COPY_PIECE({place} + {piece * size}, {source}, {size}, {read});")
 
     def _gather(self, block: Block, place: str, turn: int, term: Index) -> None:
         kernel = self.kernel

@@ -23,7 +23,3 @@ class TurnedEpilogue(Epilogue):
     """A work-item's pairs of columns lie beside those of its neighbours, so they need no trip through local memory."""
 
     widths = (2,)
-
-    def require_pairs(self) -> None:
-        if self.width == 1:
-            raise NoBox

@@ -41,10 +41,10 @@ class Arrangement(NamedTuple):
 def arrange(group: Group, target: Target) -> Arrangement:
     """Split loops need no divisions. But a GPU prefers those to storing element by element, as after a shuffle."""
     split = _arranged(group, target, split=True)
-    if not target.has.work_groups or group.inner or _stores_vectors(split):
+    if not target.has.work_groups or group.inner or split.unrolled or _stores_vectors(split):
         return split
     whole = _arranged(group, target, split=False)
-    return whole if _stores_vectors(whole) and not (whole.unrolled or split.unrolled) else split
+    return whole if _stores_vectors(whole) and not whole.unrolled else split
 
 
 def _stores_vectors(arranged: Arrangement) -> bool:
