@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
+from collections.abc import Callable, Collection, Hashable, Iterable, Mapping, Sequence
 from dataclasses import replace
 from functools import reduce
 from typing import Protocol
@@ -83,19 +83,19 @@ class Generator:
 
     def __init__(self, target: Target, roots: Iterable[Tensor], prepared: Collection[Tensor]) -> None:
         self._target, self._roots, self._prepared = target, set(roots), prepared
-        self._written: dict[str, tuple[list[GroupKernel], list[Tensor]]] = {}
+        self._written: dict[Hashable, tuple[list[GroupKernel], list[Tensor]]] = {}
 
     def _has_offset(self, tensor: Tensor) -> bool:
         """Temporaries share buffers, and a CPU reads inputs where they lie. Needless offsets cost a GPU registers."""
-        if isinstance(tensor.op, Leaf | Zeros):
+        if isinstance(tensor.op, (Leaf, Zeros)):
             return isinstance(tensor.op, Placeholder) and self._target.has.host_arrays
         return tensor not in self._roots
 
     def kernels(self, groups: Sequence[Group]) -> list[GroupKernel]:
-        key, tensors = signature(groups, self._has_offset)
-        key += str([tensor in self._prepared for tensor in tensors])
-        if key in self._written:
-            kernels, originals = self._written[key]
+        described, tensors = signature(groups)
+        key = described, *[(self._has_offset(x), x in self._prepared) for x in tensors]
+        if written := self._written.get(key):
+            kernels, originals = written
             return [_on_other_tensors(kernel, dict(zip(originals, tensors)), groups) for kernel in kernels]
         kernels = self._generate(groups)
         if all(len(kernel.groups) == len(groups) for kernel in kernels):

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import itertools
 from collections import defaultdict
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from typing import NamedTuple, TypeAlias
 
 from axfuse.codegen.emit.kernel import GroupKernel
@@ -19,21 +19,22 @@ class Body(NamedTuple):
 
 
 Item: TypeAlias = GroupKernel | Body
+KernelsOf: TypeAlias = Callable[[list[Group]], Iterable[GroupKernel]]
 
 
-def nested(groups: Sequence[Group], kernels_of: Callable[[list[Group]], Iterable[GroupKernel]]) -> list[Item]:
+def nested(groups: Sequence[Group], kernels_of: KernelsOf) -> list[Item]:
     """`groups` are in order, so a loop comes after all that is inside it. `kernels_of` gets each straight run."""
     turns = {trip: turn for turn, group in enumerate(groups) if (trip := _trip_of(group))}
     members: dict[Trip | None, list[Group]] = defaultdict(list)
     for group in groups:
         members[min(group.scope, key=turns.__getitem__, default=None)].append(group)
+    return list(_items(None, members, kernels_of))
 
-    def items(trip: Trip | None) -> Iterator[Item]:
-        for inner, run in itertools.groupby(members[trip], _trip_of):
-            own = list(run)
-            yield from [Body(own[0], list(items(inner)))] if inner else kernels_of(own)
 
-    return list(items(None))
+def _items(trip: Trip | None, members: Mapping[Trip | None, list[Group]], kernels_of: KernelsOf) -> Iterator[Item]:
+    for inner, run in itertools.groupby(members[trip], _trip_of):
+        own = list(run)
+        yield from [Body(own[0], list(_items(inner, members, kernels_of)))] if inner else kernels_of(own)
 
 
 def _trip_of(group: Group) -> Trip | None:

@@ -3,10 +3,12 @@
 from __future__ import annotations
 
 import difflib
+import itertools
 import math
 import operator
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
+from functools import lru_cache
 from typing import Any, NamedTuple, TypeAlias
 
 from axfuse.graph.errors import AxisError
@@ -52,19 +54,12 @@ class Axes(tuple[Axis, ...]):
         if isinstance(axes, Axes):
             return axes
         if isinstance(axes, Mapping):
-            axes = [Axis(name, _extent(name, length)) for name, length in axes.items()]
-        self = super().__new__(cls, axes if isinstance(axes, Iterable) else [axes])
-        self.names = names = tuple([axis.name for axis in self if isinstance(axis, Axis)])
-        if len(names) < len(self):
+            return _axes_of([(name, _extent(name, length)) for name, length in axes.items()])
+        given = list(axes) if isinstance(axes, Iterable) else [axes]
+        pairs = [(axis.name, axis.extent) for axis in given if isinstance(axis, Axis)]
+        if len(pairs) < len(given):
             raise AxisError(f'axes need names and lengths, as in {{"N": None, "C": 3}}, but got {axes!r}.')
-        if len(set(names)) != len(names):
-            repeated = next(name for name in names if names.count(name) > 1)
-            raise AxisError(f'{self} has the name "{repeated}" twice. Rename one of them.')
-        self.extents = tuple([axis.extent for axis in self])
-        self._count = math.prod(self.extents)  # type: ignore[arg-type]
-        self._typical_count = typical(self._count)
-        self._open = tuple([extent for extent in self.extents if isinstance(extent, Length)])
-        return self
+        return _axes_of(pairs)
 
     @property
     def lengths(self) -> tuple[int | None, ...]:
@@ -90,10 +85,10 @@ class Axes(tuple[Axis, ...]):
 
     def without(self, names: AxisNames) -> Axes:
         dropped = as_names(names)
-        return Axes(axis for axis in self if axis.name not in dropped)
+        return _axes_of([pair for pair in zip(self.names, self.extents) if pair[0] not in dropped])
 
     def resized(self, extents: Mapping[str, Size]) -> Axes:
-        return Axes(Axis(axis.name, extents.get(axis.name, axis.extent)) for axis in self)
+        return _axes_of([(axis.name, extents.get(axis.name, axis.extent)) for axis in self])
 
     def fresh_name(self, wanted: str, taken: Iterable[str] = ()) -> str:
         """`wanted`, primed until it is neither here nor in `taken`."""
@@ -106,16 +101,42 @@ class Axes(tuple[Axis, ...]):
         return f"({', '.join(map(repr, self))})"
 
 
+def _new_axes(*pairs: tuple[str, Size]) -> Axes:
+    axes = tuple.__new__(Axes, itertools.starmap(Axis, pairs))
+    axes.names = names = tuple([name for name, _ in pairs])
+    if len(set(names)) != len(names):
+        repeated = next(name for name in names if names.count(name) > 1)
+        raise AxisError(f'{axes} has the name "{repeated}" twice. Rename one of them.')
+    axes.extents = tuple([axis.extent for axis in axes])
+    axes._count = math.prod(axes.extents)  # type: ignore[arg-type]
+    axes._typical_count = typical(axes._count)
+    axes._open = tuple([extent for extent in axes.extents if isinstance(extent, Length)])
+    return axes
+
+
+_shared_axes = lru_cache(maxsize=16384)(_new_axes)
+
+
+def _axes_of(pairs: Sequence[tuple[str, Size]]) -> Axes:
+    """Layers repeat, so equal axes are one object. An open length is not kept, since it may hold on to a graph."""
+    for _, extent in pairs:
+        if type(extent) is not int:
+            return _new_axes(*pairs)
+    return _shared_axes(*pairs)
+
+
 def numbered(extents: Iterable[Size]) -> Axes:
     """Axes for a value that only the compiler sees."""
-    return Axes([Axis(f"d{position}", extent) for position, extent in enumerate(extents)])
+    return _axes_of([(f"d{position}", extent) for position, extent in enumerate(extents)])
 
 
 def as_names(names: AxisNames) -> tuple[str, ...]:
+    if isinstance(names, str):
+        return (names,)
     if isinstance(names, Axes):
         return names.names
-    found = tuple(names) if isinstance(names, Iterable) and not isinstance(names, str) else (names,)
-    found = tuple(name.name if isinstance(name, Axis) else name for name in found)
+    given = names if isinstance(names, Iterable) else [names]
+    found = tuple([name.name if isinstance(name, Axis) else name for name in given])
     if not all(isinstance(name, str) for name in found):
         raise AxisError(f'axes are given by name, as in "C" or ("H", "W"), but got {names!r}.')
     if len(set(found)) != len(found):

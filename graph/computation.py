@@ -8,6 +8,7 @@ from typing import Any
 
 from axfuse.graph.arguments import arranged
 from axfuse.graph.binding import bind_graph, refuse_measures
+from axfuse.graph.collector import collector_paused
 from axfuse.graph.dtypes import is_float
 from axfuse.graph.errors import AxisError, Error
 from axfuse.graph.lengths import Atom, Size, Unknown, bind
@@ -42,6 +43,7 @@ def updating(value: Tensor, variable: Variable, new: Tensor) -> Tensor:
 class Computation:
     """The checked arguments of `executor` or `reference`."""
 
+    @collector_paused()
     def __init__(self, outputs: Tree, inputs: Sequence[Tensor], updates: Mapping[Variable, Tensor] | None) -> None:
         if outputs is None:  # as a tree it would be empty, but it is likelier a function's missing result
             check_tensors("compute", outputs)

@@ -2,7 +2,7 @@
 
 import sys
 from collections.abc import Iterable
-from functools import cache
+from functools import cache, lru_cache
 from typing import Any, TypeAlias
 
 import ml_dtypes
@@ -29,14 +29,14 @@ BY_NAME = {dtype.name: dtype for dtype in (BOOL, *INTEGERS, *FLOATS)}
 
 def as_dtype(dtype: Any) -> DType:
     try:
-        return _by_name(np.dtype(dtype))
+        return BY_NAME[_name(np.dtype(dtype))]
     except (TypeError, KeyError):
         raise Error(f"{dtype!r} is not a supported type. Use one of {', '.join(BY_NAME)}.") from None
 
 
 @cache
-def _by_name(dtype: DType) -> DType:
-    return BY_NAME[dtype.name]  # NumPy takes microseconds to find a name
+def _name(dtype: DType) -> str:
+    return dtype.name  # NumPy takes microseconds to find it
 
 
 def is_float(dtype: DType) -> bool:
@@ -69,11 +69,16 @@ def limits(dtype: DType) -> tuple[Scalar, Scalar]:
     return (False, True) if dtype == BOOL else (int(np.iinfo(dtype).min), int(np.iinfo(dtype).max))
 
 
+@lru_cache(maxsize=4096)
+def _rounded(value: float, dtype: DType) -> float:
+    with np.errstate(over="ignore"):
+        return float(np.float64(value).astype(dtype))
+
+
 def as_scalar(value: Scalar, dtype: DType) -> Scalar:
     """`value` as an element of `dtype` holds it."""
     if is_float(dtype):
-        with np.errstate(over="ignore"):
-            return float(np.float64(value).astype(dtype))
+        return _rounded(float(value), dtype) if value else float(value)  # a cache would take -0.0 for 0.0
     low, high = limits(dtype)
     if not low <= value <= high or value != int(value):
         raise Error(f"{value!r} does not fit {dtype}. Convert the tensor with .astype() first.")
@@ -116,6 +121,6 @@ def _numeric_array(data: Any, what: str) -> np.ndarray:
         array = np.from_dlpack(data) if foreign else np.asarray(data)
     except (ValueError, TypeError, BufferError, RuntimeError) as error:
         raise Error(f"{what} needs an array of numbers on the host: {error}") from None
-    if array.dtype.name not in BY_NAME:
+    if _name(array.dtype) not in BY_NAME:
         raise Error(f"{what} needs an array of real numbers, but got {type(data).__name__} of {array.dtype}.")
     return array

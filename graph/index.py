@@ -22,7 +22,7 @@ Resolve: TypeAlias = Callable[[Size], Size]  # what each open length becomes whe
 class Index:
     """`constant + sum(coefficient * atom)`. An atom is itself an index, whose one term is itself."""
 
-    __slots__ = ("constant", "high", "key", "low", "mentions", "terms", "variables")
+    __slots__ = ("constant", "high", "key", "low", "mentions", "open", "terms", "variables")
 
     terms: tuple[tuple[Index, Size], ...]
     constant: Size
@@ -30,6 +30,7 @@ class Index:
     high: Bound  # inclusive
     variables: frozenset[Var]
     mentions: int  # how often it names a variable when it is written out
+    open: tuple[Length, ...]  # its open coefficients, constants and divisors
     key: str  # equal keys mean equal forms
 
     def __init__(self, terms: tuple[tuple[Index, Size], ...], constant: Size) -> None:
@@ -42,6 +43,8 @@ class Index:
         self.low, self.high = low, high
         self.variables = frozenset().union(*(atom.variables for atom, _ in terms))
         self.mentions = sum([atom.mentions for atom, _ in terms])
+        sizes = [constant, *(size for atom, coefficient in terms for size in (coefficient, *atom.open))]
+        self.open = tuple([size for size in sizes if isinstance(size, Length)])
         self.key = "".join([f"{c}*{atom.key}+" for atom, c in terms]) + str(constant)
 
     def _become_atom(self, key: str, low: Bound, high: Bound, variables: frozenset[Var], mentions: int) -> None:
@@ -96,15 +99,6 @@ class Index:
     def _bind(self, resolve: Resolve) -> Index:
         raise NotImplementedError
 
-    def open_lengths(self) -> list[Length]:
-        """Its open coefficients, constants and divisors."""
-        sizes = [self.constant]
-        for atom, coefficient in self.terms:
-            sizes.append(coefficient)
-            if isinstance(atom, Division):
-                sizes += [atom.divisor, *atom.operand.open_lengths()]
-        return [size for size in sizes if isinstance(size, Length)]
-
     def stride(self, variable: Index) -> Size | None:
         """The change for one step of `variable`, or None if it sits under a division."""
         stride: Size = 0
@@ -143,7 +137,7 @@ class Var(Index):
         self.name, self.size = name, as_extent(size)
         self.typical = typical(self.size)
         self._become_atom(f"{name}<{self.size}", 0, self.size - 1 if self.size else 0, frozenset(), 1)
-        self.variables = frozenset([self])
+        self.variables, self.open = frozenset([self]), ()
 
     def _bind(self, resolve: Resolve) -> Index:
         return counter(self.name, resolve(self.size))
@@ -155,17 +149,17 @@ class Var(Index):
 class Division(Index):
     __slots__ = ("divisor", "operand")
 
-    operand: Index
-    divisor: Size
+    def __init__(self, operand: Index, sign: str, divisor: Size, low: Bound, high: Bound) -> None:
+        self.operand, self.divisor = operand, divisor
+        self.open = (divisor, *operand.open) if isinstance(divisor, Length) else operand.open
+        self._become_atom(f"({operand.key}){sign}{divisor}", low, high, operand.variables, operand.mentions)
 
 
 class Quotient(Division):
     __slots__ = ()
 
     def __init__(self, operand: Index, divisor: Size) -> None:
-        self.operand, self.divisor = operand, divisor
-        low, high = _floor(operand.low, divisor), _floor(operand.high, divisor)
-        self._become_atom(f"({operand.key})/{divisor}", low, high, operand.variables, operand.mentions)
+        super().__init__(operand, "/", divisor, _floor(operand.low, divisor), _floor(operand.high, divisor))
 
     def _replace(self, values: Substitution) -> IndexLike:
         return self.operand.substitute(values) // self.divisor
@@ -181,8 +175,7 @@ class Remainder(Division):
     __slots__ = ()
 
     def __init__(self, operand: Index, divisor: Size) -> None:
-        self.operand, self.divisor = operand, divisor
-        self._become_atom(f"({operand.key})%{divisor}", 0, divisor - 1, operand.variables, operand.mentions)
+        super().__init__(operand, "%", divisor, 0, divisor - 1)
 
     def _replace(self, values: Substitution) -> IndexLike:
         return self.operand.substitute(values) % self.divisor

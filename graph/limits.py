@@ -19,7 +19,7 @@ def check_limits(nodes: Sequence[Tensor]) -> None:
     for node in nodes:
         if len(node.axes) > MOST_AXES:
             raise Error(f"the op made at {node.origin} has {len(node.axes)} axes, and the limit is {MOST_AXES}.")
-        if None not in node.shape and typical_count(node) > MOST_ELEMENTS:
+        if typical_count(node) > MOST_ELEMENTS and None not in node.shape:
             raise Error(
                 f"{node!r}, made at {node.origin}, has {typical_count(node):,} elements, "
                 f"and the limit is {MOST_ELEMENTS:,}."

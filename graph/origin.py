@@ -8,6 +8,7 @@ import warnings
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from contextvars import ContextVar
+from functools import cache
 from types import FrameType
 from typing import NamedTuple
 
@@ -99,5 +100,6 @@ def _users_frame() -> tuple[FrameType, int]:
     return frame, depth
 
 
+@cache
 def _is_library(module: str) -> bool:
     return module.startswith("axfuse.") and not module.startswith("axfuse.tools.")

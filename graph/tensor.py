@@ -81,13 +81,12 @@ class Tensor(ForeignHabits):
     def __init__(
         self, op: Op, inputs: Iterable[Tensor], axes: AxesLike, dtype: DType, origin: Origin | None = None
     ) -> None:
-        initialise = object.__setattr__
-        initialise(self, "op", op)
-        initialise(self, "inputs", tuple(inputs))
-        initialise(self, "axes", axes if type(axes) is Axes else Axes(axes))
-        initialise(self, "dtype", dtype)
-        initialise(self, "origin", origin or current_origin())
-        initialise(self, "serial", next_serial())
+        _set_op(self, op)
+        _set_inputs(self, tuple(inputs))
+        _set_axes(self, axes if type(axes) is Axes else Axes(axes))
+        _set_dtype(self, dtype)
+        _set_origin(self, origin or current_origin())
+        _set_serial(self, next_serial())
 
     def __setattr__(self, name: str, value: object) -> None:
         raise AttributeError(f"a tensor is immutable, so its {name} cannot be set")
@@ -154,6 +153,11 @@ class Tensor(ForeignHabits):
 
     def __repr__(self) -> str:
         return f"<{self.op.label} {self.axes} {self.dtype}>"
+
+
+_set_op, _set_inputs, _set_axes, _set_dtype, _set_origin, _set_serial = (
+    vars(Tensor)[name].__set__ for name in ("op", "inputs", "axes", "dtype", "origin", "serial")
+)
 
 
 def check_tensors(action: str, *values: object) -> None:

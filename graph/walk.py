@@ -8,7 +8,7 @@ from operator import attrgetter, is_
 from typing import TypeVar
 
 from axfuse.graph.origin import inheriting_each
-from axfuse.graph.tensor import Tensor, with_inputs
+from axfuse.graph.tensor import Op, Tensor
 
 Node = TypeVar("Node")
 _latest_walk: ContextVar[list[list[Tensor]] | None] = ContextVar("latest_walk", default=None)  # roots and nodes
@@ -62,8 +62,9 @@ def readers(nodes: Iterable[Tensor]) -> dict[Tensor, list[Tensor]]:
     """The distinct nodes that read each node."""
     found: dict[Tensor, list[Tensor]] = defaultdict(list)
     for node in nodes:
-        for source in dict.fromkeys(node.inputs):
-            found[source].append(node)
+        for source in node.inputs:
+            if not (others := found[source]) or others[-1] is not node:
+                others.append(node)
     return found
 
 
@@ -71,11 +72,12 @@ def rewrite(
     roots: Sequence[Tensor],
     rule: Callable[[Tensor, Tensor], Tensor | None],
     instead: Mapping[Tensor, Tensor] | None = None,
+    only: type[Op] | tuple[type[Op], ...] = Op,
 ) -> tuple[list[Tensor], int]:
     """Rebuild a graph from the leaves up, and count the nodes that `rule` replaced.
 
     `rule(node, original)` sees each node with its inputs already rewritten, beside the node it came from. The keys of
-    `instead` give way to its values first, so that `rule` sees the nodes of those.
+    `instead` give way to its values first, so that `rule` sees the nodes of those. It sees `only` ops of these kinds.
     """
     rebuilt: dict[Tensor, Tensor] = {}  # only those that have changed
     untouched, latest, count = rebuilt.keys().isdisjoint, rebuilt.get, 0
@@ -86,25 +88,16 @@ def rewrite(
                 rebuilt[original], count = latest(instead[original], instead[original]), count + 1
                 continue
             node, inputs = original, original.inputs
-            if not untouched(inputs):
-                node = rebuilt[original] = with_inputs(original, [*map(latest, inputs, inputs)])
-            inherit(original.origin)
-            replacement = rule(node, original)
-            if replacement is not None and replacement is not node:
-                rebuilt[original], count = replacement, count + 1
+            if rebuilt and not untouched(inputs):
+                inputs = tuple(map(latest, inputs, inputs))
+                node = rebuilt[original] = Tensor(node.op, inputs, node.axes, node.dtype, node.origin)
+            if isinstance(node.op, only):
+                inherit(original.origin)
+                if (replacement := rule(node, original)) is not None and replacement is not node:
+                    rebuilt[original], count = replacement, count + 1
     return [*map(latest, roots, roots)], count
 
 
 def replace_nodes(roots: Sequence[Tensor], replacements: Mapping[Tensor, Tensor]) -> list[Tensor]:
     """The graph with each key of `replacements` exchanged for its value, also beneath the values themselves."""
-    rebuilt: dict[Tensor, Tensor] = {}
-    stack = list(roots)
-    while stack:
-        node = stack[-1]
-        needs = [replacements[node]] if node in replacements else node.inputs
-        if waiting := [source for source in needs if source not in rebuilt]:
-            stack += waiting
-        elif stack.pop() not in rebuilt:
-            ready = [rebuilt[source] for source in needs]
-            rebuilt[node] = ready[0] if node in replacements else with_inputs(node, ready)
-    return [rebuilt[root] for root in roots]
+    return rewrite(roots, lambda node, _: None, replacements, only=())[0]

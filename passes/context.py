@@ -39,7 +39,7 @@ class Context:
         for node in nodes:
             if not either.issuperset(node.inputs) or isinstance(node.op, _CHANGING) or node in updated or is_open(node):
                 continue
-            unpacks = any(x in decoded or isinstance(x.op, Packed) for x in node.inputs)
+            unpacks = node.inputs and any(x in decoded or isinstance(x.op, Packed) for x in node.inputs)
             if not unpacks or isinstance(node.op, PackedProduct):
                 either.add(node)
             elif isinstance(node.op, (Map, View)):

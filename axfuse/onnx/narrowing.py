@@ -10,7 +10,7 @@ from axfuse._positional import leaf
 from axfuse.graph.dtypes import FLOAT32, FLOAT64
 from axfuse.graph.origin import warn
 from axfuse.graph.primitives.leaves import Constant, Fill, Placeholder, State
-from axfuse.graph.primitives.scalar import BITS_OF_DOUBLE, FROM_BITS, Map
+from axfuse.graph.primitives.scalar import BITS_OF_DOUBLE, FROM_BITS, applies
 from axfuse.graph.tensor import Tensor
 from axfuse.graph.walk import in_order, rewrite
 from axfuse.onnx.folding import Folder
@@ -25,7 +25,7 @@ def without_float64(outputs: Sequence[Tensor]) -> list[Tensor]:
     wide = {node for node in nodes if node.dtype == FLOAT64}
     if not wide or not wide.isdisjoint(outputs) or any(isinstance(node.op, Placeholder | State) for node in wide):
         return list(outputs)
-    if any(node.op == Map(BITS_OF_DOUBLE) or (node.op == Map(FROM_BITS) and node in wide) for node in nodes):
+    if any(applies(node, BITS_OF_DOUBLE) or (applies(node, FROM_BITS) and node in wide) for node in nodes):
         return list(outputs)
     folder, computed = Folder(_no_probe), []
 

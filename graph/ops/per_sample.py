@@ -25,7 +25,7 @@ from axfuse.graph.primitives.indexing import Gather, Scatter, scatter_with, take
 from axfuse.graph.primitives.joining import Concat, stack
 from axfuse.graph.primitives.leaves import Fill, iota, ones_like
 from axfuse.graph.primitives.reductions import Reduce
-from axfuse.graph.primitives.scalar import Map
+from axfuse.graph.primitives.scalar import Map, applies
 from axfuse.graph.primitives.views import Fold, IndexMap, View, align, order, positions, view, view_by_name
 from axfuse.graph.tensor import Tensor
 from axfuse.graph.walk import in_order
@@ -92,7 +92,7 @@ class _Follower:
 
     def follow(self, nodes: Sequence[Tensor]) -> None:
         for node in nodes:
-            sources = node.inputs[:1] if node.op.transparent or node.op == Map(scalar.AFTER) else node.inputs
+            sources = node.inputs[:1] if node.op.transparent or applies(node, scalar.AFTER) else node.inputs
             if any(map(self._varies, sources)):
                 with inheriting(node.origin):
                     self._visit(node)

@@ -14,7 +14,7 @@ from axfuse.graph.primitives.gradient import Forgetful
 from axfuse.graph.primitives.leaves import Constant, State
 from axfuse.graph.primitives.loops import Result
 from axfuse.graph.primitives.reductions import sum
-from axfuse.graph.primitives.scalar import AFTER, Map
+from axfuse.graph.primitives.scalar import AFTER, Map, applies
 from axfuse.graph.primitives.views import align
 from axfuse.graph.printing import Print
 from axfuse.graph.tensor import Op, Tensor, with_inputs
@@ -52,7 +52,7 @@ class Recomputed(Forgetful):
 
 def _after(x: Tensor, upstream: Tensor) -> Tensor:
     """`x`, once `upstream` is there. What follows from it is not shared with the forward pass, nor begun early."""
-    if x.op == Map(AFTER):  # for another result of the same call
+    if applies(x, AFTER):  # for another result of the same call
         return x
     apart = [axis.name for axis in upstream.axes if axis.name not in x.axes or x.axes[axis.name].extent != axis.extent]
     awaited = align(sum(upstream, apart).astype(x.dtype), x.axes, "recompute")

@@ -6,6 +6,7 @@ from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import overload
 
+from axfuse.graph.collector import collector_paused
 from axfuse.graph.dtypes import is_float
 from axfuse.graph.errors import AxisError, Error
 from axfuse.graph.origin import inheriting
@@ -57,6 +58,7 @@ def grad(y: Tensor, targets: Tensor | Sequence[Tensor], upstream: Tensor | None 
     return results[0] if isinstance(targets, Tensor) else results
 
 
+@collector_paused()
 def backpropagate(
     seeds: Mapping[Tensor, Tensor], targets: Sequence[Tensor], within: Sequence[Tensor] | None = None
 ) -> list[Tensor]:
@@ -67,8 +69,7 @@ def backpropagate(
     nodes = in_order(seeds) if within is None else within
     on_a_path = set(targets)
     for node in nodes:
-        passes_gradients = is_float(node.dtype) and not isinstance(node.op, StopGradient)
-        if passes_gradients and any(source in on_a_path for source in node.inputs):
+        if not on_a_path.isdisjoint(node.inputs) and is_float(node.dtype) and not isinstance(node.op, StopGradient):
             on_a_path.add(node)
 
     gradients = dict(seeds)

@@ -103,7 +103,7 @@ class Iota(Op):
         return replace(self, formula=self.formula.bind(resolve))
 
     def open_lengths(self) -> Iterable[Size]:
-        return self.formula.open_lengths()
+        return self.formula.open
 
 
 def _in_place(name: str) -> Callable[[Variable, Operand], Any]:

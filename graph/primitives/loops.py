@@ -179,9 +179,12 @@ def scopes(nodes: Iterable[Tensor]) -> dict[Tensor, Scope]:
     found: dict[Tensor, Scope] = {}
     outside: Scope = frozenset()
     for node in nodes:
-        own = [x for size in open_lengths(node) for x in size.unknowns if isinstance(x, Trip)]
-        inherited = [scope for x in node.inputs if (scope := found.get(x))]
-        scope = outside.union(own, *inherited) if own or inherited else outside
+        scope = outside
+        for source in node.inputs:
+            if inherited := found.get(source):
+                scope |= inherited
+        for size in open_lengths(node):
+            scope |= {x for x in size.unknowns if isinstance(x, Trip)}
         found[node] = scope - {node.op.trip} if isinstance(node.op, Repeat) else scope
     return found
 

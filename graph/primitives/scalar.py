@@ -7,7 +7,7 @@ their type and {f} the suffix of a float literal. `grad(g, y, *operands)` gives 
 from __future__ import annotations
 
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 from typing import Any, Literal
 
@@ -41,15 +41,20 @@ class Map(Op):
     def label(self) -> str:
         return self.scalar.name
 
-    def gradient(self, node: Tensor, upstream: Tensor, position: int) -> Tensor | None:
+    def gradients(self, node: Tensor, upstream: Tensor, positions: Sequence[int]) -> list[Tensor | None]:
         if self.scalar.grad is None:
-            return None
+            return [None] * len(positions)
         values = [upstream, node, *node.inputs]
         if self.scalar.domain == "float":  # these rules take several steps, and a half should round only once
             values = [value.astype(carried(value.dtype)) for value in values]
-        gradients = self.scalar.grad(*values)
-        gradient: Tensor | None = gradients[position] if isinstance(gradients, tuple) else gradients
-        return None if gradient is None else gradient.astype(node.inputs[position].dtype)
+        found = self.scalar.grad(*values)
+        parts = [found[position] if isinstance(found, tuple) else found for position in positions]
+        return [None if part is None else part.astype(node.inputs[n].dtype) for part, n in zip(parts, positions)]
+
+
+def applies(node: Tensor, *scalars: ScalarOp) -> bool:
+    """Whether `node` is a map of one of `scalars`."""
+    return type(node.op) is Map and node.op.scalar in scalars
 
 
 def _apply(scalar: ScalarOp, *inputs: Tensor) -> Tensor:

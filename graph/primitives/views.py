@@ -5,6 +5,7 @@ from __future__ import annotations
 import operator
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, replace
+from functools import lru_cache
 from numbers import Real
 from typing import Any, NamedTuple, Self, TypeAlias
 
@@ -21,6 +22,12 @@ from axfuse.graph.tensor import Op, Tensor, check_tensors
 Selection: TypeAlias = Mapping[str, slice | int]
 
 
+@lru_cache(maxsize=16384)
+def conditions(index: tuple[Index, ...], guards: tuple[Guard, ...], extents: tuple[Size, ...]) -> tuple[Guard, ...]:
+    """Those of `guards` and of the bounds of `index` that may fail."""
+    return needed([*guards, *map(Guard, index, extents)])
+
+
 @dataclass(frozen=True)
 class IndexMap(Op):
     """A position in the source for each position in the view, as forms over the view's `counters`."""
@@ -31,16 +38,19 @@ class IndexMap(Op):
 
     def conditions(self, source: Axes) -> tuple[Guard, ...]:
         """Everything that must hold for a position to reach the source."""
-        return needed([*self.guards, *map(Guard, self.index, source.extents)])
+        return conditions(self.index, self.guards, source.extents)
 
     def bind(self, resolve: Resolve) -> Self:
         index = tuple(position.bind(resolve) for position in self.index)
         return replace(self, index=index, guards=needed(guard.bind(resolve) for guard in self.guards), requirements=())
 
     def open_lengths(self) -> Iterable[Size]:
-        forms = [*self.index, *(guard.position for guard in self.guards)]
-        limits = [*(guard.length for guard in self.guards), *(x for each in self.requirements for x in each[:2])]
-        return [length for form in forms for length in form.open_lengths()] + limits
+        lengths: list[Size] = [length for form in self.index for length in form.open]
+        for position, length in self.guards:
+            lengths += (*position.open, length)
+        for requirement in self.requirements:
+            lengths += requirement[:2]
+        return lengths
 
 
 @dataclass(frozen=True)
@@ -144,7 +154,7 @@ def broadcast(x: Tensor, axes: AxesLike) -> Tensor:
 
 def rename(x: Tensor, names: Mapping[str, str]) -> Tensor:
     x.axes.positions(names, "rename")
-    axes = Axes(next(iter(Axes({names.get(axis.name, axis.name): axis.extent}))) for axis in x.axes)
+    axes = Axes(next(iter(Axes({names[axis.name]: axis.extent}))) if axis.name in names else axis for axis in x.axes)
     return x if axes == x.axes else view(x, axes, counters(axes.extents))
 
 

@@ -5,16 +5,22 @@ from __future__ import annotations
 import operator
 from collections.abc import Callable, Collection, Iterable, Sequence
 from dataclasses import dataclass
+from functools import lru_cache
 
 from axfuse.graph.axes import Axes, numbered
 from axfuse.graph.index import Guard, Index, IndexLike, Substitution, Var, as_index, assign, counters, needed
 from axfuse.graph.lengths import Size, greatest, least
-from axfuse.graph.primitives.views import View
+from axfuse.graph.primitives.views import View, conditions
+from axfuse.graph.records import record
 from axfuse.graph.tensor import Op, Tensor, count, sizes
 from axfuse.passes.analysis.inverse import Inverse, invert
 
 # Mentions of variables. Each reshape whose lengths do not divide multiplies them, so a long chain is cut by a copy.
 LONGEST_INDEX = 128
+
+Forms = tuple[Index, ...]
+Guards = tuple[Guard, ...]
+_remembered = lru_cache(maxsize=16384)  # layers repeat, and so does the arithmetic on their indices
 
 
 @dataclass(frozen=True)
@@ -29,7 +35,7 @@ def contiguous(x: Tensor, purpose: str = "") -> Tensor:
     return Tensor(Contiguous(purpose), [x], x.axes, x.dtype)
 
 
-@dataclass(frozen=True, eq=False)
+@record
 class Access:
     """`base[index]` where the guards hold, and zero elsewhere."""
 
@@ -42,18 +48,26 @@ class Access:
         return frozenset().union(*(form.variables for form in (*self.index, *(g.position for g in self.guards))))
 
     def substitute(self, values: Substitution) -> Access:
-        index = tuple(form.substitute(values) for form in self.index)
-        return Access(self.base, index, needed(guard.substitute(values) for guard in self.guards))
+        return Access(self.base, *_substituted(self.index, self.guards, values))
 
     def as_node(self, loops: Sequence[Index], axes: Axes | None = None) -> Tensor:
         """A view whose axes are `loops`."""
-        lengths = [loop.size if isinstance(loop, Var) else 1 for loop in loops]
-        placed = self.substitute(assign(loops, counters(lengths)))
-        return reindex(self.base, numbered(lengths) if axes is None else axes, placed.index, placed.guards)
+        own, index, guards = _over_own_loops(tuple(self.index), tuple(self.guards), tuple(loops))
+        return reindex(self.base, own if axes is None else axes, index, guards)
+
+
+def _substituted(index: Forms, guards: Guards, values: Substitution) -> tuple[Forms, Guards]:
+    return tuple([form.substitute(values) for form in index]), needed(guard.substitute(values) for guard in guards)
+
+
+@_remembered
+def _over_own_loops(index: Forms, guards: Guards, loops: Forms) -> tuple[Axes, Forms, Guards]:
+    lengths = [loop.size if isinstance(loop, Var) else 1 for loop in loops]
+    return numbered(lengths), *_substituted(index, guards, assign(loops, counters(lengths)))
 
 
 def own_loops(node: Tensor) -> tuple[Index, ...]:
-    return counters(sizes(node))
+    return counters(node.axes.extents)
 
 
 def is_too_long(index: Sequence[Index]) -> bool:
@@ -71,18 +85,24 @@ def access(
     index = own_loops(node) if at is None else tuple(at)
     if not through(node):
         return Access(node, index)
-    guards: list[Guard] = []
+    guards: Guards = ()
     first = node
     while through(node):
         if isinstance(node.op, View):
-            values = assign(own_loops(node), index)
-            beneath = tuple(form.substitute(values) for form in node.op.index)
+            beneath, own = _composed(index, sizes(node), node.op.index, node.op.guards, sizes(node.inputs[0]))
             if node is not first and is_too_long(beneath):
                 break
-            guards += [guard.substitute(values) for guard in node.op.conditions(node.inputs[0].axes)]
-            index = beneath
+            index, guards = beneath, needed(guards + own) if guards else own
         node = node.inputs[0]
-    return Access(node, index, needed(guards))
+    return Access(node, index, guards)
+
+
+@_remembered
+def _composed(
+    at: Forms, extents: tuple[Size, ...], index: Forms, guards: Guards, source: tuple[Size, ...]
+) -> tuple[Forms, Guards]:
+    """Where a view of these `extents` reads its source for the position `at`, and under which conditions."""
+    return _substituted(index, conditions(index, guards, source), assign(counters(extents), at))
 
 
 def beneath_views(node: Tensor, stored: Collection[Tensor] = ()) -> Tensor:
@@ -95,10 +115,10 @@ def beneath_views(node: Tensor, stored: Collection[Tensor] = ()) -> Tensor:
 def reindex(x: Tensor, axes: Axes, index: Iterable[IndexLike], guards: Iterable[Guard] = ()) -> Tensor:
     """A view of `x` that pads with zero. Views compose, and one that changes nothing is left out."""
     forms = tuple(map(as_index, index))
-    outer = [*guards, *map(Guard, forms, sizes(x))]
     seen = access(x, forms)
-    implied = set(map(Guard, seen.index, sizes(seen.base)))
-    extra = tuple(guard for guard in needed([*outer, *seen.guards]) if guard not in implied)
+    if extra := conditions(forms, tuple(guards), sizes(x)) + seen.guards:
+        implied = set(map(Guard, seen.index, sizes(seen.base)))
+        extra = tuple(guard for guard in needed(extra) if guard not in implied)
     if not extra and axes.extents == sizes(seen.base) and seen.index == own_loops(seen.base):
         return seen.base
     return Tensor(View(seen.index, extra), [seen.base], axes, x.dtype)

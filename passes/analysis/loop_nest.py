@@ -5,8 +5,10 @@ from __future__ import annotations
 import math
 from collections.abc import Iterable, Sequence
 from dataclasses import replace
-from functools import cache
+from functools import lru_cache
+from typing import Any
 
+from axfuse.graph.dtypes import DType
 from axfuse.graph.index import Index, counters
 from axfuse.graph.lengths import Size, product, typical
 from axfuse.graph.primitives import scalar
@@ -14,10 +16,11 @@ from axfuse.graph.primitives.contraction import Contract
 from axfuse.graph.primitives.elementwise import cast
 from axfuse.graph.primitives.scalar import Map
 from axfuse.graph.tensor import Tensor, sizes
-from axfuse.passes.analysis.access import Access, access
+from axfuse.passes.analysis.access import Access, Forms, access
 
 Extents = tuple[int, int, int, int]  # batch, M, N, K
-_name = cache(str)  # of a type, which NumPy is slow to find
+Loops = tuple[int, ...]
+_Classed = tuple[tuple[Size, ...], Forms, tuple[int, ...], Loops, Loops, Loops, Loops]
 
 
 class LoopNest:
@@ -26,19 +29,14 @@ class LoopNest:
     def __init__(self, node: Tensor) -> None:
         assert isinstance(node.op, Contract)
         self.node, self.op = node, node.op
-        left, right = self.op.left, self.op.right
-        self.lengths = loop_lengths(node)
-        self.loops = counters(self.lengths)
         self.rank = len(node.axes) - (self.op.parts > 1)
-        kept = range(self.rank)
-        self.batch = [loop for loop in kept if loop in left and loop in right]
-        self.rows = [loop for loop in kept if loop not in right]
-        self.columns = [loop for loop in kept if loop not in left]
-        self.summed = list(range(self.rank, len(self.lengths)))
+        classed = _classed(self.op.left, self.op.right, sizes(node.inputs[0]) + sizes(node.inputs[1]), self.rank)
+        self.lengths, self.loops, self._typical, self.batch, self.rows, self.columns, self.summed = classed
+        self._operands: dict[int, Access] = {}
 
     def size(self, loops: Iterable[int]) -> int:
         """Their typical steps together."""
-        return math.prod([typical(self.lengths[loop]) for loop in loops])
+        return math.prod(map(self._typical.__getitem__, loops))
 
     def extent(self, loops: Iterable[int]) -> Size:
         return product(self.lengths[loop] for loop in loops)
@@ -46,14 +44,17 @@ class LoopNest:
     @property
     def work(self) -> int:
         """The typical number of multiply-adds."""
-        return self.size(range(len(self.lengths)))
+        return math.prod(self._typical)
 
     def at(self, loops: Iterable[int]) -> tuple[Index, ...]:
-        return tuple([self.loops[loop] for loop in loops])
+        return tuple(map(self.loops.__getitem__, loops))
 
     def operand(self, position: int) -> Access:
         """An operand's access, as forms over `loops`."""
-        return access(self.node.inputs[position], self.at((self.op.left, self.op.right)[position]))
+        if position not in self._operands:
+            loops = self.at((self.op.left, self.op.right)[position])
+            self._operands[position] = access(self.node.inputs[position], loops)
+        return self._operands[position]
 
     def with_bias(self, product: Tensor) -> Tensor:
         """What stands for this node, given what stands for its product."""
@@ -69,15 +70,24 @@ class LoopNest:
     @property
     def signature(self) -> str:
         """Equal for contractions that run equally fast."""
-        operands = [self.operand(position) for position in (0, 1)]
-        described = [f"{_name(each.base.dtype)}{list(sizes(each.base))}{list(each.index)}" for each in operands]
-        return f"{self.lengths} {self.rank} " + " ".join(described)
+        operands = [(read.base.dtype, sizes(read.base), read.index) for read in map(self.operand, (0, 1))]
+        return _signature(self.lengths, self.rank, *operands)
 
 
-def loop_lengths(node: Tensor) -> list[Size]:
-    assert isinstance(node.op, Contract)
-    length = dict(zip(node.op.left + node.op.right, sizes(node.inputs[0]) + sizes(node.inputs[1])))
-    return [length[loop] for loop in range(len(length))]
+@lru_cache(maxsize=4096)
+def _classed(left: Loops, right: Loops, extents: tuple[Size, ...], rank: int) -> _Classed:
+    length = dict(zip(left + right, extents))
+    lengths, kept = tuple(length[loop] for loop in range(len(length))), range(rank)
+    batch = tuple(loop for loop in kept if loop in left and loop in right)
+    rows, columns = (tuple(loop for loop in kept if loop not in other) for other in (right, left))
+    summed = tuple(range(rank, len(lengths)))
+    return lengths, counters(lengths), tuple(map(typical, lengths)), batch, rows, columns, summed
+
+
+@lru_cache(maxsize=4096)
+def _signature(lengths: tuple[Size, ...], rank: int, *operands: tuple[DType, tuple[Size, ...], Forms]) -> str:
+    described = [f"{dtype}{list(shape)}{list(index)}" for dtype, shape, index in operands]
+    return f"{list(lengths)} {rank} " + " ".join(described)
 
 
 def share_of_terms(nest: LoopNest, data: Access) -> float:
@@ -99,7 +109,7 @@ def swap_operands(node: Tensor) -> Tensor:
     return Tensor(swapped, [node.inputs[1], node.inputs[0], *node.inputs[2:]], node.axes, node.dtype, node.origin)
 
 
-def renumber(op: Contract, order: Sequence[int]) -> Contract:
+def renumber(op: Contract, order: Sequence[int], **changes: Any) -> Contract:
     """`op` with the loop `order[i]` as loop `i`."""
     left, right, channels = (tuple(map(order.index, loops)) for loops in (op.left, op.right, op.channels))
-    return replace(op, left=left, right=right, channels=channels)
+    return replace(op, left=left, right=right, channels=channels, **changes)

@@ -11,7 +11,7 @@ import numpy as np
 from axfuse.graph.dtypes import FLOAT32
 from axfuse.graph.primitives import scalar
 from axfuse.graph.primitives.leaves import Fill
-from axfuse.graph.primitives.scalar import Map, ScalarOp
+from axfuse.graph.primitives.scalar import Map, ScalarOp, applies
 from axfuse.graph.tensor import Tensor
 from axfuse.passes.analysis.access import Access, access
 from axfuse.passes.lowered.attention import Step
@@ -149,6 +149,6 @@ def _bound(op: ScalarOp, operands: Sequence[float], last: float | None) -> float
 def _unnegated(mask: Tensor) -> tuple[Access, bool]:
     """What `mask` equals, or with False, is the opposite of."""
     read, same = access(mask), True
-    while read.base.op == Map(scalar.NOT) and not read.guards:
+    while applies(read.base, scalar.NOT) and not read.guards:
         read, same = access(read.base.inputs[0], read.index), not same
     return read, same

@@ -9,11 +9,13 @@ from typing import NamedTuple
 from axfuse.graph.dtypes import FLOAT32
 from axfuse.graph.index import Index, Var
 from axfuse.graph.primitives import scalar
+from axfuse.graph.primitives.contraction import Contract
 from axfuse.graph.primitives.leaves import Fill
 from axfuse.graph.primitives.reductions import Reduce
-from axfuse.graph.primitives.scalar import Map, ScalarOp
+from axfuse.graph.primitives.scalar import Map, ScalarOp, applies
 from axfuse.graph.primitives.views import View
 from axfuse.graph.tensor import Tensor
+from axfuse.graph.walk import post_order
 from axfuse.passes.analysis.access import Access, access, only_rearranges, own_loops, reindex
 from axfuse.passes.analysis.inverse import invert
 from axfuse.passes.lowered.attention import Step, Zeroed
@@ -52,7 +54,7 @@ def rearranged(node: Tensor, at: Sequence[Index]) -> Access:
 
 
 def _operands(node: Tensor, op: ScalarOp) -> tuple[Tensor, ...]:
-    require(node.op == Map(op))
+    require(applies(node, op))
     return node.inputs
 
 
@@ -68,11 +70,18 @@ def _unless_equal(node: Tensor, number: float) -> tuple[Tensor, Tensor]:
     return tested, otherwise
 
 
+def before_exponentials(nodes: Sequence[Tensor]) -> list[Tensor]:
+    """Those contractions of `nodes` from which maps and views lead to an exponential, as from scores they do."""
+    exponentials = [node for node in nodes if applies(node, scalar.EXP)]
+    before = set(post_order(exponentials, lambda node: node.inputs if isinstance(node.op, (Map, View)) else ()))
+    return [node for node in nodes if node in before and isinstance(node.op, Contract)]
+
+
 def softmax_in(weights: Access, key: Var) -> Softmax:
     """What `weights` is the softmax of, along exactly the axes that `key` runs through."""
     rounded = scrubbed = False
-    while (node := weights.base).op != Map(scalar.MULTIPLY):
-        if node.op in (Map(scalar.CAST), Map(TO_TF32)) and not rounded:
+    while not applies(node := weights.base, scalar.MULTIPLY):
+        if applies(node, scalar.CAST, TO_TF32) and not rounded:
             rounded = True
         else:
             test, zero, kept = _operands(node, scalar.WHERE)
@@ -83,7 +92,7 @@ def softmax_in(weights: Access, key: Var) -> Softmax:
     powers, spread_factor = node.inputs
     scores, spread_shift = _operands(_operands(powers, scalar.EXP)[0], scalar.SUBTRACT)
     factor, shift = access(spread_factor), access(spread_shift)
-    inverse, top, masked = factor.base, shift.base, factor.base.op == Map(scalar.WHERE)
+    inverse, top, masked = factor.base, shift.base, applies(factor.base, scalar.WHERE)
     if masked:
         (tested_total, inverse), (tested_top, top) = _unless_equal(inverse, 0), _unless_equal(top, -math.inf)
         require(tested_top is top and tested_total is _operands(inverse, scalar.DIVIDE)[1])

@@ -82,7 +82,8 @@ def fuse_kernels(
         group = lowering.group(node)
         group.hoisted, group.round, group.scope = node in hoisted, measured[node], inside[node]
         group.late = node in late.nodes
-        if fuse and not wants_a_host(node):
+        joins = fuse and not wants_a_host(node)
+        if joins:
             group = as_stencil(group)
             for producer in dict.fromkeys(made_by[x] for x in group.inputs if x in made_by):
                 group = recomputing(group, producer.group)
@@ -93,9 +94,9 @@ def fuse_kernels(
         siblings = [] if isinstance(node.op, Contiguous) and node.op.purpose else siblings  # it is made anew on purpose
         if group.scope and not group.inner:  # each trip pays for its launches, so even unrelated maps share one
             siblings = [*in_scope[group.scope][-_MOST_NEIGHBOURS:], *siblings]
-        hosts = dict.fromkeys([*sorted(producers, key=lambda slot: -slot.turn), *reversed(siblings)]) if fuse else {}
-        hosts = {} if wants_a_host(node) else {x: None for x in hosts if not wants_a_host(x.group.nodes[-1])}
-        slot, reasons = _join_first(hosts, group, awaited[node], producers, context.target)
+        hosts = dict.fromkeys([*sorted(producers, key=lambda slot: -slot.turn), *reversed(siblings)]) if joins else {}
+        willing = (x for x in hosts if not wants_a_host(x.group.nodes[-1]))
+        slot, reasons = _join_first(willing, group, awaited[node], producers, context.target)
         if slot is None:
             slot = _Slot(group, next(turns), awaited[node])
             in_scope[group.scope].append(slot)
@@ -127,10 +128,10 @@ def _hoisted(nodes: Sequence[Tensor], roots: Sequence[Tensor], fixed: set[Tensor
     hoisted: set[Tensor] = set()
     for node in reversed(nodes):
         if node in hoisted or node not in fixed:
-            hoisted.update(x for x in node.inputs if x in fixed)
+            hoisted.update(fixed.intersection(node.inputs))
     per_call = set(roots)
     for node in nodes:
-        if any(x in per_call for x in node.inputs):
+        if not per_call.isdisjoint(node.inputs):
             per_call.add(node)
     hoisted -= per_call
     # A kernel's results go together.
@@ -159,8 +160,7 @@ def _join_first(
 
 
 def _check_exchanges(host: _Slot, guest: Group, awaited: int) -> None:
-    exchanged = {x for x in host.group.outputs if isinstance(x.op, Exchange)}
-    if exchanged and not exchanged.isdisjoint(guest.inputs):
+    if awaited and not {x for x in host.group.outputs if isinstance(x.op, Exchange)}.isdisjoint(guest.inputs):
         raise Refusal("reads that kernel's result only after the ranks have exchanged it")
     if host.round != awaited:
         raise Refusal("also waits for an exchange between the ranks, which that kernel does not need")

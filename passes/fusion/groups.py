@@ -83,18 +83,18 @@ class Group:
 
     @property
     def values(self) -> list[Value]:
-        return [*self.operands, *(store.value for store in self.stores)]
+        return [*self.operands, *[store.value for store in self.stores]]
 
     @property
     def inputs(self) -> list[Tensor]:
         if (values := self.values) != self._inputs[0]:
-            self._inputs = values, list(dict.fromkeys(read.tensor for read in reads(values)))
+            self._inputs = values, list({read.tensor: None for read in reads(values)})
         return self._inputs[1]
 
     @property
     def outputs(self) -> list[Tensor]:
         second = [] if self.bias_gradient is None else [self.bias_gradient]
-        return [*(store.tensor for store in self.stores), *second, *self.results]
+        return [*[store.tensor for store in self.stores], *second, *self.results]
 
 
 class Lowering:
@@ -167,11 +167,10 @@ class Lowering:
         )
 
     def _value(self, node: Tensor, at: tuple[Index, ...]) -> Value:
-        if (node, at) not in self._values:
-            literal = isinstance(node.op, Fill)
-            stored = node in self._stored and not literal
-            self._values[node, at] = Read(node.dtype, (), node, at) if stored else self._compute(node, at)
-        return self._values[node, at]
+        if (value := self._values.get(key := (node, at))) is None:
+            stored = node in self._stored and not isinstance(node.op, Fill)
+            value = self._values[key] = Read(node.dtype, (), node, at) if stored else self._compute(node, at)
+        return value
 
     def _compute(self, node: Tensor, at: tuple[Index, ...]) -> Value:
         op, dtype = node.op, node.dtype

@@ -108,7 +108,7 @@ def merge(host: Group, guest: Group, target: Target) -> Group:
             raise Refusal(f"would make a chain of over {_DEEPEST} steps in that kernel")
         if any(form.mentions > LONGEST_INDEX for value in walk([store.value]) for form in value.forms):
             raise Refusal("would need too long an index in that kernel")
-        if _totals(stores) > _MOST_TOTALS:
+        if placed.inner and _totals(stores) > _MOST_TOTALS:
             raise Refusal(f"would give that kernel more than {_MOST_TOTALS} reductions")
         if target.has.caches and _scatters(host, store):
             raise Refusal("has a layout that would spread each tile of that kernel over many cache lines")
@@ -222,8 +222,8 @@ def _as_epilogue(guest: Group, read: Read, pivot: Store) -> Iterator[Store]:
 def connect(stores: list[Store], store: Store) -> Store:
     """`store` with its reads of the host's results replaced by their values."""
     written = {each.tensor: each for each in stores}
-    conditional = reads(value for value in walk([store.value]) if is_conditional(value))
-    if any(read.tensor in written for read in conditional):
+    conditional = [value for value in walk([store.value]) if is_conditional(value)]
+    if conditional and any(read.tensor in written for read in reads(conditional)):
         raise Refusal("reads that kernel's result through padding, a concatenation or a lookup")
 
     def connected(value: Value) -> Value:

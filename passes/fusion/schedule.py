@@ -19,8 +19,9 @@ def _sources(groups: Sequence[Group]) -> list[list[int]]:
 
 def schedule(groups: Sequence[Group], roots: Sequence[Tensor]) -> list[Group]:
     """Go depth first, but run a kernel as soon as it is ready if that frees no less than it takes."""
-    groups = [groups[number] for number in _shallowest_first(_sources(groups))]
     sources, followers = _sources(groups), defaultdict(set)
+    places = {number: place for place, number in enumerate(_shallowest_first(sources))}
+    groups, sources = [groups[n] for n in places], [[places[source] for source in sources[n]] for n in places]
     for number, needed in enumerate(sources):
         for source in needed:
             followers[source].add(number)

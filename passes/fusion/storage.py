@@ -4,7 +4,6 @@ from __future__ import annotations
 
 from collections import defaultdict
 from collections.abc import Iterable, Mapping, Sequence
-from typing import NamedTuple
 
 from axfuse.graph.dtypes import FLOAT32, HALVES
 from axfuse.graph.primitives.contraction import BiasGradient, Contract
@@ -12,9 +11,10 @@ from axfuse.graph.primitives.indexing import Gather, Scatter
 from axfuse.graph.primitives.leaves import Leaf
 from axfuse.graph.primitives.loops import Carried, Handover, Repeat, Result, Scope
 from axfuse.graph.primitives.reductions import Reduce
-from axfuse.graph.primitives.scalar import CAST, Map
+from axfuse.graph.primitives.scalar import CAST, Map, applies
 from axfuse.graph.primitives.sorting import MergeRuns
 from axfuse.graph.primitives.views import View
+from axfuse.graph.records import record
 from axfuse.graph.tensor import Tensor, typical_count
 from axfuse.passes.analysis.access import Contiguous, access, beneath_views
 from axfuse.passes.context import BEYOND_CACHE
@@ -38,13 +38,17 @@ _MOST_BUFFERS = 24
 _SPARE_WORK = 40  # additions that cost less than one element's trip to memory and back
 
 
-class _Expression(NamedTuple):
+_NOTHING: frozenset[Tensor] = frozenset()
+
+
+@record
+class _Expression:
     """What computing a node on the spot takes."""
 
     ops: int
     work: int
     buffers: frozenset[Tensor]
-    nodes: frozenset[Tensor] = frozenset()
+    nodes: frozenset[Tensor] = _NOTHING
 
 
 def stored_nodes(
@@ -111,7 +115,7 @@ def _with_worthwhile(
         return _Expression(0, 0, frozenset([base])) if base in stored else inlined[base]
 
     for node in nodes:
-        if isinstance(node.op, (View, Repeat)):
+        if isinstance(node.op, (View, Repeat, Leaf)):
             continue
         while _too_large(expression := _combine(node, [as_operand(x) for x in dict.fromkeys(node.inputs)])):
             largest = max(node.inputs, key=lambda x: as_operand(x).ops + 2 * len(as_operand(x).buffers))
@@ -119,12 +123,13 @@ def _with_worthwhile(
         inlined[node] = expression
         if (
             expression.buffers
+            and node not in stored
             and not isinstance(node.op, Transform)
             and node not in decoded
             and node not in decided
             and (node in leaves_hoisted or _worth_storing(node, expression, evaluations[node], read_by))
         ):
-            if node not in stored and (narrow := _kept_narrow(node, node in hoisted, stored)) is not None:
+            if (narrow := _kept_narrow(node, node in hoisted, stored)) is not None:
                 stored.add(narrow)  # half the bytes, and its readers widen it
                 inlined[node] = _combine(node, [as_operand(node.inputs[0])])
             else:
@@ -142,7 +147,7 @@ def _kept_narrow(node: Tensor, is_hoisted: bool, stored: set[Tensor]) -> Tensor 
 
 
 def _widens(node: Tensor) -> bool:
-    return node.op == Map(CAST) and node.dtype == FLOAT32 and node.inputs[0].dtype in HALVES
+    return applies(node, CAST) and node.dtype == FLOAT32 and node.inputs[0].dtype in HALVES
 
 
 def _evaluations(nodes: Sequence[Tensor], stored: set[Tensor]) -> dict[Tensor, float]:
@@ -154,20 +159,21 @@ def _evaluations(nodes: Sequence[Tensor], stored: set[Tensor]) -> dict[Tensor, f
         if wants_a_host(node):  # the rows that fill its last run are not computed
             times[beneath_views(node.inputs[0], stored)] += 1
             continue
+        picks = isinstance(node.op, (View, Gather))
+        own = times[node] if picks and isinstance(node.op, View) and node not in stored else 1
         for source in dict.fromkeys(node.inputs):
-            share = typical_count(node) / max(typical_count(source), 1) if isinstance(node.op, (View, Gather)) else 1
-            times[source] += share * (times[node] if isinstance(node.op, View) and node not in stored else 1)
+            times[source] += own * typical_count(node) / max(typical_count(source), 1) if picks else 1
     return times
 
 
 def _combine(node: Tensor, operands: Sequence[_Expression]) -> _Expression:
-    work = node.op.scalar.cost if isinstance(node.op, Map) else int(bool(node.inputs))
-    return _Expression(
-        bool(node.inputs) + sum(operand.ops for operand in operands),
-        work + sum(operand.work for operand in operands),
-        frozenset().union(*(operand.buffers for operand in operands)),
-        frozenset([node]).union(*(operand.nodes for operand in operands)),
-    )
+    ops = int(bool(node.inputs))
+    work = node.op.scalar.cost if isinstance(node.op, Map) else ops
+    buffers, nodes = _NOTHING, frozenset([node])
+    for operand in operands:
+        ops, work = ops + operand.ops, work + operand.work
+        buffers, nodes = buffers | operand.buffers, nodes | operand.nodes
+    return _Expression(ops, work, buffers, nodes)
 
 
 def _too_large(expression: _Expression) -> bool:
@@ -177,7 +183,7 @@ def _too_large(expression: _Expression) -> bool:
 def _worth_storing(node: Tensor, expression: _Expression, times: float, read_by: dict[Tensor, set[Tensor]]) -> bool:
     large = [buffer for buffer in expression.buffers if 4 * typical_count(buffer) > typical_count(node)]
     if len(large) == 1 and isinstance(large[0].op, _PRODUCTS) and read_by[large[0]] <= expression.nodes:
-        narrows = node.op == Map(CAST) and node.dtype.itemsize < large[0].dtype.itemsize
+        narrows = applies(node, CAST) and node.dtype.itemsize < large[0].dtype.itemsize
         if narrows and typical_count(node) <= typical_count(large[0]):
             return True  # in place of the wider result
     if times <= 1.001:

@@ -30,9 +30,11 @@ def _rows_of(node: Tensor) -> Size | None:
 def join_tallies(groups: list[Group], target: Target) -> list[Group]:
     """`groups` are in an order in which they can run, and so is the result."""
     guests = [group for group in groups if group.inner and wants_a_host(group.nodes[-1])]
+    if not guests:
+        return groups
     made_by = {x: group for group in groups for x in group.outputs}
     read_by: dict[Tensor, list[Group]] = defaultdict(list)
-    for group in groups if guests else ():
+    for group in groups:
         for x in group.inputs:
             read_by[x].append(group)
 

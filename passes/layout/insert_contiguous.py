@@ -7,6 +7,7 @@ from __future__ import annotations
 
 from collections.abc import Hashable
 from dataclasses import replace
+from functools import lru_cache
 
 from axfuse.graph.axes import Axes
 from axfuse.graph.index import Guard, Index, Var, assign, counter, counters, flatten, unflatten
@@ -90,7 +91,7 @@ class _Arranger:
         if packed := self._should_pack(original, nest, right, tile):
             moved[1] = self._packed(moved[1], nest, loops, tile)
         operands = [read.as_node(nest.at(own)) for read, own in zip(moved, (nest.op.left, nest.op.right))]
-        op = replace(renumber(nest.op, loops), tile=tile, packed=packed, signature=nest.signature)
+        op = renumber(nest.op, loops, tile=tile, packed=packed, signature=nest.signature)
         return Tensor(op, [*operands, *(permute(x, order) for x in bias)], _taken(original.axes, order), original.dtype)
 
     def _is_scattered(self, nest: LoopNest, left: Access, roles: Roles) -> bool:
@@ -119,8 +120,10 @@ class _Arranger:
         A depthwise filter does, and so does a flattened image that meets a matrix. On a CPU, a value that repeats
         only along a short last axis, as a group's mean does, is spread over it, so that vectors can span the groups.
         """
+        if typical_count(x) < WORTH_A_COPY // 64:
+            return x
         read = access(x)
-        if typical_count(x) < max(32 * typical_count(read.base), WORTH_A_COPY // 64) or read.guards:
+        if typical_count(x) < 32 * typical_count(read.base) or read.guards:
             return x
         loops = variables(own_loops(x))
         used = [loop for loop in loops if loop in read.variables]
@@ -218,5 +221,6 @@ def _taken(axes: Axes, order: Order) -> Axes:
     return axes if order == tuple(range(len(axes))) else Axes(axes[axis] for axis in order)
 
 
+@lru_cache(maxsize=1024)
 def _undo(order: Order) -> Order:
     return tuple(map(order.index, range(len(order))))

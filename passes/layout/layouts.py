@@ -5,11 +5,12 @@ from __future__ import annotations
 import math
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
+from functools import lru_cache
 from typing import TypeAlias
 
 from axfuse.graph.dtypes import HALVES
 from axfuse.graph.index import Index, Var, flatten
-from axfuse.graph.lengths import typical
+from axfuse.graph.lengths import Size, typical
 from axfuse.graph.primitives.contraction import Contract
 from axfuse.graph.primitives.joining import Concat
 from axfuse.graph.primitives.leaves import Fill, Iota
@@ -17,7 +18,7 @@ from axfuse.graph.primitives.reductions import Reduce
 from axfuse.graph.primitives.scalar import Map
 from axfuse.graph.primitives.views import View
 from axfuse.graph.tensor import Tensor, sizes, typical_count
-from axfuse.passes.analysis.access import Access, Contiguous, access, own_loops
+from axfuse.passes.analysis.access import Access, Contiguous, Forms, access, own_loops
 from axfuse.passes.analysis.inverse import variables
 from axfuse.passes.analysis.loop_nest import LoopNest
 from axfuse.passes.context import Context
@@ -42,9 +43,15 @@ class Roles:
     padded: bool  # that buffer holds its own padding
 
 
+@lru_cache(maxsize=16384)
 def spacing(offset: Index, loop: Index) -> float:
     """About how far apart the elements lie that `loop` visits; infinite if it visits only one."""
     return min((abs(typical(c)) for atom, c in offset.terms if loop in atom.variables), default=math.inf)
+
+
+@lru_cache(maxsize=16384)
+def _offset(index: Forms, extents: tuple[Size, ...], order: Order) -> Index:
+    return flatten([index[axis] for axis in order], [extents[axis] for axis in order])
 
 
 class Layouts:
@@ -71,7 +78,7 @@ class Layouts:
 
     def offset(self, read: Access, order: Order | None = None) -> Index:
         order = self.orders[read.base] if order is None else order
-        return flatten([read.index[axis] for axis in order], [sizes(read.base)[axis] for axis in order])
+        return _offset(read.index, sizes(read.base), order)
 
     def _order(self, node: Tensor) -> Order:
         op, natural = node.op, tuple(range(len(node.axes)))
@@ -90,7 +97,7 @@ class Layouts:
 
     def _follow(self, node: Tensor, operands: Sequence[Tensor]) -> Order:
         """The order of the operand that matters most. Axes that it repeats along go by the next."""
-        reads = [(access(x, through=lambda each: isinstance(each.op, View)), x) for x in operands]
+        reads = [(access(x, through=_is_view), x) for x in operands]
         reads = [(read, x) for read, x in reads if not isinstance(read.base.op, (Fill, Iota))]
         reads.sort(
             key=lambda pair: (
@@ -179,12 +186,11 @@ class Layouts:
 
     def _repays_transposing(self, nest: LoopNest, left: Access, rows: Sequence[int]) -> bool:
         """A CPU packs rows that lie side by side again for each block of columns. With many, one copy is cheaper."""
-        reads = [nest.operand(position) for position in (0, 1)]
-        plain = all(not read.guards and set(read.index) <= set(nest.loops) for read in reads)
-        across = _innermost(left, self.orders[left.base]) in variables(nest.at(rows))
         columns = nest.size(nest.rows) * nest.size(nest.columns) // nest.size(rows)
-        large = columns >= 1000 and nest.size(nest.summed) >= 128 and nest.size(rows) >= 128
-        return plain and across and large and self.context.target.has.caches
+        if not self.context.target.has.caches or columns < 1000 or min(nest.size(nest.summed), nest.size(rows)) < 128:
+            return False
+        plain = all(not read.guards and set(read.index) <= set(nest.loops) for read in map(nest.operand, (0, 1)))
+        return plain and _innermost(left, self.orders[left.base]) in variables(nest.at(rows))
 
     def _is_worth_a_copy(self, nest: LoopNest, rows: Sequence[int]) -> bool:
         """A CPU finds each element of the left operand once for a whole tile, so few columns save it nothing."""
@@ -204,6 +210,10 @@ class Layouts:
         grown = math.prod(max(stop, n) - min(start, 0) for (start, stop), n in ranges)
         masked = any(nest.loops[innermost] in guard.position.variables for guard in bounds)
         return (masked or nest.size([innermost]) < 16) and grown <= 4 * typical_count(left.base)
+
+
+def _is_view(node: Tensor) -> bool:
+    return isinstance(node.op, View)
 
 
 def _innermost(read: Access, order: Order) -> Index | None:

@@ -12,6 +12,7 @@ from axfuse.graph.lengths import Size, ceil_div, product
 from axfuse.graph.primitives.contraction import contract
 from axfuse.graph.primitives.elementwise import cast, where
 from axfuse.graph.primitives.leaves import iota, placeholder
+from axfuse.graph.records import record
 from axfuse.graph.tensor import Op, Tensor, sizes
 from axfuse.passes.analysis.access import Access, access, reindex
 from axfuse.passes.lowered.attention import (
@@ -73,7 +74,7 @@ class AttentionGradient(Op):
         return self.tile.parts if isinstance(self.tile, CpuGradientTile) else 1
 
 
-@dataclass(frozen=True, eq=False)
+@record
 class UpstreamProduct(Product):
     """An element of `u @ v.T`."""
 

@@ -2,11 +2,13 @@
 
 from __future__ import annotations
 
+from collections import defaultdict
 from collections.abc import Iterable
 from dataclasses import dataclass
+from itertools import dropwhile
 
 from axfuse.graph.lengths import last_round
-from axfuse.graph.tensor import Op, Tensor, open_lengths
+from axfuse.graph.tensor import Op, Tensor, is_open, open_lengths
 
 
 @dataclass(frozen=True)
@@ -21,8 +23,8 @@ class Exchange(Op):
 
 def rounds_measured(nodes: Iterable[Tensor]) -> dict[Tensor, int]:
     """For each of `nodes`, given in order, the last round of lengths that has to be read back before it, or 0."""
-    rounds: dict[Tensor, int] = {}
-    for node in nodes:
+    rounds: dict[Tensor, int] = defaultdict(int)
+    for node in dropwhile(lambda node: not is_open(node), nodes):
         rounds[node] = max([0, *map(last_round, open_lengths(node)), *(rounds[x] for x in node.inputs)])
     return rounds
 
@@ -32,7 +34,7 @@ def rounds_awaited(nodes: Iterable[Tensor]) -> dict[Tensor, int]:
 
     Only nodes of one round share a kernel, or ranks that fuse differently could wait for each other for ever.
     """
-    awaited: dict[Tensor, int] = {}
-    for node in nodes:
+    awaited: dict[Tensor, int] = defaultdict(int)
+    for node in dropwhile(lambda node: not isinstance(node.op, Exchange), nodes):
         awaited[node] = max((x.op.round if isinstance(x.op, Exchange) else awaited[x] for x in node.inputs), default=0)
     return awaited

@@ -6,8 +6,8 @@ Its depth is bounded by the rules that form kernels, so walks over it may recurs
 from __future__ import annotations
 
 from collections.abc import Callable, Iterable
-from dataclasses import dataclass, field, replace
-from operator import attrgetter, is_
+from dataclasses import field, replace
+from operator import attrgetter, eq, is_
 from typing import Self
 
 from axfuse.graph.dtypes import DType, Scalar, is_float
@@ -15,18 +15,20 @@ from axfuse.graph.index import Guard, Index, Substitution, Var, needed
 from axfuse.graph.primitives import scalar
 from axfuse.graph.primitives.reductions import Reduce
 from axfuse.graph.primitives.scalar import ScalarOp
+from axfuse.graph.records import record
 from axfuse.graph.tensor import Tensor
-from axfuse.graph.walk import post_order
+
+_DEPTH = attrgetter("depth")
 
 
-@dataclass(frozen=True, eq=False)
+@record
 class Value:
     dtype: DType
     operands: tuple[Value, ...]
     depth: int = field(init=False, repr=False)
 
     def __post_init__(self) -> None:
-        object.__setattr__(self, "depth", 1 + max([x.depth for x in self.operands]) if self.operands else 1)
+        self.depth = 1 + max(map(_DEPTH, self.operands)) if self.operands else 1  # type: ignore[misc]
 
     @property
     def forms(self) -> tuple[Index, ...]:
@@ -36,20 +38,23 @@ class Value:
     def substitute(self, values: Substitution) -> Self:
         return self
 
+    def with_operands(self, operands: tuple[Value, ...]) -> Value:
+        return replace(self, operands=operands)
 
-@dataclass(frozen=True, eq=False)
+
+@record
 class Literal(Value):
     number: Scalar
 
 
-@dataclass(frozen=True, eq=False)
+@record
 class Passed(Value):
     """The one of its group's `numbers` at `place`, which the kernel gets as an argument."""
 
     place: int
 
 
-@dataclass(frozen=True, eq=False)
+@record
 class Position(Value):
     """An index as a number."""
 
@@ -63,7 +68,7 @@ class Position(Value):
         return replace(self, form=self.form.substitute(values))
 
 
-@dataclass(frozen=True, eq=False)
+@record
 class Read(Value):
     """An element of a stored tensor. The code generator flattens `index` to one offset."""
 
@@ -79,12 +84,15 @@ class Read(Value):
         return self if all(map(is_, index, self.index)) else type(self)(self.dtype, self.operands, self.tensor, index)
 
 
-@dataclass(frozen=True, eq=False)
+@record
 class Apply(Value):
     op: ScalarOp
 
+    def with_operands(self, operands: tuple[Value, ...]) -> Value:
+        return Apply(self.dtype, operands, self.op)
 
-@dataclass(frozen=True, eq=False)
+
+@record
 class Choose(Value):
     """The first operand where the guards hold, else the second. Only the chosen one is evaluated."""
 
@@ -98,12 +106,12 @@ class Choose(Value):
         return replace(self, guards=needed(guard.substitute(values) for guard in self.guards))
 
 
-@dataclass(frozen=True, eq=False)
+@record
 class Blend(Choose):
     """A choice whose operands may both be evaluated anywhere, except that a read is made only where the guards hold."""
 
 
-@dataclass(frozen=True, eq=False)
+@record
 class Cases(Value):
     """The operand at the position `which`. Kernels unroll the loops that it depends on."""
 
@@ -117,7 +125,7 @@ class Cases(Value):
         return replace(self, which=self.which.substitute(values))
 
 
-@dataclass(frozen=True, eq=False)
+@record
 class Lookup(Value):
     """The second operand, with `row` set to the first. A row out of range is a fault of `node`, and gives zero."""
 
@@ -125,7 +133,7 @@ class Lookup(Value):
     node: Tensor
 
 
-@dataclass(frozen=True, eq=False)
+@record
 class Total(Value):
     """Its operand, combined over the kernel's inner loops."""
 
@@ -139,17 +147,17 @@ class Total(Value):
         return product and self.op.combine is scalar.ADD and is_float(self.dtype) and self.dtype.itemsize >= 4
 
 
-@dataclass(frozen=True, eq=False)
+@record
 class Tally(Value):
     """Its operand, summed over a run of outer positions for each inner one. It is stored, and nothing else reads it."""
 
 
-@dataclass(frozen=True, eq=False)
+@record
 class Product(Value):
     """What a template has built: a contraction's sum, or a sort's next key."""
 
 
-@dataclass(frozen=True, eq=False)
+@record
 class Store:
     """`tensor[index] = value` where the guards hold."""
 
@@ -172,7 +180,17 @@ def choose(guards: Iterable[Guard], inside: Value, outside: Value) -> Value:
 
 def walk(values: Iterable[Value], enter: Callable[[Value], bool] | None = None) -> list[Value]:
     """Each value once, after the operands of those that `enter` accepts."""
-    return post_order(values, attrgetter("operands") if enter is None else lambda x: x.operands if enter(x) else ())
+    found: dict[Value, None] = {}
+    _visit(values, enter, found)
+    return list(found)
+
+
+def _visit(values: Iterable[Value], enter: Callable[[Value], bool] | None, found: dict[Value, None]) -> None:
+    for value in values:
+        if value not in found:
+            if value.operands and (enter is None or enter(value)):
+                _visit(value.operands, enter, found)
+            found[value] = None
 
 
 def plain_reads(values: Iterable[Value]) -> list[Read]:
@@ -193,8 +211,8 @@ def transform(values: Iterable[Value], change: Callable[[Value], Value]) -> list
     values = list(values)
     rebuilt: dict[Value, Value] = {}
     for value in walk(values):
-        operands = tuple([rebuilt[operand] for operand in value.operands])
-        rebuilt[value] = change(value if operands == value.operands else replace(value, operands=operands))
+        operands = tuple(map(rebuilt.__getitem__, value.operands))
+        rebuilt[value] = change(value if operands == value.operands else value.with_operands(operands))
     return [rebuilt[value] for value in values]
 
 
@@ -204,6 +222,8 @@ def substituted(values: Iterable[Value], loops: Substitution) -> list[Value]:
 
 def substitute_stores(stores: Iterable[Store], values: Substitution) -> list[Store]:
     stores = list(stores)
+    if all(map(eq, values, values.values())):
+        return stores
     moved = substituted((store.value for store in stores), values)
     return [
         Store(

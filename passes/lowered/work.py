@@ -7,7 +7,7 @@ from axfuse.graph.primitives.contraction import Contract
 from axfuse.graph.primitives.indexing import Scatter
 from axfuse.graph.primitives.reductions import Reduce
 from axfuse.graph.tensor import Tensor, count, sizes
-from axfuse.passes.analysis.loop_nest import loop_lengths
+from axfuse.passes.analysis.loop_nest import LoopNest
 from axfuse.passes.lowered.attention import Attention, AttentionLoopNest
 from axfuse.passes.lowered.attention_gradient import AttentionGradient, GradientLoopNest
 from axfuse.passes.lowered.packed import PackedProduct
@@ -16,7 +16,7 @@ from axfuse.passes.lowered.packed import PackedProduct
 def flops(node: Tensor) -> Size:
     """Two for each term of a contraction, and one for each element of any other op."""
     if isinstance(node.op, Contract):
-        return 2 * product(loop_lengths(node))
+        return 2 * product(LoopNest(node).lengths)
     if isinstance(node.op, Attention):
         return AttentionLoopNest(node).flops
     if isinstance(node.op, PackedProduct):

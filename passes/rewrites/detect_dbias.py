@@ -17,7 +17,7 @@ from axfuse.graph.primitives import scalar
 from axfuse.graph.primitives.contraction import BiasGradient, Contract
 from axfuse.graph.primitives.loops import scopes
 from axfuse.graph.primitives.reductions import Reduce
-from axfuse.graph.primitives.scalar import Map
+from axfuse.graph.primitives.scalar import applies
 from axfuse.graph.tensor import Tensor, count, with_op
 from axfuse.graph.walk import in_order, replace_nodes
 from axfuse.passes.analysis.access import Access, access, only_rearranges, own_loops
@@ -46,7 +46,7 @@ def detect_dbias(roots: list[Tensor], context: Context) -> tuple[list[Tensor], i
     # A filter gradient whose data depends on one of the sums cannot produce it.
     after_a_sum = {total for _, key in gradients for total in sums[key]}
     for node in nodes:
-        if any(source in after_a_sum for source in node.inputs):
+        if not after_a_sum.isdisjoint(node.inputs):
             after_a_sum.add(node)
 
     inside = scopes(nodes if gradients else ())
@@ -67,7 +67,7 @@ def _delta(node: Tensor, at: Iterable[Index]) -> Access:
 
 
 def widens(node: Tensor) -> bool:
-    casts = isinstance(node.op, Map) and node.op.scalar is scalar.CAST
+    casts = applies(node, scalar.CAST)
     return casts and node.inputs[0].dtype in HALVES and node.dtype == carried(node.inputs[0].dtype)
 
 

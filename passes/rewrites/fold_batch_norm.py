@@ -10,7 +10,7 @@ from axfuse.graph.primitives import scalar
 from axfuse.graph.primitives.contraction import Contract
 from axfuse.graph.primitives.elementwise import cast
 from axfuse.graph.primitives.leaves import Fill
-from axfuse.graph.primitives.scalar import Map
+from axfuse.graph.primitives.scalar import Map, applies
 from axfuse.graph.tensor import Tensor
 from axfuse.graph.walk import in_order, readers, rewrite
 from axfuse.passes.analysis.access import access, own_loops
@@ -18,9 +18,9 @@ from axfuse.passes.analysis.channels import PerChannel, per_channel_operands
 from axfuse.passes.analysis.loop_nest import LoopNest
 from axfuse.passes.context import Context
 
-_SCALES = (Map(scalar.MULTIPLY), Map(scalar.DIVIDE))
-_SHIFTS = (Map(scalar.ADD), Map(scalar.SUBTRACT))
-_COMMUTING = (Map(scalar.MULTIPLY), Map(scalar.ADD))
+_SCALES = (scalar.MULTIPLY, scalar.DIVIDE)
+_SHIFTS = (scalar.ADD, scalar.SUBTRACT)
+_COMMUTING = (scalar.MULTIPLY, scalar.ADD)
 
 
 def fold_batch_norm(roots: list[Tensor], context: Context) -> tuple[list[Tensor], int]:
@@ -31,17 +31,17 @@ def fold_batch_norm(roots: list[Tensor], context: Context) -> tuple[list[Tensor]
     def rule(node: Tensor, original: Tensor) -> Tensor | None:
         if original in fixed:
             fixed.add(node)
-        elif node.op == Map(scalar.CAST) and node.dtype == FLOAT32 and _is_rescaled(original, read_by, kept, fixed):
+        elif applies(node, scalar.CAST) and node.dtype == FLOAT32 and _is_rescaled(original, read_by, kept, fixed):
             return _unrounded(node)
-        elif node.op in (*_SCALES, *_SHIFTS) and is_float(node.dtype):
+        elif applies(node, *_SCALES, *_SHIFTS) and is_float(node.dtype):
             for match in per_channel_operands(node, original, read_by, kept):
                 nest = LoopNest(match.contraction)
                 parameters = [nest.node.inputs[nest.op.weight], match.value.base]
                 # A plain bias is left to fuse_conv_bias.
-                plain_bias = node.op == Map(scalar.ADD) and not nest.op.biased and nest.node not in folded
+                plain_bias = applies(node, scalar.ADD) and not nest.op.biased and nest.node not in folded
                 if plain_bias or nest.operand(nest.op.weight).guards:  # scaling would hide the masks of phases
                     continue
-                if fixed.issuperset(parameters) and (match.side == 0 or node.op in _COMMUTING):
+                if fixed.issuperset(parameters) and (match.side == 0 or applies(node, *_COMMUTING)):
                     result = _fold(node, match, nest)
                     fixed.add(result.inputs[nest.op.weight])
                     folded.add(result)
@@ -63,7 +63,7 @@ def _is_rescaled(
         return False
     (reader,) = read_by[widened]
     others = [x for x in reader.inputs if x is not widened and not isinstance(x.op, Fill)]
-    return reader.op in (*_SCALES, *_SHIFTS) and bool(others) and access(others[0]).base in fixed
+    return applies(reader, *_SCALES, *_SHIFTS) and bool(others) and access(others[0]).base in fixed
 
 
 def _unrounded(widened: Tensor) -> Tensor:
@@ -81,11 +81,12 @@ def _fold(node: Tensor, match: PerChannel, nest: LoopNest) -> Tensor:
     contraction, op = nest.node, nest.op
     operands, bias = list(contraction.inputs[:2]), contraction.inputs[2:]
     value = match.value.as_node(own_loops(contraction), contraction.axes)
-    if node.op in _SCALES:
+    if applies(node, *_SCALES):
         scale = match.value.as_node(nest.at((op.left, op.right)[op.weight]))
         operands[op.weight] = cast(applied(cast(operands[op.weight], node.dtype), scale), operands[op.weight].dtype)
     if bias:
         bias = (applied(bias[0], value),)
-    elif node.op in _SHIFTS:
-        bias = (value if node.op in _COMMUTING else Tensor(Map(scalar.NEGATIVE), [value], value.axes, value.dtype),)
+    elif applies(node, *_SHIFTS):
+        adds = applies(node, scalar.ADD)
+        bias = (value if adds else Tensor(Map(scalar.NEGATIVE), [value], value.axes, value.dtype),)
     return Tensor(replace(op, biased=bool(bias)), [*operands, *bias], contraction.axes, node.dtype, contraction.origin)

@@ -11,7 +11,7 @@ from axfuse.graph.axes import numbered
 from axfuse.graph.dtypes import is_float
 from axfuse.graph.primitives import scalar
 from axfuse.graph.primitives.contraction import Contract
-from axfuse.graph.primitives.scalar import Map
+from axfuse.graph.primitives.scalar import Map, applies
 from axfuse.graph.tensor import Tensor, typical_count
 from axfuse.graph.walk import in_order, readers, rewrite
 from axfuse.passes.analysis.access import access
@@ -34,7 +34,7 @@ def fold_gates(roots: list[Tensor], context: Context) -> tuple[list[Tensor], int
         gated = access(original.inputs[0]).base
         alone = all(x not in kept and len(read_by[x]) == 1 for x in (original.inputs[0], gated))
         large = typical_count(gated) >= BEYOND_CACHE and is_float(gated.dtype)
-        return _folded(LoopNest(node)) if alone and large and gated.op == Map(scalar.MULTIPLY) else None
+        return _folded(LoopNest(node)) if alone and large and applies(gated, scalar.MULTIPLY) else None
 
     return rewrite(roots, rule)
 

@@ -22,7 +22,15 @@ from axfuse.graph.walk import in_order, readers, replace_nodes
 from axfuse.passes.analysis.access import Access, access, own_loops
 from axfuse.passes.analysis.inverse import extent, variables
 from axfuse.passes.analysis.loop_nest import LoopNest
-from axfuse.passes.analysis.scores import Mismatch, in_place_of, rearranged, require, score_steps, softmax_in
+from axfuse.passes.analysis.scores import (
+    Mismatch,
+    before_exponentials,
+    in_place_of,
+    rearranged,
+    require,
+    score_steps,
+    softmax_in,
+)
 from axfuse.passes.context import Context
 from axfuse.passes.lowered.attention import (
     TOP,
@@ -63,10 +71,12 @@ def fuse(
 ) -> tuple[list[Tensor], int]:
     """Each attention for which `tile_for` raises no mismatch."""
     nodes = in_order(roots)
+    if not (candidates := before_exponentials(nodes)):
+        return roots, 0
     read_by, kept, turns = readers(nodes), set(roots), {node: turn for turn, node in enumerate(nodes)}
     fused: dict[Tensor, Tensor] = {}
     taken: set[Tensor] = set()
-    for first in (node for node in nodes if isinstance(node.op, Contract) and node not in taken):
+    for first in (node for node in candidates if node not in taken):
         try:
             between, last = _up_to_next_contraction(first, read_by, kept)
             require(last not in taken)

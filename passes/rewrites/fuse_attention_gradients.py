@@ -25,7 +25,7 @@ from axfuse.graph.primitives import scalar
 from axfuse.graph.primitives.contraction import Contract
 from axfuse.graph.primitives.elementwise import cast
 from axfuse.graph.primitives.reductions import Reduce
-from axfuse.graph.primitives.scalar import Map
+from axfuse.graph.primitives.scalar import Map, applies
 from axfuse.graph.primitives.views import View
 from axfuse.graph.tensor import Tensor, count, sizes, typical_count
 from axfuse.graph.walk import in_order, post_order, readers, replace_nodes
@@ -39,7 +39,7 @@ from axfuse.passes.analysis.access import (
 )
 from axfuse.passes.analysis.inverse import extent, variables
 from axfuse.passes.analysis.loop_nest import LoopNest
-from axfuse.passes.analysis.scores import Mismatch, in_place_of, rearranged, require, score_steps
+from axfuse.passes.analysis.scores import Mismatch, before_exponentials, in_place_of, rearranged, require, score_steps
 from axfuse.passes.context import Context
 from axfuse.passes.lowered.attention import AttentionSize, AttentionTile, Zeroed
 from axfuse.passes.lowered.attention_gradient import (
@@ -78,12 +78,12 @@ class _Graph(NamedTuple):
 
 def fuse_attention_gradients(roots: list[Tensor], context: Context) -> tuple[list[Tensor], int]:
     nodes = in_order(roots)
-    if not any(isinstance(node.op, Map) and node.op.scalar is scalar.EXP for node in nodes):
+    if not (candidates := before_exponentials(nodes)):
         return roots, 0
     graph = _Graph(readers(nodes), {node: turn for turn, node in enumerate(nodes)}, set(roots))
     replacements: dict[Tensor, Tensor] = {}
     fired = 0
-    for first in (node for node in nodes if isinstance(node.op, Contract) and node not in replacements):
+    for first in (node for node in candidates if node not in replacements):
         with contextlib.suppress(Mismatch), inheriting(first.origin):
             found = _fused(first, graph, context)
             require(replacements.keys().isdisjoint(found))
@@ -93,7 +93,7 @@ def fuse_attention_gradients(roots: list[Tensor], context: Context) -> tuple[lis
 
 def _fused(first: Tensor, graph: _Graph, context: Context) -> dict[Tensor, Tensor]:
     region, ends = _region(first, graph)
-    require(any(node.op == Map(scalar.EXP) for node in region))
+    require(any(applies(node, scalar.EXP) for node in region))
     products = [node for node in graph.ordered(ends) if isinstance(node.op, Contract)]
     on_tensor_cores = any(uses_tensor_cores(LoopNest(x), context) for x in (first, *products))
     require(products)
@@ -179,7 +179,7 @@ def _second_product(region: set[Tensor], graph: _Graph) -> Tensor:
 
 
 def _unconverted(node: Tensor) -> Tensor:
-    while (node.op == Map(scalar.CAST) and is_float(node.inputs[0].dtype)) or only_rearranges(node):
+    while (applies(node, scalar.CAST) and is_float(node.inputs[0].dtype)) or only_rearranges(node):
         node = node.inputs[0]
     return node
 
@@ -306,7 +306,7 @@ class _Backward:
         op, (terms,), outer = node.op, node.inputs, (*self.batch, *self.rows)
         if forward is None or not isinstance(op, Reduce) or op.combine is not scalar.ADD:
             raise Mismatch
-        require(terms.op == Map(scalar.MULTIPLY) and node.dtype == FLOAT32)
+        require(applies(terms, scalar.MULTIPLY) and node.dtype == FLOAT32)
         require(set(map(_unconverted, terms.inputs)) == {forward.softmax.weights, self._products[1]})
         require(score_steps([Access(terms, self._at[terms])], self._products, self._region).positions[1] == position)
         loops, second = (*outer, self.column), self._products[1]
@@ -324,7 +324,7 @@ def _up_to_rounding(node: Tensor, graph: _Graph) -> list[Tensor]:
     chain = [node]
     while chain[-1] not in graph.roots and len(graph.read_by[chain[-1]]) == 1:
         chain.append(reader := graph.read_by[chain[-1]][0])
-        if reader.op == Map(scalar.CAST) and reader.dtype in HALVES and node.dtype == FLOAT32:
+        if applies(reader, scalar.CAST) and reader.dtype in HALVES and node.dtype == FLOAT32:
             return chain
         if not only_rearranges(reader):
             break

@@ -6,7 +6,7 @@ from dataclasses import replace
 
 from axfuse.graph.primitives import scalar
 from axfuse.graph.primitives.contraction import Contract
-from axfuse.graph.primitives.scalar import Map
+from axfuse.graph.primitives.scalar import Map, applies
 from axfuse.graph.tensor import Tensor
 from axfuse.graph.walk import in_order, readers, rewrite
 from axfuse.passes.analysis.access import own_loops
@@ -18,7 +18,7 @@ def fuse_conv_bias(roots: list[Tensor], context: Context) -> tuple[list[Tensor],
     read_by, kept = readers(in_order(roots)), set(roots)
 
     def rule(node: Tensor, original: Tensor) -> Tensor | None:
-        if node.op != Map(scalar.ADD):
+        if not applies(node, scalar.ADD):
             return None
         for match in per_channel_operands(node, original, read_by, kept):
             plain = match.contraction
@@ -28,4 +28,4 @@ def fuse_conv_bias(roots: list[Tensor], context: Context) -> tuple[list[Tensor],
                 return match.replaced_by(biased)
         return None
 
-    return rewrite(roots, rule)
+    return rewrite(roots, rule, only=Map)

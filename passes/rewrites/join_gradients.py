@@ -18,7 +18,7 @@ from axfuse.graph.primitives.contraction import Contract
 from axfuse.graph.primitives.elementwise import cast
 from axfuse.graph.primitives.joining import concat
 from axfuse.graph.primitives.reductions import Reduce
-from axfuse.graph.primitives.scalar import Map
+from axfuse.graph.primitives.scalar import applies
 from axfuse.graph.primitives.views import View
 from axfuse.graph.tensor import Tensor, sizes, typical_count
 from axfuse.graph.walk import in_order, readers, replace_nodes
@@ -49,7 +49,7 @@ def join_gradients(roots: list[Tensor], context: Context) -> tuple[list[Tensor],
 
 
 def _adds(node: Tensor) -> bool:
-    return node.op == Map(scalar.ADD) and node.inputs[0] is not node.inputs[1]
+    return applies(node, scalar.ADD) and node.inputs[0] is not node.inputs[1]
 
 
 def _terms(total: Tensor, subtotals: set[Tensor]) -> list[Tensor]:
@@ -64,7 +64,7 @@ def _terms(total: Tensor, subtotals: set[Tensor]) -> list[Tensor]:
 
 def _keeps_values(node: Tensor) -> bool:
     """To the rounding of a half type."""
-    if node.op == Map(scalar.CAST):
+    if applies(node, scalar.CAST):
         return carried(node.dtype) == carried(node.inputs[0].dtype) == FLOAT32
     return only_rearranges(node)
 

@@ -17,7 +17,7 @@ from axfuse.graph.origin import inheriting
 from axfuse.graph.primitives import scalar
 from axfuse.graph.primitives.contraction import Contract
 from axfuse.graph.primitives.joining import concat
-from axfuse.graph.primitives.scalar import Map
+from axfuse.graph.primitives.scalar import applies
 from axfuse.graph.primitives.views import View
 from axfuse.graph.tensor import Tensor, sizes
 from axfuse.graph.walk import in_order, readers, replace_nodes
@@ -65,7 +65,7 @@ def _layer(node: Tensor, fixed: set[Tensor]) -> _Layer | None:
     nest, (data, weights, *biases) = LoopNest(node), node.inputs
     if len(nest.columns) != 1 or None in weights.shape:
         return None
-    stored = access(weights, through=lambda x: isinstance(x.op, View) or x.op == Map(scalar.CAST)).base
+    stored = access(weights, through=lambda x: isinstance(x.op, View) or applies(x, scalar.CAST)).base
     if stored.inputs or stored.dtype.itemsize < weights.dtype.itemsize:  # a joint copy would be larger than they are
         return None
     (column,) = nest.columns

@@ -8,7 +8,7 @@ from axfuse.graph.lengths import ceil_div
 from axfuse.graph.primitives.contraction import Contract
 from axfuse.graph.primitives.elementwise import cast
 from axfuse.graph.primitives.leaves import full
-from axfuse.graph.primitives.scalar import CAST, Map
+from axfuse.graph.primitives.scalar import CAST, applies
 from axfuse.graph.tensor import Tensor, sizes
 from axfuse.graph.walk import in_order, rewrite
 from axfuse.passes.analysis.matrix_form import MatrixForm, matrix_form
@@ -32,7 +32,7 @@ def pack_floats(roots: list[Tensor], context: Context) -> tuple[list[Tensor], in
         if columns < PANEL or not GROUP <= terms <= LONGEST_SUM or not form.has_runs_of(GROUP // 2):
             return None
         weights = form.weights.base
-        narrow = weights.inputs[0] if weights.op == Map(CAST) and weights.inputs[0].dtype in HALVES else weights
+        narrow = weights.inputs[0] if applies(weights, CAST) and weights.inputs[0].dtype in HALVES else weights
         # Winograd's method saves as much as pairs would.
         dots = context.target.bfloat16_dots if context.precision == "bf16" and terms <= LONGEST_SUM // 4 else ""
         if dots == "tiles" or (dots and len(form.summed) == 1):
@@ -40,7 +40,7 @@ def pack_floats(roots: list[Tensor], context: Context) -> tuple[list[Tensor], in
         single = form.nest.extent(form.nest.rows) == 1
         return _product(form, narrow, in_pairs=False) if single and columns * terms >= _WORTH_STREAMING else None
 
-    return rewrite(roots, rule)
+    return rewrite(roots, rule, only=Contract)
 
 
 def _product(form: MatrixForm, weights: Tensor, in_pairs: bool) -> Tensor:

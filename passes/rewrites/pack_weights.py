@@ -20,7 +20,7 @@ from axfuse.graph.primitives.fields import Field
 from axfuse.graph.primitives.joining import Concat
 from axfuse.graph.primitives.leaves import Fill, full
 from axfuse.graph.primitives.reductions import Reduce
-from axfuse.graph.primitives.scalar import Map
+from axfuse.graph.primitives.scalar import Map, applies
 from axfuse.graph.primitives.views import View, view
 from axfuse.graph.tensor import Tensor, count, sizes
 from axfuse.graph.walk import in_order, rewrite
@@ -244,7 +244,7 @@ def _as_rms_norm(node: Tensor, length: int) -> _RmsNorm | None:
     if not isinstance(node.op, Normalized) or node.op.centred or node.dtype != FLOAT32 or count(node) != length:
         return None
     _, x, scale, _, _, inverse = node.inputs
-    if count(inverse) != 1 or inverse.op != Map(scalar.RSQRT) or inverse.inputs[0].op != Map(scalar.ADD):
+    if count(inverse) != 1 or not applies(inverse, scalar.RSQRT) or not applies(inverse.inputs[0], scalar.ADD):
         return None
     eps = access(inverse.inputs[0].inputs[1]).base.op
     return _RmsNorm(x, x * scale, float(eps.value)) if isinstance(eps, Fill) else None

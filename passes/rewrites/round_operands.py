@@ -8,7 +8,7 @@ from axfuse.graph.dtypes import BFLOAT16, FLOAT16, FLOAT32, HALVES
 from axfuse.graph.primitives.contraction import BiasGradient, Contract
 from axfuse.graph.primitives.elementwise import cast
 from axfuse.graph.primitives.leaves import Placeholder
-from axfuse.graph.primitives.scalar import CAST, Map, ScalarOp
+from axfuse.graph.primitives.scalar import CAST, Map, ScalarOp, applies
 from axfuse.graph.primitives.views import View
 from axfuse.graph.tensor import Tensor, with_inputs
 from axfuse.graph.walk import in_order, readers, rewrite
@@ -59,11 +59,11 @@ def round_operands(roots: list[Tensor], context: Context) -> tuple[list[Tensor],
             return with_inputs(node, [*map(rounded, node.inputs[:2], original.inputs), *node.inputs[2:]])
         return None
 
-    return rewrite(roots, rule)
+    return rewrite(roots, rule, only=(Contract, BiasGradient))
 
 
 def _before_widening(operand: Tensor) -> Tensor:
     read = access(operand)
-    if read.base.op != Map(CAST) or read.base.inputs[0].dtype not in HALVES:
+    if not applies(read.base, CAST) or read.base.inputs[0].dtype not in HALVES:
         return operand
     return Access(read.base.inputs[0], read.index, read.guards).as_node(own_loops(operand), operand.axes)

@@ -17,7 +17,7 @@ from axfuse.graph.primitives.contraction import Contract
 from axfuse.graph.primitives.joining import Concat
 from axfuse.graph.primitives.leaves import Fill, Iota, Leaf, coefficient, full
 from axfuse.graph.primitives.reductions import Reduce
-from axfuse.graph.primitives.scalar import Map
+from axfuse.graph.primitives.scalar import Map, applies
 from axfuse.graph.primitives.views import View
 from axfuse.graph.tensor import Tensor, count, sizes, with_inputs
 from axfuse.graph.walk import rewrite
@@ -25,16 +25,17 @@ from axfuse.passes.analysis.access import Contiguous, contiguous, is_too_long, o
 from axfuse.passes.context import Context
 
 _FOLDED = (scalar.ADD, scalar.SUBTRACT, scalar.MULTIPLY, scalar.DIVIDE, scalar.NEGATIVE, scalar.MAXIMUM, scalar.SQRT)
+_COMMUTING = (scalar.ADD, scalar.MULTIPLY)
 
 
 def simplify(roots: list[Tensor], context: Context) -> tuple[list[Tensor], int]:
     seen: dict[Hashable, Tensor] = {}
 
     def merged(node: Tensor) -> Tensor:
-        sources = [*map(id, node.inputs)]
-        if isinstance(node.op, Map) and node.op.scalar in (scalar.ADD, scalar.MULTIPLY):
+        op, sources = node.op, [*map(id, node.inputs)]
+        if type(op) is Map and op.scalar in _COMMUTING:
             sources.sort()
-        return seen.setdefault((node.op, *sources, sizes(node), node.dtype), node)
+        return seen.setdefault((op, *sources, node.axes.extents, node.dtype), node)
 
     def rule(node: Tensor, _: Tensor) -> Tensor:
         node = _simplest(node)
@@ -105,7 +106,7 @@ def _map(node: Tensor, op: Map) -> Tensor:
     known = [source.op.value if isinstance(source.op, Fill) else None for source in node.inputs]
     if None not in known and is_float(node.dtype) and (op.scalar in _FOLDED or op.scalar is scalar.CAST):
         return full(node.axes, _fold(op, node), node.dtype)
-    if op.scalar is scalar.CAST and isinstance(first.op, Map) and first.op.scalar is scalar.CAST:
+    if op.scalar is scalar.CAST and applies(first, scalar.CAST):
         original = first.inputs[0]
         if original.dtype == node.dtype and node.dtype in HALVES and first.dtype in (FLOAT32, FLOAT64):
             return original
@@ -116,7 +117,7 @@ def _map(node: Tensor, op: Map) -> Tensor:
     if op.scalar is scalar.DIVIDE and known[1] and math.frexp(known[1])[0] == 0.5 and 2**-60 < known[1] < 2**60:
         inverse = coefficient(node.axes, 1 / known[1], node.dtype)
         return Tensor(Map(scalar.MULTIPLY), [first, inverse], node.axes, node.dtype)
-    if op.scalar is scalar.ROUND_WITHIN and first.op == Map(scalar.DIVIDE) and first.dtype == FLOAT32:
+    if op.scalar is scalar.ROUND_WITHIN and applies(first, scalar.DIVIDE) and first.dtype == FLOAT32:
         return with_inputs(node, [_in_steps(first), *node.inputs[1:]])
     return node
 

@@ -12,7 +12,7 @@ from axfuse.graph.origin import Origin, inheriting
 from axfuse.graph.primitives import scalar
 from axfuse.graph.primitives.indexing import Gather, Scatter
 from axfuse.graph.primitives.leaves import Fill, iota
-from axfuse.graph.primitives.scalar import Map
+from axfuse.graph.primitives.scalar import Map, applies
 from axfuse.graph.primitives.slicing import Patched
 from axfuse.graph.tensor import Tensor, sizes, typical_count
 from axfuse.graph.walk import in_order, readers
@@ -57,7 +57,7 @@ def _in_place(new: Tensor, variable: Tensor, alone: bool) -> Tensor | None:
 
 
 def _descent(new: Tensor, variable: Tensor) -> Tensor | None:
-    if new.op != Map(scalar.SUBTRACT) or new.inputs[0] is not variable or new.inputs[1].op != Map(scalar.MULTIPLY):
+    if not (applies(new, scalar.SUBTRACT) and new.inputs[0] is variable and applies(new.inputs[1], scalar.MULTIPLY)):
         return None
     for gradient, rate in (new.inputs[1].inputs, new.inputs[1].inputs[::-1]):
         op, scale = gradient.op, access(rate)

@@ -18,7 +18,7 @@ from axfuse.graph.primitives import scalar
 from axfuse.graph.primitives.contraction import BiasGradient, Contract
 from axfuse.graph.primitives.elementwise import cast
 from axfuse.graph.primitives.reductions import Reduce
-from axfuse.graph.primitives.scalar import Map
+from axfuse.graph.primitives.scalar import Map, applies
 from axfuse.graph.primitives.views import View, view
 from axfuse.graph.tensor import Tensor, count, sizes, typical_count, with_inputs, with_op
 from axfuse.graph.walk import in_order, rewrite
@@ -61,7 +61,7 @@ def split_sums(roots: list[Tensor], context: Context) -> tuple[list[Tensor], int
             return _sum_parts(Tensor(op, [partial, partial.inputs[1]], axes, node.dtype), node)
         return None
 
-    return rewrite(roots, rule)
+    return rewrite(roots, rule, only=(Reduce, Contract, BiasGradient))
 
 
 def _sum_parts(partial: Tensor, whole: Tensor) -> Tensor:
@@ -102,7 +102,7 @@ def _beside_rows(nodes: Sequence[Tensor], target: Target) -> set[Tensor]:
 
 def _term_and_factors(node: Tensor) -> list[Tensor]:
     (term,) = node.inputs
-    factors = term.inputs if term.op == Map(scalar.MULTIPLY) else ()
+    factors = term.inputs if applies(term, scalar.MULTIPLY) else ()
     return [x for x in (term, *factors) if typical_count(access(x).base) == typical_count(term)]
 
 
@@ -153,10 +153,10 @@ def _about_own_means(whole: Tensor, partial: Tensor) -> Tensor:
     """
     (squares,), op, (terms,) = whole.inputs, partial.op, partial.inputs
     assert isinstance(op, Reduce) and isinstance(terms.op, View)
-    if op.combine is not scalar.ADD or squares.op != Map(scalar.MULTIPLY) or count(terms) != count(squares):
+    if op.combine is not scalar.ADD or not applies(squares, scalar.MULTIPLY) or count(terms) != count(squares):
         return partial
     deviation = squares.inputs[0]
-    if squares.inputs[1] is not deviation or deviation.op != Map(scalar.SUBTRACT) or not is_float(whole.dtype):
+    if squares.inputs[1] is not deviation or not applies(deviation, scalar.SUBTRACT) or not is_float(whole.dtype):
         return partial
     x, centre = (with_inputs(terms, [operand]) for operand in deviation.inputs)
     loops, at = own_loops(terms), access(centre)

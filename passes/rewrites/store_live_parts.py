@@ -23,9 +23,7 @@ def store_live_parts(roots: list[Tensor], context: Context) -> tuple[list[Tensor
             else x
         )
 
-    def rule(node: Tensor, _: Tensor) -> Tensor | None:
-        if not isinstance(node.op, Contract):
-            return None
+    def rule(node: Tensor, _: Tensor) -> Tensor:
         return with_inputs(node, [*map(live, node.inputs[:2]), *node.inputs[2:]])
 
-    return rewrite(roots, rule)
+    return rewrite(roots, rule, only=Contract)

@@ -27,7 +27,7 @@ def thin_contractions(roots: list[Tensor], context: Context) -> tuple[list[Tenso
             return separate_bias_gradient(node, LoopNest(original.inputs[0]))
         return None
 
-    return rewrite(roots, rule)
+    return rewrite(roots, rule, only=(Contract, BiasGradient))
 
 
 def separate_bias_gradient(node: Tensor, nest: LoopNest) -> Tensor:

@@ -25,12 +25,11 @@ _WORTH_A_LAUNCH = 2**28  # multiply-adds
 
 def unfold_channels(roots: list[Tensor], context: Context) -> tuple[list[Tensor], int]:
     def rule(node: Tensor, _: Tensor) -> Tensor | None:
-        if not context.target.has.aligned_vectors or not isinstance(node.op, Contract) or node.op.sums_right:
-            return None
         nest = LoopNest(node)
-        return _unfolded(nest) if nest.work >= WORTH_A_COPY and nest.size(nest.batch) == 1 else None
+        suits = not nest.op.sums_right and nest.work >= WORTH_A_COPY and nest.size(nest.batch) == 1
+        return _unfolded(nest) if suits else None
 
-    return rewrite(roots, rule)
+    return rewrite(roots, rule, only=Contract) if context.target.has.aligned_vectors else (roots, 0)
 
 
 def _unfolded(nest: LoopNest) -> Tensor | None:

@@ -18,7 +18,7 @@ from axfuse.graph.tensor import Tensor
 from axfuse.graph.walk import rewrite
 from axfuse.passes.analysis.access import Access
 from axfuse.passes.analysis.inverse import variables
-from axfuse.passes.analysis.loop_nest import LoopNest
+from axfuse.passes.analysis.loop_nest import LoopNest, Loops
 from axfuse.passes.context import Context
 from axfuse.passes.target import Target
 from axfuse.passes.tiling.choice import uses_tensor_cores
@@ -40,17 +40,17 @@ class _Window(NamedTuple):
 
 def widen_filters(roots: list[Tensor], context: Context) -> tuple[list[Tensor], int]:
     def rule(node: Tensor, _: Tensor) -> Tensor | None:
-        if not isinstance(node.op, Contract) or node.op.filter_gradient or node.dtype != FLOAT32:
-            return None
         nest = LoopNest(node)
+        if nest.op.filter_gradient or node.dtype != FLOAT32:
+            return None
         if uses_tensor_cores(nest, context) or nest.size(nest.batch) > 1 or not (window := _last_window(nest)):
             return None
         return _widened(nest, window) if _pays(nest, window, context.target) else None
 
-    return rewrite(roots, rule)
+    return rewrite(roots, rule, only=Contract)
 
 
-def _sides(nest: LoopNest) -> tuple[list[int], list[int]]:
+def _sides(nest: LoopNest) -> tuple[Loops, Loops]:
     """The loops over positions, and those over filters."""
     return (nest.rows, nest.columns) if nest.op.weight else (nest.columns, nest.rows)
 

@@ -93,7 +93,7 @@ def winograd(roots: list[Tensor], context: Context) -> tuple[list[Tensor], int]:
         size = min(options, key=lambda size: _cost(found, size, prepared, context), default=1)
         return _transformed(found, size) if size > 1 else None
 
-    return rewrite(roots, rule)
+    return rewrite(roots, rule, only=(Contract, BiasGradient))
 
 
 def _match(nest: LoopNest, context: Context) -> _Convolution | None:

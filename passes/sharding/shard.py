@@ -25,7 +25,7 @@ from axfuse.graph.primitives.joining import Concat
 from axfuse.graph.primitives.leaves import Constant, Leaf, Placeholder, Variable, zeros_like
 from axfuse.graph.primitives.loops import Handover, Repeat, scopes
 from axfuse.graph.primitives.reductions import Reduce
-from axfuse.graph.primitives.scalar import Map
+from axfuse.graph.primitives.scalar import Map, applies
 from axfuse.graph.primitives.views import Fold, View, align, order, view
 from axfuse.graph.tensor import Op, Tensor, count, typical_count, with_inputs, with_op
 from axfuse.graph.walk import in_order, rewrite
@@ -139,7 +139,7 @@ class _Sharder:
             self._add_stored(node)
         elif self._keeps_partial(node):
             parts = [self._partials[x] for x in node.inputs]
-            casts = node.op == Map(scalar.CAST)
+            casts = applies(node, scalar.CAST)
             self._partials[node] = parts[0] if casts else Tensor(node.op, parts, node.axes, parts[0].dtype)
         else:
             self._add_computed(node)

@@ -8,7 +8,7 @@ import axfuse as af
 from axfuse.graph.dtypes import as_scalar, is_float
 from axfuse.graph.primitives import scalar
 from axfuse.graph.primitives.leaves import Fill
-from axfuse.graph.primitives.scalar import Map, ScalarOp
+from axfuse.graph.primitives.scalar import ScalarOp, applies
 from axfuse.graph.tensor import Tensor
 
 
@@ -17,7 +17,7 @@ def as_activation(product: Tensor) -> Tensor:
     if not is_float(product.dtype):
         return product
     for x, gate in _sides(product, scalar.MULTIPLY):
-        if gate.op == Map(scalar.SIGMOID) and gate.inputs[0] is x:
+        if applies(gate, scalar.SIGMOID) and gate.inputs[0] is x:
             return af.silu(x)
     for pair, third in _sides(product, scalar.MULTIPLY):
         for first, second in _sides(pair, scalar.MULTIPLY):
@@ -28,7 +28,7 @@ def as_activation(product: Tensor) -> Tensor:
 
 
 def _sides(node: Tensor, op: ScalarOp) -> list[tuple[Tensor, ...]]:
-    return [node.inputs, node.inputs[::-1]] if node.op == Map(op) else []
+    return [node.inputs, node.inputs[::-1]] if applies(node, op) else []
 
 
 def _is(node: Tensor, number: float) -> bool:
@@ -38,7 +38,7 @@ def _is(node: Tensor, number: float) -> bool:
 
 def _is_gate_of(gate: Tensor, x: Tensor) -> bool:
     for one, erf in _sides(gate, scalar.ADD):
-        if _is(one, 1) and erf.op == Map(scalar.ERF):
+        if _is(one, 1) and applies(erf, scalar.ERF):
             (scaled,) = erf.inputs
             divided = any(a is x and _is(b, math.sqrt(2)) for a, b in _sides(scaled, scalar.DIVIDE)[:1])
             return divided or any(a is x and _is(b, math.sqrt(0.5)) for a, b in _sides(scaled, scalar.MULTIPLY))
