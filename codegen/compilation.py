@@ -16,7 +16,7 @@ from axfuse.graph.collector import collector_paused
 from axfuse.graph.lengths import last_round
 from axfuse.graph.primitives.loops import Handover
 from axfuse.graph.tensor import sizes
-from axfuse.graph.walk import in_order
+from axfuse.graph.walk import in_order, walks_remembered
 from axfuse.passes.context import Context
 from axfuse.passes.fusion.bundles import bundle
 from axfuse.passes.fusion.groups import Group
@@ -34,6 +34,7 @@ class Compilation:
     """
 
     @collector_paused()
+    @walks_remembered()
     def __init__(self, graph: BoundGraph, context: Context, disabled: Collection[str] = ()) -> None:
         self.graph, self.context, self.inputs, roots = graph, context, list(graph.inputs), graph.roots
         self.op_count = len(operations(in_order(roots)))

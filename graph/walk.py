@@ -20,22 +20,22 @@ def post_order(
     """Everything under `roots`, once, after its sources. The walk stops short of what is `known`."""
     ordered: list[Node] = []
     seen = set(known)
-    path: list[Node] = []
-    pending = [iter(roots)]
-    while pending:
-        for node in pending[-1]:
+    path: list[tuple[Node, Iterator[Node]]] = []  # each node on the way down, with the rest of its neighbours
+    pending = iter(roots)
+    while True:
+        for node in pending:
             if node not in seen:
                 seen.add(node)
                 if below := sources(node):
-                    path.append(node)
-                    pending.append(iter(below))
+                    path.append((node, pending))
+                    pending = iter(below)
                     break
                 ordered.append(node)
         else:
-            pending.pop()
-            if path:
-                ordered.append(path.pop())
-    return ordered
+            if not path:
+                return ordered
+            node, pending = path.pop()
+            ordered.append(node)
 
 
 def in_order(roots: Iterable[Tensor], known: Iterable[Tensor] = ()) -> list[Tensor]:

@@ -12,7 +12,6 @@ from axfuse.graph.primitives.leaves import Fill, Leaf
 from axfuse.graph.primitives.loops import Handover, InLoop, Result
 from axfuse.graph.primitives.views import View
 from axfuse.graph.tensor import Tensor
-from axfuse.graph.walk import walks_remembered
 from axfuse.passes.analysis.access import Contiguous
 from axfuse.passes.context import Context
 from axfuse.passes.fusion.fuse_kernels import fuse_kernels
@@ -107,7 +106,6 @@ def check_disabled(names: str | Collection[str]) -> frozenset[str]:
     return disabled
 
 
-@walks_remembered()
 def optimise(
     roots: Sequence[Tensor], context: Context, disabled: Collection[str] = (), outputs: int | None = None
 ) -> Optimised:

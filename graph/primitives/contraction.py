@@ -47,8 +47,8 @@ class Contract(Op):
         (left, left_loops), (right, right_loops) = operands
         to_filter = position == self.weight and not self.filter_gradient
         channels = self.channels if to_filter else ()
-        result = contract(left, left_loops, right, right_loops, node.inputs[position].axes, loops[position], channels)
-        return with_op(result, weight=self.weight, filter_gradient=to_filter)
+        axes, roles = node.inputs[position].axes, {"weight": self.weight, "filter_gradient": to_filter}
+        return contract(left, left_loops, right, right_loops, axes, loops[position], channels, **roles)
 
 
 @dataclass(frozen=True)
@@ -70,11 +70,12 @@ def contract(
     axes: Axes,
     result_loops: Sequence[object],
     channels: Iterable[object] = (),
+    **roles: Any,
 ) -> Tensor:
-    """An einsum whose loops have any labels."""
+    """An einsum whose loops have any labels. `roles` are further fields of `Contract`."""
     number = {loop: n for n, loop in enumerate(dict.fromkeys([*result_loops, *left_loops, *right_loops]))}
-    numbers = [tuple(number[loop] for loop in loops) for loops in (left_loops, right_loops, channels)]
-    return Tensor(Contract(numbers[0], numbers[1], numbers[2]), [left, right], axes, left.dtype)
+    numbers = [tuple(map(number.__getitem__, loops)) for loops in (left_loops, right_loops, channels)]
+    return Tensor(Contract(numbers[0], numbers[1], numbers[2], **roles), [left, right], axes, left.dtype)
 
 
 def contract_by_name(left: Tensor, right: Tensor, axes: Axes, channels: Iterable[str], action: str) -> Tensor:

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import operator
 from collections.abc import Callable, Collection, Iterable, Sequence
 from dataclasses import dataclass
 from functools import lru_cache
@@ -133,11 +132,16 @@ def covering(form: Index, length: Size) -> tuple[Size, Size]:
 
 def permute(x: Tensor, order: Sequence[int]) -> Tensor:
     """`x` with the axis `order[i]` at position `i`."""
-    if not isinstance(x.op, View) and all(map(operator.eq, order, range(len(order)))):
+    if not isinstance(x.op, View) and sorted(order) == list(order):
         return x
-    axes = Axes(x.axes[axis] for axis in order)
+    return reindex(x, *_permuted(x.axes.names, sizes(x), tuple(order)))
+
+
+@_remembered
+def _permuted(names: tuple[str, ...], extents: tuple[Size, ...], order: tuple[int, ...]) -> tuple[Axes, Forms]:
+    axes = Axes({names[axis]: extents[axis] for axis in order})
     loops = counters(axes.extents)
-    return reindex(x, axes, [loops[order.index(axis)] for axis in range(len(order))])
+    return axes, tuple([loops[order.index(axis)] for axis in range(len(order))])
 
 
 def rearrangement(node: Tensor) -> Inverse | None:

@@ -33,8 +33,9 @@ def join_gradients(roots: list[Tensor], context: Context) -> tuple[list[Tensor],
     nodes = in_order(roots)
     read_by = readers(nodes)
     private = {node for node in nodes if len(read_by[node]) == 1} - set(roots)
-    subtotals = {x for node in filter(_adds, nodes) for x in node.inputs if _adds(x) and x in private}
-    totals = {node: _alike(_terms(node, subtotals), private) for node in filter(_adds, nodes) if node not in subtotals}
+    sums = list(filter(_adds, nodes))
+    subtotals = {x for node in sums for x in node.inputs if x in private and _adds(x)}
+    totals = {node: _alike(_terms(node, subtotals), private) for node in sums if node not in subtotals}
 
     joiner, replacements = _Joiner(private), {}
     # Weights go first, since a bias's deltas are joined only where a weight's have been stacked already.

@@ -25,15 +25,14 @@ from axfuse.passes.analysis.access import Contiguous, contiguous, is_too_long, o
 from axfuse.passes.context import Context
 
 _FOLDED = (scalar.ADD, scalar.SUBTRACT, scalar.MULTIPLY, scalar.DIVIDE, scalar.NEGATIVE, scalar.MAXIMUM, scalar.SQRT)
-_COMMUTING = (scalar.ADD, scalar.MULTIPLY)
 
 
 def simplify(roots: list[Tensor], context: Context) -> tuple[list[Tensor], int]:
     seen: dict[Hashable, Tensor] = {}
 
     def merged(node: Tensor) -> Tensor:
-        op, sources = node.op, [*map(id, node.inputs)]
-        if type(op) is Map and op.scalar in _COMMUTING:
+        op, sources = node.op.scalar if isinstance(node.op, Map) else node.op, [*map(id, node.inputs)]
+        if op is scalar.ADD or op is scalar.MULTIPLY:
             sources.sort()
         return seen.setdefault((op, *sources, node.axes.extents, node.dtype), node)
 
@@ -153,14 +152,14 @@ def _before_broadcast(node: Tensor) -> Tensor | None:
     used: set[Var] = set()
     for source in node.inputs:
         if isinstance(source.op, View):
-            used = used.union(*(form.variables for form in (*source.op.index, *(g.position for g in source.op.guards))))
+            used.update(*[form.variables for form in (*source.op.index, *[g.position for g in source.op.guards])])
         elif not isinstance(source.op, Fill):
             return None
     loops = own_loops(node)
     kept = [axis for axis, loop in enumerate(loops) if loop in used]
-    axes = Axes(node.axes[axis] for axis in kept)
-    if product(sizes(node)[axis] for axis in kept) == count(node):
+    if len(kept) == len(loops) or product(sizes(node)[axis] for axis in kept) == count(node):
         return None
+    axes = Axes(node.axes[axis] for axis in kept)
     placed = dict(zip(kept, counters(axes.extents)))
     at = [placed.get(axis, 0) for axis in range(len(loops))]
     narrowed = [Tensor(View(tuple(map(as_index, at))), [source], axes, source.dtype) for source in node.inputs]
