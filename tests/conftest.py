@@ -1,3 +1,4 @@
+import gc
 from contextlib import nullcontext
 
 import numpy as np
@@ -25,6 +26,10 @@ def pytest_collection_modifyitems(config, items):
     if not config.getoption("--all"):
         config.hook.pytest_deselected(items=[item for item in items if item.get_closest_marker("slow")])
         items[:] = [item for item in items if not item.get_closest_marker("slow")]
+
+
+def pytest_collection_finish():
+    gc.freeze()  # or each full collection would visit all that PyTorch and the other peers have imported
 
 
 @pytest.fixture(autouse=True)

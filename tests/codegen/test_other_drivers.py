@@ -62,6 +62,7 @@ def test_oclgrind_finds_nothing_in_products_without_local_memory(tmp_path):
     assert not under_oclgrind(script, tmp_path)
 
 
+@pytest.mark.slow
 @needs_oclgrind
 def test_oclgrind_would_notice_a_missing_barrier(tmp_path):
     script = f"""

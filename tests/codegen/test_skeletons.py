@@ -43,6 +43,7 @@ def test_products_at_primes_and_one(each_skeleton):
     check(outputs, each_skeleton)
 
 
+@pytest.mark.slow
 def test_convolutions_large_enough_for_layout_copies(each_skeleton):
     make = Leaves()
     x, w, b = make.data(N=5, C=37, H=19, W=17), make.weight(K=67, C=37, R=3, S=3), make.weight(K=67)

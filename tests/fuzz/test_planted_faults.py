@@ -88,6 +88,7 @@ REACHED = [step for step in dict.fromkeys(pipeline.PIPELINE) if step.__name__ no
 STEPS = [slow(step) if step.__name__ == "split_sums" else step for step in REACHED]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("step", STEPS, ids=lambda step: step.__name__)
 def test_in_a_pass(step, monkeypatch):
     name, faulty = step.__name__, [off_by_one(step) if each is step else each for each in pipeline.PIPELINE]

@@ -53,7 +53,7 @@ def test_a_campaign_reports_its_counts(capfd):
     assert ": 3 graphs, " in capfd.readouterr().out
 
 
-@pytest.mark.parametrize("typical", [8, 128])
+@pytest.mark.parametrize("typical", [8, slow(128)])
 def test_one_program_agrees_with_the_reference_at_many_lengths(each_skeleton, typical):
     seeds = range(typical, typical + 4)
     graphs = [random_graph(random.Random(seed), False, each_skeleton.target.fp64, stretches=True) for seed in seeds]

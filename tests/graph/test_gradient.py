@@ -11,6 +11,7 @@ from axfuse import nn
 engines = pytest.mark.parametrize("engine", [af.reference, af.executor])
 
 
+@pytest.mark.slow
 @engines
 def test_ten_thousand_chained_adds_build_print_differentiate_and_run(engine):
     y = x = af.placeholder({"L": None})

@@ -19,6 +19,7 @@ def residual_loss(blocks, x):
     return af.mean(x * x, x.axes.names)
 
 
+@pytest.mark.slow
 def test_training_gives_the_same_weights_statistics_and_random_numbers():
     def trained(wrap):
         inner = nn.Sequential(block(0), nn.BatchNorm({"C": 8}), nn.Dropout(0.25, af.RandomState(0)))

@@ -6,16 +6,13 @@ import shutil
 
 import numpy as np
 import pytest
+from marks import slow
 
 import axfuse as af
 from axfuse import llm
 from axfuse.testing import assert_close
 
 SMOL = "HuggingFaceTB/SmolLM2-135M-Instruct"
-
-
-def slow(*values):
-    return pytest.param(*values, marks=pytest.mark.slow)
 
 
 def error_of(ours, theirs):
@@ -78,7 +75,8 @@ def test_settings_as_older_releases_of_transformers_wrote_them(tiny, ids, tmp_pa
     assert error_of(llm.load(path.parent).logits(ids[:40]), tiny("llama3").logits(ids[:40])) < 1e-5
 
 
-@pytest.mark.parametrize("dtype", ["bfloat16", slow("float16")])
+@pytest.mark.slow
+@pytest.mark.parametrize("dtype", ["bfloat16", "float16"])
 def test_narrow_weights_in_shards(tiny, dtype, ids, tmp_path):
     import torch
 

@@ -95,6 +95,7 @@ class Encoder(torch.nn.Module):
         return torch.nn.functional.gelu(self.norm(x + attended.transpose(1, 2).reshape(batch, length, 8)))
 
 
+@pytest.mark.slow
 def test_gradients_through_an_export_with_open_lengths_match_pytorch():
     torch.manual_seed(0)
     network, file = Encoder(), io.BytesIO()

@@ -54,6 +54,7 @@ def test_convolutions(compare, normal):
     )
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("open_lengths", ["2, 12, 5, 4", "N, 12, H, W"])
 @pytest.mark.parametrize("groups", [1, 3, 12, 5])
 def test_an_instance_norm_of_a_reshaped_image(model, agrees, normal, open_lengths, groups):

@@ -8,6 +8,7 @@ import pytest
 from axfuse.onnx import Session
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("constant_limit", [True, False])
 def test_crowds_and_chains_of_boxes(constant_limit):
     given, fixed = ("", "int64[1] most = {70}, ") if constant_limit else (", int64[1] most", "")

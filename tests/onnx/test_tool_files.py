@@ -9,6 +9,7 @@ import onnx
 import onnxruntime
 import pytest
 import torch
+from marks import slow
 from onnxruntime import quantization
 from onnxruntime.quantization import QuantFormat, QuantType
 
@@ -90,10 +91,6 @@ def fused(encoder, folder, **choices):
     vars(options).update(choices)
     optimizer.optimize_model(encoder, "bert", 2, 64, options, opt_level=0).save_model_to_file(folder / "fused.onnx")
     return str(folder / "fused.onnx")
-
-
-def slow(*values):
-    return pytest.param(*values, marks=pytest.mark.slow)
 
 
 # Weights have 7 bits at most, since ONNX Runtime's sums saturate on a processor without VNNI otherwise.

@@ -77,6 +77,7 @@ def test_a_fixed_slice_of_a_variable_is_updated_in_place():
     assert step.plan.peak_bytes < 1.1 * 12000 and list(table.numpy()[2, :10]) == [0, 0, 0, 0, 3, 0, 2, 0, 1, 0]
 
 
+@pytest.mark.slow
 def test_a_long_chain_of_reshapes_is_right_and_compiles():
     data = np.arange(2 * 3 * 5 * 7 * 11, dtype="float32")
     y = x = af.placeholder({"L": data.size})

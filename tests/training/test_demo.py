@@ -16,6 +16,7 @@ def run(*arguments):
     return demo.run(parser.parse_args(arguments))
 
 
+@pytest.mark.slow
 def test_the_demo_learns_the_digits_and_reports_the_passes(capsys):
     assert run() == 0
     out, err = capsys.readouterr()

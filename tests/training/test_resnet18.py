@@ -38,6 +38,7 @@ def pretrained(resnet):
         pytest.skip("the model hub cannot be reached")
 
 
+@pytest.mark.slow
 def test_logits_agree_with_pytorch(resnet, pretrained):
     pixels = resnet.read_photo(resnet.DEFAULT_PHOTO)
     x = af.placeholder({"N": None, "H": 224, "W": 224, "C": 3})

@@ -58,6 +58,7 @@ def test_a_pickle_opens_in_another_process():
     assert found.stdout.decode().strip() == str(af.reference(model(model.row))())
 
 
+@pytest.mark.slow
 def test_a_deep_copy_shares_what_cannot_change_and_follows_a_long_chain():
     x, w = af.placeholder({"N": None}), af.variable(1.0)
     y = x

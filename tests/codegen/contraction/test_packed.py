@@ -126,7 +126,7 @@ def test_integer_products_are_exact(left, right, each_method):
         np.testing.assert_array_equal(f(a[:rows], np.array(3, left)), wanted)
 
 
-@pytest.mark.parametrize("columns", [128, 96, slow(160)])
+@pytest.mark.parametrize("columns", [slow(128), 96, slow(160)])
 def test_a_tile_of_several_panels(columns, device):
     wide = device.imitating(vector_width=16, vector_registers=32)
     make, codes = Leaves(), af.constant(integers((columns, 75), "int8"), ("N", "K"), "int8")
@@ -228,6 +228,7 @@ def test_bfloat16_products_and_convolutions(kind, device):
             np.testing.assert_allclose(found, wanted, atol=1e-4)
 
 
+@pytest.mark.slow
 def test_weights_of_a_reduced_range_do_not_saturate_nor_lend_their_program_to_others(each_method):
     x, data = af.placeholder({"M": 7, "K": 64}, "int8"), integers((7, 64), "int8")
     data[1] = 127

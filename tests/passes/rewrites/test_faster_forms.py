@@ -36,6 +36,7 @@ def test_winograd_and_its_gradients_on_the_device(each_skeleton, taps):
     check(layer(IMAGE, (taps, taps), pad=1), each_skeleton, convolution="winograd", disable=("detect_dbias",))
 
 
+@pytest.mark.slow
 def test_winograd_on_dilated_and_upsampled_images(device):
     """Only the forward pass, which is a third of the kernels of the next two tests."""
     x, w = make.data(N=2, C=4, H=11, W=14), make.weight(K=5, C=4, R=3, S=3)
@@ -152,6 +153,7 @@ def test_other_updates_are_dense():
         assert planned(outputs, {table: new}).rewrites["sparse_updates"] == 0
 
 
+@pytest.mark.slow
 def test_winograd_takes_a_filter_gradient_that_also_sums_the_bias_s(each_skeleton):
     outputs = layer(IMAGE, pad=1)
     rewrites = planned(outputs, convolution="winograd").rewrites

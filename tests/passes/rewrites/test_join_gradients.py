@@ -28,6 +28,7 @@ def test_a_recurrent_layer_has_one_product_for_its_weight_and_bias(steps):
     assert product.op.sums_right
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("dtype", ["float32", "float16"])
 def test_on_the_device_beside_another_term(each_skeleton, dtype):
     loss, w, b = recurrence(18, dtype=dtype)

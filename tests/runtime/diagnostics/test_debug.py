@@ -68,6 +68,7 @@ def test_compare_names_a_wrong_pass(x, monkeypatch):
         af.executor(af.relu(x) + 1, x, debug="compare")([-1, 2, 3])
 
 
+@pytest.mark.slow
 def test_compare_accepts_rounding(each_skeleton):
     """The gradient of a bias before batch norm is zero, so what a kernel gives for it is rounding error alone."""
     model = nn.Sequential(
