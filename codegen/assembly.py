@@ -67,6 +67,7 @@ class Assembly:
             x: (n, offset) for n, slot in enumerate(compilation.slots) for x, offset in slot.offsets.items()
         }
         self._prepared = set(compilation.prepared)
+        self._turns = {x: turn for turn, x in enumerate(compilation.inputs)}
         self._add_faults_buffer()
         self.program = self._program()
 
@@ -162,6 +163,8 @@ class Assembly:
             return program.VARIABLE if isinstance(x.op, State) else program.CONSTANT, self._leaf(x.op), 0
         if isinstance(x.op, (Placeholder, Zeros)):
             return program.INPUT if isinstance(x.op, Placeholder) else program.ZEROS, 0, 0
+        if (donor := self.compilation.donors.get(x)) is not None:
+            return program.DONATED, self._turns[donor], 0
         return program.PREPARED if x in self._prepared else program.RESULT, 0, 0
 
     def _launch(self, kernel: GroupKernel) -> Launch:

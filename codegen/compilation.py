@@ -73,7 +73,8 @@ class Compilation:
         self.lifetimes = lifetimes(self.launches, temporary, [kernels_in(body.items) for body in bodies_in(self.items)])
         # A caller cannot supply the memory of a result whose size is not known yet.
         late = [*self.measures.values(), *(x for x in self.outputs if any(map(last_round, sizes(x))))]
-        heirs = {old: new for group in groups for old, new in group.reuses.items()}
+        heirs = {old: new for group in groups for old, new in group.reuses.items() if old in temporary}
+        self.donors = {new: old for group in groups for old, new in group.reuses.items() if old not in temporary}
         self.slots = [*with_heirs(self.lifetimes, heirs), *(Slot([byte_size(x)], {x: 0}) for x in late)]
 
     def commits(self, kernel: GroupKernel) -> bool:

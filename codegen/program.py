@@ -18,6 +18,7 @@ RELAY_TABLE_BYTES = 10 * 1024  # of local memory, which a relay needs for itself
 
 # The roles of buffers
 INPUT, RESULT = "input", "result"  # bound for each call. A result is an output, or a variable's next value
+DONATED = "donated"  # an output that is written over the input whose turn is its `place`. No saved program has one
 VARIABLE, CONSTANT = "variable", "constant"  # the program's leaves, whose values the caller supplies
 ZEROS = "zeros"
 PREPARED = "prepared"  # written by the setup, and read in each call

@@ -37,7 +37,8 @@ def signature(groups: Sequence[Group]) -> tuple[Hashable, list[Tensor]]:
                 parts.append(repr(value.number))  # 0.0 equals -0.0
         stores = [(number(x.tensor), x.index, values[x.value], x.guards) for x in group.stores]
         further = [(x.op, number(x)) for x in (group.bias_gradient, *group.results) if x is not None]
-        shared = [(number(old), number(new)) for old, new in (*group.overwrites.items(), *group.reuses.items())]
+        in_place = (*group.overwrites.items(), *group.reuses.items())
+        shared = [(number(old), number(new), bool(old.inputs)) for old, new in in_place]
         labels = [node.op.label for node in operations(group.nodes)]
         parts += (tuple(stores), tuple(further), tuple(shared), tuple(labels), *map(values.__getitem__, group.operands))
         parts += (group.outer, group.inner, group.stencil, group.run, group.late, len(group.overwrites))

@@ -3,10 +3,10 @@
 from __future__ import annotations
 
 import os
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace
 from functools import partial
-from typing import Any, NamedTuple, Self
+from typing import Any, NamedTuple, Self, TypeVar
 
 import numpy as np
 
@@ -33,6 +33,7 @@ from axfuse.runtime.recent import Recent
 
 _MOST_PROGRAMS = 32
 
+T = TypeVar("T")
 Lengths = Mapping[Unknown, Given]
 
 
@@ -94,16 +95,17 @@ class Executor:
         `out` gives the array, or the list of arrays, to write to, and may name an input. An index out of range reads
         as zero, and is reported by the next `finish` or ordinary call.
         """
-        return self._computation.packed(self._enqueue(*self._on_device(arrays, named, out)))
+        given, targets = self._on_device(arrays, named, out)
+        start = partial(device_arrays.enqueue, arrays=given, out=targets)
+        return self._computation.packed(self._enqueue(tuple([array.shape for array in given]), start))
 
-    def _enqueue(self, given: Sequence[Any], targets: Sequence[Any] | None = None) -> list[Any]:
-        """Without `targets`, it takes and gives `Span`s, whose types the caller answers for."""
-        plan = self._plan_for(tuple([array.shape for array in given]))
+    def _enqueue(self, shapes: Shapes, start: Callable[[Replay], T]) -> T:
+        plan = self._plan_for(shapes)
         try:
-            return device_arrays.enqueue_call(plan.runnable, plan.values, given, targets, self._unchecked)
+            return plan.runnable.enqueue(start, plan.values, self._unchecked)
         except fallbacks.RECOVERABLE as error:
             self._ask_for_less(error, plan)
-        return self._enqueue(given, targets)
+        return self._enqueue(shapes, start)
 
     def finish(self) -> None:
         """Wait for what `enqueue` started, and raise if it met an index out of range."""

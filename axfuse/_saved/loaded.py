@@ -5,6 +5,7 @@ from __future__ import annotations
 import itertools
 import os
 from collections.abc import Sequence
+from functools import partial
 from typing import Any, Self
 
 import numpy as np
@@ -74,7 +75,8 @@ class LoadedProgram:
             targets = [None] * count if out is None else self._bundle.structure.flat(out, "out=")
             if len(targets) != count:
                 raise Error(f"there are {count} outputs, but out= has {len(targets)} arrays.")
-            return self._packed(variant, device_arrays.enqueue_call(runnable, values, given, targets, self._unchecked))
+            start = partial(device_arrays.enqueue, arrays=given, out=targets)
+            return self._packed(variant, runnable.enqueue(start, values, self._unchecked))
 
     def finish(self) -> None:
         """Wait for what `enqueue` started, and raise if it met an index out of range."""

@@ -26,7 +26,7 @@ def partition(joint: GraphModule, inputs: Any, *, num_fwd_outputs: int, **more: 
     output, received = forward.graph.output_node(), {x.name: x for x in backward.graph.find_nodes(op="placeholder")}
     results = list(output.args[0])
     for place, node in enumerate(results[num_fwd_outputs:], num_fwd_outputs):
-        if node.name in received and _is_part(node):
+        if node.name in received and _is_simple_view(node):
             results[place] = _save_whole(node, received[node.name])
     bases = [base_of(node) for node in results if isinstance(node, Node)]
     for place, node in enumerate(results[num_fwd_outputs:], num_fwd_outputs):
@@ -48,10 +48,10 @@ def _views_to(node: Node) -> list[Node]:
     return [*_views_to(node.args[0]), node] if is_view(node) else []
 
 
-def _is_part(node: Node) -> bool:
-    """Whether it shows a part of a value, as queries do of a joint projection. Reading it alone would need a copy."""
-    like, base = example(node), base_of(node)
-    if base is node or base.op == "placeholder" or not isinstance(like, torch.Tensor) or is_dense(like):
+def _is_simple_view(node: Node) -> bool:
+    """PyTorch would take it in each call, and a part, as queries are of a joint projection, would need a copy."""
+    base = base_of(node)
+    if base is node or not isinstance(example(node), torch.Tensor):
         return False
     return is_dense(example(base)) and all(len(view.all_input_nodes) == 1 for view in _views_to(node))
 

@@ -47,6 +47,7 @@ class Program:
             self._place(node)
             self._ahead.remove(node)
         self._symbols = {node: found for node in self._ready if (found := places(example(node)))}
+        self._symbolic_inputs = [node for node in self._inputs if node in self._symbols]
         self._dead = self._last_uses()
         self._lock = threading.RLock()
 
@@ -126,7 +127,7 @@ class Program:
         def value(node: Node) -> Any:
             return values[node] if node in values else evaluate(expression(example(node)), bindings)
 
-        for node in self._inputs:
+        for node in self._symbolic_inputs:
             self._bind(node, values, bindings)
         with self._lock, torch.no_grad(), torch._C._DisableAutocast():
             for step, dead in zip(self.steps, self._dead):

@@ -13,13 +13,17 @@ import pyopencl as cl
 import torch
 
 import axfuse as af
-from axfuse._torch.tensors import DEVICE_TYPE, DTYPES, inverse, memory_order, packed, shared_array
+from axfuse._torch.tensors import DEVICE_TYPE, DTYPES, memory_order, packed, shared_array
 from axfuse.graph.axes import numbered
 from axfuse.graph.dtypes import INT64, DType
 from axfuse.graph.index import Index, counters, weighted_sum
 from axfuse.graph.primitives.leaves import formula
 from axfuse.graph.primitives.views import view
-from axfuse.runtime.launch.quick_arrays import Span
+from axfuse.runtime.launch.leases import Lease
+from axfuse.runtime.launch.quantities import Shapes
+from axfuse.runtime.launch.result_pool import Layout
+
+Numbers = Sequence[int]
 
 _MOST_LAYOUTS = 1024
 _MOST_NUMBERS = 64
@@ -45,24 +49,31 @@ def is_resident(tensor: torch.Tensor) -> bool:
 class _Memory:
     """What a storage holds. A write to all of it takes over the source's buffer, which both then call `shared`."""
 
-    __slots__ = ("buffer", "shared", "size")
+    __slots__ = ("lease", "shared", "size")
 
-    def __init__(self, buffer: cl.Buffer, size: int) -> None:
-        self.buffer, self.size, self.shared = buffer, size, False
+    def __init__(self, lease: Lease, size: int) -> None:
+        self.lease, self.size, self.shared = lease, size, False
 
-    def copy(self, size: int | None = None) -> cl.Buffer:
-        buffer = _allocated(size or self.size)
-        if self.size:
-            cl.enqueue_copy(device().queue, buffer, self.buffer, byte_count=self.size)
-        return buffer
+    def copy(self, size: int | None = None) -> Lease:
+        return _copied(self.lease, 0, self.size, _allocated(size or self.size))
+
+    def unshare(self) -> None:
+        self.lease, self.shared = self.copy(), False
 
     def as_storage(self, size: int | None = None) -> torch.UntypedStorage:
         """A copy, which may be longer."""
         return _new_storage(_Memory(self.copy(size), size or self.size))
 
 
-def _allocated(size: int) -> cl.Buffer:
-    return cl.Buffer(device().context, cl.mem_flags.READ_WRITE, max(size, 1))
+def _allocated(size: int) -> Lease:
+    return Lease(cl.Buffer(device().context, cl.mem_flags.READ_WRITE, max(size, 1)))
+
+
+def _copied(source: Lease, start: int, size: int, target: Lease, place: int = 0) -> Lease:
+    if size:
+        offsets = {"src_offset": start, "dst_offset": place}
+        cl.enqueue_copy(device().queue, target.buffer, source.buffer, byte_count=size, **offsets)
+    return target
 
 
 def _new_storage(memory: _Memory) -> torch.UntypedStorage:
@@ -89,51 +100,65 @@ def memory_of(tensor: torch.Tensor) -> _Memory:
 
 
 def point_at(
-    tensor: torch.Tensor, storage: torch.UntypedStorage, offset: int, shape: Sequence[int], strides: Sequence[int]
+    tensor: torch.Tensor, storage: torch.UntypedStorage, offset: int, shape: Numbers, strides: Numbers
 ) -> torch.Tensor:
     _SET_STORAGE.redispatch(METADATA_ONLY, tensor, storage, offset, shape, strides)
     return tensor
 
 
-def span(shape: Sequence[int], strides: Sequence[int]) -> int:
+def span(shape: Numbers, strides: Numbers) -> int:
     """How many elements lie from a tensor's first to its last."""
     return 1 + sum((length - 1) * stride for length, stride in zip(shape, strides)) if math.prod(shape) else 0
 
 
-def row_major(shape: Sequence[int]) -> list[int]:
+def row_major(shape: Numbers) -> list[int]:
     return [math.prod(max(length, 1) for length in shape[dim + 1 :]) for dim in range(len(shape))]
 
 
-def empty(shape: Sequence[int], strides: Sequence[int], dtype: torch.dtype) -> torch.Tensor:
+def empty(shape: Numbers, strides: Numbers, dtype: torch.dtype) -> torch.Tensor:
     if dtype not in DTYPES:
         raise af.Error(f'the device "{DEVICE_TYPE}" has no type for {dtype}. Keep this tensor on the CPU.')
     size = span(shape, strides) * dtype.itemsize
-    return _tensor(_Memory(_allocated(size), size), shape, strides, dtype)
+    return tensor_on(_allocated(size), size, shape, strides, dtype)
 
 
-def _tensor(memory: _Memory, shape: Sequence[int], strides: Sequence[int], dtype: torch.dtype) -> torch.Tensor:
-    return point_at(torch._C._acc.create_empty_tensor((0,), dtype), _new_storage(memory), 0, shape, strides)
+def tensor_on(lease: Lease, size: int, shape: Numbers, strides: Numbers, dtype: torch.dtype) -> torch.Tensor:
+    """With a new storage of `size` bytes."""
+    storage = _new_storage(_Memory(lease, size))
+    return point_at(torch._C._acc.create_empty_tensor((0,), dtype), storage, 0, shape, strides)
 
 
-def device_array(tensor: torch.Tensor) -> Span:
+def lease_of(tensor: torch.Tensor, to_overwrite: bool = False) -> Lease:
     """The elements in row-major order on the device: the tensor's own memory, if that is how they lie."""
-    if tensor.is_cpu:
-        return uploaded(shared_array(packed(tensor)))
+    memory: _Memory | None = getattr(tensor.untyped_storage(), "memory", None)
+    if memory is None:
+        if tensor.is_cpu:
+            return uploaded(shared_array(packed(tensor)))
+        memory = memory_of(tensor)
+    if to_overwrite and memory.shared:
+        memory.unshare()
     if tensor.is_contiguous():
-        return _array(tensor, tensor.shape, tensor.nbytes)
-    reader = _reader(tuple(tensor.shape), tensor.stride(), DTYPES[tensor.dtype])
-    return enqueue(reader, [_spanned(tensor)])[0]
+        return _spanned(tensor) if tensor.storage_offset() else memory.lease
+    shape, strides = tuple(tensor.shape), tensor.stride()
+    return enqueue(_reader(shape, strides, DTYPES[tensor.dtype]), ((span(shape, strides),),), [_spanned(tensor)])[0][0]
 
 
-def _array(tensor: torch.Tensor, shape: tuple[int, ...], size: int) -> Span:
-    dtype = DTYPES[tensor.dtype]
-    return Span(memory_of(tensor).buffer, shape, dtype, size, tensor.storage_offset() * dtype.itemsize)
+def donations(tensors: Sequence[torch.Tensor], others: Sequence[Lease]) -> list[Lease]:
+    """`lease_of` each, for a call that may overwrite them and that also reads `others`."""
+    leases = [lease_of(tensor, True) for tensor in tensors]
+    if len(own := set(map(id, leases))) == len(leases) and own.isdisjoint(map(id, others)):
+        return leases
+    return [_copied(lease, 0, x.nbytes, _allocated(x.nbytes)) for lease, x in zip(leases, tensors)]
 
 
-def _spanned(tensor: torch.Tensor) -> Span:
-    """A vector of all that lies from the tensor's first element to its last."""
-    length = span(tensor.shape, tensor.stride())
-    return _array(tensor, (length,), length * tensor.itemsize)
+def _spanned(tensor: torch.Tensor) -> Lease:
+    """All that lies from the tensor's first element to its last."""
+    whole, size = memory_of(tensor).lease, span(tensor.shape, tensor.stride()) * tensor.itemsize
+    return _copied(whole, _start(tensor), size, _allocated(size)) if _start(tensor) else whole
+
+
+def _start(tensor: torch.Tensor) -> int:
+    return int(tensor.storage_offset()) * tensor.itemsize
 
 
 def _strided(shape: tuple[int, ...], strides: tuple[int, ...], dtype: DType) -> tuple[af.Tensor, af.Axes, Index]:
@@ -156,37 +181,28 @@ def _writer(shape: tuple[int, ...], strides: tuple[int, ...], dtype: DType) -> a
     return af.executor([written], memory, values, device=device())
 
 
-def uploaded(array: np.ndarray) -> Span:
+def uploaded(array: np.ndarray) -> Lease:
     """Making a buffer from host memory does not wait for the queue, as a copy would."""
-    flags, data = cl.mem_flags.READ_WRITE | cl.mem_flags.COPY_HOST_PTR, array.reshape(-1).view(np.uint8)
-    buffer = cl.Buffer(device().context, flags, hostbuf=data if array.size else b"\0")
-    return Span(buffer, array.shape, array.dtype, array.nbytes)
+    return _uploaded(array.reshape(-1).view(np.uint8).data)
 
 
-def numbers(array: np.ndarray) -> Span:
+def _uploaded(data: bytes | memoryview) -> Lease:
+    flags = cl.mem_flags.READ_WRITE | cl.mem_flags.COPY_HOST_PTR
+    return Lease(cl.Buffer(device().context, flags, hostbuf=data or b"\0"))
+
+
+_numbers = functools.lru_cache(_MOST_NUMBERS)(_uploaded)
+
+
+def numbers(array: np.ndarray) -> Lease:
     """`uploaded`, for a few numbers that the next call may well bring again."""
-    return _numbers(array.tobytes(), array.shape, array.dtype)
+    return _numbers(array.tobytes())
 
 
-@functools.lru_cache(_MOST_NUMBERS)
-def _numbers(data: bytes, shape: tuple[int, ...], dtype: DType) -> Span:
-    return uploaded(np.frombuffer(data, dtype).reshape(shape))
-
-
-def resident_tensor(array: Span, dtype: torch.dtype, order: tuple[int, ...] | None = None) -> torch.Tensor:
-    """Of a new array, whose axes are the tensor's dimensions in `order`."""
-    return _tensor(_Memory(array.base_data, array.nbytes), *_layout(array.shape, order), dtype)
-
-
-@functools.lru_cache(_MOST_LAYOUTS)
-def _layout(shape: tuple[int, ...], order: tuple[int, ...] | None) -> tuple[list[int], list[int]]:
-    strides, places = row_major(shape), inverse(order or range(len(shape)))
-    return [shape[place] for place in places], [strides[place] for place in places]
-
-
-def enqueue(executor: af.Executor, arrays: Sequence[Span]) -> list[Span]:
+def enqueue(executor: af.Executor, shapes: Shapes, given: Sequence[Lease]) -> tuple[list[Lease], list[Layout]]:
+    """The caller answers for the inputs' types."""
     _unchecked.add(executor)
-    return executor._enqueue(arrays)
+    return executor._enqueue(shapes, lambda replay: replay.enqueue_on(given))
 
 
 def synchronize() -> None:
@@ -201,8 +217,8 @@ def download(tensor: torch.Tensor) -> torch.Tensor:
     synchronize()
     flat = torch.empty(span(tensor.shape, tensor.stride()), dtype=tensor.dtype, device="cpu")
     if flat.numel():
-        target, offset = shared_array(flat).view(np.uint8), tensor.storage_offset() * tensor.itemsize
-        cl.enqueue_copy(device().queue, target, memory_of(tensor).buffer, src_offset=offset)
+        target = shared_array(flat).view(np.uint8)
+        cl.enqueue_copy(device().queue, target, memory_of(tensor).lease.buffer, src_offset=_start(tensor))
     return flat.as_strided(tensor.shape, tensor.stride())
 
 
@@ -215,32 +231,37 @@ def write(target: torch.Tensor, source: torch.Tensor) -> None:
     if not target.is_contiguous():
         order = memory_order(target)
         target, source = target.permute(order), source.permute(order)
-    values = device_array(source)
     if not target.is_contiguous():
-        (values,) = enqueue(_writer(tuple(target.shape), target.stride(), values.dtype), [_spanned(target), values])
-    origin = memory_of(source) if is_resident(source) else None
-    _put(target, values, origin if origin and origin.buffer is values.base_data else None)
-
-
-def store(target: torch.Tensor, values: Span) -> None:
-    """`write`, from a new array."""
-    if target.is_contiguous():
-        _put(target, values, None)
+        shape, strides = tuple(target.shape), target.stride()
+        writer, shapes = _writer(shape, strides, DTYPES[target.dtype]), ((span(shape, strides),), shape)
+        _put(target, enqueue(writer, shapes, [_spanned(target), lease_of(source)])[0][0])
+    elif is_resident(source) and source.is_contiguous():
+        _put(target, memory_of(source).lease, _start(source), memory_of(source))
     else:
-        write(target, resident_tensor(values, target.dtype))
+        _put(target, lease_of(source))
 
 
-def _put(target: torch.Tensor, values: Span, origin: _Memory | None) -> None:
-    """`values` are all that lies from the target's first element to its last. They may be in the memory `origin`."""
-    memory = memory_of(target)
-    if not values.nbytes:
+def store(target: torch.Tensor, values: Lease) -> None:
+    """`write`, from a call's result in row-major order, which may lie in the target's memory already."""
+    if memory_of(target).lease is values:
         return
-    if values.nbytes == memory.size and (origin is None or origin.size == memory.size):
-        memory.buffer, memory.shared = values.base_data, origin is not None
+    if target.is_contiguous():
+        _put(target, values)
+    else:
+        write(target, tensor_on(values, target.nbytes, target.shape, row_major(target.shape), target.dtype))
+
+
+def _put(target: torch.Tensor, values: Lease, start: int = 0, origin: _Memory | None = None) -> None:
+    """From the byte `start`, `values` has all that lies from the target's first element to its last.
+
+    It may be the lease of the memory `origin`.
+    """
+    memory, size = memory_of(target), span(target.shape, target.stride()) * target.itemsize
+    if size and size == memory.size and (origin is None or origin.size == size):
+        memory.lease, memory.shared = values, origin is not None
         if origin is not None:
             origin.shared = True
-        return
-    if memory.shared or origin is memory:  # OpenCL also refuses a copy that overlaps
-        memory.buffer, memory.shared = memory.copy(), False
-    place = {"src_offset": values.offset, "dst_offset": target.storage_offset() * target.itemsize}
-    cl.enqueue_copy(device().queue, memory.buffer, values.base_data, byte_count=values.nbytes, **place)
+    elif size:
+        if memory.shared or origin is memory:  # OpenCL also refuses a copy that overlaps
+            memory.unshare()
+        _copied(values, start, size, memory.lease, _start(target))

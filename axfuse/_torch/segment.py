@@ -15,9 +15,11 @@ from axfuse._positional import make_axes, transpose, usual_names
 from axfuse._torch import residence
 from axfuse._torch.aliasing import base_of, is_view
 from axfuse._torch.conversion import Conversion, example
+from axfuse._torch.results import Results
 from axfuse._torch.symbols import Bindings, evaluate, expression, is_dense
 from axfuse._torch.tensors import graph_dtype, inverse, memory_order, packed, shared_array, shared_tensor
 from axfuse._torch.weights import Weight
+from axfuse.graph.dtypes import DType
 from axfuse.graph.tensor import Tensor
 from axfuse.graph.walk import in_order
 
@@ -90,17 +92,19 @@ class Segment:
         carriers = [af.placeholder(make_axes("LE", [length, 0])) for length in self._lengths.values()]
         self._random = conversion.random
         self._resident = any(residence.is_resident(example(port.node)) for port in (*self.inputs, *self.outputs))
-        likes = [(example(port.node), tuple(port.order)) for port in self.outputs]
-        self._results = [(like.dtype, order, residence.is_resident(like)) for like, order in likes]
+        self._leaving = [n for n, port in enumerate(self.outputs) if not residence.is_resident(example(port.node))]
+        self._permuted = [(n, port.order) for n, port in enumerate(self.inputs) if port.order != sorted(port.order)]
         self._gapped = {port.node for port in self.outputs if not is_dense(example(port.node))}
         placeholders = [*(port.tensor for port in self.inputs), *self._scalars.values(), *carriers]
         self.executor = make_executor(roots, placeholders, self._resident)
+        self._results = Results(self.executor, [(example(port.node).dtype, port.order) for port in self.outputs])
         del self._conversion
 
     def run(self, values: dict[Node, Any], bindings: Bindings) -> None:
-        tensors = [_permuted(values[node], order) for node, order, _ in self.inputs]
-        with np.errstate(over="ignore"):
-            numbers = [np.asarray(evaluate(expr, bindings), dtype) for expr, dtype in self._scalars]
+        tensors = [values[port.node] for port in self.inputs]
+        for place, order in self._permuted:
+            tensors[place] = _permuted(tensors[place], order)
+        numbers = [_as_array(evaluate(expr, bindings), dtype) for expr, dtype in self._scalars]
         numbers += [np.empty((evaluate(expr, bindings), 0), np.float32) for expr in self._lengths]
         if self._random is not None:  # from PyTorch's generator, so that `torch.manual_seed` repeats the draws
             self._random.state.assign(torch.randint(2**32, (2,), device="cpu").numpy())
@@ -113,12 +117,16 @@ class Segment:
         return [_permuted(shared_tensor(array), inverse(port.order)) for port, array in zip(self.outputs, arrays)]
 
     def _on_device(self, tensors: list[torch.Tensor], numbers: list[np.ndarray]) -> list[torch.Tensor]:
-        given = [*map(residence.device_array, tensors), *map(residence.numbers, numbers)]
-        results = []
-        for (dtype, order, stays), array in zip(self._results, residence.enqueue(self.executor, given)):
-            result = residence.resident_tensor(array, dtype, order)
-            results.append(result if stays else residence.download(result))
+        given = [*map(residence.lease_of, tensors), *map(residence.numbers, numbers)]
+        results = self._results(tuple([x.shape for x in (*tensors, *numbers)]), given)
+        for place in self._leaving:
+            results[place] = residence.download(results[place])
         return results
+
+
+@np.errstate(over="ignore")
+def _as_array(number: float, dtype: DType) -> np.ndarray:
+    return np.asarray(number, dtype)
 
 
 def _permuted(x: torch.Tensor, order: list[int]) -> torch.Tensor:

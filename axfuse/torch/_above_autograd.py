@@ -7,7 +7,6 @@ from typing import Any
 
 import torch
 from torch._decomp import decomposition_table
-from torch.utils import _pytree as trees
 
 from axfuse._torch.residence import is_resident
 from axfuse._torch.tensors import DEVICE_TYPE
@@ -64,12 +63,14 @@ def _attention(
 def _with_cast(op: Any, narrows: bool, *positional: Any, **named: Any) -> Any:
     dtype = torch.get_autocast_dtype(DEVICE_TYPE) if narrows else torch.float32
 
-    def cast(x: torch.Tensor) -> torch.Tensor:
-        return x.to(dtype) if is_resident(x) and x.is_floating_point() and x.dtype != torch.float64 else x
+    def cast(x: Any) -> Any:
+        if isinstance(x, list | tuple):
+            return list(map(cast, x))
+        casts = isinstance(x, torch.Tensor) and is_resident(x) and x.is_floating_point() and x.dtype != torch.float64
+        return x.to(dtype) if casts else x
 
     with torch._C._ExcludeDispatchKeyGuard(_AUTOCAST):
-        positional, named = trees.tree_map_only(torch.Tensor, cast, (positional, named))
-        return op(*positional, **named)
+        return op(*cast(positional), **{name: cast(value) for name, value in named.items()})
 
 
 def register(ops: torch.library.Library, others: torch.library.Library) -> None:

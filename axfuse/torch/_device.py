@@ -60,6 +60,10 @@ def _set(
     return residence.point_at(x, storage, offset, shape, strides or residence.row_major(shape))
 
 
+def _restride(x: torch.Tensor, shape: Sequence[int], strides: Sequence[int], offset: int | None = None) -> torch.Tensor:
+    return _set(x, x.untyped_storage(), int(x.storage_offset()) if offset is None else offset, shape, strides)
+
+
 def _resize(x: torch.Tensor, shape: Sequence[int], *, memory_format: Any = None) -> torch.Tensor:
     if tuple(shape) == x.shape and memory_format is None:
         return x
@@ -100,6 +104,7 @@ _MEMORY_OPS: dict[Any, Callable[..., Any]] = {
     aten.set_.source_Storage_storage_offset: _set,
     aten.set_.source_Tensor: lambda x, y: _set(x, y.untyped_storage(), y.storage_offset(), y.shape, y.stride()),
     aten.resize_.default: _resize,
+    aten.as_strided_.default: _restride,
     aten._copy_from.default: _copy,
     aten._local_scalar_dense.default: lambda x: residence.download(x).item(),
     aten.equal.default: lambda a, b: a.shape == b.shape and bool((a == b).all()),
@@ -124,6 +129,7 @@ def _computing_ops() -> list[Any]:
             ops.append(getattr(getattr(aten, packet), overload or "default"))
     composite = torch._C.DispatchKey.CompositeImplicitAutograd
     ops = [op for op in ops if not (op.is_view or op in _MEMORY_OPS or op.has_kernel_for_dispatch_key(composite))]
+    ops = [op for op in ops if torch.Tag.inplace_view not in op.tags]
     return [op for op in ops if op is not aten.copy_.default and converter_for(_eager.functional_form(op))]
 
 

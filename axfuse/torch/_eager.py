@@ -3,7 +3,9 @@
 from __future__ import annotations
 
 import functools
+import itertools
 import operator
+from collections.abc import Iterable
 from typing import Any, NamedTuple
 
 import torch
@@ -63,6 +65,18 @@ class _Fixed(NamedTuple):
     text: str
 
 
+class _Structure(NamedTuple):
+    """Of a call's arguments."""
+
+    lengths: tuple[int | None, ...]  # of those that are lists
+    names: tuple[str, ...]  # of the last ones
+
+    def arguments(self, leaves: Iterable[Any]) -> tuple[tuple[Any, ...], dict[str, Any]]:
+        remaining, count = iter(leaves), len(self.lengths) - len(self.names)
+        values = [next(remaining) if n is None else list(itertools.islice(remaining, n)) for n in self.lengths]
+        return tuple(values[:count]), dict(zip(self.names, values[count:]))
+
+
 class _Strict(Options):
     def fall_back(self, op: Any, reason: object) -> None:
         raise Unsupported(str(reason))
@@ -81,7 +95,7 @@ def run(op: Any, *positional: Any, **named: Any) -> Any:
         return _on_cpu(op, positional, named)
     if not written:
         return result
-    for target, value in zip(written, trees.tree_leaves(result), strict=True):
+    for target, value in zip(written, _leaves([result]), strict=True):
         if not torch.can_cast(value.dtype, target.dtype):
             raise RuntimeError(f"{op} gives {value.dtype}, which cannot be stored in a tensor of {target.dtype}.")
         if value.shape != target.shape and not _out_names(op):
@@ -122,25 +136,34 @@ def _parameters(op: Any) -> list[tuple[str, bool]]:
     return [(str(p.type), p.kwarg_only) for p in op._schema.arguments if not p.is_out and p.name not in settled]
 
 
+@functools.cache
 def _is_factory(op: Any) -> bool:
     """Its form with `out=` takes the type and the device from that tensor."""
     return any(each.name == "layout" for each in op._schema.arguments)
 
 
 def _written_arguments(op: Any, positional: tuple[Any, ...], named: dict[str, Any]) -> list[torch.Tensor]:
-    if not op._schema.is_mutable:
-        return []
-    given = dict(zip((each.name for each in op._schema.arguments), positional)) | named
-    written = [given.get(each.name) for each in op._schema.arguments if each.is_write]
-    return [x for x in trees.tree_leaves(written) if x is not None]
+    written = [positional[place] if place < len(positional) else named.get(name) for place, name in _written_places(op)]
+    return [x for x in _leaves(written) if x is not None]
+
+
+@functools.cache
+def _written_places(op: Any) -> list[tuple[int, str]]:
+    return [(place, each.name) for place, each in enumerate(op._schema.arguments) if each.is_write]
+
+
+def _leaves(values: Iterable[Any]) -> list[Any]:
+    """An op's lists never nest, and PyTorch's trees take longer than a launch."""
+    return [x for value in values for x in (value if isinstance(value, list | tuple) else [value])]
 
 
 def _compute(op: Any, positional: tuple[Any, ...], named: dict[str, Any]) -> Any:
-    leaves, structure = trees.tree_flatten((positional, named))
+    values = (*positional, *named.values())
+    structure = _Structure(tuple([len(x) if isinstance(x, list | tuple) else None for x in values]), tuple(named))
     varying = (int, float) if op._opname in _ANY_NUMBERS else ()
     facts: list[_Layout | _Number | _Fixed] = []
     inputs = []
-    for leaf in leaves:
+    for leaf in _leaves(values):
         if isinstance(leaf, torch.Tensor):
             if leaf.layout != torch.strided:
                 return Unsupported("axfuse has only dense tensors")
@@ -156,7 +179,9 @@ def _compute(op: Any, positional: tuple[Any, ...], named: dict[str, Any]) -> Any
 
 
 @functools.lru_cache(_MOST_PROGRAMS)
-def _program(op: Any, facts: tuple[Any, ...], structure: Any, default_dtype: torch.dtype) -> Program | Unsupported:
+def _program(
+    op: Any, facts: tuple[Any, ...], structure: _Structure, default_dtype: torch.dtype
+) -> Program | Unsupported:
     """The default type is here for the cache: it decides the type of some results."""
     if not converter_for(op) and op not in decompositions():
         return Unsupported("axfuse has no such op")
@@ -168,9 +193,9 @@ def _program(op: Any, facts: tuple[Any, ...], structure: Any, default_dtype: tor
         return Unsupported("the data decides the shape of its result")
 
 
-def _graph(op: Any, facts: tuple[Any, ...], structure: Any) -> GraphModule:
+def _graph(op: Any, facts: tuple[Any, ...], structure: _Structure) -> GraphModule:
     def call(leaves: list[Any]) -> Any:
-        positional, named = trees.tree_unflatten(leaves, structure)
+        positional, named = structure.arguments(leaves)
         return op(*positional, **named)
 
     def with_fixed(inputs: Any) -> list[Any]:
@@ -187,7 +212,7 @@ def _graph(op: Any, facts: tuple[Any, ...], structure: Any) -> GraphModule:
     for node, like in zip(inputs, examples):
         makers = {int: symbols.create_unbacked_symint, float: symbols.create_unbacked_symfloat}
         node.meta["val"] = makers[type(like)]() if type(like) in makers else like
-    node = graph.call_function(op, *trees.tree_unflatten(with_fixed(inputs), structure))
+    node = graph.call_function(op, *structure.arguments(with_fixed(inputs)))
     node.meta["val"] = result
     if isinstance(result, list | tuple):
         node = tuple(_item(node, place) for place in range(len(result)))

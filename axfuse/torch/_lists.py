@@ -5,7 +5,7 @@ from __future__ import annotations
 import functools
 import operator
 from collections.abc import Callable, Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
@@ -14,11 +14,14 @@ import axfuse as af
 from axfuse._torch import residence
 from axfuse._torch.options import Options
 from axfuse._torch.residence import METADATA_ONLY, is_resident
+from axfuse._torch.results import Results
 from axfuse._torch.tensors import DTYPES
 from axfuse.graph.axes import numbered
-from axfuse.graph.dtypes import carried
+from axfuse.graph.dtypes import DType, carried
 from axfuse.graph.primitives.elementwise import widen
+from axfuse.graph.primitives.leaves import Donated, Placeholder
 from axfuse.graph.tensor import Tensor
+from axfuse.runtime.launch.quantities import Shapes
 from axfuse.torch import _eager
 
 aten = torch.ops.aten
@@ -56,43 +59,64 @@ _FORMULAS: dict[str, Callable[..., Tensor]] = {
 }
 
 
+class _Program(NamedTuple):
+    executor: af.Executor
+    results: Results
+    number_type: DType
+
+
 @functools.lru_cache(_MOST_PROGRAMS)
-def _executor(
-    formula: Formula, flags: tuple[Any, ...], layouts: tuple[Any, ...], numbers: int, options: Options
-) -> Any:
-    """`layouts` has, for each place in the lists, the shapes and types there. Each place has so many `numbers`."""
-    rows = [[af.placeholder(numbered(shape), dtype) for shape, dtype in row] for row in layouts]
-    wide = functools.reduce(np.promote_types, {carried(row[0].dtype) for row in rows})
-    table, outputs = af.placeholder({"place": len(rows), "number": numbers}, wide), []
-    for place, row in enumerate(rows):
-        own = [table[{"place": place, "number": n}].astype(carried(row[0].dtype)) for n in range(numbers)]
-        results = formula(*flags, *map(widen, row), *own)
-        outputs += [result.astype(x.dtype) for result, x in zip(results, row)]
-    return options.make_executor(outputs, [*(x for row in rows for x in row), table], True), wide
+def _program(
+    formula: Formula, count: int, written: int, shapes: Shapes, dtypes: tuple[torch.dtype, ...], options: Options
+) -> _Program:
+    """The inputs are lists of `count` tensors, one after the other, and then a row of numbers for each place."""
+    inputs = [
+        Tensor(Donated(None, n) if n < written * count else Placeholder(None), (), numbered(shape), DTYPES[dtype])
+        for n, (shape, dtype) in enumerate(zip(shapes, dtypes))
+    ]
+    wide = functools.reduce(np.promote_types, {carried(x.dtype) for x in inputs[:count]})
+    table, rows = af.placeholder({"place": count, "number": shapes[-1][1]}, wide), []
+    for place, row in enumerate(inputs[place::count] for place in range(count)):
+        own = [table[{"place": place, "number": n}].astype(carried(row[0].dtype)) for n in range(shapes[-1][1])]
+        rows.append([result.astype(x.dtype) for result, x in zip(formula(*map(widen, row), *own), row)])
+    executor = options.make_executor([x for column in zip(*rows) for x in column], [*inputs, table], True)
+    return _Program(executor, Results(executor, [(dtype, None) for dtype in dtypes]), wide)
 
 
-def _compute(formula: Formula, flags: tuple[Any, ...], lists: Lists, numbers: Sequence[Sequence[float]]) -> list[Any]:
-    """The results, place by place. `formula` takes the `flags`, an element of each list, and a row of `numbers`."""
-    rows = [list(map(residence.device_array, row)) for row in zip(*lists, strict=True)]
-    layouts = tuple([tuple([(x.shape, x.dtype) for x in row]) for row in rows])
-    executor, wide = _executor(formula, flags, layouts, len(numbers[0]), _eager.options())
+def _compute(formula: Formula, lists: Lists, numbers: Sequence[Sequence[float]], written: int) -> Any:
+    """`formula` takes an element of each list, and a row of `numbers`.
+
+    Its results replace the first `written` lists, or without any are returned.
+    """
+    count, tensors = len(lists[0]), [x for each in lists for x in each]
+    shapes = (*[x.shape for x in tensors], (count, len(numbers[0])))
+    program = _program(formula, count, written, shapes, tuple([x.dtype for x in tensors]), _eager.options())
+    targets, read = tensors[: written * count], list(map(residence.lease_of, tensors[written * count :]))
     with np.errstate(over="ignore"):
-        table = residence.numbers(np.array(numbers, wide))
-    return residence.enqueue(executor, [*(x for row in rows for x in row), table])
+        given = [*residence.donations(targets, read), *read, residence.numbers(np.array(numbers, program.number_type))]
+    if not written:
+        return program.results(shapes, given)
+    for target, lease in zip(targets, residence.enqueue(program.executor, shapes, given)[0], strict=True):
+        residence.store(target, lease)
+    return None
 
 
 def _are_plain(lists: Lists, written: bool) -> bool:
     """Whether each place has float tensors of one kind, and no write can show in another place."""
-    first = lists[0]
-    if not first or any(len(each) != len(first) for each in lists):
+    first, kinds = lists[0], [[(x.shape, x.dtype) for x in each if is_resident(x)] for each in lists]
+    if not first or any(len(each) != len(first) or own != kinds[0] for each, own in zip(lists, kinds)):
         return False
-    for x, *others in zip(*lists):
-        if not (x.is_floating_point() and is_resident(x) and x.is_contiguous()):
-            return False
-        if not all(y.dtype is x.dtype and y.shape == x.shape and is_resident(y) for y in others):
-            return False
-    places = {residence.memory_of(x): place for place, x in enumerate(first)} if written else {}
-    return all(places.get(residence.memory_of(x), n) == n for each in lists if places for n, x in enumerate(each))
+    if len(kinds[0]) < len(first) or not all(x.is_floating_point() and x.is_contiguous() for x in first):
+        return False
+    memories = [list(map(residence.memory_of, each)) for each in lists if written]
+    places = {memory: place for each in memories[:1] for place, memory in enumerate(each)}
+    return all(places.get(memory, place) == place for each in memories for place, memory in enumerate(each))
+
+
+@functools.cache
+def _with_flags(formula: Formula, *flags: Any) -> Formula:
+    """The same object each time, so that its programs are found again."""
+    return functools.partial(formula, *flags)
 
 
 def _single(name: str, *operands: Tensor) -> list[Tensor]:
@@ -109,12 +133,7 @@ def _for_each(op: Any, name: str, *positional: Any, **named: Any) -> Any:
     real = all(len(each) == len(lists[0]) and all(type(x) in (int, float) for x in each) for each in numbers)
     if not real or not _are_plain(lists, writes):
         return op.redispatch(METADATA_ONLY, *positional, **named)
-    results = _compute(_single, (name,), lists, list(zip(*numbers)) or [()] * len(lists[0]))
-    if not writes:
-        return [residence.resident_tensor(array, x.dtype) for array, x in zip(results, lists[0])]
-    for x, array in zip(lists[0], results):
-        residence.store(x, array)
-    return None
+    return _compute(_with_flags(_single, name), lists, list(zip(*numbers)) or [()] * len(lists[0]), int(writes))
 
 
 def _adam_step(
@@ -152,16 +171,15 @@ def _fused_adam(
     if not weights:
         return
     state = [weights, means, squares, *[greatest] * how["amsgrad"]]
-    if any(x.shape != row[0].shape or x.dtype not in DTYPES for row in zip(*state, gradients) for x in row):
+    shapes = [x.shape for x in weights]
+    if any([x.shape for x in each] != shapes for each in (*state[1:], gradients)):
         raise RuntimeError("a fused optimiser needs a gradient and moments of each parameter's shape.")
     loss_scaling = [[x.reshape(())] * len(weights) for x in (grad_scale, found_inf) if x is not None]
     flags = decoupled, how["amsgrad"], how["weight_decay"] != 0, grad_scale is not None, found_inf is not None
     numbers = [1 - 2 * how["maximize"], float(how["lr"]), 1 - how["beta1"], 1 - how["beta2"]]
     numbers += [how["weight_decay"], how["eps"]]
-    results = iter(_compute(_adam_step, flags, [*state, gradients, steps, *loss_scaling], [numbers] * len(weights)))
-    for row in zip(*state, *[gradients] * (grad_scale is not None)):
-        for x in row:
-            residence.store(x, next(results))
+    lists, written = [*state, gradients, steps, *loss_scaling], len(state) + (grad_scale is not None)
+    _compute(_with_flags(_adam_step, *flags), lists, [numbers] * len(weights), written)
 
 
 def kernels() -> dict[Any, Callable[..., Any]]:

@@ -65,7 +65,7 @@ class LoopKernel:
         if group.overwrites or group.reuses:
             stores = self._in_place(stores, group.overwrites | group.reuses, self.lanes.loop in outer)
         self._overwrites_in_sweep = bool(group.reuses and inner)
-        for temporary in group.reuses:
+        for temporary in (x for x in group.reuses if x.inputs):
             writer.buffer(temporary)  # it lives until here
         if self.lanes.loop in outer and self.lanes.loop and self.lanes.loop.size % self.lanes.width:
             self.lanes = self.lanes if writer.assume(self.lanes.loop.size, self.lanes.width) else Lanes()

@@ -43,6 +43,17 @@ class Placeholder(Leaf):
 
 
 @dataclass(frozen=True, eq=False)
+class Donated(Placeholder):
+    """An input that the caller gives up, so that the output at this place may be written over it."""
+
+    output: int
+
+    @property
+    def label(self) -> str:
+        return f"placeholder for output {self.output}"
+
+
+@dataclass(frozen=True, eq=False)
 class Constant(Leaf):
     array: np.ndarray = field(repr=False)
 

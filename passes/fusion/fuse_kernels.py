@@ -21,7 +21,7 @@ from axfuse.passes.fusion.fewer_reads import read_fewer
 from axfuse.passes.fusion.groups import Boundary, Group, Lowering
 from axfuse.passes.fusion.in_place import late_updates, mark_overwrites
 from axfuse.passes.fusion.merging import Refusal, check_kinds, merge
-from axfuse.passes.fusion.reuse import mark_reuses
+from axfuse.passes.fusion.reuse import mark_donations, mark_reuses
 from axfuse.passes.fusion.stencils import as_stencil, recomputing
 from axfuse.passes.fusion.storage import stored_nodes
 from axfuse.passes.fusion.tallies import join_tallies, wants_a_host
@@ -120,6 +120,7 @@ def fuse_kernels(
     mark_overwrites(groups, dict(zip(roots[len(roots) - len(context.updated) :], context.updated)))
     if fuse and in_place:
         mark_reuses(groups, roots)
+        mark_donations(groups, roots)
     return groups
 
 

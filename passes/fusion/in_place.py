@@ -15,7 +15,7 @@ from axfuse.graph.primitives.leaves import Fill, Iota, Leaf, Placeholder
 from axfuse.graph.primitives.loops import Result
 from axfuse.graph.primitives.scalar import Map
 from axfuse.graph.primitives.views import View
-from axfuse.graph.tensor import Tensor, count, typical_bytes
+from axfuse.graph.tensor import Tensor, count, typical_bytes, typical_count
 from axfuse.graph.walk import post_order, readers
 from axfuse.passes.analysis.access import beneath_views
 from axfuse.passes.fusion.groups import Group
@@ -32,11 +32,16 @@ class LateUpdates(NamedTuple):
     operands: Collection[Tensor] = ()  # and what has to be stored for them
 
 
+def keeps_vectors_in_place(x: Tensor) -> bool:
+    """Or is too small for that to matter."""
+    return isinstance(n := count(x), int) and (n % _LANES == 0 or n < _LARGE)
+
+
 def late_updates(
     nodes: Sequence[Tensor], roots: Sequence[Tensor], updated: Collection[Tensor], outputs: int
 ) -> LateUpdates:
     """The first `outputs` of the roots go to the caller."""
-    large = {x for x in updated if isinstance(n := count(x), int) and n >= _LARGE and n % _LANES == 0}
+    large = {x for x in updated if typical_count(x) >= _LARGE and keeps_vectors_in_place(x)}
     if not large:
         return LateUpdates()
     first, read_by = len(roots) - len(updated), readers(nodes)

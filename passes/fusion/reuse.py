@@ -1,14 +1,16 @@
-"""A large result takes the memory of an operand that nothing reads afterwards, as the logits' gradient does."""
+"""A result takes the memory of an operand that nothing reads afterwards, as the logits' gradient does."""
 
 from __future__ import annotations
 
-from collections import defaultdict
+from collections import Counter, defaultdict
 from collections.abc import Sequence
 
+from axfuse.graph.primitives.leaves import Donated
 from axfuse.graph.primitives.loops import Handover, Result
 from axfuse.graph.tensor import Tensor, is_open, sizes, typical_bytes
 from axfuse.graph.walk import post_order
 from axfuse.passes.fusion.groups import Group
+from axfuse.passes.fusion.in_place import keeps_vectors_in_place
 from axfuse.passes.lowered.values import Store, is_conditional, reads, walk
 
 _WORTH_REUSING = 2**25  # bytes. A kernel that may not reorder its loads and stores is not worth less
@@ -32,6 +34,17 @@ def mark_reuses(groups: Sequence[Group], roots: Sequence[Tensor]) -> None:
             if _is_read_where_written(x, store, group) and read_by[x].issubset(post_order([group], sources)):
                 group.reuses = {x: store.tensor}
                 break
+
+
+def mark_donations(groups: Sequence[Group], roots: Sequence[Tensor]) -> None:
+    """An output takes the memory of the input that was given up for it, if only its own kernel reads that."""
+    readers = Counter(x for group in groups for x in group.inputs if isinstance(x.op, Donated))
+    for group in filter(_visits_each_once, groups if readers else ()):
+        stores = {store.tensor: store for store in group.stores}
+        for x in group.inputs if not group.inner and not group.scope else ():
+            store = stores.get(roots[x.op.output]) if isinstance(x.op, Donated) and readers[x] == 1 else None
+            if store and keeps_vectors_in_place(x) and _is_read_where_written(x, store, group):
+                group.reuses[x] = store.tensor
 
 
 def _is_plain(x: Tensor) -> bool:

@@ -3,8 +3,10 @@
 from __future__ import annotations
 
 from collections import defaultdict
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Mapping, Sequence
 from functools import cache
+from itertools import compress
+from operator import is_not
 from struct import Struct
 
 import numpy as np
@@ -87,6 +89,12 @@ class Arguments:
             for kernel, position in self._pointers.get(buffer, ()):
                 kernel.set_arg(position, memory)
             self._bound[buffer] = memory
+
+    def bind_each(self, buffers: Sequence[int], memories: Sequence[cl.Buffer]) -> None:
+        """Each from its start. This is quick where few have changed."""
+        changed = map(is_not, map(self._bound.get, buffers), memories)
+        for buffer, memory in compress(zip(buffers, memories), changed):
+            self.bind(buffer, memory)
 
     def release(self, buffer: int) -> None:
         """Stop holding its memory. It is bound again before its next use."""

@@ -12,12 +12,9 @@ from pyopencl.array import Array
 from axfuse.graph.dtypes import DType
 from axfuse.graph.errors import AxisError, Error
 from axfuse.runtime.device import memory
-from axfuse.runtime.device.devices import Device, check_process
-from axfuse.runtime.launch.quantities import Values
-from axfuse.runtime.launch.quick_arrays import Span, array_over
+from axfuse.runtime.device.devices import Device
+from axfuse.runtime.launch.quick_arrays import array_over
 from axfuse.runtime.launch.replay import Replay
-from axfuse.runtime.launch.result_pool import Layout
-from axfuse.runtime.launch.runnable import FAILURES, Runnable
 
 
 def check_array(array: Any, dtype: DType, label: str, device: Device) -> None:
@@ -29,25 +26,6 @@ def check_array(array: Any, dtype: DType, label: str, device: Device) -> None:
         raise Error(f"{label} holds {dtype}, but got an array of {array.dtype}.")
     if not array.flags.c_contiguous:
         raise Error(f"enqueue needs a C-contiguous array for {label}.")
-
-
-def enqueue_call(
-    runnable: Runnable, values: Values, arrays: Sequence[Any], out: Sequence[Any] | None, unchecked: set[Replay]
-) -> list[Any]:
-    """Adds to `unchecked` the replay that has to be asked later whether it met an index out of range.
-
-    Without `out`, it takes and gives `Span`s.
-    """
-    check_process()
-    try:
-        runnable.build(values)
-        with runnable.device.lock:
-            replay = runnable.ready(values).replay
-            results = _enqueue_spans(replay, arrays) if out is None else enqueue(replay, arrays, out)
-            unchecked.add(replay)
-    except FAILURES as error:
-        raise runnable.failure(error, values) from None
-    return results
 
 
 def enqueue(replay: Replay, arrays: Sequence[Any], out: Sequence[Any]) -> list[Any]:
@@ -70,27 +48,18 @@ def enqueue(replay: Replay, arrays: Sequence[Any], out: Sequence[Any]) -> list[A
     # Kernels assume that nothing which they write is read through another name.
     results, copies, shared = [], [], _shared_buffers(given) if len(given) > len(arrays) else ()
     for number, layout, array in zip(replay.program.outputs, layouts, out):
-        results.append(array_over(queue, _pooled(replay, number, layout)) if array is None else array)
         if array is None:
-            continue
-        if not array.size or array.offset or (shared and array.base_data.int_ptr in shared):
+            bind(number, buffer := replay.results.buffer(number, layout.size))
+            array = array_over(queue, buffer, layout)
+        elif not array.size or array.offset or (shared and array.base_data.int_ptr in shared):
             bind(number, buffer := memory.allocate(device, array.nbytes))
             copies += [(array, buffer)] if array.size else []
         else:
             bind(number, array.base_data)
+        results.append(array)
     replay.enqueue()
     for array, buffer in copies:
         cl.enqueue_copy(queue, array.base_data, buffer, byte_count=array.nbytes, dst_offset=array.offset)
-    replay.commit()
-    return results
-
-
-def _enqueue_spans(replay: Replay, spans: Sequence[Span]) -> list[Span]:
-    assert replay.values is not None
-    layouts = replay.results.layouts(replay.values)
-    _bind_inputs(replay, spans)
-    results = [_pooled(replay, number, layout) for number, layout in zip(replay.program.outputs, layouts)]
-    replay.enqueue()
     replay.commit()
     return results
 
@@ -106,11 +75,6 @@ def _bind_inputs(replay: Replay, arrays: Sequence[Any]) -> None:
             bind(number, buffer := memory.allocate(device, array.nbytes))
             if array.nbytes:
                 cl.enqueue_copy(device.queue, buffer, array.base_data, byte_count=array.nbytes, src_offset=array.offset)
-
-
-def _pooled(replay: Replay, output: int, layout: Layout) -> Span:
-    replay.arguments.bind(output, buffer := replay.results.buffer(output, layout[2]))
-    return Span(buffer, *layout)
 
 
 def _shared_buffers(arrays: Sequence[Any]) -> Collection[int]:

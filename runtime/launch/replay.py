@@ -24,17 +24,18 @@ from axfuse.codegen.program import (
     Send,
     Step,
 )
-from axfuse.graph.errors import Error
+from axfuse.graph.errors import DeviceError, Error
 from axfuse.runtime.device import group_limit, memory, pocl
 from axfuse.runtime.device.devices import Device
 from axfuse.runtime.launch.arguments import Arguments, BoundLaunch
 from axfuse.runtime.launch.eventless import EventlessLauncher
 from axfuse.runtime.launch.footprint import Footprint
 from axfuse.runtime.launch.interrupts import uninterrupted
+from axfuse.runtime.launch.leases import Lease, Leases
 from axfuse.runtime.launch.loops import BoundLoop
 from axfuse.runtime.launch.prepared import Prepared
 from axfuse.runtime.launch.quantities import Values
-from axfuse.runtime.launch.result_pool import ResultPool
+from axfuse.runtime.launch.result_pool import Layout, ResultPool
 from axfuse.runtime.launch.watchdog import Pacer
 
 _POLLING_SECONDS = 1e-4
@@ -83,6 +84,7 @@ class Replay:
             if buffer.role == TEMPORARY:
                 self._tenants[buffer.place].append(number)
         self.results = ResultPool(program, device)
+        self._leases = Leases(program, arguments, self.results)
         self._latest: cl.Event | None = None
         self._brief = False
         self._pacer = Pacer(program, device) if device.target.watchdog else None
@@ -167,6 +169,19 @@ class Replay:
             largest = max((kernel.group_size for kernel in self.program.kernels), default=1)
             group_limit.check_refusal(error, largest, self.device)
             raise
+
+    def enqueue_on(self, given: Sequence[Lease]) -> tuple[list[Lease], list[Layout]]:
+        """A whole call, with no wait. It gives the outputs, whose layouts stay one object while the lengths do."""
+        assert self.values is not None
+        results = self._leases.bind(given, self.values)
+        try:
+            self.enqueue()
+        except group_limit.GroupTooLarge as error:
+            if self._leases.donations:  # so it cannot be tried again
+                raise DeviceError(f"{error} Some of its inputs may have been overwritten.") from None
+            raise
+        self.commit()
+        return results, self.results.layouts(self.values)
 
     def run(self, steps: Sequence[Any]) -> None:
         for step in steps:

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import sys
 from collections import defaultdict
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 import pyopencl as cl
@@ -16,7 +16,7 @@ from axfuse.runtime.device.devices import Device
 from axfuse.runtime.launch.quantities import Values
 
 _MOST_KEPT = 4  # for each output
-(_UNSHARED,) = map(sys.getrefcount, [object()])  # of what only a list refers to
+(UNSHARED,) = map(sys.getrefcount, [object()])  # of what only a list refers to
 
 
 class _Pooled(cl.Buffer):
@@ -40,7 +40,10 @@ class _Pooled(cl.Buffer):
         super().release()
 
 
-Layout = tuple[tuple[int, ...], DType, int]  # a shape, a type, and the bytes
+class Layout(NamedTuple):
+    shape: tuple[int, ...]
+    dtype: DType
+    size: int  # in bytes
 
 
 class ResultPool:
@@ -57,14 +60,14 @@ class ResultPool:
                 raise Error(
                     "enqueue needs the outputs' shapes beforehand, but the data decides one. Make an ordinary call."
                 )
-            self._layouts = [(values.shape(x), np.dtype(x.dtype), values[x.size]) for x in self._outputs]
+            self._layouts = [Layout(values.shape(x), np.dtype(x.dtype), values[x.size]) for x in self._outputs]
             self._values = values
         return self._layouts
 
     def buffer(self, output: int, size: int) -> cl.Buffer:
         kept, size = self._kept[output], size or 1  # OpenCL has no empty buffers
         for place, holders in enumerate(map(sys.getrefcount, kept)):
-            if holders == _UNSHARED and kept[place].serves(size):
+            if holders == UNSHARED and kept[place].serves(size):
                 return kept[place]
         del kept[: 1 - _MOST_KEPT]
         kept.append(_Pooled(self._device.context, cl.mem_flags.READ_WRITE, size))

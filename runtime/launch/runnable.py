@@ -6,7 +6,7 @@ import threading
 import warnings
 from collections.abc import Callable, Mapping, Sequence
 from functools import cached_property
-from typing import Any
+from typing import Any, TypeVar
 
 import numpy as np
 import pyopencl as cl
@@ -23,6 +23,7 @@ from axfuse.runtime.launch.replay import Replay
 from axfuse.runtime.launch.short_loops import with_short_loops_written_out
 from axfuse.runtime.launch.transfer import Transfer
 
+T = TypeVar("T")
 MakeReplay = Callable[[Program, Sequence[Any], Mapping[str, cl.Program], Device], Replay]
 
 FAILURES = (cl.Error, MemoryError)
@@ -97,6 +98,18 @@ class Runnable:
             self.build(values)
             with self.device.lock:
                 return self.ready(values).call(arrays)
+        except FAILURES as error:
+            raise self.failure(error, values) from None
+
+    def enqueue(self, start: Callable[[Replay], T], values: Values, unchecked: set[Replay]) -> T:
+        """`start` enqueues a call. Its replay joins `unchecked`, to be asked later whether it met a bad index."""
+        check_process()
+        try:
+            self.build(values)
+            with self.device.lock:
+                results = start(replay := self.ready(values).replay)
+                unchecked.add(replay)
+                return results
         except FAILURES as error:
             raise self.failure(error, values) from None
 

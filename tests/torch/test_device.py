@@ -228,3 +228,62 @@ def test_a_buffer_is_freed_with_its_last_tensor():
         (x * 2).sum().backward()
         alive.append(len(residence._storages))
     assert alive[1] == alive[2]
+
+
+@pytest.mark.parametrize("change", [torch.Tensor.t_, lambda x: x.unsqueeze_(1), lambda x: x.as_strided_((2,), (3,), 1)])
+@pytest.mark.parametrize("columns", [3, 4])
+def test_a_view_taken_in_place_moves_no_data(change, columns):
+    theirs = torch.arange(3.0 * columns).view(3, columns)
+    ours = theirs.to("axfuse")
+    aliases = ours[:], theirs[:]
+    close(change(ours), change(theirs))
+    close(*aliases)
+    assert ours.stride() == theirs.stride()
+
+
+def test_a_result_that_is_still_held_keeps_its_values():
+    x = torch.arange(6.0, device="axfuse")
+    whole, part, storage, copy = x + 1, (x + 2)[3:], (x + 3).untyped_storage(), (x + 4).clone()
+    for number in range(5, 9):
+        close(x + number, torch.arange(6.0) + number)
+    for number, held in enumerate([whole, part, torch.empty(0, device="axfuse").set_(storage), copy], 1):
+        close(held, (torch.arange(6.0) + number)[-len(held) :])
+
+
+def test_a_result_from_inference_mode_does_not_pass_that_on():
+    x = torch.ones(7, device="axfuse")
+    with torch.inference_mode():
+        assert torch.sin(x).is_inference()
+    assert not torch.sin(x).is_inference()
+
+
+@pytest.mark.parametrize("options", [{"fused": True}, {"foreach": True}, {"fused": True, "amsgrad": True}])
+def test_an_optimiser_writes_over_its_state_and_spares_copies_of_that(options):
+    def train(device):
+        torch.manual_seed(0)
+        flat = torch.randn(40).to(device)
+        weights = [torch.randn(shape).to(device) for shape in [(), (5, 7), (2**16 + 3,)]]
+        weights += [flat[:8], flat[8:20], torch.randn(4, 6).to(device).t()]
+        optimiser, copies = torch.optim.AdamW(weights, 0.1, **options if device != "cpu" else on_cpu), []
+        for _ in range(3):
+            for weight in weights:
+                weight.grad = torch.randn(weight.shape).to(device)
+            optimiser.step()
+            copies += [weights[1].clone(), flat.clone()]
+        return optimiser, weights, [*weights, flat, *copies]
+
+    on_cpu = {"amsgrad": options.get("amsgrad", False)}
+    optimiser, weights, results = train("axfuse")
+    close(results, train("cpu")[2])
+    optimiser.step()
+    state = [weights[1], optimiser.state[weights[1]]["exp_avg"]]
+    before = [residence.memory_of(x).lease for x in state]
+    optimiser.step()
+    assert "foreach" in options or all(residence.memory_of(x).lease is lease for x, lease in zip(state, before))
+
+
+def test_a_list_that_is_its_own_operand():
+    ours, theirs = ([torch.arange(n, 2.0 * n, device=device) for n in (3, 37)] for device in ("axfuse", "cpu"))
+    for lists in (ours, theirs):
+        torch._foreach_addcmul_(lists, lists, lists, 0.5)
+    close(ours, theirs)
