@@ -15,7 +15,7 @@ from axfuse._torch import residence
 from axfuse._torch.registry import converter_for
 from axfuse._torch.residence import METADATA_ONLY, is_resident
 from axfuse._torch.tensors import DEVICE_TYPE
-from axfuse.torch import _above_autograd, _eager, _lists
+from axfuse.torch import _above_autograd, _eager, _lists, _optimisers
 
 aten = torch.ops.aten
 
@@ -152,8 +152,8 @@ def register() -> None:
     _setup_privateuseone_for_python_backend(DEVICE_TYPE, _Module())
     ops, others = torch.library.Library("aten", "IMPL"), torch.library.Library("_", "IMPL")
     _libraries.extend([ops, others])
-    kernels = {op: functools.partial(_eager.run, op) for op in _computing_ops()} | _MEMORY_OPS | _lists.kernels()
-    for op, kernel in kernels.items():
+    kernels = {op: functools.partial(_eager.run, op) for op in _computing_ops()} | _MEMORY_OPS
+    for op, kernel in (kernels | _lists.kernels() | _optimisers.kernels()).items():
         ops.impl(op, torch.compiler.disable(kernel), _KEY)
     _above_autograd.register(ops, others)
     ops.impl(aten._pin_memory.default, lambda x, device=None: x.clone(), "CPU")  # so that a DataLoader may ask for it

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import functools
+import math
 import operator
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
@@ -52,6 +53,9 @@ _FORMULAS: dict[str, Callable[..., Tensor]] = {
     "sub.List": lambda x, y, alpha: x - alpha * y,
     "mul.List": operator.mul,
     "div.List": operator.truediv,
+    "add.Tensor": lambda x, y, alpha: x + alpha * y,
+    "mul.Tensor": operator.mul,
+    "div.Tensor": operator.truediv,
     "maximum.List": af.maximum,
     "sqrt.default": af.sqrt,
     "neg.default": operator.neg,
@@ -83,7 +87,7 @@ def _program(
     return _Program(executor, Results(executor, [(dtype, None) for dtype in dtypes]), wide)
 
 
-def _compute(formula: Formula, lists: Lists, numbers: Sequence[Sequence[float]], written: int) -> Any:
+def compute(formula: Formula, lists: Lists, numbers: Sequence[Sequence[float]], written: int) -> Any:
     """`formula` takes an element of each list, and a row of `numbers`.
 
     Its results replace the first `written` lists, or without any are returned.
@@ -114,7 +118,7 @@ def _are_plain(lists: Lists, written: bool) -> bool:
 
 
 @functools.cache
-def _with_flags(formula: Formula, *flags: Any) -> Formula:
+def with_flags(formula: Formula, *flags: Any) -> Formula:
     """The same object each time, so that its programs are found again."""
     return functools.partial(formula, *flags)
 
@@ -127,67 +131,32 @@ def _for_each(op: Any, name: str, *positional: Any, **named: Any) -> Any:
     """Whatever is not plain goes to PyTorch's loop over the lists."""
     parameters = op._schema.arguments
     given = [*positional, *(named.get(each.name, each.default_value) for each in parameters[len(positional) :])]
-    count = sum("Tensor" in str(each.type) for each in parameters)
+    count, length = sum(str(each.type) == "List[Tensor]" for each in parameters), len(given[0])
     lists, writes = given[:count], op._schema.is_mutable
-    numbers = [list(x) if isinstance(x, list | tuple) else [x] * len(lists[0]) for x in given[count:]]
-    real = all(len(each) == len(lists[0]) and all(type(x) in (int, float) for x in each) for each in numbers)
+    shared = [x for x in given[count:] if isinstance(x, torch.Tensor) and is_resident(x) and not x.dim()]
+    numbers = [list(x) if isinstance(x, list | tuple) else [x] * length for x in given[count + len(shared) :]]
+    real = all(len(each) == length and all(type(x) in (int, float) for x in each) for each in numbers)
     if not real or not _are_plain(lists, writes):
         return op.redispatch(METADATA_ONLY, *positional, **named)
-    return _compute(_with_flags(_single, name), lists, list(zip(*numbers)) or [()] * len(lists[0]), int(writes))
+    lists += [[x] * length for x in shared]
+    return compute(with_flags(_single, name), lists, list(zip(*numbers)) or [()] * length, int(writes))
 
 
-def _adam_step(
-    decoupled: bool, amsgrad: bool, decays: bool, scaled: bool, guarded: bool, *given: Tensor
-) -> list[Tensor]:
-    """Its operands are those that `_fused_adam` lists, and its results replace the first of them."""
-    *tensors, sign, rate, rest1, rest2, decay, eps = given
-    count = 4 + amsgrad
-    (*state, gradient), (step, *loss_scaling) = tensors[:count], tensors[count:]
-    weight, mean, square = state[:3]
-    unscaled = gradient / loss_scaling[0] if scaled else gradient
-    slope = sign * unscaled + decay * weight if decays and not decoupled else sign * unscaled
-    weight = weight - rate * decay * weight if decays and decoupled else weight
-    mean, square = mean + rest1 * (slope - mean), square + rest2 * (slope * slope - square)
-    greatest = af.maximum(state[3], square) if amsgrad else square
-    first, second = (-af.expm1(step * af.log1p(-rest)) for rest in (rest1, rest2))
-    weight = weight - rate / first * mean / (af.sqrt(greatest) / af.sqrt(second) + eps)
-    results = [weight, mean, square, *[greatest] * amsgrad, *[unscaled] * scaled]
-    return [af.where(loss_scaling[-1] == 1, old, new) for old, new in zip(tensors, results)] if guarded else results
+def _norm(order: float, x: Tensor) -> list[Tensor]:
+    axes = x.axes.names
+    return [af.sqrt(af.sum(x * x, axes)) if order == 2 else (af.sum if order == 1 else af.max)(abs(x), axes)]
 
 
-def _fused_adam(
-    decoupled: bool,
-    weights: Any,
-    gradients: Any,
-    means: Any,
-    squares: Any,
-    greatest: Any,
-    steps: Any,
-    *,
-    grad_scale: Any = None,
-    found_inf: Any = None,
-    **how: Any,
-) -> None:
-    if not weights:
-        return
-    state = [weights, means, squares, *[greatest] * how["amsgrad"]]
-    shapes = [x.shape for x in weights]
-    if any([x.shape for x in each] != shapes for each in (*state[1:], gradients)):
-        raise RuntimeError("a fused optimiser needs a gradient and moments of each parameter's shape.")
-    loss_scaling = [[x.reshape(())] * len(weights) for x in (grad_scale, found_inf) if x is not None]
-    flags = decoupled, how["amsgrad"], how["weight_decay"] != 0, grad_scale is not None, found_inf is not None
-    numbers = [1 - 2 * how["maximize"], float(how["lr"]), 1 - how["beta1"], 1 - how["beta2"]]
-    numbers += [how["weight_decay"], how["eps"]]
-    lists, written = [*state, gradients, steps, *loss_scaling], len(state) + (grad_scale is not None)
-    _compute(_with_flags(_adam_step, *flags), lists, [numbers] * len(weights), written)
+def _norms(tensors: Sequence[torch.Tensor], ord: float = 2, dtype: torch.dtype | None = None) -> Any:
+    if dtype is None and ord in (1, 2, math.inf) and _are_plain([tensors], False) and all(x.numel() for x in tensors):
+        return compute(with_flags(_norm, ord), [tensors], [()] * len(tensors), 0)
+    return aten._foreach_norm.Scalar.redispatch(METADATA_ONLY, tensors, ord, dtype)
 
 
 def kernels() -> dict[Any, Callable[..., Any]]:
-    found: dict[Any, Callable[..., Any]] = {}
+    found: dict[Any, Callable[..., Any]] = {aten._foreach_norm.Scalar: _norms}
     for name in _FORMULAS:
         packet, overload = name.split(".")
         for op in (getattr(getattr(aten, f"_foreach_{packet}{end}"), overload) for end in ("", "_")):
             found[op] = functools.partial(_for_each, op, name)
-    for packet, decoupled in ((aten._fused_adam_, False), (aten._fused_adamw_, True)):
-        found |= dict.fromkeys((packet.default, packet.tensor_lr), functools.partial(_fused_adam, decoupled))
     return found

@@ -4,6 +4,7 @@ import pickle
 
 import pytest
 import torch
+from marks import slow
 from torch import nn
 from torch.nn import functional
 
@@ -287,3 +288,33 @@ def test_a_list_that_is_its_own_operand():
     for lists in (ours, theirs):
         torch._foreach_addcmul_(lists, lists, lists, 0.5)
     close(ours, theirs)
+
+
+@pytest.mark.parametrize(
+    ("kind", "settings", "order"),
+    [
+        ("SGD", {"momentum": 0.9, "nesterov": True, "weight_decay": 0.1, "fused": True}, 2),
+        ("SGD", {"maximize": True, "fused": True}, None),
+        slow("SGD", {"momentum": 0.5, "dampening": 0.2, "fused": True}, 1),
+        slow("Adam", {"weight_decay": 0.1, "fused": True}, None),
+        slow("RMSprop", {}, float("inf")),
+    ],
+)
+def test_loss_scaling_and_clipping(kind, settings, order):
+    def train(device):
+        torch.manual_seed(0)
+        model, x = torch.nn.Linear(5, 3).to(device), torch.randn(4, 5).to(device)
+        optimiser = getattr(torch.optim, kind)(model.parameters(), 0.1, **settings)
+        scaler, seen = torch.amp.GradScaler(device, 4.0, growth_interval=2), []
+        for factor in (1, 1, float("inf"), 1, float("nan"), 1):
+            optimiser.zero_grad()
+            scaler.scale(model(x).square().mean() * factor).backward()
+            if order:
+                scaler.unscale_(optimiser)
+                seen.append(torch.nn.utils.clip_grad_norm_(model.parameters(), 0.5, order).nan_to_num(0, 0))
+            scaler.step(optimiser)
+            scaler.update()
+            seen += [model.weight.detach().clone(), torch.tensor(scaler.get_scale())]
+        return seen
+
+    close(train("axfuse"), train("cpu"))
