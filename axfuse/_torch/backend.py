@@ -16,11 +16,12 @@ from axfuse._positional import make_axes, usual_names
 from axfuse._torch.conversion import example
 from axfuse._torch.decompositions import decompositions
 from axfuse._torch.flex import spell_out_flex_attention
-from axfuse._torch.options import Options, checked_options
+from axfuse._torch.options import Options, Strict, checked_options
 from axfuse._torch.partition import partition
 from axfuse._torch.program import Program
 from axfuse._torch.tensors import DTYPES, memory_order
 from axfuse._torch.weights import Weight, stamp
+from axfuse.graph.collector import collector_paused
 
 
 def backend(
@@ -34,22 +35,32 @@ def backend(
     if not isinstance(pack_weights, bool):
         raise af.Error(f"pack_weights is True or False, but got {pack_weights!r}.")
     spell_out_flex_attention(module)
-    return aot_autograd(**compilers(checked_options(given), pack_weights))(module, examples)
+    # The backward pass is planned now, while the driver builds the forward one.
+    with collector_paused(), torch._functorch.config.patch(force_non_lazy_backward_lowering=True):
+        return aot_autograd(**compilers(checked_options(given), pack_weights))(module, examples)
 
 
 def compilers(options: Options, pack_weights: bool = False) -> dict[str, Any]:
     """The arguments for PyTorch's tracer, which makes graphs of ATen ops with no mutation, forward and backward."""
 
-    def for_training(graph: GraphModule, _: object) -> Callable[[list[Any]], Any]:
-        return _boxed(Program(graph, options))
+    def forward(graph: GraphModule, _: object) -> Callable[[list[Any]], Any]:
+        return _boxed(Program(graph, options).building())
+
+    def backward(graph: GraphModule, _: object) -> Callable[[list[Any]], Any]:
+        """It may never run, so what it lacks is reported only if it does."""
+        try:
+            return _boxed(Program(graph, Strict(executor=options.executor)).building())
+        except af.Error:
+            later = functools.cache(lambda: Program(graph, options))
+            return _boxed(lambda arguments: later()(arguments))
 
     def for_inference(graph: GraphModule, _: object) -> Callable[[list[Any]], Any]:
         weights = _weights_of(graph) if pack_weights else {}
         return _boxed(_Inference(graph, options, weights) if weights else Program(graph, options))
 
     return {
-        "fw_compiler": for_training,
-        "bw_compiler": for_training,
+        "fw_compiler": forward,
+        "bw_compiler": backward,
         "inference_compiler": for_inference,
         "decompositions": decompositions(),
         "partition_fn": partition,

@@ -10,6 +10,7 @@ from typing import Any
 
 import axfuse as af
 from axfuse._torch import residence
+from axfuse._torch.tensors import Unsupported
 from axfuse.graph.axes import suggestion
 
 _NOT_FOR_PYTORCH = ("outputs", "inputs", "updates", "shard", "local_slices", "shard_state")
@@ -37,6 +38,13 @@ class Options:
         if str(op) not in _warned:
             warnings.warn(f"{op} runs in PyTorch, and not on the device: {reason}", FallbackWarning, stacklevel=2)
             _warned.add(str(op))
+
+
+class Strict(Options):
+    """For a first try, after which the caller decides what to do."""
+
+    def fall_back(self, op: Any, reason: object) -> None:
+        raise Unsupported(str(reason))
 
 
 def checked_options(given: Mapping[str, Any]) -> Options:

@@ -5,7 +5,7 @@ from __future__ import annotations
 import operator
 import threading
 from collections.abc import Mapping, Sequence
-from typing import Any
+from typing import Any, Self
 
 import torch
 from torch.fx import GraphModule, Node
@@ -119,6 +119,13 @@ class Program:
             dead.append(list(read - needed))
             needed |= read
         return dead[::-1]
+
+    def building(self) -> Self:
+        """The driver starts on its kernels, while PyTorch goes on."""
+        for step in self.steps:
+            if isinstance(step, Segment) and isinstance(step.executor, af.Executor):
+                step.executor._build_ahead()
+        return self
 
     def __call__(self, arguments: list[Any]) -> Any:
         values, bindings = dict(zip(self._inputs, arguments, strict=True)), Bindings()

@@ -18,7 +18,7 @@ from torch.utils import _pytree as trees
 import axfuse as af
 from axfuse._torch import residence
 from axfuse._torch.decompositions import decompositions
-from axfuse._torch.options import Options, checked_options
+from axfuse._torch.options import Options, Strict, checked_options
 from axfuse._torch.program import Program
 from axfuse._torch.registry import CONVERTERS, converter_for
 from axfuse._torch.residence import is_resident
@@ -75,11 +75,6 @@ class _Structure(NamedTuple):
         remaining, count = iter(leaves), len(self.lengths) - len(self.names)
         values = [next(remaining) if n is None else list(itertools.islice(remaining, n)) for n in self.lengths]
         return tuple(values[:count]), dict(zip(self.names, values[count:]))
-
-
-class _Strict(Options):
-    def fall_back(self, op: Any, reason: object) -> None:
-        raise Unsupported(str(reason))
 
 
 def run(op: Any, *positional: Any, **named: Any) -> Any:
@@ -186,7 +181,7 @@ def _program(
     if not converter_for(op) and op not in decompositions():
         return Unsupported("axfuse has no such op")
     try:
-        return Program(_graph(op, facts, structure), _Strict(executor=_options.executor))
+        return Program(_graph(op, facts, structure), Strict(executor=_options.executor))
     except Unsupported as reason:
         return Unsupported(str(reason))  # without the frames that it passed
     except (torch._subclasses.DynamicOutputShapeException, torch._subclasses.fake_tensor.DataDependentOutputException):

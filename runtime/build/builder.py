@@ -10,7 +10,6 @@ import pickle
 import subprocess
 import sys
 import tempfile
-import warnings
 from collections import defaultdict
 from collections.abc import Iterator, Sequence
 from contextlib import suppress
@@ -23,6 +22,7 @@ from axfuse.runtime.build.entry_points import program_text, shared_entry_point
 from axfuse.runtime.build.hidden_ptx import HIDDEN, uncovered
 from axfuse.runtime.build.machine_code import without_bitcode
 from axfuse.runtime.build.relay_kernel import CONSTANT_BYTES, constant_bytes
+from axfuse.runtime.device.building import built
 from axfuse.runtime.device.devices import Device, devices
 
 _WORTH_A_PROCESS = 60_000  # characters of source, which take about as long to build as a process does to start
@@ -36,7 +36,7 @@ def options(device: Device) -> list[str]:
 
 
 def from_binary(binary: bytes, device: Device) -> cl.Program:
-    return _built(cl.Program(device.context, [device.cl_device], [binary]), device)
+    return built(device.context, binary, options(device))
 
 
 def build(kernels: Sequence[Kernel], device: Device) -> Iterator[tuple[list[int], cl.Program]]:
@@ -84,20 +84,15 @@ def _within_constant_memory(share: list[int], kernels: Sequence[Kernel]) -> Iter
     yield share[start:]
 
 
-def _built(program: cl.Program, device: Device) -> cl.Program:
-    with warnings.catch_warnings():
-        warnings.simplefilter("ignore", cl.CompilerWarning)
-        return program.build(options(device), cache_dir=False)
-
-
 def _from_source(text: str, device: Device) -> cl.Program:
     try:
-        program = _built(cl.Program(device.context, text), device)
+        program = built(device.context, text, options(device))
         if "parses_bitcode" in device.target.quirks:
             return _as_machine_code(program, device)
         return from_binary(uncovered(bytes(program.binaries[0])), device) if HIDDEN in text else program
     except cl.Error as error:
-        raise DeviceError(f"{device.name} could not build a kernel. {_kept(text)}\n{error}") from None
+        log = "\n".join([str(error), *getattr(error, "__notes__", ())])
+        raise DeviceError(f"{device.name} could not build a kernel. {_kept(text)}\n{log}") from None
 
 
 def _as_machine_code(program: cl.Program, device: Device) -> cl.Program:

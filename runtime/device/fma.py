@@ -7,13 +7,13 @@ from __future__ import annotations
 
 import math
 import time
-import warnings
 
 import numpy as np
 import pyopencl as cl
 
 from axfuse.graph.digest import digest
 from axfuse.runtime.build import cache
+from axfuse.runtime.device.building import built
 
 _SLOWER_IF_EMULATED = 3  # an instruction takes at most as long as a product and a sum, and an emulation ten times
 _LONG_ENOUGH = 2e-3  # seconds, beside which the cost of a launch no longer counts
@@ -55,8 +55,7 @@ def is_emulated(context: cl.Context, identity: str) -> bool:
 
 def _slowness(context: cl.Context) -> float:
     """The time that `fma` takes, over that of a product and a sum."""
-    with warnings.catch_warnings(action="ignore", category=cl.CompilerWarning):
-        program = cl.Program(context, _SOURCE).build(["-w"], cache_dir=False)
+    program = built(context, _SOURCE)
     queue = cl.CommandQueue(context)
     flags = cl.mem_flags.READ_WRITE | cl.mem_flags.COPY_HOST_PTR
     numbers = cl.Buffer(context, flags, hostbuf=np.array([0.999, 0.37, 0], np.float32))

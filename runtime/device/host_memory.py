@@ -8,7 +8,6 @@ from __future__ import annotations
 
 import mmap
 import timeit
-import warnings
 from collections.abc import Callable
 
 import numpy as np
@@ -17,6 +16,7 @@ import pyopencl as cl
 from axfuse.graph.digest import digest
 from axfuse.passes.target import HOST_ALIGNMENT
 from axfuse.runtime.build import cache
+from axfuse.runtime.device.building import built
 
 PAGE = max(mmap.PAGESIZE, 4096)  # a GPU's driver shares only whole ones
 LEAST_SHARED = 2**20  # bytes. The trial has this size, and says nothing of smaller arrays.
@@ -48,8 +48,7 @@ def aligned_bytes(size: int, alignment: int) -> np.ndarray:
 
 def trial(context: cl.Context) -> tuple[bool, float]:
     """Whether a kernel in place sees each change of its input, and the time that it takes over that with copies."""
-    with warnings.catch_warnings(action="ignore", category=cl.CompilerWarning):
-        kernel = cl.Kernel(cl.Program(context, _SOURCE).build(["-w"], cache_dir=False), "doubled")
+    kernel = cl.Kernel(built(context, _SOURCE), "doubled")
     queue, flags = cl.CommandQueue(context), cl.mem_flags
     pages, result = aligned_bytes(LEAST_SHARED + PAGE, PAGE), aligned_bytes(LEAST_SHARED, PAGE).view(np.int32)
     given = pages[HOST_ALIGNMENT : HOST_ALIGNMENT + LEAST_SHARED].view(np.int32)

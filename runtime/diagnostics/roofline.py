@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import warnings
 import weakref
 from typing import NamedTuple
 
@@ -12,6 +11,7 @@ import pyopencl as cl
 from axfuse.codegen.emit.kernel import render
 from axfuse.codegen.program import WRITTEN, Kernel
 from axfuse.runtime.build.binaries import binaries_for
+from axfuse.runtime.device.building import built
 from axfuse.runtime.device.devices import Device
 
 _CHAINS = 12  # independent, so that the latency of one multiply-add hides behind the others
@@ -77,10 +77,7 @@ def _measure(device: Device) -> Limits:
     cpu, units, queue = device.is_cpu, device.cl_device.max_compute_units, timing_queue(device)
     width, copy_width, run = (device.target.vector_width, 16, 256) if cpu else (1, 4, 1)
     types = {"T": f"float{width}" if cpu else "float", "V": f"float{copy_width}"}
-    with warnings.catch_warnings():
-        warnings.simplefilter("ignore", cl.CompilerWarning)
-        source = _SOURCE.format(chains=_CHAINS, steps=_STEPS, run=run, **types)
-        program = cl.Program(device.context, source).build(["-w"], cache_dir=False)
+    program = built(device.context, _SOURCE.format(chains=_CHAINS, steps=_STEPS, run=run, **types))
     group = (1,) if cpu else None
 
     def zeros(size: int) -> cl.Buffer:

@@ -5,6 +5,7 @@ from __future__ import annotations
 import threading
 import warnings
 from collections.abc import Callable, Mapping, Sequence
+from contextlib import suppress
 from functools import cached_property
 from typing import Any, TypeVar
 
@@ -12,7 +13,7 @@ import numpy as np
 import pyopencl as cl
 
 from axfuse.codegen.program import Program
-from axfuse.graph.errors import DeviceError
+from axfuse.graph.errors import DeviceError, Error
 from axfuse.passes.target import Target
 from axfuse.runtime.build.binaries import binaries_for
 from axfuse.runtime.device.devices import Device, check_process
@@ -71,6 +72,10 @@ class Runnable:
             with self._building:
                 self._binaries = self._binaries or self._built()
         return self._binaries
+
+    def try_to_build(self, values: Values) -> None:
+        with suppress(Error, *FAILURES):
+            self.build(values)
 
     def _built(self) -> Mapping[str, cl.Program]:
         try:

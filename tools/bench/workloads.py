@@ -18,6 +18,7 @@ from axfuse.graph.primitives import scalar
 from axfuse.graph.primitives.scalar import Map
 from axfuse.graph.walk import in_order
 from axfuse.runtime.build import builder
+from axfuse.runtime.device.building import built
 from axfuse.runtime.options import PRECISIONS
 from axfuse.tools.bench import peers
 from axfuse.tools.bench.networks import NETWORKS, filter_weights, seeded
@@ -219,7 +220,7 @@ def one_kernel(setting: Setting) -> Contest:
     x = af.placeholder({"N": 256})
     executor = setting.executor([x + 1], x)
     source = "kernel void add(global float *x, global float *y) { y[get_global_id(0)] = x[get_global_id(0)] + 1; }"
-    kernel = cl.Kernel(cl.Program(queue.context, source).build(builder.options(setting.device)), "add")
+    kernel = cl.Kernel(built(queue.context, source, builder.options(setting.device)), "add")
     buffers = [cl.Buffer(queue.context, cl.mem_flags.READ_WRITE, data.nbytes) for _ in range(2)]
     kernel.set_args(*buffers)
 

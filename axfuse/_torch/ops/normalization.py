@@ -7,7 +7,7 @@ from typing import Any
 
 import axfuse as af
 from axfuse._assumptions import fixed
-from axfuse._positional import named, with_units
+from axfuse._positional import named, reshape, with_units
 from axfuse._torch.registry import Call, converts
 from axfuse.graph.primitives.elementwise import widen
 from axfuse.graph.tensor import Tensor
@@ -82,3 +82,37 @@ def _bare_batch_norm(
     call: Call, x: Tensor, scale: Any, bias: Any, training: bool, momentum: Any, eps: float
 ) -> list[Tensor | None]:
     return _batch_norm(call, x, scale, bias, None, None, training, momentum, eps)[:3]
+
+
+@converts("native_layer_norm_backward")
+def _layer_norm_gradients(
+    call: Call, upstream: Tensor, x: Tensor, shape: Any, mean: Any, inverse: Any, scale: Any, bias: Any, wanted: Any
+) -> list[Tensor | None]:
+    """Whole, like the next one, since PyTorch takes long to trace their steps."""
+    names, rank = x.axes.names, len(x.axes) - len(shape)
+    rows, over = names[:rank], names[rank:]
+    mean, inverse = (named(reshape(widen(each), x.axes.extents[:rank]), rows) for each in (mean, inverse))
+    upstream, normed = widen(named(upstream, names)), (widen(x) - mean) * inverse
+    scaled = upstream if scale is None else upstream * widen(named(scale, over))
+    count = af.size(x, over, normed.dtype)
+    to_x = (scaled * count - af.sum(scaled, over) - normed * af.sum(scaled * normed, over)) * (inverse / count)
+    return _only(wanted, to_x, af.sum(upstream * normed, rows), af.sum(upstream, rows))
+
+
+@converts("native_batch_norm_backward")
+def _batch_norm_gradients(call: Call, upstream: Tensor, x: Tensor, scale: Any, *rest: Any) -> list[Tensor | None]:
+    *statistics, training, eps, wanted = rest
+    channel = x.axes.names[1:2]
+    over = x.axes.without(channel).names
+    mean, spread = (widen(named(each, channel)) for each in (statistics[2:] if training else statistics[:2]))
+    inverse = spread if training else af.rsqrt(spread + eps)
+    upstream, centred = widen(named(upstream, x.axes.names)), widen(x) - mean
+    total, along = af.sum(upstream, over), af.sum(upstream * centred, over)
+    count = af.size(x, over, centred.dtype)
+    slope = upstream - centred * (along / count * (inverse * inverse)) - total / count if training else upstream
+    factor = inverse if scale is None else inverse * widen(named(scale, channel))
+    return _only(wanted, slope * factor, along * inverse, total)
+
+
+def _only(wanted: Sequence[bool], *gradients: Tensor) -> list[Tensor | None]:
+    return [gradient if is_wanted else None for gradient, is_wanted in zip(gradients, wanted)]

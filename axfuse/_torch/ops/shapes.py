@@ -42,6 +42,14 @@ def _permute(call: Call, x: Tensor, dims: Sequence[int]) -> Tensor:
     return transpose(x, dims)
 
 
+@converts("t", "transpose.int")
+def _swap(call: Call, x: Tensor, first: int = 0, second: int = -1) -> Tensor:
+    dims = list(range(len(x.axes)))
+    if dims:
+        dims[first], dims[second] = dims[second], dims[first]
+    return transpose(x, dims)
+
+
 @converts("expand")
 def _expand(call: Call, x: Tensor, shape: Any, *, implicit: bool) -> Tensor:
     return call.spread(x)
