@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import os
-import threading
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace
 from functools import partial
@@ -162,8 +161,7 @@ class Executor:
     def _build_ahead(self) -> None:
         """Let the driver build the latest plan while the caller goes on. The first call meets any error again."""
         if self._latest is not None:
-            plan = self._latest[1]
-            threading.Thread(target=plan.runnable.try_to_build, args=[plan.values]).start()
+            self._latest[1].runnable.build_ahead(self._latest[1].values)
 
     def _converted(self, arrays: Sequence[Any], named: Mapping[str, Any]) -> list[np.ndarray]:
         computation = self._computation

@@ -5,15 +5,15 @@ from __future__ import annotations
 import threading
 import warnings
 from collections.abc import Callable, Mapping, Sequence
-from contextlib import suppress
-from functools import cached_property
+from concurrent import futures
+from functools import cache, cached_property
 from typing import Any, TypeVar
 
 import numpy as np
 import pyopencl as cl
 
 from axfuse.codegen.program import Program
-from axfuse.graph.errors import DeviceError, Error
+from axfuse.graph.errors import DeviceError
 from axfuse.passes.target import Target
 from axfuse.runtime.build.binaries import binaries_for
 from axfuse.runtime.device.devices import Device, check_process
@@ -29,6 +29,11 @@ MakeReplay = Callable[[Program, Sequence[Any], Mapping[str, cl.Program], Device]
 
 FAILURES = (cl.Error, MemoryError)
 _OUT_OF_MEMORY = (cl.status_code.MEM_OBJECT_ALLOCATION_FAILURE, cl.status_code.OUT_OF_HOST_MEMORY)
+
+
+@cache
+def _background() -> futures.Executor:
+    return futures.ThreadPoolExecutor(1)
 
 
 def as_launched(program: Program, target: Target) -> Program:
@@ -73,9 +78,8 @@ class Runnable:
                 self._binaries = self._binaries or self._built()
         return self._binaries
 
-    def try_to_build(self, values: Values) -> None:
-        with suppress(Error, *FAILURES):
-            self.build(values)
+    def build_ahead(self, values: Values) -> None:
+        _background().submit(self.build, values)
 
     def _built(self) -> Mapping[str, cl.Program]:
         try:

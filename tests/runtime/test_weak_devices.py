@@ -9,7 +9,12 @@ from compiling import WINDOW, Leaves, check, values
 import axfuse as af
 from axfuse.onnx import Session
 from axfuse.runtime.device import group_limit
-from axfuse.runtime.launch import host_arrays, watchdog
+from axfuse.runtime.launch import host_arrays, replay, watchdog
+
+
+@pytest.fixture(autouse=True)
+def _launches_go_through_pyopencl(monkeypatch):
+    monkeypatch.setattr(replay, "EventlessLauncher", lambda queue: None)
 
 
 @pytest.fixture

@@ -288,3 +288,20 @@ def test_attention_in_training_keeps_its_scores_out_of_memory(causal, monkeypatc
     if not made[0].device.target.gpu:
         assert "contract" not in [kernel.name.split("_")[0] for kernel in made[0].plan.kernels]
         assert any("attention" in kernel.name for kernel in made[0].plan.kernels)
+
+
+def test_what_only_the_backward_pass_lacks_is_reported_when_that_runs():
+    class Inverting(torch.autograd.Function):
+        @staticmethod
+        def forward(ctx, x):
+            return x * 2
+
+        @staticmethod
+        def backward(ctx, upstream):
+            return torch.linalg.inv(upstream)
+
+    compiled = torch.compile(lambda x: Inverting.apply(x) + 1, backend="axfuse", options={"fallback": False})
+    result = compiled(torch.ones(3, 3, requires_grad=True))
+    assert result.sum() == 27
+    with pytest.raises(af.Error, match="linalg_inv"):
+        result.backward(torch.eye(3))
