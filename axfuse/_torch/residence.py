@@ -13,7 +13,7 @@ import pyopencl as cl
 import torch
 
 import axfuse as af
-from axfuse._torch.tensors import DEVICE_TYPE, DTYPES, memory_order, packed, shared_array
+from axfuse._torch.tensors import DEVICE_TYPE, DTYPES, inverse, memory_order, packed, shared_array
 from axfuse.graph.axes import numbered
 from axfuse.graph.dtypes import INT64, DType
 from axfuse.graph.index import Index, counters, weighted_sum
@@ -128,27 +128,48 @@ def tensor_on(lease: Lease, size: int, shape: Numbers, strides: Numbers, dtype: 
     return point_at(torch._C._acc.create_empty_tensor((0,), dtype), storage, 0, shape, strides)
 
 
-def lease_of(tensor: torch.Tensor, to_overwrite: bool = False) -> Lease:
+def lease_of(tensor: torch.Tensor) -> Lease:
     """The elements in row-major order on the device: the tensor's own memory, if that is how they lie."""
     memory: _Memory | None = getattr(tensor.untyped_storage(), "memory", None)
-    if memory is None:
-        if tensor.is_cpu:
-            return uploaded(shared_array(packed(tensor)))
-        memory = memory_of(tensor)
-    if to_overwrite and memory.shared:
-        memory.unshare()
+    if memory and tensor.is_contiguous() and not tensor.storage_offset():
+        return memory.lease
+    if tensor.is_cpu:
+        return uploaded(shared_array(packed(tensor)))
     if tensor.is_contiguous():
-        return _spanned(tensor) if tensor.storage_offset() else memory.lease
+        return _spanned(tensor)
     shape, strides = tuple(tensor.shape), tensor.stride()
     return enqueue(_reader(shape, strides, DTYPES[tensor.dtype]), ((span(shape, strides),),), [_spanned(tensor)])[0][0]
 
 
-def donations(tensors: Sequence[torch.Tensor], others: Sequence[Lease]) -> list[Lease]:
-    """`lease_of` each, for a call that may overwrite them and that also reads `others`."""
-    leases = [lease_of(tensor, True) for tensor in tensors]
-    if len(own := set(map(id, leases))) == len(leases) and own.isdisjoint(map(id, others)):
-        return leases
-    return [_copied(lease, 0, x.nbytes, _allocated(x.nbytes)) for lease, x in zip(leases, tensors)]
+def lease_in(order: tuple[int, ...], tensor: torch.Tensor) -> Lease:
+    """`lease_of` the tensor with its dimensions in `order`. Taking that view would cost more than a launch."""
+    if tensor.is_cpu or tensor.storage_offset() or tensor.stride() != strides_in(order, tensor.shape):
+        return lease_of(tensor.permute(order))
+    return memory_of(tensor).lease
+
+
+@functools.lru_cache(_MOST_LAYOUTS)
+def strides_in(order: tuple[int, ...], shape: tuple[int, ...]) -> tuple[int, ...]:
+    """Of a dense tensor whose dimensions lie in `order`."""
+    strides = row_major([shape[dim] for dim in order])
+    return tuple(strides[place] for place in inverse(order))
+
+
+def overwrite(executor: af.Executor, shapes: Shapes, targets: Sequence[torch.Tensor], others: Sequence[Lease]) -> None:
+    """A call whose first inputs are `targets`, which are donated to it and then hold its results."""
+    memories = list(map(memory_of, targets))
+    for memory in memories:
+        if memory.shared:
+            memory.unshare()
+    given = [
+        memory.lease if x.is_contiguous() and not x.storage_offset() else lease_of(x)
+        for x, memory in zip(targets, memories)
+    ]
+    if len(distinct := set(map(id, given))) < len(given) or not distinct.isdisjoint(map(id, others)):
+        given = [_copied(lease, 0, x.nbytes, _allocated(x.nbytes)) for lease, x in zip(given, targets)]
+    for x, memory, result in zip(targets, memories, enqueue(executor, shapes, [*given, *others])[0], strict=True):
+        if result is not memory.lease:
+            _store(x, result)
 
 
 def _spanned(tensor: torch.Tensor) -> Lease:
@@ -241,10 +262,8 @@ def write(target: torch.Tensor, source: torch.Tensor) -> None:
         _put(target, lease_of(source))
 
 
-def store(target: torch.Tensor, values: Lease) -> None:
-    """`write`, from a call's result in row-major order, which may lie in the target's memory already."""
-    if memory_of(target).lease is values:
-        return
+def _store(target: torch.Tensor, values: Lease) -> None:
+    """`write`, from a call's result in row-major order."""
     if target.is_contiguous():
         _put(target, values)
     else:

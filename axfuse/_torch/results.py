@@ -26,8 +26,9 @@ class _Shell:
     __slots__ = ("handle", "memory", "storage", "tensor", "unused")
 
     def __init__(self, layout: Layout, dtype: torch.dtype, order: Sequence[int] | None) -> None:
-        strides, places = residence.row_major(layout.shape), inverse(order or range(len(layout.shape)))
-        shape, strides = [layout.shape[place] for place in places], [strides[place] for place in places]
+        order = tuple(order or range(len(layout.shape)))
+        shape = tuple(layout.shape[place] for place in inverse(order))
+        strides = residence.strides_in(order, shape)
         self.tensor = residence.tensor_on(_NO_MEMORY, layout.size, shape, strides, dtype)
         self.storage, self.memory = self.tensor.untyped_storage(), residence.memory_of(self.tensor)
         self.handle = self.storage._cdata

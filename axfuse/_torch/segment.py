@@ -93,7 +93,7 @@ class Segment:
         self._random = conversion.random
         self._resident = any(residence.is_resident(example(port.node)) for port in (*self.inputs, *self.outputs))
         self._leaving = [n for n, port in enumerate(self.outputs) if not residence.is_resident(example(port.node))]
-        self._permuted = [(n, port.order) for n, port in enumerate(self.inputs) if port.order != sorted(port.order)]
+        self._orders = [None if x.order == sorted(x.order) else tuple(x.order) for x in self.inputs]
         self._gapped = {port.node for port in self.outputs if not is_dense(example(port.node))}
         placeholders = [*(port.tensor for port in self.inputs), *self._scalars.values(), *carriers]
         self.executor = make_executor(roots, placeholders, self._resident)
@@ -102,8 +102,6 @@ class Segment:
 
     def run(self, values: dict[Node, Any], bindings: Bindings) -> None:
         tensors = [values[port.node] for port in self.inputs]
-        for place, order in self._permuted:
-            tensors[place] = _permuted(tensors[place], order)
         numbers = [_as_array(evaluate(expr, bindings), dtype) for expr, dtype in self._scalars]
         numbers += [np.empty((evaluate(expr, bindings), 0), np.float32) for expr in self._lengths]
         if self._random is not None:  # from PyTorch's generator, so that `torch.manual_seed` repeats the draws
@@ -113,12 +111,15 @@ class Segment:
             values[node] = _with_gaps(result, example(node), bindings) if node in self._gapped else result
 
     def _on_host(self, tensors: list[torch.Tensor], numbers: list[np.ndarray]) -> list[torch.Tensor]:
-        arrays = self.executor(*(shared_array(packed(x)) for x in tensors), *numbers)
+        given = [shared_array(packed(x.permute(order) if order else x)) for x, order in zip(tensors, self._orders)]
+        arrays = self.executor(*given, *numbers)
         return [_permuted(shared_tensor(array), inverse(port.order)) for port, array in zip(self.outputs, arrays)]
 
     def _on_device(self, tensors: list[torch.Tensor], numbers: list[np.ndarray]) -> list[torch.Tensor]:
-        given = [*map(residence.lease_of, tensors), *map(residence.numbers, numbers)]
-        results = self._results(tuple([x.shape for x in (*tensors, *numbers)]), given)
+        inputs = list(zip(tensors, self._orders))
+        given = [residence.lease_in(order, x) if order else residence.lease_of(x) for x, order in inputs]
+        shapes = [tuple([x.shape[dim] for dim in order]) if order else x.shape for x, order in inputs]
+        results = self._results((*shapes, *[x.shape for x in numbers]), [*given, *map(residence.numbers, numbers)])
         for place in self._leaving:
             results[place] = residence.download(results[place])
         return results

@@ -95,22 +95,22 @@ def compute(formula: Formula, lists: Lists, numbers: Sequence[Sequence[float]], 
     count, tensors = len(lists[0]), [x for each in lists for x in each]
     shapes = (*[x.shape for x in tensors], (count, len(numbers[0])))
     program = _program(formula, count, written, shapes, tuple([x.dtype for x in tensors]), _eager.options())
-    targets, read = tensors[: written * count], list(map(residence.lease_of, tensors[written * count :]))
     with np.errstate(over="ignore"):
-        given = [*residence.donations(targets, read), *read, residence.numbers(np.array(numbers, program.number_type))]
-    if not written:
-        return program.results(shapes, given)
-    for target, lease in zip(targets, residence.enqueue(program.executor, shapes, given)[0], strict=True):
-        residence.store(target, lease)
-    return None
+        table = residence.numbers(np.array(numbers, program.number_type))
+    read = [*map(residence.lease_of, tensors[written * count :]), table]
+    if written:
+        return residence.overwrite(program.executor, shapes, tensors[: written * count], read)
+    return program.results(shapes, read)
 
 
 def _are_plain(lists: Lists, written: bool) -> bool:
     """Whether each place has float tensors of one kind, and no write can show in another place."""
-    first, kinds = lists[0], [[(x.shape, x.dtype) for x in each if is_resident(x)] for each in lists]
-    if not first or any(len(each) != len(first) or own != kinds[0] for each, own in zip(lists, kinds)):
+    first = lists[0]
+    if not first or not all(is_resident(x) for each in lists for x in each):
         return False
-    if len(kinds[0]) < len(first) or not all(x.is_floating_point() and x.is_contiguous() for x in first):
+    if not all(x.is_floating_point() and x.is_contiguous() for x in first):
+        return False
+    if any([(x.shape, x.dtype) for x in each] != [(x.shape, x.dtype) for x in first] for each in lists[1:]):
         return False
     memories = [list(map(residence.memory_of, each)) for each in lists if written]
     places = {memory: place for each in memories[:1] for place, memory in enumerate(each)}
