@@ -10,5 +10,5 @@ T = TypeVar("T")
 
 @dataclass_transform(frozen_default=True, eq_default=False, field_specifiers=(field,))
 def record(kind: type[T]) -> type[T]:
-    """A dataclass that equals only itself. Only the type checker keeps it frozen, which is slow at run time."""
+    """A dataclass that equals only itself. Only the type checker keeps it frozen: at run time that is slow."""
     return dataclass(eq=False, slots=True)(kind)

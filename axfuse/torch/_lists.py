@@ -53,14 +53,12 @@ _FORMULAS: dict[str, Callable[..., Tensor]] = {
     "sub.List": lambda x, y, alpha: x - alpha * y,
     "mul.List": operator.mul,
     "div.List": operator.truediv,
-    "add.Tensor": lambda x, y, alpha: x + alpha * y,
-    "mul.Tensor": operator.mul,
-    "div.Tensor": operator.truediv,
     "maximum.List": af.maximum,
     "sqrt.default": af.sqrt,
     "neg.default": operator.neg,
     **{f"{name}.{end}": formula for name, formula in _WITH_NUMBER.items() for end in ("Scalar", "ScalarList")},
 }
+_FORMULAS |= {f"{name}.Tensor": _FORMULAS[f"{name}.List"] for name in ("add", "mul", "div")}
 
 
 class _Program(NamedTuple):

@@ -26,7 +26,7 @@ from axfuse.graph.primitives.loops import (
     outer_values,
     result_of,
 )
-from axfuse.graph.primitives.scalar import Map
+from axfuse.graph.primitives.scalar import applies
 from axfuse.graph.primitives.views import Fold, View, view
 from axfuse.graph.tensor import Op, Tensor, count, open_lengths, sizes, typical_count, with_inputs
 from axfuse.graph.walk import in_order
@@ -98,7 +98,7 @@ class _Sums:
             if isinstance(op, Fold) and op.index == (as_index(self._trip), *counters(sizes(term.inputs[0]))):
                 rows = self._stack(term.inputs[0])
                 return lambda: _like(rows(), term)
-            if op == Map(scalar.ADD) or self._only_moves(term):
+            if applies(term, scalar.ADD) or self._only_moves(term):
                 parts = [self.of(x) for x in term.inputs]
                 return lambda: with_inputs(term, [part() for part in parts])
             # A weight's gradient is one product over all trips. Each trip's own would write all of it for a few terms.

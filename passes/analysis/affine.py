@@ -12,7 +12,7 @@ from axfuse.graph.index import Index, Var, assign
 from axfuse.graph.primitives import scalar
 from axfuse.graph.primitives.fields import Field
 from axfuse.graph.primitives.leaves import Constant, Fill
-from axfuse.graph.primitives.scalar import Map
+from axfuse.graph.primitives.scalar import Map, applies
 from axfuse.graph.primitives.views import View
 from axfuse.graph.tensor import Tensor, typical_count
 from axfuse.passes.analysis.access import access, own_loops
@@ -72,7 +72,7 @@ def _parsed(node: Tensor, parts: int) -> Affine | None:
     if isinstance(op, View) and not op.conditions(node.inputs[0].axes):
         inner = _parsed(node.inputs[0], parts)
         return inner and inner.moved(lambda part: Tensor(op, [part], node.axes, part.dtype))
-    if op.transparent or op == Map(scalar.CAST):
+    if op.transparent or applies(node, scalar.CAST):
         exact = node.dtype == FLOAT32 or node.inputs[0].dtype != FLOAT32
         return _parsed(node.inputs[0], parts) if exact else None
     if not isinstance(op, Map) or len(node.inputs) != 2:
@@ -100,9 +100,13 @@ def whole_range(node: Tensor) -> tuple[int, int] | None:
     if isinstance(op, Field) and op.bits:
         return 0, 2**op.bits - 1
     own = (int(np.iinfo(node.dtype).min), int(np.iinfo(node.dtype).max)) if node.dtype.kind in "iu" else None
-    if op.transparent or op == Map(scalar.CAST) or (isinstance(op, View) and not op.conditions(node.inputs[0].axes)):
+    if (
+        op.transparent
+        or applies(node, scalar.CAST)
+        or (isinstance(op, View) and not op.conditions(node.inputs[0].axes))
+    ):
         found = whole_range(node.inputs[0])
-    elif op == Map(scalar.ADD) and isinstance(access(node.inputs[1]).base.op, Fill):
+    elif applies(node, scalar.ADD) and isinstance(access(node.inputs[1]).base.op, Fill):
         a, b = map(whole_range, node.inputs)
         found = a and b and (a[0] + b[0], a[1] + b[1])
     else:

@@ -5,7 +5,6 @@ from __future__ import annotations
 from collections import defaultdict
 from collections.abc import Iterable, Mapping, Sequence
 
-from axfuse.graph.dtypes import FLOAT32, HALVES
 from axfuse.graph.primitives.contraction import BiasGradient, Contract
 from axfuse.graph.primitives.indexing import Gather, Scatter
 from axfuse.graph.primitives.leaves import Leaf
@@ -26,6 +25,7 @@ from axfuse.passes.lowered.exchange import Exchange
 from axfuse.passes.lowered.further import FurtherResult
 from axfuse.passes.lowered.packed import Packed, PackedProduct
 from axfuse.passes.lowered.transform import Transform
+from axfuse.passes.rewrites.detect_dbias import widens
 from axfuse.passes.tiling.choice import TensorTile
 
 _OF_LOOPS = Carried | Handover | Repeat | Result
@@ -139,15 +139,11 @@ def _with_worthwhile(
 
 def _kept_narrow(node: Tensor, is_hoisted: bool, stored: set[Tensor]) -> Tensor | None:
     """What to store in place of a value that is only widened. Weights that fit the cache are better widened once."""
-    if not _widens(node):
+    if not widens(node):
         return None
     if is_hoisted:
         return beneath_views(node.inputs[0], stored) if typical_count(node) >= BEYOND_CACHE else None
     return node.inputs[0] if isinstance(node.inputs[0].op, Map) and node.inputs[0] not in stored else None
-
-
-def _widens(node: Tensor) -> bool:
-    return applies(node, CAST) and node.dtype == FLOAT32 and node.inputs[0].dtype in HALVES
 
 
 def _evaluations(nodes: Sequence[Tensor], stored: set[Tensor]) -> dict[Tensor, float]:
@@ -160,7 +156,7 @@ def _evaluations(nodes: Sequence[Tensor], stored: set[Tensor]) -> dict[Tensor, f
             times[beneath_views(node.inputs[0], stored)] += 1
             continue
         picks = isinstance(node.op, (View, Gather))
-        own = times[node] if picks and isinstance(node.op, View) and node not in stored else 1
+        own = times[node] if isinstance(node.op, View) and node not in stored else 1
         for source in dict.fromkeys(node.inputs):
             times[source] += own * typical_count(node) / max(typical_count(source), 1) if picks else 1
     return times

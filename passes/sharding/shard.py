@@ -230,9 +230,9 @@ class _Sharder:
             return False
         if isinstance(op, Fold) or (isinstance(op, View) and op.fill is None):
             return typical_count(node) <= typical_count(node.inputs[0])
-        if op == Map(scalar.CAST):
+        if applies(node, scalar.CAST):
             return is_float(node.dtype) and node.dtype == self._partials[node.inputs[0]].dtype
-        return op == Map(scalar.ADD) and node.dtype != bool
+        return applies(node, scalar.ADD) and node.dtype != bool
 
     def _add_view(self, node: Tensor, op: View) -> None:
         (source,) = node.inputs

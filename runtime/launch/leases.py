@@ -35,7 +35,7 @@ class Leases:
         """The outputs' leases. That of an output which is written over an input is the input's."""
         layouts, latest = self._pool.layouts(values), self._latest
         if layouts is not self._layouts:
-            latest.clear()
+            latest.clear()  # first, so that the pool may give their buffers out again
             latest[:], self._layouts = [self._new(turn, layouts) for turn in self._own], layouts
         for place, holders in enumerate(list(map(sys.getrefcount, latest))):
             if holders != UNSHARED:
