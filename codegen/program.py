@@ -25,7 +25,7 @@ PREPARED = "prepared"  # written by the setup, and read in each call
 TEMPORARY = "temporary"
 ALIAS = "alias"  # has no memory of its own: a loop says where it lies in each trip
 FAULTS = "faults"  # two integers for each lookup: whether it met an index out of range, and that index
-UNUSED = "unused"  # only a setup used it, which was run before the program was saved
+UNUSED = "unused"  # has no memory. It is a relay's null pointer, or only a setup used it that ran before saving
 
 # The kinds of a kernel's parameters
 READ, WRITTEN = "r", "w"  # the argument is the number of a buffer

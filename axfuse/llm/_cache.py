@@ -3,16 +3,29 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
+from functools import partial
 from typing import Literal
 
 import numpy as np
+import pyopencl as cl
+from numpy.typing import ArrayLike, DTypeLike
+from pyopencl.array import Array
 
 import axfuse as af
 from axfuse.llm._network import Network, attention, visible
 
 FEWEST_TOKENS = 16  # a shorter run is padded, since one program serves all lengths from here up
+# For a single token, the position is the length of an empty input, which the host knows without asking the device.
+# That input is longer by this much, so that all positions are of one size class.
+_HEAD_START = 1024
 # What the last layer makes of each id or of the last one, or the likeliest token to follow that.
 Wanted = Literal["all", "last", "likeliest"]
+
+
+def uploaded(device: af.Device, dtype: DTypeLike, values: ArrayLike) -> Array:
+    """Making a buffer from host memory does not wait for the queue, as a copy would."""
+    array, flags = np.array(values, dtype), cl.mem_flags.READ_ONLY | cl.mem_flags.COPY_HOST_PTR
+    return Array(device.queue, array.shape, array.dtype, data=cl.Buffer(device.context, flags, hostbuf=array))
 
 
 class Cache:
@@ -31,35 +44,43 @@ class Cache:
             self._layers.append(af.variable(pairs, ("kv", "H", "P", "D")))
         self._programs: dict[tuple[bool, Wanted], af.Executor] = {}
 
-    def read(self, ids: Sequence[int], start: int, wanted: Wanted) -> np.ndarray:
-        """Put `ids` at the positions from `start` on."""
-        is_single = len(ids) == 1
-        kind = is_single, "all" if is_single and wanted == "last" else wanted
-        if kind not in self._programs:
-            self._programs[kind] = self._program(*kind)
-        padded = np.zeros(1 if is_single else max(len(ids), FEWEST_TOKENS), np.int32)
-        padded[: len(ids)] = ids
-        last = [] if is_single or wanted == "all" else [np.array([len(ids) - 1], np.int32)]
-        return self._programs[kind](padded, np.int32(start), *last)[: len(ids)]
+    def read(self, ids: Sequence[int], start: int, wanted: Wanted) -> Array:
+        """Put `ids` at the positions from `start` on. Rows of the result beyond theirs are padding."""
+        upload = partial(uploaded, self._device, np.int32)
+        if len(ids) == 1:
+            return self.step(upload(ids), start, wanted)
+        last = [] if wanted == "all" else [upload([len(ids) - 1])]
+        return self._program(False, wanted).enqueue(
+            upload([*ids, *[0] * (FEWEST_TOKENS - len(ids))]), upload(start), *last
+        )
+
+    def step(self, token: Array, position: int, wanted: Wanted) -> Array:
+        """`read` for one id, which the device may still be computing. This does not wait for it."""
+        before = Array(self._device.queue, (_HEAD_START + position, 0), np.int32)
+        return self._program(True, "all" if wanted == "last" else wanted).enqueue(token, before)
 
     def _program(self, is_single: bool, wanted: Wanted) -> af.Executor:
-        ids, start = af.placeholder({"T": 1 if is_single else None}, "int32"), af.placeholder({}, "int32")
+        if (is_single, wanted) not in self._programs:
+            self._programs[is_single, wanted] = self._compile(is_single, wanted)
+        return self._programs[is_single, wanted]
+
+    def _compile(self, is_single: bool, wanted: Wanted) -> af.Executor:
+        ids = af.placeholder({"T": 1 if is_single else None}, "int32")
+        start = af.placeholder({"P": None, "none": 0} if is_single else {}, "int32")
         last = [] if is_single or wanted == "all" else [af.placeholder({"place": 1}, "int32")]
-        positions = af.iota(ids.axes, "T") + start
-        windows = [each if each and each < self.capacity else None for each in self._network.weights.design.windows]
         every = af.iota({"P": self.capacity}, "P")
-
-        def as_length(position: af.Tensor) -> object:
-            """Slices that end at one length share it, so the host reads it back once and not for each layer."""
-            return every[{"P": slice(position)}].axes["P"].extent
-
-        end = as_length(start)
-        firsts = {window: as_length(af.maximum(start - window + 1, 0)) if window else 0 for window in set(windows)}
+        # Slices that end at one length share it, so the host reads it back once and not for each layer.
+        past = every[{"P": slice(start[{"P": slice(_HEAD_START, None)}].axes["P"].extent if is_single else start)}]
+        end = past.axes["P"].extent
+        positions = af.iota(ids.axes, "T") + af.size(past, "P", "int32")
+        windows = [each if each and each < self.capacity else None for each in self._network.weights.design.windows]
         updates = {}
 
         def attend(layer: int, queries: af.Tensor, pairs: af.Tensor) -> af.Tensor:
             kept, window = self._layers[layer], windows[layer]
-            earlier, narrow = kept[{"P": slice(firsts[window], end)}], pairs.astype(kept.dtype)
+            earlier, narrow = kept[{"P": slice(end)}], pairs.astype(kept.dtype)
+            if window:
+                earlier = earlier[{"P": slice(1 - window, None) if window > 1 else slice(0)}]
             rows = af.broadcast(positions, [*kept.axes[:2], *ids.axes])  # so that the scatter is of `kept` as it lies
             updates[kept] = af.scatter(kept, rows, narrow, "P")
             if is_single and self._device.target.gpu:  # there, this is one launch

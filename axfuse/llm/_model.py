@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import itertools
 import math
 import statistics
 import time
@@ -119,14 +120,9 @@ class Model:
         stops: frozenset[int],
         reuse: bool,
     ) -> Iterator[int]:
-        ids, random = list(prompt), np.random.default_rng(seed)
-        end = self.context if most is None else min(self.context, len(prompt) + most)
-        while len(ids) < end:
-            token = self._decoder.next_token(ids, reuse or len(ids) > len(prompt), sampling, random)
-            if token in stops:
-                return
-            ids.append(token)
-            yield token
+        room = self.context - len(prompt)
+        tokens = self._decoder.tokens(prompt, room if most is None else min(room, most), reuse, sampling, seed)
+        return itertools.takewhile(lambda token: token not in stops, tokens)
 
     def _known(self, ids: Sequence[int]) -> list[int]:
         given = np.asarray(ids)

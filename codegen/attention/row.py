@@ -37,6 +37,7 @@ class RowAttention(AttentionKernel):
         keys = self.lengths["key"]
         cut = next((cut for key in self._loops["key"] for cut in self._cuts(key)), None)
         self.runs = [Run(0, keys)] if cut is None else [Run(0, cut), Run(cut, keys - cut)]
+        self.runs.sort(key=lambda run: -typical(run.length))  # the loads of the first wait together with the query's
 
     def _cuts(self, key: Var) -> list[Size]:
         """Where the keys change their source. A branch at each load would keep the loads from waiting together."""

@@ -111,7 +111,8 @@ class Streamed(_GpuPacked):
         """As they lie in memory, since a conversion would wait for them."""
         block = Block(self.writer, width=4)
         for name, read, part in self._fetched(slot, self._parts):
-            block.lines.append(f"{name} = {block.load(read.tensor, block.at_lane(self._offset(read, part), 0), 4)};")
+            offset = block.at_lane(self._offset(read, part), 0)
+            block.lines.append(f"{name} = {block.load(read.tensor, offset, 4, once=self.writer.streams_weights)};")
         return str(block)
 
     def factors(self, part: int, slot: int) -> str:

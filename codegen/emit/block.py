@@ -286,8 +286,8 @@ class Block:
             return f"{name} + ({self.index(offset - constant)}) + ({self.index(constant)})"
         return f"{name} + ({self.index(offset)})"
 
-    def load(self, tensor: Tensor, offset: Index, width: int = 1) -> str:
-        """`width` adjacent elements, as they are in memory."""
+    def load(self, tensor: Tensor, offset: Index, width: int = 1, once: bool = False) -> str:
+        """`width` adjacent elements, as they are in memory. `once` is for NVIDIA's GPUs: see `load_once_x`."""
         if width == 1 and not self.writer.target.has.work_groups:
             return f"{self.writer.buffer(tensor)}[{self.index(offset)}]"
         address, kind, size = (
@@ -298,6 +298,8 @@ class Block:
         callers = self.writer.target.has.host_arrays and isinstance(tensor.op, Placeholder)
         if width > 1 and (not self._is_aligned(offset, width) or (callers and size > HOST_ALIGNMENT)):
             return f"{self.writer.unaligned('load', tensor.dtype, width)}(0, {address})"
+        if once and size in (4, 8, 16):
+            return f"as_{kind}({self.writer.helper('load_once_x', size // 4)}({address}))"
         if self.writer.target.cuda_capability and width > 4 and size <= 16:  # its compiler loads four lanes at a time
             return f"as_{kind}(*(global const {vector('uint', size // 4)} *)({address}))"
         return f"*(global const {kind} *)({address})"

@@ -54,7 +54,9 @@ class Arguments:
         code = self._program.kernels[launch.kernel]
         kernel = kernel_in(self._binaries[code.name], code, self._device)
         for position, (kind, argument) in enumerate(zip(code.parameters, launch.arguments)):
-            if kind in (kinds.READ, kinds.WRITTEN):
+            if kind == kinds.WRITTEN and self._program.buffers[argument].role == kinds.UNUSED:
+                kernel.set_arg(position, None)
+            elif kind in (kinds.READ, kinds.WRITTEN):
                 self._pointers[argument].append((kernel, position))
             elif kind == kinds.START:
                 self._starts[argument].append((kernel, position))

@@ -6,7 +6,7 @@ from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field
 from typing import Any, TypeGuard
 
-from axfuse.codegen.program import LONG, ZEROS, Buffer, Kernel, Launch, Loop, Program, Step
+from axfuse.codegen.program import LONG, START, UNUSED, ZEROS, Buffer, Kernel, Launch, Loop, Program, Step
 from axfuse.passes.target import Target
 from axfuse.runtime.build.cpu_relay import CpuRelay
 from axfuse.runtime.build.gpu_relay import GpuRelay
@@ -55,10 +55,11 @@ class _Relayer:
         steps, commit = self._in_runs(program.steps), self._in_runs(program.commit)
         for relay in self._relays:
             if any(run.repeats or len(run.launches) >= self._kind.fewest_launches for run in relay.runs):
-                self._write(relay, counters=len(self._buffers))
+                self._write(relay, null=len(self._buffers), counters=len(self._buffers) + 1)
         if not self._launches:
             return program
-        buffers = [*self._buffers, Buffer(ZEROS, "uint8", [size], size, "counters", ["byte"], 0)]
+        own = Buffer(ZEROS, "uint8", [size], size, "counters", ["byte"], 0)
+        buffers = [*self._buffers, own._replace(role=UNUSED, shape=[0], size=0), own]
         setup, steps, commit = map(self._final, (program.setup, steps, commit))
         return program._replace(buffers=buffers, kernels=list(self._kernels), setup=setup, steps=steps, commit=commit)
 
@@ -122,7 +123,8 @@ class _Relayer:
     def _source_length(self, kernels: Iterable[int]) -> int:
         return sum(len(self._program.kernels[each].source) for each in kernels)
 
-    def _write(self, relay: _Relay, counters: int) -> None:
+    def _write(self, relay: _Relay, null: int, counters: int) -> None:
+        """Parameters that a run leaves over are null, since a driver spends time on each buffer of a launch."""
         counts = {kind: max(len(run.script.given[kind]) for run in relay.runs) for kind in self._kind.most}
         functions = [self._program.kernels[number] for number in relay.kernels]
         script = [word for run in relay.runs for word in run.script.words]
@@ -130,7 +132,7 @@ class _Relayer:
         for run in relay.runs:
             arguments: list[Any] = []
             for kind, own in run.script.given.items():
-                unused = [0 if kind == LONG else counters] * (counts[kind] - len(own))
+                unused = [{LONG: 0, START: counters}.get(kind, null)] * (counts[kind] - len(own))
                 arguments += [*(argument for _, argument in own.values()), *unused]
             members, start, end = self._members(run), end, end + len(run.script.words)
             arguments += [counters, start, end, members]

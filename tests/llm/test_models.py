@@ -44,7 +44,10 @@ def test_a_further_layer_takes_few_launches_and_no_new_kernels(tiny, ids):
     def launches(kind):
         model = llm.load(tiny(kind).folder, "q8_0")
         next(model.generate(ids[:1], ignore_eos=True))
-        return [kernel.name for kernel in model._decoder._cache._programs[True, "likeliest"].plan.kernels]
+        return [
+            kernel.name
+            for kernel in model._decoder._cache._programs[True, "likeliest"].plan_for((1,), (1100, 0)).kernels
+        ]
 
     deep, shallow = launches("deep"), launches("llama")
     assert len(deep) - len(shallow) <= 12 and len(set(deep)) <= len(set(shallow)) + 1

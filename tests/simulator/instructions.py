@@ -10,7 +10,7 @@ _TYPES = ["f16", "bf16", "tf32", "u8", "s8"]
 _FIELDS = ["global_address", "global_stride", "global_dim", "box_dim", "element_stride"]
 _FIELDS += ["rank", "elemtype", "swizzle_mode"]
 # Everything happens at once here, so nothing has to be waited for or ordered.
-_IDLE = re.compile(r"fence|setmaxnreg|prefetch|(wgmma|cp\.async(\.bulk)?)\.(fence|commit|wait)")
+_IDLE = re.compile(r"fence|setmaxnreg|createpolicy|prefetch|(wgmma|cp\.async(\.bulk)?)\.(fence|commit|wait)")
 # Each with its function, and how many of its operands are results
 _CALLS = {
     "trap": ("trap", 0),
@@ -83,7 +83,7 @@ def _instruction(name, operands, rest):
     if row := _row_of(_CALLS, name):
         return call(row[0], operands, range(row[1]))
     if parts[0] in ("ld", "st"):
-        count = len(operands) - 1
+        count = len(operands) - 1 - ("L2::cache_hint" in parts)
         results = range(3, 3 + count * (parts[0] == "ld"))
         layout = [int("shared" in parts), int(parts[-1][1:]) // 8, count]
         polls = call("let_others_run", []) * ("acquire" in parts)
