@@ -5,6 +5,7 @@ from __future__ import annotations
 import functools
 import itertools
 import math
+import operator
 import weakref
 from collections.abc import Sequence
 
@@ -32,6 +33,9 @@ _MOST_NUMBERS = 64
 METADATA_ONLY = torch._C.DispatchKeySet(torch._C.DispatchKey.CPU)
 _SET_STORAGE = torch.ops.aten.set_.source_Storage_storage_offset
 
+_Tensor = torch._C.TensorBase
+_MEMORY, _LEASE, _IS_SHARED = map(operator.attrgetter, ("memory", "lease", "shared"))
+
 _storages: weakref.WeakValueDictionary[int, torch.UntypedStorage] = weakref.WeakValueDictionary()
 _handles = itertools.count(512, 512)
 _unchecked: set[af.Executor] = set()  # whose calls may have met a bad index
@@ -50,9 +54,19 @@ class _Memory:
     """What a storage holds. A write to all of it takes over the source's buffer, which both then call `shared`."""
 
     __slots__ = ("lease", "shared", "size")
+    lease: Lease
 
-    def __init__(self, lease: Lease, size: int) -> None:
-        self.lease, self.size, self.shared = lease, size, False
+    def __init__(self, lease: Lease | None, size: int) -> None:
+        self.size, self.shared = size, False
+        if lease:
+            self.lease = lease
+
+    def __getattr__(self, name: str) -> Lease:
+        """Most empty tensors are written as a whole, and so never need a buffer of their own."""
+        if name != "lease":
+            raise AttributeError(name)
+        self.lease = _allocated(self.size)
+        return self.lease
 
     def copy(self, size: int | None = None) -> Lease:
         return _copied(self.lease, 0, self.size, _allocated(size or self.size))
@@ -119,20 +133,32 @@ def empty(shape: Numbers, strides: Numbers, dtype: torch.dtype) -> torch.Tensor:
     if dtype not in DTYPES:
         raise af.Error(f'the device "{DEVICE_TYPE}" has no type for {dtype}. Keep this tensor on the CPU.')
     size = span(shape, strides) * dtype.itemsize
-    return tensor_on(_allocated(size), size, shape, strides, dtype)
+    return tensor_on(None, size, shape, strides, dtype)
 
 
-def tensor_on(lease: Lease, size: int, shape: Numbers, strides: Numbers, dtype: torch.dtype) -> torch.Tensor:
+def tensor_on(lease: Lease | None, size: int, shape: Numbers, strides: Numbers, dtype: torch.dtype) -> torch.Tensor:
     """With a new storage of `size` bytes."""
     storage = _new_storage(_Memory(lease, size))
     return point_at(torch._C._acc.create_empty_tensor((0,), dtype), storage, 0, shape, strides)
 
 
+def own_memories(tensors: Sequence[torch.Tensor]) -> list[_Memory] | None:
+    """If each tensor lies on the device in row-major order, from its memory's start. This runs no Python for each."""
+    if not all(map(_Tensor.is_contiguous, tensors)) or any(map(_Tensor.storage_offset, tensors)):
+        return None
+    try:
+        return list(map(_MEMORY, map(_Tensor.untyped_storage, tensors)))
+    except AttributeError:
+        return None
+
+
+def leases_of(tensors: Sequence[torch.Tensor]) -> list[Lease]:
+    memories = own_memories(tensors)
+    return list(map(lease_of, tensors) if memories is None else map(_LEASE, memories))
+
+
 def lease_of(tensor: torch.Tensor) -> Lease:
     """The elements in row-major order on the device: the tensor's own memory, if that is how they lie."""
-    memory: _Memory | None = getattr(tensor.untyped_storage(), "memory", None)
-    if memory and tensor.is_contiguous() and not tensor.storage_offset():
-        return memory.lease
     if tensor.is_cpu:
         return uploaded(shared_array(packed(tensor)))
     if tensor.is_contiguous():
@@ -157,25 +183,26 @@ def strides_in(order: tuple[int, ...], shape: tuple[int, ...]) -> tuple[int, ...
 
 def overwrite(executor: af.Executor, shapes: Shapes, targets: Sequence[torch.Tensor], others: Sequence[Lease]) -> None:
     """A call whose first inputs are `targets`, which are donated to it and then hold its results."""
-    memories = list(map(memory_of, targets))
-    for memory in memories:
-        if memory.shared:
-            memory.unshare()
-    given = [
-        memory.lease if x.is_contiguous() and not x.storage_offset() else lease_of(x)
-        for x, memory in zip(targets, memories)
-    ]
-    if len(distinct := set(map(id, given))) < len(given) or not distinct.isdisjoint(map(id, others)):
+    own = own_memories(targets)
+    memories = own or list(map(memory_of, targets))
+    for memory in filter(_IS_SHARED, memories):
+        memory.unshare()
+    given = list(map(_LEASE, own) if own else map(lease_of, targets))
+    if len(distinct := set(given)) < len(given) or not distinct.isdisjoint(others):
         given = [_copied(lease, 0, x.nbytes, _allocated(x.nbytes)) for lease, x in zip(given, targets)]
-    for x, memory, result in zip(targets, memories, enqueue(executor, shapes, [*given, *others])[0], strict=True):
-        if result is not memory.lease:
-            _store(x, result)
+    results = enqueue(executor, shapes, [*given, *others])[0]
+    moved = map(operator.is_not, results, map(_LEASE, memories))
+    for x, result in itertools.compress(zip(targets, results, strict=True), moved):
+        _store(x, result)
 
 
 def _spanned(tensor: torch.Tensor) -> Lease:
     """All that lies from the tensor's first element to its last."""
-    whole, size = memory_of(tensor).lease, span(tensor.shape, tensor.stride()) * tensor.itemsize
-    return _copied(whole, _start(tensor), size, _allocated(size)) if _start(tensor) else whole
+    whole = memory_of(tensor).lease
+    if not tensor.storage_offset():
+        return whole
+    size = span(tensor.shape, tensor.stride()) * tensor.itemsize
+    return _copied(whole, _start(tensor), size, _allocated(size))
 
 
 def _start(tensor: torch.Tensor) -> int:

@@ -94,6 +94,7 @@ class Segment:
         self._resident = any(residence.is_resident(example(port.node)) for port in (*self.inputs, *self.outputs))
         self._leaving = [n for n, port in enumerate(self.outputs) if not residence.is_resident(example(port.node))]
         self._orders = [None if x.order == sorted(x.order) else tuple(x.order) for x in self.inputs]
+        self._turned = [(place, order) for place, order in enumerate(self._orders) if order]
         self._gapped = {port.node for port in self.outputs if not is_dense(example(port.node))}
         placeholders = [*(port.tensor for port in self.inputs), *self._scalars.values(), *carriers]
         self.executor = make_executor(roots, placeholders, self._resident)
@@ -116,9 +117,11 @@ class Segment:
         return [_permuted(shared_tensor(array), inverse(port.order)) for port, array in zip(self.outputs, arrays)]
 
     def _on_device(self, tensors: list[torch.Tensor], numbers: list[np.ndarray]) -> list[torch.Tensor]:
-        inputs = list(zip(tensors, self._orders))
-        given = [residence.lease_in(order, x) if order else residence.lease_of(x) for x, order in inputs]
-        shapes = [tuple([x.shape[dim] for dim in order]) if order else x.shape for x, order in inputs]
+        given = residence.leases_of([x for x, order in zip(tensors, self._orders) if not order])
+        shapes: list[Any] = [x.shape for x in tensors]
+        for place, order in self._turned:
+            given.insert(place, residence.lease_in(order, tensors[place]))
+            shapes[place] = tuple([shapes[place][dim] for dim in order])
         results = self._results((*shapes, *[x.shape for x in numbers]), [*given, *map(residence.numbers, numbers)])
         for place in self._leaving:
             results[place] = residence.download(results[place])

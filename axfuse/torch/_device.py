@@ -150,6 +150,8 @@ def register() -> None:
     if (taken := torch._C._get_privateuse1_backend_name()) != "privateuseone":
         raise af.Error(f'PyTorch has room for one added device, and "{taken}" has it. torch.compile needs none.')
     _setup_privateuseone_for_python_backend(DEVICE_TYPE, _Module())
+    # Ops only enqueue work, so a thread for the backward pass gains nothing, and handing over costs milliseconds.
+    torch.autograd.set_multithreading_enabled(False)
     ops, others = torch.library.Library("aten", "IMPL"), torch.library.Library("_", "IMPL")
     _libraries.extend([ops, others])
     kernels = {op: functools.partial(_eager.run, op) for op in _computing_ops()} | _MEMORY_OPS

@@ -17,24 +17,28 @@ aten = torch.ops.aten
 
 Tensors = Sequence[torch.Tensor]
 
+_MISMATCH = "a fused optimiser needs a gradient and moments of each parameter's shape."
+
 
 def _step(
     rule: Formula, state: Lists, gradients: Tensors, more: Lists, numbers: list[float], how: Mapping[str, Any]
 ) -> None:
     """`rule` gives the next `state`, from that, the slope, an element of each of `more`, and the `numbers`."""
-    shapes, scale, overflowed = [x.shape for x in gradients], how.get("grad_scale"), how.get("found_inf")
-    if any([x.shape for x in each] != shapes for each in state):
-        raise RuntimeError("a fused optimiser needs a gradient and moments of each parameter's shape.")
-    if shapes:
-        scaling = [[x.reshape(())] * len(shapes) for x in (scale, overflowed) if x is not None]
+    count, scale, overflowed = len(gradients), how.get("grad_scale"), how.get("found_inf")
+    if any(len(each) != count for each in (*state, *more)):
+        raise RuntimeError(_MISMATCH)
+    if count:
+        scaling = [[x.reshape(())] * count for x in (scale, overflowed) if x is not None]
         formula = with_flags(_scaled, rule, len(state), scale is not None, overflowed is not None, how["maximize"])
         written = len(state) + (scale is not None)
-        compute(formula, [*state, gradients, *scaling, *more], [numbers] * len(shapes), written)
+        compute(formula, [*state, gradients, *scaling, *more], [numbers], written)
 
 
 def _scaled(rule: Formula, count: int, scaled: bool, guarded: bool, climbs: bool, *given: Tensor) -> list[Tensor]:
     """The gradient is unscaled too. Nothing changes in a step that has overflowed."""
     gradient, *rest = given[count:]
+    if any(x.shape != gradient.shape for x in given[:count]):
+        raise RuntimeError(_MISMATCH)
     gradient = gradient / rest.pop(0) if scaled else gradient
     overflowed = rest.pop(0) == 1 if guarded else None
     results = [*rule(given[:count], -gradient if climbs else gradient, *rest), *[gradient] * scaled]

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import sys
 from collections.abc import Sequence
-from typing import NamedTuple
+from dataclasses import dataclass
 
 import pyopencl as cl
 
@@ -14,7 +14,8 @@ from axfuse.runtime.launch.quantities import Values
 from axfuse.runtime.launch.result_pool import UNSHARED, Layout, ResultPool
 
 
-class Lease(NamedTuple):
+@dataclass(eq=False, slots=True)
+class Lease:
     """While anything refers to this, no later call's result is written to its buffer, on the device's own queue."""
 
     buffer: cl.Buffer
