@@ -53,10 +53,8 @@ class PackedKernel:
             self._declare(block, f"x{run}", self._left, at, Guard(term, self.k))
         return str(block)
 
-    def _factor_position(
-        self, part: int, within: Index, strip: str = "panel", panels: int = 1
-    ) -> tuple[Position, list[Guard]]:
-        column = counter(strip, self.panels // panels) * (panels * PANEL) + within
+    def _factor_position(self, part: int, within: Index, panel: str = "panel") -> tuple[Position, list[Guard]]:
+        column = counter(panel, self.panels) * PANEL + within
         number = counter("group", self.groups) * (GROUP // self.op.block) + part
         at = assign([self._factor_column, self._block], [column, number])
         return at, [Guard(column, self.n), Guard(number, self._blocks)]

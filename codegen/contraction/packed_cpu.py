@@ -28,7 +28,7 @@ class CpuPacked(PackedKernel):
         self.width = writer.target.vector_width
         self.tile = packed_tile(op, self.m, self.n, self.k, writer.target)
         self.left_type = LEFT_TYPES[self.tile.method][0]
-        self.strips = self.panels // self.tile.panels
+        self.strips = ceil_div(self.panels, self.tile.panels)
         self._items = {
             "row_block": least(self.m, self.tile.row_blocks),
             "column_block": ceil_div(self.strips, self.tile.block_strips),
@@ -47,6 +47,10 @@ class CpuPacked(PackedKernel):
 
     # Hooks
 
+    def panel(self, place: int | str) -> str:
+        """The number of one of the strip's panels. Those that stream may lie past the end."""
+        return f"(strip + {place} * {self.strips})" if self.tile.streams else f"(strip * {self.tile.panels} + {place})"
+
     def dot(self, method: str) -> str:
         for needed in ("byte_pairs", "short_pairs") if method == "paired_quads" else ():
             self.dot(needed)
@@ -58,10 +62,10 @@ class CpuPacked(PackedKernel):
         self._declare(block, "chains", self._further[0], assign(counters([self.panels, self.groups]), at))
         return str(block)
 
-    def float_weights(self, term: int, vector: int) -> str:
-        """Those for a term of the group, where the plane has floats."""
+    def float_weights(self, term: str, vector: int) -> str:
+        """Those for a term, where the plane has floats."""
         panel, vector = divmod(vector, PANEL // self.width)
-        pointer = f"(global const {memory_type(self.weight_type)} *)words0_{panel} + (group * 32 + {term}) * 16"
+        pointer = f"(global const {memory_type(self.weight_type)} *)words0_{panel} + ({term}) * 16"
         text = f"{self.writer.unaligned('load', self.weight_type, self.width)}({vector}, {pointer})"
         return Block(self.writer).from_memory(text, self.weight_type, self.width)
 
@@ -88,5 +92,6 @@ class CpuPacked(PackedKernel):
 
     def factors(self, part: int, vector: int) -> str:
         """Declares `zero`, `scale` and `shift` with the vector's number, for one block of the group."""
-        position = self._factor_position(part, vector * self.width + lane_of(self.width), "strip", self.tile.panels)
+        panel, first = divmod(vector * self.width, PANEL)
+        position = self._factor_position(part, first + lane_of(self.width), f"panel{panel}")
         return self._factors_at(Block(self.writer, width=self.width), str(vector), *position)

@@ -13,6 +13,7 @@ _LEFT_BYTES = 300_000  # of a work-item's own copy of its rows, which should sta
 LONGEST_SUM = 2**16  # so that one row of that copy fits, and no sum of bytes overflows
 FEW_ROWS = 8  # up to which a GPU streams the weights past its rows, and needs no tiles of them
 _MOST_ROWS = 64
+_MOST_STREAMS = 4
 _MOST_THREADS = 512
 _WARPS = 16  # for which a unit has registers, on tensor cores
 _WIDE = 1024  # columns
@@ -55,6 +56,7 @@ class PackedTile(NamedTuple):
     tiles: Size
     row_blocks: Size
     block_strips: Size
+    streams: bool  # there is one row, and a strip's panels lie far apart, each just after one of the strip before
 
 
 def packed_tile(op: PackedProduct, rows: Size, columns: int, terms: int, target: Target) -> PackedTile:
@@ -62,12 +64,13 @@ def packed_tile(op: PackedProduct, rows: Size, columns: int, terms: int, target:
     fitting = max(_LEFT_BYTES // (terms * LEFT_TYPES[method][1]), 1)
     spare = 8 if op.left == "rounded" or method == "chained_quads" else 4  # for the codes, and the factors of a block
     most = 8 if op.left == "rounded" else 12
-    panels = _panels_in_strip(op, method, usual, columns, target)
+    streams = rows == 1 and method not in ("tiles", "chained_quads")
+    panels = _streams(columns, target) if streams else _panels_in_strip(op, method, usual, columns, target)
     vectors = panels * PANEL // target.vector_width
-    if panels > 1:
+    if panels > 1 and not streams:
         most = (target.vector_registers - 8) // vectors // (2 if op.left == "rounded" else 1)
     most = rows_in_registers(vectors, most, target) if target.multiplies_by_lane else most
-    in_registers = min((target.vector_registers - spare) // vectors, most, fitting)
+    in_registers = max(min((target.vector_registers - spare) // vectors, most, fitting), 1)
     tile_rows = ceil_div(usual, ceil_div(usual, in_registers))
     if method == "tiles":  # three for sums, three for rows, and two that take turns for the weights
         tile_rows = TILE_ROWS * max(min(ceil_div(usual, TILE_ROWS), fitting // TILE_ROWS, 3), 1)
@@ -82,7 +85,14 @@ def packed_tile(op: PackedProduct, rows: Size, columns: int, terms: int, target:
     side_by_side = greatest(least(wanted, target.units) // column_blocks, 1)
     row_blocks = least(ceil_div(least_row_blocks, side_by_side) * side_by_side, tiles)
     block_strips = ceil_div(strips, column_blocks)
-    return PackedTile(method, tile_rows, panels, most_tiles * tile_rows, tiles, row_blocks, block_strips)
+    return PackedTile(method, tile_rows, panels, most_tiles * tile_rows, tiles, row_blocks, block_strips, streams)
+
+
+def _streams(columns: int, target: Target) -> int:
+    """A core reads memory up to half as fast again from several places at once. All cores should get equal shares."""
+    most = min(_MOST_STREAMS, target.vector_registers // 2 * target.vector_width // PANEL)
+    share = ceil_div(columns, PANEL * target.units)
+    return min(range(max(most, 1), 0, -1), key=lambda count: ceil_div(share, count) * (count + 1))
 
 
 def _panels_in_strip(op: PackedProduct, method: Method, rows: int, columns: int, target: Target) -> int:

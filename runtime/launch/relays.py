@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections import Counter
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field
 from typing import Any, TypeGuard
@@ -15,6 +16,7 @@ from axfuse.runtime.launch.relay_script import Script
 
 _MOST_TRIPS = 1024  # in one launch, of a loop that may be long, which bounds the wait after Ctrl-C
 _ALL_TRIPS = 2**60
+_FEW_USES = 8
 _LOOP_WORDS = 800  # a loop has about one line of its own for each place that a script may write to
 
 
@@ -45,6 +47,7 @@ class _Relayer:
     def __init__(self, program: Program, kind: RelayKind) -> None:
         self._program, self._kind = program, kind
         self._callable = list(map(kind.can_call, program.kernels))
+        self._uses = Counter(launch.kernel for launch in program.launches())
         self._buffers = list(program.buffers)
         self._relays: list[_Relay] = []
         self._kernels: dict[Kernel, int] = {}
@@ -121,7 +124,8 @@ class _Relayer:
         return _Run(relay, Script(self._program, self._kind, relay.kernels.index), launches)
 
     def _source_length(self, kernels: Iterable[int]) -> int:
-        return sum(len(self._program.kernels[each].source) for each in kernels)
+        """Those that many layers share count for less, since a cut between them costs launches in each layer."""
+        return sum(len(self._program.kernels[x].source) * _FEW_USES // max(self._uses[x], _FEW_USES) for x in kernels)
 
     def _write(self, relay: _Relay, null: int, counters: int) -> None:
         """Parameters that a run leaves over are null, since a driver spends time on each buffer of a launch."""
