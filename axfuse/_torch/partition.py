@@ -15,6 +15,7 @@ from axfuse._torch.tensors import inverse, memory_order
 
 aten = torch.ops.aten
 
+_SOFTMAXES = (aten._softmax.default, aten._log_softmax.default)
 _CHANNELS_LAST = {4: torch.channels_last, 5: torch.channels_last_3d}
 
 
@@ -26,8 +27,8 @@ def partition(joint: GraphModule, inputs: Any, *, num_fwd_outputs: int, **more: 
     output, received = forward.graph.output_node(), {x.name: x for x in backward.graph.find_nodes(op="placeholder")}
     results = list(output.args[0])
     for place, node in enumerate(results[num_fwd_outputs:], num_fwd_outputs):
-        if node.name in received and _is_simple_view(node):
-            results[place] = _save_whole(node, received[node.name])
+        if node.name in received and (steps := _better_taken_again(node)):
+            results[place] = _save_source(steps, received[node.name])
     bases = [base_of(node) for node in results if isinstance(node, Node)]
     for place, node in enumerate(results[num_fwd_outputs:], num_fwd_outputs):
         only_saved = node.op == "call_function" and bases.count(node) == 1 and base_of(node) is node
@@ -48,25 +49,34 @@ def _views_to(node: Node) -> list[Node]:
     return [*_views_to(node.args[0]), node] if is_view(node) else []
 
 
-def _is_simple_view(node: Node) -> bool:
-    """PyTorch would take it in each call, and a part, as queries are of a joint projection, would need a copy."""
-    base = base_of(node)
-    if base is node or not isinstance(example(node), torch.Tensor):
-        return False
-    return is_dense(example(base)) and all(len(view.all_input_nodes) == 1 for view in _views_to(node))
+def _better_taken_again(node: Node) -> list[Node]:
+    """The last steps to a saved value, if the backward pass should take them itself.
+
+    PyTorch would take a view in each call, and a part, as queries are of a joint projection, would need a copy.
+    A softmax in a wider type than its scores would take twice their memory.
+    """
+    steps, base = _views_to(node), base_of(node)
+    if base.target in _SOFTMAXES and (cast := base_of(base.args[0])).target is aten._to_copy.default:
+        if (
+            example(cast.args[0]).itemsize < example(cast).itemsize
+            and example(cast.args[0]).device == example(cast).device
+        ):
+            steps = [*_views_to(cast.args[0]), cast, *_views_to(base.args[0]), base, *steps]
+    if not steps or not isinstance(example(node), torch.Tensor) or not is_dense(example(steps[0].args[0])):
+        return []
+    return steps if all(len(step.all_input_nodes) == 1 for step in steps) else []
 
 
-def _save_whole(node: Node, received: Node) -> Node:
-    """The backward pass takes the views again."""
-    graph, base, users = received.graph, base_of(node), list(received.users)
+def _save_source(steps: list[Node], received: Node) -> Node:
+    graph, source, users = received.graph, steps[0].args[0], list(received.users)
     taken = received
     with graph.inserting_before(graph.find_nodes(op="placeholder")[-1].next):
-        for view in _views_to(node):
-            taken = graph.node_copy(view, {view.args[0]: taken}.__getitem__)
+        for step in steps:
+            taken = graph.node_copy(step, {step.args[0]: taken}.__getitem__)
     for user in users:
         user.replace_input_with(received, taken)
-    received.meta["val"] = example(base)
-    return base
+    received.meta["val"] = example(source)
+    return source
 
 
 def _save_channels_last(node: Node, output: Node, received: Node) -> Node:

@@ -72,6 +72,7 @@ class Layouts:
         self.roles: dict[Tensor, Roles] = {}
         self._pinned: set[Tensor] = set()  # values whose order a contraction counts on
         self._from_contraction: set[Tensor] = set()
+        self._spread: set[Tensor] = set()  # values made from smaller ones alone, such as masks, whose order says little
         self._roots = set(roots)
         for node in nodes:
             self.orders[node] = self._order(node)
@@ -103,11 +104,14 @@ class Layouts:
             key=lambda pair: (
                 -min(typical_count(pair[0].base), typical_count(pair[1])),
                 pair[0].base not in self._from_contraction,
+                pair[0].base in self._spread,
             )
         )
         if reads and reads[0][0].base in self._from_contraction:
             self._from_contraction.add(node)
         axes = range(len(operands[0].axes))
+        if all(read.base in self._spread or typical_count(read.base) < typical_count(node) for read, _ in reads):
+            self._spread.add(node)
         if len(axes) < 2:
             return tuple(axes)
         if reads and reads[0][0].base is reads[0][1] and min(map(typical, sizes(reads[0][1]))) > 1:

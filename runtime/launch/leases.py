@@ -29,7 +29,12 @@ class Leases:
         outputs = [(turn, program.buffers[number]) for turn, number in enumerate(program.outputs)]
         self.donations = {turn: buffer.place for turn, buffer in outputs if buffer.role == DONATED}
         self._own = [turn for turn, _ in outputs if turn not in self.donations]
-        self._latest: list[Lease] = []  # for those
+        sources = {turn: place for place, turn in enumerate(self._own)}
+        sources |= {turn: len(self._own) + place for turn, place in self.donations.items()}
+        self._sources = [
+            sources[turn] for turn, _ in outputs
+        ]  # of each output's lease, in `_latest` and then the inputs
+        self._latest: list[Lease] = []  # for the outputs that have memory of their own
         self._layouts: list[Layout] | None = None
 
     def bind(self, given: Sequence[Lease], values: Values) -> list[Lease]:
@@ -41,9 +46,7 @@ class Leases:
         for place, holders in enumerate(list(map(sys.getrefcount, latest))):
             if holders != UNSHARED:
                 latest[place] = self._new(self._own[place], layouts)
-        results = list(latest)
-        for turn, place in self.donations.items():
-            results.insert(turn, given[place])
+        results = list(map([*latest, *given].__getitem__, self._sources))
         self._arguments.bind_each(self._program.inputs, [lease.buffer for lease in given])
         self._arguments.bind_each(self._program.outputs, [lease.buffer for lease in results])
         return results
