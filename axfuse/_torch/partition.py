@@ -56,15 +56,18 @@ def _better_taken_again(node: Node) -> list[Node]:
     A softmax in a wider type than its scores would take twice their memory.
     """
     steps, base = _views_to(node), base_of(node)
-    if base.target in _SOFTMAXES and (cast := base_of(base.args[0])).target is aten._to_copy.default:
-        if (
-            example(cast.args[0]).itemsize < example(cast).itemsize
-            and example(cast.args[0]).device == example(cast).device
-        ):
-            steps = [*_views_to(cast.args[0]), cast, *_views_to(base.args[0]), base, *steps]
+    if base.target in _SOFTMAXES and _widens(cast := base_of(base.args[0])):
+        steps = [*_views_to(cast.args[0]), cast, *_views_to(base.args[0]), base, *steps]
     if not steps or not isinstance(example(node), torch.Tensor) or not is_dense(example(steps[0].args[0])):
         return []
     return steps if all(len(step.all_input_nodes) == 1 for step in steps) else []
+
+
+def _widens(node: Node) -> bool:
+    if node.target is not aten._to_copy.default:
+        return False
+    before, after = example(node.args[0]), example(node)
+    return bool(before.itemsize < after.itemsize and before.device == after.device)
 
 
 def _save_source(steps: list[Node], received: Node) -> Node:

@@ -11,10 +11,13 @@ import itertools
 import weakref
 from collections.abc import Sequence
 
+import numpy as np
 import torch
 
-import axfuse as af
 from axfuse._torch.tensors import graph_dtype, packed, shared_array
+from axfuse.graph.axes import Axes
+from axfuse.graph.primitives.leaves import Contents, State, Variable
+from axfuse.runtime.device.memory import Borrowed
 
 _SOLE_HOLDERS = 2  # of a storage: its one tensor, and its Python object
 
@@ -41,9 +44,8 @@ class Weight:
     """A variable that follows a CPU tensor. Its axes are the tensor's dimensions in `order`."""
 
     def __init__(self, tensor: torch.Tensor, order: Sequence[int], names: Sequence[str], name: str) -> None:
-        self._order, self._storage, self._state = order, weakref.ref(tensor.untyped_storage()), _state(tensor)
-        values = shared_array(packed(tensor.permute(order)))
-        self.variable = af.variable(values, names, name, graph_dtype(tensor))
+        self._order, axes = order, Axes(dict(zip(names, [tensor.shape[dim] for dim in order])))
+        self.variable = Variable(State(name, Contents(self._borrow(tensor))), (), axes, graph_dtype(tensor))
 
     def follow(self, tensor: torch.Tensor) -> bool:
         """Bring the variable up to date, unless this is another module's weight or cannot be watched."""
@@ -53,9 +55,22 @@ class Weight:
         storage = self._storage()
         if state[0] is None or not (storage is None or storage is tensor.untyped_storage()):
             return False
-        self.variable.assign(shared_array(packed(tensor.permute(self._order))))
-        self._storage, self._state = weakref.ref(tensor.untyped_storage()), state
+        contents = self.variable.op.contents
+        contents.values, contents.version = self._borrow(tensor), contents.version + 1
         return True
+
+    def _borrow(self, tensor: torch.Tensor) -> Borrowed:
+        """It is read only in a call that has followed the tensor, so it need not keep the storage alive."""
+        storage = weakref.ref(tensor.untyped_storage())
+        layout, dtype, order = (tensor.storage_offset(), tensor.shape, tensor.stride()), tensor.dtype, self._order
+        self._storage, self._state = storage, _state(tensor)
+
+        def read() -> np.ndarray:
+            return shared_array(
+                packed(torch.empty(0, dtype=dtype, device="cpu").set_(storage(), *layout).permute(order))
+            )
+
+        return Borrowed(read)
 
 
 def _state(tensor: torch.Tensor) -> tuple[int | None, int, tuple[int, ...]]:

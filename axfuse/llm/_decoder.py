@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import itertools
 import threading
 from collections.abc import Callable, Iterator
 from functools import cached_property, partial
@@ -17,6 +18,7 @@ from axfuse.llm._network import Network
 
 _MOST_TOKENS = 512  # in one call, which bounds the memory for temporaries
 _FIRST_CAPACITY = 512
+_CHANCES = 256  # random numbers that are uploaded together, since an upload holds a GPU up
 
 
 class Sampling(NamedTuple):
@@ -87,11 +89,19 @@ class Decoder:
         is_limited = sampling.top_k is not None or sampling.top_p < 1
         if is_limited not in self._samplers:
             self._samplers[is_limited] = self._sampler(is_limited)
-        sampler, random = self._samplers[is_limited], np.random.default_rng(seed)
-        upload = partial(uploaded, self.device, np.float32)
+        sampler, upload = self._samplers[is_limited], partial(uploaded, self.device, np.float32)
         top_k = uploaded(self.device, np.int32, min(sampling.top_k or 2**31, self.network.weights.vocabulary))
-        settings = upload(sampling.temperature), top_k, upload(sampling.top_p)
-        return "last", lambda row: sampler.enqueue(row, *settings, upload(random.random()))
+        settings, random = (upload(sampling.temperature), top_k, upload(sampling.top_p)), np.random.default_rng(seed)
+        draws, chances, turn = itertools.count(), None, None
+
+        def draw(row: Array) -> Array:
+            nonlocal chances, turn
+            if next(draws) % _CHANCES == 0:
+                chances, turn = upload(random.random(_CHANCES)), uploaded(self.device, np.int32, 0)
+            token, turn = sampler.enqueue(row, *settings, chances, turn)
+            return token
+
+        return "last", draw
 
     def _shared(self, ids: list[int]) -> int:
         if ids[: len(self._cached)] == self._cached:
@@ -118,8 +128,9 @@ class Decoder:
         return self._compile(self.network.logits(rows), rows)
 
     def _sampler(self, is_limited: bool) -> af.Executor:
-        """`chance` is uniform in [0, 1), and picks a token by where it falls among the summed probabilities."""
-        temperature, top_p, chance = (af.placeholder({}) for _ in range(3))
+        """Each turn has a chance in [0, 1), which picks a token by where it falls among the summed probabilities."""
+        temperature, top_p, turn = af.placeholder({}), af.placeholder({}), af.placeholder({}, "int32")
+        chances = af.placeholder({"turn": _CHANCES})
         row = af.placeholder({"T": 1, "C": self.network.weights.design.width})
         top_k, logits = af.placeholder({}, "int32"), self.network.logits(row[{"T": 0}])
         tokens = af.iota(logits.axes, "V")
@@ -130,8 +141,7 @@ class Decoder:
             shares = af.where(af.iota(shares.axes, "V") < top_k, shares, 0)
             shares = af.where(af.cumsum(shares, "V", exclusive=True) < top_p * af.sum(shares, "V"), shares, 0)
         before = af.cumsum(shares, "V", exclusive=True)
-        reached = (before <= chance * af.sum(shares, "V")) & (shares > 0)
+        reached = (before <= af.take(chances, turn, "turn") * af.sum(shares, "V")) & (shares > 0)
         place = af.max(af.where(reached, af.iota(shares.axes, "V"), 0), "V")
-        return self._compile(
-            af.broadcast(af.take(tokens, place, "V"), {"T": 1}), row, temperature, top_k, top_p, chance
-        )
+        token = af.broadcast(af.take(tokens, place, "V"), {"T": 1})
+        return self._compile([token, turn + 1], row, temperature, top_k, top_p, chances, turn)

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import bisect
 import mmap
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from dataclasses import dataclass
 from typing import Any, Protocol
 
@@ -37,6 +37,13 @@ class Mapped:
     """A constant that nothing will change, so that a CPU may read it where it lies, as in a mapped file."""
 
     array: np.ndarray
+
+
+@dataclass(eq=False)
+class Borrowed:
+    """A variable's values in someone else's memory. They stay there if only a setup reads them."""
+
+    read: Callable[[], np.ndarray]
 
 
 @dataclass(eq=False)
@@ -129,7 +136,7 @@ def on_device(variable: Changing, device: Device) -> DeviceVariable:
 
 def constant_buffer(constant: Fixed, device: Device) -> cl.Buffer:
     if (buffer := device.constants.get(constant)) is None:
-        buffer = device.constants[constant] = _in_place(constant, device) or upload_constant(constant, device)
+        buffer = device.constants[constant] = _in_place(constant, device) or upload_once(device, constant.array)
     return buffer
 
 
@@ -141,9 +148,10 @@ def _in_place(constant: Fixed, device: Device) -> cl.Buffer | None:
     return cl.Buffer(device.context, cl.mem_flags.READ_ONLY | cl.mem_flags.USE_HOST_PTR, hostbuf=as_bytes(array))
 
 
-def upload_constant(constant: Fixed, device: Device, buffer: cl.Buffer | None = None) -> cl.Buffer:
-    buffer = upload(device, constant.array, buffer)
-    _let_pages_go(constant.array)
+def upload_once(device: Device, array: np.ndarray, buffer: cl.Buffer | None = None) -> cl.Buffer:
+    """`upload`, of values that the host will probably not read again."""
+    buffer = upload(device, array, buffer)
+    _let_pages_go(array)
     return buffer
 
 

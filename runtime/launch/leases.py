@@ -31,9 +31,7 @@ class Leases:
         self._own = [turn for turn, _ in outputs if turn not in self.donations]
         sources = {turn: place for place, turn in enumerate(self._own)}
         sources |= {turn: len(self._own) + place for turn, place in self.donations.items()}
-        self._sources = [
-            sources[turn] for turn, _ in outputs
-        ]  # of each output's lease, in `_latest` and then the inputs
+        self._sources = [sources[turn] for turn, _ in outputs]  # places in `_latest`, followed by the inputs
         self._latest: list[Lease] = []  # for the outputs that have memory of their own
         self._layouts: list[Layout] | None = None
 

@@ -8,6 +8,7 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any
 
+import numpy as np
 import pyopencl as cl
 
 from axfuse.codegen.program import CONSTANT, FAULTS, INT, PREPARED, READ, VARIABLE, WRITTEN, Program
@@ -37,8 +38,8 @@ class Prepared:
         read = {number for numbers in self._reads for number in numbers}
         self._variables = {n: leaves[program.buffers[n].place] for n in read if program.buffers[n].role == VARIABLE}
         each_call = {number for launch in program.launches() for number in program.buffers_of(launch)}
-        # These are on the device only while they are being packed.
-        self.passing = {number for number in read - each_call if program.buffers[number].role == CONSTANT}
+        # Constants and borrowed values among these are on the device only while they are being packed.
+        self.passing = {number for number in read - each_call if program.buffers[number].role in (CONSTANT, VARIABLE)}
         self._versions: list[int] | None = None
         self._own = next(_serial)
 
@@ -58,7 +59,8 @@ class Prepared:
         if versions == self._versions:
             return
         for number, variable in self._variables.items():
-            self._arguments.bind(number, memory.on_device(variable, self._device).buffer)
+            if number not in self.passing:
+                self._arguments.bind(number, memory.on_device(variable, self._device).buffer)
         recipes = self._recipes(with_versions=True)
         self._run(self._stale(recipes), launch)
         for number, shared in self._shared.items():
@@ -85,22 +87,28 @@ class Prepared:
         staged: dict[int, cl.Buffer] = {}
         spare: list[cl.Buffer] = []  # writing to new memory takes several times as long
         for turn in turns:
-            constants = self.passing.intersection(self._reads[turn])
-            for number in constants - uploaded:
-                constant = self._leaves[self._program.buffers[number].place]
-                if (buffer := self._device.constants.get(constant)) is None:
-                    fitting = [each for each in spare if each.size >= constant.array.nbytes]
+            leaves = self.passing.intersection(self._reads[turn])
+            for number in leaves - uploaded:
+                if isinstance(found := self._buffer_or_values(number), np.ndarray):
+                    fitting = [each for each in spare if each.size >= found.nbytes]
                     reused = spare.pop(spare.index(fitting[0])) if fitting else None
-                    buffer = staged[number] = memory.upload_constant(constant, self._device, reused)
-                self._arguments.bind(number, buffer)
-            uploaded |= constants
+                    found = staged[number] = memory.upload_once(self._device, found, reused)
+                self._arguments.bind(number, found)
+            uploaded |= leaves
             launch(turn)
-            unread.subtract(constants)
-            for number in constants:
+            unread.subtract(leaves)
+            for number in leaves:
                 if not unread[number]:
                     self._arguments.release(number)
                     spare += [staged.pop(number)] if number in staged else []
             spare = sorted(spare, key=lambda each: each.size)[-_MOST_SPARE:]
+
+    def _buffer_or_values(self, number: int) -> cl.Buffer | np.ndarray:
+        leaf = self._leaves[self._program.buffers[number].place]
+        if number not in self._variables:
+            return self._device.constants.get(leaf) or leaf.array
+        borrowed = isinstance(leaf.values, memory.Borrowed)
+        return leaf.values.read() if borrowed else memory.on_device(leaf, self._device).buffer
 
     def _recipes(self, with_versions: bool) -> dict[int, str]:
         """For each result, a digest of the kernels and the leaves behind it."""

@@ -13,6 +13,7 @@ from torch.nn import functional
 
 import axfuse as af
 from axfuse._torch import options as choices
+from axfuse._torch import weights
 
 pytestmark = pytest.mark.usefixtures("fresh_dynamo")
 
@@ -151,8 +152,8 @@ WRITES = [
 @torch.no_grad()
 def test_packed_weights_follow_every_kind_of_write(monkeypatch):
     model, x, packed = nn.Linear(8, 8), torch.randn(8, 8), []
-    assign = af.Variable.assign
-    monkeypatch.setattr(af.Variable, "assign", lambda *arguments: (packed.append(1), assign(*arguments)))
+    read = weights.shared_array
+    monkeypatch.setattr(weights, "shared_array", lambda tensor: (packed.append(1), read(tensor))[1])
     readers = [compiled(model), compiled(lambda x: model(x) + 0)]
     for write in [lambda model: None, *WRITES]:
         write(model)
