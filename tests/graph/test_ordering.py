@@ -128,3 +128,20 @@ def test_a_long_open_length_is_transformed_without_a_table():
         *found, gradient = run(z.real, z.imag)
         np.testing.assert_allclose(found[0] + 1j * found[1], np.fft.fft(z, axis=0), atol=2e-5 * length**0.5)
         np.testing.assert_allclose(gradient / (2 * length), z.real, atol=1e-4)
+
+
+def test_rows_that_are_mostly_nan_or_in_order_already(device):
+    shares = np.array([0, 0.001, 0.3, 1])[:, None]
+    sparse = np.where(RNG.random((4, 9000)) < shares, RNG.standard_normal((4, 9000)), np.nan)
+    data = np.concatenate([sparse, np.arange(9000.0)[None] // [[1], [700]]]).astype("float32")
+    x = af.placeholder({"N": 6, "T": 9000})
+    places, (_, top) = af.executor([af.argsort(x, "T"), af.top_k(x, 5, "T")], x, device=device)(data)
+    np.testing.assert_array_equal(places, np.argsort(data, kind="stable"))
+    np.testing.assert_array_equal(top, af.reference(af.top_k(x, 5, "T")[1], x)(data))
+
+
+def test_the_top_of_the_least_integers(device):
+    """Their keys have the last rank, and reach the second sort out of order."""
+    data, x = np.full(2000, -(2**31), "int32"), af.placeholder({"T": 2000}, "int32")
+    data[[1500, 700]] = 2, 1
+    assert af.executor(af.top_k(x, 4, "T")[1], x, device=device)(data).tolist() == [1500, 700, 0, 1]

@@ -9,7 +9,7 @@ import pytest
 from compiling import GPU, values
 
 import axfuse as af
-from axfuse.codegen.program import Loop
+from axfuse.codegen.program import UNUSED, ZEROS, Loop
 from axfuse.graph.binding import BoundGraph
 from axfuse.passes.context import Context
 from axfuse.runtime.build.binaries import binaries_for
@@ -152,3 +152,19 @@ def test_a_kernel_that_layers_share_does_not_end_each_run(monkeypatch):
     relayed = as_launched(program, NVIDIA)
     assert len(list(program.launches())) == 80
     assert len(relayed.kernels) > 1 and len(list(relayed.launches())) <= 2 * len(relayed.kernels) < 30
+
+
+def test_layers_that_repeat_stay_in_one_relay(monkeypatch):
+    x = h = af.placeholder({"N": 8, "C": 64})
+    for _ in range(32):
+        h = af.flip(af.softmax(af.flip(af.softmax(h, "C"), "N"), "N"), "C")
+    program = Compiler(BoundGraph([h], [x]), Context(NVIDIA)).assembly.program
+    monkeypatch.setattr(GpuRelay, "most_source", sum(len(kernel.source) for kernel in program.kernels) * 3 // 4)
+    assert len(list(as_launched(program, NVIDIA).launches())) == 1
+
+
+def test_the_pointers_that_a_run_leaves_over_are_null(relaying, monkeypatch):
+    monkeypatch.setattr(GpuRelay if relaying.target.gpu else CpuRelay, "most_pointers", 11)
+    program = layers(relaying, 9).plan_for((2, 192)).runnable.launched
+    roles = [program.buffers[number].role for launch in program.launches() for number in program.buffers_of(launch)]
+    assert UNUSED in roles and roles.count(ZEROS) == len(list(program.launches()))

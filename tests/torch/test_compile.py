@@ -306,3 +306,15 @@ def test_what_only_the_backward_pass_lacks_is_reported_when_that_runs():
     assert result.sum() == 27
     with pytest.raises(af.Error, match="linalg_inv"):
         result.backward(torch.eye(3))
+
+
+@pytest.mark.parametrize("softmax", [torch.softmax, torch.log_softmax])
+def test_a_wide_softmax_saves_its_narrow_scores(softmax):
+    def loss(x):
+        return softmax((x @ x.T).flatten().view(32, 8).float(), 1).gather(1, labels).sum()
+
+    x, labels, saved = torch.randn(16, 4).bfloat16().requires_grad_(), torch.randint(8, (32, 1)), []
+    with torch.autograd.graph.saved_tensors_hooks(lambda each: saved.append(each) or each, lambda each: each):
+        actual = compiled(loss)(x)
+    assert {each.dtype for each in saved if each.numel() == 256} == {torch.bfloat16}
+    close(*(torch.autograd.grad(y, x) for y in (actual, loss(x))), 0.1)

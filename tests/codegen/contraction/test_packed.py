@@ -295,3 +295,13 @@ def test_a_gpu_takes_a_single_rows_norm_inside_its_product(precision, error, gpu
     f = af.executor(y, x, precision=precision, device=gpu_skeleton.imitating(byte_dots="khr"))
     wanted = af.reference(y, x)(data)
     assert len(f.plan.kernels) == 1 and np.linalg.norm(f(data) - wanted) < error * np.linalg.norm(wanted)
+
+
+@pytest.mark.parametrize(("format", "columns"), [("q8_0", 215), ("q4_k", 208), slow("q5_1", 100), slow("q6_k", 33)])
+def test_a_single_rows_streams_need_not_share_the_panels_evenly(format, columns, device):
+    make, w = Leaves(), weight(format, columns)
+    x = make.data(M=1, K=512)
+    y, data = af.dot(x, w, "K") + make.weight(N=columns), values((1, 512))
+    check(y, device)
+    rounded = af.executor(y, x, precision="int8", device=device)(data)
+    assert np.abs(rounded - af.reference(y, x)(data)).max() < 0.02 * np.abs(rounded).max()
