@@ -5,9 +5,13 @@ from __future__ import annotations
 from axfuse.codegen.emit.kernel import GroupKernel
 from axfuse.codegen.program import RELAY_GROUP
 from axfuse.graph.lengths import typical
-from axfuse.graph.tensor import typical_count
+from axfuse.graph.primitives.leaves import State
+from axfuse.graph.tensor import Tensor, typical_count
+from axfuse.passes.analysis.inverse import typical_extent
+from axfuse.passes.lowered.values import reads
 from axfuse.passes.lowered.work import flops
 from axfuse.passes.pipeline import operations
+from axfuse.passes.rewrites.sparse_updates import ScatterInPlace
 from axfuse.passes.target import Target
 
 _ON_A_CORE, _ON_A_GPU_UNIT = 2**27, 2**23  # operations, beside which a launch still counts
@@ -20,13 +24,24 @@ def is_brief(kernel: GroupKernel, target: Target) -> bool:
     if not target.has.work_groups:
         return work <= _ON_A_CORE * target.units
     # A GPU's relay is slower than a launch where there is much to do.
-    work += sum(map(typical_count, kernel.outputs))
-    largest = max((min(typical_count(x), work) * x.dtype.itemsize for x in kernel.arguments), default=0)
     if "no_command_buffers" not in target.quirks:
         return False
     if kernel.streams_weights:  # it starts on them while the stage before it ends
-        return typical(kernel.work_items) <= kernel.group_size * target.units
+        return True
+    work += sum(_touched(x, kernel) for x in kernel.outputs)
+    largest = max((min(_touched(x, kernel), work) * x.dtype.itemsize for x in kernel.arguments), default=0)
     return typical(kernel.work_items) <= _MOST_TURNS * RELAY_GROUP * target.units and is_slight(work, largest, target)
+
+
+def _touched(x: Tensor, kernel: GroupKernel) -> int:
+    """Elements. A variable may be a cache, of which a call reads and writes only a part."""
+    if isinstance(x.op, ScatterInPlace):
+        return typical_count(x.inputs[2])
+    if not isinstance(x.op, State):
+        return typical_count(x)
+    own = (read for group in kernel.groups for read in reads(group.values) if read.tensor is x)
+    extents = (typical_extent({loop for form in read.index for loop in form.variables}) for read in own)
+    return min(sum(extents) or typical_count(x), typical_count(x))
 
 
 def is_slight(work: int, largest_bytes: int, target: Target) -> bool:

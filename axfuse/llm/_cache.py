@@ -16,8 +16,8 @@ from axfuse.llm._network import Network, attention, visible
 
 FEWEST_TOKENS = 16  # a shorter run is padded, since one program serves all lengths from here up
 # For a single token, the position is the length of an empty input, which the host knows without asking the device.
-# That input is longer by this much, so that all positions are of one size class.
-_HEAD_START = 1024
+# That input is so much longer that all positions share the size class of 8,192, whose kernels then suit a past of 256.
+_HEAD_START = 8192 - 256
 # What the last layer makes of each id or of the last one, or the likeliest token to follow that.
 Wanted = Literal["all", "last", "likeliest"]
 

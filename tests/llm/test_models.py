@@ -46,7 +46,7 @@ def test_a_further_layer_takes_few_launches_and_no_new_kernels(tiny, ids):
         next(model.generate(ids[:1], ignore_eos=True))
         return [
             kernel.name
-            for kernel in model._decoder._cache._programs[True, "likeliest"].plan_for((1,), (1100, 0)).kernels
+            for kernel in model._decoder._cache._programs[True, "likeliest"].plan_for((1,), (8192, 0)).kernels
         ]
 
     deep, shallow = launches("deep"), launches("llama")

@@ -122,9 +122,10 @@ def test_smollm2():
 
 @pytest.mark.slow
 @pytest.mark.parametrize("kind", ["deep", "qwen3", "mistral"])
-def test_a_gpu_takes_five_launches_for_a_layer(kind, tiny, ids, tmp_path, gpu_skeleton):
+def test_a_gpu_takes_five_launches_for_a_layer(kind, tiny, ids, tmp_path, gpu_skeleton, monkeypatch):
+    monkeypatch.setattr("axfuse.llm._decoder._FIRST_CAPACITY", 1200)
     path, device = tiny(kind).as_gguf(tmp_path / "model.gguf", "q4_0"), gpu_skeleton.imitating(byte_dots="dp4a")
     model, peer = llm.load(path, device=device), with_decoded_weights(tiny(kind), path)
     peer.check_greedy(ids[:30], list(model.generate(ids[:30], 10, ignore_eos=True)), within=0.2)
-    launches = len(model._decoder._cache._programs[True, "likeliest"].plan_for((1,), (1100, 0)).kernels)
+    launches = len(model._decoder._cache._programs[True, "likeliest"].plan_for((1,), (8192, 0)).kernels)
     assert launches <= (5 + (kind == "qwen3")) * peer.peer.config.num_hidden_layers + 11
