@@ -7,12 +7,11 @@ from functools import partial
 from typing import Literal
 
 import numpy as np
-import pyopencl as cl
-from numpy.typing import ArrayLike, DTypeLike
 from pyopencl.array import Array
 
 import axfuse as af
 from axfuse.llm._network import Network, attention, visible
+from axfuse.llm._upload import uploaded
 
 FEWEST_TOKENS = 16  # a shorter run is padded, since one program serves all lengths from here up
 # For a single token, the position is the length of an empty input, which the host knows without asking the device.
@@ -20,12 +19,6 @@ FEWEST_TOKENS = 16  # a shorter run is padded, since one program serves all leng
 _HEAD_START = 8192 - 256
 # What the last layer makes of each id or of the last one, or the likeliest token to follow that.
 Wanted = Literal["all", "last", "likeliest"]
-
-
-def uploaded(device: af.Device, dtype: DTypeLike, values: ArrayLike) -> Array:
-    """Making a buffer from host memory does not wait for the queue, as a copy would."""
-    array, flags = np.array(values, dtype), cl.mem_flags.READ_ONLY | cl.mem_flags.COPY_HOST_PTR
-    return Array(device.queue, array.shape, array.dtype, data=cl.Buffer(device.context, flags, hostbuf=array))
 
 
 class Cache:
@@ -50,9 +43,8 @@ class Cache:
         if len(ids) == 1:
             return self.step(upload(ids), start, wanted)
         last = [] if wanted == "all" else [upload([len(ids) - 1])]
-        return self._program(False, wanted).enqueue(
-            upload([*ids, *[0] * (FEWEST_TOKENS - len(ids))]), upload(start), *last
-        )
+        padded = [*ids, *[0] * (FEWEST_TOKENS - len(ids))]
+        return self._program(False, wanted).enqueue(upload(padded), upload(start), *last)
 
     def step(self, token: Array, position: int, wanted: Wanted) -> Array:
         """`read` for one id, which the device may still be computing. This does not wait for it."""
@@ -68,9 +60,9 @@ class Cache:
         ids = af.placeholder({"T": 1 if is_single else None}, "int32")
         start = af.placeholder({"P": None, "none": 0} if is_single else {}, "int32")
         last = [] if is_single or wanted == "all" else [af.placeholder({"place": 1}, "int32")]
-        every = af.iota({"P": self.capacity}, "P")
-        # Slices that end at one length share it, so the host reads it back once and not for each layer.
-        past = every[{"P": slice(start[{"P": slice(_HEAD_START, None)}].axes["P"].extent if is_single else start)}]
+        position = start[{"P": slice(_HEAD_START, None)}].axes["P"].extent if is_single else start
+        # Slices that end at one length share it, so the host reads a start back once and not for each layer.
+        past = af.iota({"P": self.capacity}, "P")[{"P": slice(position)}]
         end = past.axes["P"].extent
         positions = af.iota(ids.axes, "T") + af.size(past, "P", "int32")
         windows = [each if each and each < self.capacity else None for each in self._network.weights.design.windows]

@@ -2,29 +2,21 @@
 
 from __future__ import annotations
 
-import itertools
 import threading
-from collections.abc import Callable, Iterator
-from functools import cached_property, partial
-from typing import NamedTuple
+from collections.abc import Iterator
+from functools import cached_property
 
 import numpy as np
 import pyopencl as cl
 from pyopencl.array import Array
 
 import axfuse as af
-from axfuse.llm._cache import FEWEST_TOKENS, Cache, Wanted, uploaded
+from axfuse.llm._cache import FEWEST_TOKENS, Cache, Wanted
 from axfuse.llm._network import Network
+from axfuse.llm._sampling import Sampler, Sampling
 
 _MOST_TOKENS = 512  # in one call, which bounds the memory for temporaries
 _FIRST_CAPACITY = 512
-_CHANCES = 256  # random numbers that are uploaded together, since an upload holds a GPU up
-
-
-class Sampling(NamedTuple):
-    temperature: float
-    top_k: int | None
-    top_p: float
 
 
 class Decoder:
@@ -32,11 +24,10 @@ class Decoder:
 
     def __init__(self, network: Network, device: af.Device, precision: str) -> None:
         self.network, self.device, self.precision = network, device, precision
-        self._compile = partial(af.executor, device=device, precision=precision)
         self._cache: Cache | None = None
         self._cached: list[int] = []
         self._lock = threading.Lock()
-        self._samplers: dict[bool, af.Executor] = {}
+        self._sampler = Sampler(network, device, precision)
 
     def logits(self, ids: list[int]) -> np.ndarray:
         logits, done = np.empty((len(ids), self.network.weights.vocabulary), np.float32), 0
@@ -54,7 +45,8 @@ class Decoder:
         From the second token on, a GPU starts on the next one before the host has seen this one.
         """
         ids, coming = list(prompt), None
-        wanted, choose = self._chooser(sampling, seed)
+        wanted: Wanted = "likeliest" if sampling.is_greedy else "last"
+        choose = (lambda token: token) if sampling.is_greedy else self._sampler.drawing(sampling, seed)
         for number in range(count):
             with self._lock:
                 token, coming = coming, None
@@ -82,27 +74,6 @@ class Decoder:
         """A read on it does not wait for the next token."""
         return cl.CommandQueue(self.device.context)
 
-    def _chooser(self, sampling: Sampling, seed: int | None) -> tuple[Wanted, Callable[[Array], Array]]:
-        """What to ask the cache's programs for, and the way from that to a token."""
-        if not sampling.temperature or sampling.top_k == 1:
-            return "likeliest", lambda token: token
-        is_limited = sampling.top_k is not None or sampling.top_p < 1
-        if is_limited not in self._samplers:
-            self._samplers[is_limited] = self._sampler(is_limited)
-        sampler, upload = self._samplers[is_limited], partial(uploaded, self.device, np.float32)
-        top_k = uploaded(self.device, np.int32, min(sampling.top_k or 2**31, self.network.weights.vocabulary))
-        settings, random = (upload(sampling.temperature), top_k, upload(sampling.top_p)), np.random.default_rng(seed)
-        draws, chances, turn = itertools.count(), None, None
-
-        def draw(row: Array) -> Array:
-            nonlocal chances, turn
-            if next(draws) % _CHANCES == 0:
-                chances, turn = upload(random.random(_CHANCES)), uploaded(self.device, np.int32, 0)
-            token, turn = sampler.enqueue(row, *settings, chances, turn)
-            return token
-
-        return "last", draw
-
     def _shared(self, ids: list[int]) -> int:
         if ids[: len(self._cached)] == self._cached:
             return len(self._cached)
@@ -125,23 +96,4 @@ class Decoder:
     @cached_property
     def _all_logits(self) -> af.Executor:
         rows = af.placeholder({"T": None, "C": self.network.weights.design.width})
-        return self._compile(self.network.logits(rows), rows)
-
-    def _sampler(self, is_limited: bool) -> af.Executor:
-        """Each turn has a chance in [0, 1), which picks a token by where it falls among the summed probabilities."""
-        temperature, top_p, turn = af.placeholder({}), af.placeholder({}), af.placeholder({}, "int32")
-        chances = af.placeholder({"turn": _CHANCES})
-        row = af.placeholder({"T": 1, "C": self.network.weights.design.width})
-        top_k, logits = af.placeholder({}, "int32"), self.network.logits(row[{"T": 0}])
-        tokens = af.iota(logits.axes, "V")
-        if is_limited:
-            logits, tokens = af.top_k(logits, self.network.weights.vocabulary, "V")
-        shares = af.exp((logits - af.max(logits, "V")) / temperature)
-        if is_limited:
-            shares = af.where(af.iota(shares.axes, "V") < top_k, shares, 0)
-            shares = af.where(af.cumsum(shares, "V", exclusive=True) < top_p * af.sum(shares, "V"), shares, 0)
-        before = af.cumsum(shares, "V", exclusive=True)
-        reached = (before <= af.take(chances, turn, "turn") * af.sum(shares, "V")) & (shares > 0)
-        place = af.max(af.where(reached, af.iota(shares.axes, "V"), 0), "V")
-        token = af.broadcast(af.take(tokens, place, "V"), {"T": 1})
-        return self._compile([token, turn + 1], row, temperature, top_k, top_p, chances, turn)
+        return af.executor(self.network.logits(rows), rows, device=self.device, precision=self.precision)

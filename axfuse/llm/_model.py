@@ -15,8 +15,9 @@ from typing import Any, Self
 import numpy as np
 
 import axfuse as af
-from axfuse.llm._decoder import Decoder, Sampling
+from axfuse.llm._decoder import Decoder
 from axfuse.llm._network import Adapter
+from axfuse.llm._sampling import Sampling
 from axfuse.llm._text import Text
 
 

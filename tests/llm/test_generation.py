@@ -12,7 +12,7 @@ import pytest
 
 import axfuse as af
 from axfuse import llm
-from axfuse.llm import _decoder
+from axfuse.llm import _decoder, _sampling
 from axfuse.tools.cli import main
 
 
@@ -131,12 +131,12 @@ def test_the_command_answers_each_line(tiny, llama, terminal, capsys, monkeypatc
 def test_running_ahead_on_a_gpu_changes_no_token(tiny, gpu_skeleton, ids, temperature, monkeypatch):
     """The cache grows, the random numbers run out, and another text takes turns."""
     monkeypatch.setattr(_decoder, "_FIRST_CAPACITY", 32)
-    monkeypatch.setattr(_decoder, "_CHANCES", 7)
+    monkeypatch.setattr(_sampling, "_CHANCES", 7)
     model = llm.load(tiny().folder, device=gpu_skeleton)
     answers = [partial(model.generate, prompt, 30, temperature, True, seed=3) for prompt in (ids[:5], ids[9:11])]
     ahead = [list(answer()) for answer in answers]
     assert list(map(list, zip(*zip(*(answer() for answer in answers))))) == ahead
     monkeypatch.setattr(_decoder.Decoder, "_cache_to_go_on", lambda *_: None)
-    monkeypatch.setattr(_decoder, "_CHANCES", 256)
+    monkeypatch.setattr(_sampling, "_CHANCES", 256)
     model = llm.load(tiny().folder, device=gpu_skeleton)
     assert list(model.generate(ids[:5], 30, temperature, True, seed=3)) == ahead[0]
