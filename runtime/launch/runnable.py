@@ -33,7 +33,7 @@ _OUT_OF_MEMORY = (cl.status_code.MEM_OBJECT_ALLOCATION_FAILURE, cl.status_code.O
 
 @cache
 def _background() -> futures.Executor:
-    return futures.ThreadPoolExecutor(1)
+    return futures.ThreadPoolExecutor(2)  # for a forward and a backward pass
 
 
 def as_launched(program: Program, target: Target) -> Program:
