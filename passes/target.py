@@ -64,6 +64,7 @@ class Target:
     integer_dots: str = ""  # where a CPU has them: "pairs" of bytes or shorts, or "quads" of bytes
     byte_dots: str = ""  # where a GPU has them: "khr" by the extension, NVIDIA's "dp4a", or "mma" as well as that
     bfloat16_dots: str = ""  # where a CPU has them: "pairs" in vectors, or AMX's "tiles"
+    streams_unaided: bool = False  # a CPU reads from several places at once faster without prefetches
     quirks: tuple[str, ...] = ()  # of its driver, by their names in runtime/device/quirks.py
     subgroups: bool = False  # work-items that run in step can total their values without local memory
     half_arithmetic: bool = False  # a GPU adds and multiplies in float16, through cl_khr_fp16

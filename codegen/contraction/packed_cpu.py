@@ -17,6 +17,7 @@ from axfuse.passes.fusion.groups import Group
 from axfuse.passes.lowered.packed import PANEL, PackedProduct
 from axfuse.passes.tiling.packed_tiles import LEFT_TYPES, packed_tile
 
+_LINES_AHEAD = 32  # about what arrives while one request is on its way
 _SHORT_SUM, _LONG_EPILOGUE = 1024, 10  # terms and steps, at which an epilogue's time counts
 
 
@@ -39,6 +40,8 @@ class CpuPacked(PackedKernel):
         shared = self.tile.most_rows > self.tile.rows and op.bits and (op.bits < 8 or "quads" not in self.tile.method)
         self.stages = shared and self.k * self.tile.panels * PANEL * 4 <= 2**20
         self.streams = large_accesses(self._stores) if self.n >= PANEL and self.tile.rows > 1 else []
+        streams = self.tile.panels if self.tile.streams else 1
+        self.lines_ahead = 0 if streams > 1 and writer.target.streams_unaided else _LINES_AHEAD // streams
         # Pairs of bytes add up in 16 bits, for so many quads.
         self.chain = min(2**15 // (2 * 128 * max(2**op.bits - 1, 1)), op.block // 4)
 

@@ -183,6 +183,7 @@ def _describe(device: cl.Device) -> Target:
         integer_dots=processor.claimed(processor.DOT_FEATURES.get(width, {}), driver_of(device)),
         byte_dots="" if is_cpu else _byte_dots(device, capability),
         bfloat16_dots=processor.claimed(processor.BFLOAT16_FEATURES, driver_of(device)) if width == 16 else "",
+        streams_unaided=is_cpu and processor.is_amd(),
         # Only NVIDIA's driver tells. The others reset a GPU that is busy for long, with or without a display.
         watchdog=bool(device.kernel_exec_timeout_nv) if nvidia else ranking.kind_of(device) == ranking.GPU,
         quirks=quirks_of(device),

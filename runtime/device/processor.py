@@ -35,6 +35,11 @@ def claimed(kinds: dict[str, str], driver: str) -> str:
     return next((kind for kind, feature in kinds.items() if feature in features), "")
 
 
+def is_amd() -> bool:
+    """By an extension that no other maker's processors have."""
+    return "sse4a" in host_features().split()
+
+
 def surely_has_fma() -> bool:
     features = set(host_features().split())
     return not retargeting() and ({"fma", "avx2"} <= features or "asimd" in features)
