@@ -130,6 +130,7 @@ def test_a_long_open_length_is_transformed_without_a_table():
         np.testing.assert_allclose(gradient / (2 * length), z.real, atol=1e-4)
 
 
+@pytest.mark.slow
 def test_rows_that_are_mostly_nan_or_in_order_already(device):
     shares = np.array([0, 0.001, 0.3, 1])[:, None]
     sparse = np.where(RNG.random((4, 9000)) < shares, RNG.standard_normal((4, 9000)), np.nan)

@@ -308,6 +308,7 @@ def test_what_only_the_backward_pass_lacks_is_reported_when_that_runs():
         result.backward(torch.eye(3))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("softmax", [torch.softmax, torch.log_softmax])
 def test_a_wide_softmax_saves_its_narrow_scores(softmax):
     def loss(x):

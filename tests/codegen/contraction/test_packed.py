@@ -297,7 +297,7 @@ def test_a_gpu_takes_a_single_rows_norm_inside_its_product(precision, error, gpu
     assert len(f.plan.kernels) == 1 and np.linalg.norm(f(data) - wanted) < error * np.linalg.norm(wanted)
 
 
-@pytest.mark.parametrize(("format", "columns"), [("q8_0", 215), ("q4_k", 208), slow("q5_1", 100), slow("q6_k", 33)])
+@pytest.mark.parametrize(("format", "columns"), [("q8_0", 215), slow("q4_k", 208), slow("q5_1", 100), slow("q6_k", 33)])
 def test_a_single_rows_streams_need_not_share_the_panels_evenly(format, columns, device):
     device = device.imitating(streams_unaided=bool(columns % 2))
     make, w = Leaves(), weight(format, columns)
