@@ -39,7 +39,7 @@ class CpuPacked(PackedKernel):
         # Several tiles of rows share the work of decoding a panel, unless the instructions take the codes as they lie.
         shared = self.tile.most_rows > self.tile.rows and op.bits and (op.bits < 8 or "quads" not in self.tile.method)
         self.stages = shared and self.k * self.tile.panels * PANEL * 4 <= 2**20
-        self.streams = large_accesses(self._stores) if self.n >= PANEL and self.tile.rows > 1 else []
+        self.far_accesses = large_accesses(self._stores) if self.n >= PANEL and self.tile.rows > 1 else []
         streams = self.tile.panels if self.tile.streams else 1
         self.lines_ahead = 0 if streams > 1 and writer.target.streams_unaided else _LINES_AHEAD // streams
         # Pairs of bytes add up in 16 bits, for so many quads.
@@ -86,7 +86,7 @@ class CpuPacked(PackedKernel):
     def prefetch_epilogue(self) -> str:
         """Each row has a line of its own in the large tensors, which the hardware does not see coming."""
         block = Block(self.writer, self._result_at(PANEL), PANEL)
-        for each in self.streams:
+        for each in self.far_accesses:
             prefetch(block, each)
         return str(block)
 

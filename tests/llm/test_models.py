@@ -10,6 +10,8 @@ from marks import slow
 
 import axfuse as af
 from axfuse import llm
+from axfuse.graph.size_classes import Given, classed
+from axfuse.llm._cache import _HEAD_START
 from axfuse.testing import assert_close
 
 SMOL = "HuggingFaceTB/SmolLM2-135M-Instruct"
@@ -51,6 +53,12 @@ def test_a_further_layer_takes_few_launches_and_no_new_kernels(tiny, ids):
 
     deep, shallow = launches("deep"), launches("llama")
     assert len(deep) - len(shallow) <= 12 and len(set(deep)) <= len(set(shallow)) + 1
+
+
+@pytest.mark.parametrize("position", [0, 1, 15, 1024, 2**20])
+def test_every_position_has_the_kernels_for_a_short_past(position):
+    (length,) = classed([Given(_HEAD_START + position, 1, 0)])
+    assert length.typical - _HEAD_START == 256
 
 
 def test_one_token_and_a_few(tiny, llama, ids):
