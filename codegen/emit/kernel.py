@@ -16,7 +16,7 @@ from axfuse.codegen.program import Kernel
 from axfuse.graph.digest import digest
 from axfuse.graph.dtypes import FLOAT32, FLOAT64, DType
 from axfuse.graph.errors import DeviceError
-from axfuse.graph.lengths import Formula, Length, Size, surely_at_least, typical
+from axfuse.graph.lengths import Atom, Formula, Length, Size, product, surely_at_least, typical
 from axfuse.graph.tensor import Op, Tensor
 from axfuse.passes.fusion.groups import Group
 from axfuse.passes.pipeline import operations
@@ -73,7 +73,7 @@ class Writer:
         self.reach: Size = 0  # no index is greater
         self.may_assume = not target.has.work_groups
         self.assumed: dict[Size, None] = {}  # none of these is negative
-        self._scalars: dict[tuple[Length, bool], str] = {}
+        self._scalars: dict[tuple[Size, bool], str] = {}
         self.buffers: dict[Tensor, str] = {}
         self.outputs: set[Tensor] = set()
         self.lookups: dict[Tensor, int] = {}
@@ -91,10 +91,21 @@ class Writer:
         self.reach = envelope(self.reach, magnitude(size))
 
     def size(self, size: Size) -> str:
-        """A number, or the parameter that has it."""
+        """A number, or an expression of parameters.
+
+        A GPU reads a parameter for nothing. A CPU has few registers for them, so it gets one for each product of
+        unknowns, and its compiler sees which sizes differ by a constant.
+        """
         if isinstance(size, int):
             return str(size)
         self.reaches(size)
+        if self.target.has.work_groups or isinstance(size, Atom):
+            return self._parameter(size)
+        terms = [self._parameter(product(atoms)) + f" * {c}" * (c != 1) for atoms, c in size.terms]
+        text = " + ".join(terms + [str(size.constant)] * bool(size.constant)).replace("+ -", "- ")
+        return f"({text})" if " " in text else text
+
+    def _parameter(self, size: Size) -> str:
         return self._scalars.setdefault((size, False), f"size{len(self._scalars)}")
 
     def quotient(self, numerator: str, divisor: Size) -> str:
