@@ -18,10 +18,12 @@ from axfuse.graph.primitives.leaves import State
 from axfuse.graph.tensor import Op
 from axfuse.graph.walk import in_order
 from axfuse.passes.context import Context
-from axfuse.runtime.build import cache
+from axfuse.runtime.build import builder, cache
 from axfuse.runtime.device.devices import Device
 from axfuse.runtime.launch.replay import Replay
 from axfuse.runtime.launch.runnable import MakeReplay, Runnable
+
+_MANY_NODES = 400  # which take about as long to plan as a process does to start
 
 
 class Compiler:
@@ -43,14 +45,14 @@ class Compiler:
         return Runnable(self.assembly.program, _values_of(list(self.assembly.leaves)), device, replay)
 
     def cached_runnable(self, device: Device) -> Runnable:
-        program, leaves = self.cached_program()
+        program, leaves = self.cached_program(device)
         return Runnable(program, _values_of(leaves), device)
 
     def _assemble(self) -> Assembly:
         return Assembly(Compilation(self.graph, self.context, self.disabled))
 
     @collector_paused()
-    def cached_program(self) -> tuple[Program, list[Op]]:
+    def cached_program(self, device: Device) -> tuple[Program, list[Op]]:
         """An entry names its leaves and origins by their places in the graph, so moving a line outdates nothing."""
         graph, context = self.graph, self.context
         ends = [*graph.inputs, *graph.roots, *context.updated, *graph.measures.values()]
@@ -68,6 +70,8 @@ class Compiler:
             texts = list(map(str, lines))
             origins = [texts[origin] if isinstance(origin, int) else origin for origin in origins]
             return program._replace(origins=origins), [nodes[number].op for number in leaves]
+        if len(nodes) >= _MANY_NODES:
+            builder.expect_large_build(device)
         assembly = self._assemble()
         holders = {node.op: number for number, node in enumerate(nodes) if not node.inputs}
         origins = [lines.get(origin, str(origin)) for origin in assembly.origins]

@@ -87,7 +87,7 @@ class Trace:
         context = Context(replace(proven_target(device, roots, precision), max_group=concessions.max_group), precision)
         disabled = check_disabled(disable) | concessions.disabled
         compiler = Compiler(graph, replace(context, tiles=stored_tiles(device, context)), disabled)
-        program, leaves = compiler.cached_program()
+        program, leaves = compiler.cached_program(device)
         held = [weight(leaf.array) if isinstance(leaf, Constant) else self._request.draws for leaf in leaves]
         return Runnable(program, held, device)
 

@@ -1,13 +1,12 @@
 """Turning source into programs. Drivers build one at a time, so a large build is shared among processes.
 
-Run as a module, this is such a process: it reads a device and sources, and writes a binary.
+Run as a module, this is such a process: it reads sources, and writes their binaries for the device that is named.
 """
 
 from __future__ import annotations
 
 import os
 import pickle
-import subprocess
 import sys
 import tempfile
 from collections import defaultdict
@@ -22,6 +21,8 @@ from axfuse.runtime.build.entry_points import program_text, shared_entry_point
 from axfuse.runtime.build.hidden_ptx import HIDDEN, uncovered
 from axfuse.runtime.build.machine_code import without_bitcode
 from axfuse.runtime.build.relay_kernel import CONSTANT_BYTES, constant_bytes
+from axfuse.runtime.build.workers import Worker, send, take_idle
+from axfuse.runtime.device.absent import AbsentDevice
 from axfuse.runtime.device.building import built
 from axfuse.runtime.device.devices import Device, devices
 
@@ -39,21 +40,38 @@ def from_binary(binary: bytes, device: Device) -> cl.Program:
     return built(device.context, binary, options(device))
 
 
+def expect_large_build(device: Device) -> None:
+    """Starts a CPU's first worker on an idle core. It keeps the driver's compiler, of 150 MB, out of this process."""
+    if device.is_cpu and _most_processes() > 1 and not isinstance(device, AbsentDevice):
+        (worker,) = take_idle(device, 1) or [Worker(device)]
+        worker.stand_by()
+
+
 def build(kernels: Sequence[Kernel], device: Device) -> Iterator[tuple[list[int], cl.Program]]:
     """Programs that together hold `kernels`, each with the positions of those that it holds."""
-    cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
     weight = sum(len(kernel.source) for kernel in kernels) * (1 if device.is_cpu else 4)
-    count = max(min(cores, _MOST_PROCESSES, len(kernels), weight // _WORTH_A_PROCESS), 1)
-    shares = [part for share in _shared_out(kernels, count, device) for part in _within_constant_memory(share, kernels)]
-    texts = [program_text([kernels[position] for position in share], device) for share in shares]
-    workers = [None, *(_start_worker(text, device) if at < count else None for at, text in enumerate(texts) if at)]
+    count = max(min(_most_processes(), len(kernels), weight // _WORTH_A_PROCESS), 1)
+    workers = take_idle(device, count)
+    own_shares = 0 if workers else 1
     try:
-        for share, text, worker in zip(shares, texts, workers):
-            yield share, _result_of(worker, device) or _from_source(text, device)
+        workers += [Worker(device) for _ in range(count - own_shares - len(workers))]
+        shared = _shared_out(kernels, count, device)
+        shares = [part for share in shared for part in _within_constant_memory(share, kernels)]
+        texts = [program_text([kernels[position] for position in share], device) for share in shares]
+        helpers = dict(zip(range(own_shares, len(shares)), workers))
+        for at, worker in helpers.items():
+            worker.ask(texts[at])
+        for at, (share, text) in enumerate(zip(shares, texts)):
+            yield share, _result_of(helpers.get(at), device) or _from_source(text, device)
     finally:
-        for worker in filter(None, workers):
-            worker.kill()
-            worker.communicate()
+        for worker in workers:
+            worker.release()
+
+
+def _most_processes() -> int:
+    return min(
+        len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1, _MOST_PROCESSES
+    )
 
 
 def _shared_out(kernels: Sequence[Kernel], count: int, device: Device) -> list[list[int]]:
@@ -112,36 +130,24 @@ def _kept(source: str) -> str:
     return f"The source is in {file.name}."
 
 
-def _start_worker(text: str, device: Device) -> subprocess.Popen[bytes] | None:
-    """A worker that fails in any way only leaves its share to this process."""
-    if getattr(sys, "frozen", False):
-        return None
-    with suppress(OSError), tempfile.TemporaryFile() as request:
-        pickle.dump((device.identity, text), request)
-        request.seek(0)
-        command = [sys.executable, "-P", "-m", __name__]
-        return subprocess.Popen(command, stdin=request, stdout=subprocess.PIPE, stderr=subprocess.DEVNULL)
-    return None
-
-
-def _result_of(worker: subprocess.Popen[bytes] | None, device: Device) -> cl.Program | None:
-    if worker is not None and worker.stdout is not None:
-        binary = worker.stdout.read()
+def _result_of(worker: Worker | None, device: Device) -> cl.Program | None:
+    if worker and (binary := worker.answer()):
         with suppress(cl.Error):
-            return from_binary(binary, device) if worker.wait() == 0 and binary else None
+            return from_binary(binary, device)
     return None
 
 
 def _work() -> None:
     reply = os.fdopen(os.dup(sys.stdout.fileno()), "wb")
     os.dup2(sys.stderr.fileno(), sys.stdout.fileno())  # drivers print
-    identity, text = pickle.load(sys.stdin.buffer)
-    device = next(each for each in devices() if each.identity == identity)
-    binary = bytes(_from_source(text, device).binaries[0])
-    if "binary_is_ptx" in device.target.quirks:
-        from_binary(binary, device)
-    with reply:
-        reply.write(binary)
+    device = next(each for each in devices() if each.identity == sys.argv[1])
+    if device.is_cpu:
+        built(device.context, "kernel void first(void) {}")  # a compiler's first build takes longer
+    while sys.stdin.buffer.peek():  # type: ignore[union-attr]
+        binary = bytes(_from_source(pickle.load(sys.stdin.buffer), device).binaries[0])
+        if "binary_is_ptx" in device.target.quirks:
+            from_binary(binary, device)
+        send(binary, reply)
     os._exit(0)
 
 
