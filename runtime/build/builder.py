@@ -69,9 +69,8 @@ def build(kernels: Sequence[Kernel], device: Device) -> Iterator[tuple[list[int]
 
 
 def _most_processes() -> int:
-    return min(
-        len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1, _MOST_PROCESSES
-    )
+    cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
+    return min(cores, _MOST_PROCESSES)
 
 
 def _shared_out(kernels: Sequence[Kernel], count: int, device: Device) -> list[list[int]]:
