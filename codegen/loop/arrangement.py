@@ -12,7 +12,6 @@ from axfuse.codegen.loop.shared_factors import share_factors
 from axfuse.graph.index import Index, Var
 from axfuse.graph.lengths import Size, fixed_factor
 from axfuse.graph.tensor import typical_count
-from axfuse.passes.analysis.inverse import typical_extent
 from axfuse.passes.fusion.groups import Group
 from axfuse.passes.layout.layouts import spacing
 from axfuse.passes.lowered.values import Cases, Read, Store, is_conditional, reads, substitute_stores, walk
@@ -63,7 +62,7 @@ def _arranged(group: Group, target: Target, split: bool) -> Arrangement:
     cases = [value for value in walk(store.value for store in stores) if isinstance(value, Cases)]
     unrolled = [loop for loop in outer if any(loop in value.which.variables for value in cases)]
     outer = [loop for loop in outer if loop not in unrolled]
-    lanes = choose_lanes([] if group.run else outer, inner, stores, target, typical_extent(unrolled))
+    lanes = choose_lanes([] if group.run else outer, inner, stores, target, unrolled)
     if group.run and lanes.loop:  # a tally is whole vectors
         return Arrangement(outer, inner, [], stores, lanes._replace(width=fixed_factor(lanes.loop.size, lanes.width)))
     if inner and not lanes.masked:

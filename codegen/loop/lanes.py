@@ -2,18 +2,21 @@
 
 from __future__ import annotations
 
+import itertools
+from collections import Counter
 from collections.abc import Sequence
 from typing import NamedTuple
 
 from axfuse.codegen.emit.block import lane_of, whole_vectors
 from axfuse.graph.dtypes import DType
-from axfuse.graph.index import Guard, Index, Var, counter
+from axfuse.graph.index import Guard, Index, Var, assign, counter
 from axfuse.graph.lengths import typical
 from axfuse.passes.analysis.inverse import typical_extent
 from axfuse.passes.lowered.values import Apply, Choose, Lookup, Read, Store, walk
 from axfuse.passes.target import Target
 
 _HEAVY, _FEW = 48, 64  # so much work for each result, on so few work-items of a unit, is done sooner by more of them
+_WAYS, _WAY_BYTES = 8, 4096  # of a CPU's first-level cache
 
 
 class Lanes(NamedTuple):
@@ -32,7 +35,7 @@ class _Traffic(NamedTuple):
 
 
 def choose_lanes(
-    outer: Sequence[Var], inner: Sequence[Var], stores: Sequence[Store], target: Target, unrolled: int
+    outer: Sequence[Var], inner: Sequence[Var], stores: Sequence[Store], target: Target, unrolled: Sequence[Var]
 ) -> Lanes:
     values = walk(store.value for store in stores)
 
@@ -58,7 +61,7 @@ def choose_lanes(
         loop = min(loops, key=lambda loop: sum(each.weight * _spread(each.offset, loop) for each in traffic))
         streams = [each for each in traffic if each.weight >= 1 and each.offset.variables.issuperset(loops[-1:])]
         large = [each.dtype.itemsize for each in streams if loop in each.offset.variables]
-        widths = [2] if unrolled > 1 else [8, 4, 2] if max(large, default=4) <= 2 else [4, 2]
+        widths = [2] if unrolled else [8, 4, 2] if max(large, default=4) <= 2 else [4, 2]
         # Even with gathered reads, a work-item with several elements shares its index arithmetic among them.
         width = next((n for n in widths if loop.size % n == 0 and not any(loop in f.variables for f in picks)), 1)
         burden = sum(value.op.cost for value in values if isinstance(value, Apply))
@@ -75,8 +78,9 @@ def choose_lanes(
 
         options = [(loop, max(n for n in (2, 4, 8, 16) if n <= loop.typical)) for loop in loops]
         loop, width = min(options, key=lambda option: cost(*option))
-        width = min(width, target.vector_width * (1 if unrolled > 1 or is_masked(loop, width) else 2))
-    if inner or width < 4 or unrolled > 1:
+        short_of_registers = unrolled and not _evict_each_other(traffic, unrolled)
+        width = min(width, target.vector_width * (1 if short_of_registers or is_masked(loop, width) else 2))
+    if inner or width < 4 or unrolled:
         return Lanes(loop, width, masked=is_masked(loop, width))
     strided = [each.offset for each in traffic if each.read and each.offset.stride(loop) not in (0, 1)]
     square = min(width, 4 if target.has.work_groups else 8)
@@ -85,6 +89,14 @@ def choose_lanes(
         transposes = crossing[0].size % square == 0
         return Lanes(loop, square if transposes else width, crossing[0], transposes=transposes)
     return Lanes(loop, width, masked=target.has.work_groups and is_masked(loop, width))
+
+
+def _evict_each_other(traffic: Sequence[_Traffic], unrolled: Sequence[Var]) -> bool:
+    """Whether more accesses share a set of the cache than it has ways. Each then has to use up its line at once."""
+    steps = [assign(unrolled, at) for at in itertools.product(*(range(loop.typical) for loop in unrolled))]
+    places = {(each.offset.substitute(at), each.dtype.itemsize) for each in traffic for at in steps}
+    sets = Counter((x.terms, x.constant * size % _WAY_BYTES) for x, size in places if isinstance(x.constant, int))
+    return max(sets.values(), default=0) > _WAYS
 
 
 def _spread(offset: Index, loop: Var) -> float:
