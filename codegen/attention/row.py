@@ -10,12 +10,13 @@ from axfuse.codegen.emit.kernel import Writer, render
 from axfuse.codegen.emit.loops import declare, with_offsets
 from axfuse.graph.dtypes import FLOAT32
 from axfuse.graph.index import Guard, Index, Var, counter
-from axfuse.graph.lengths import Size, ceil_div, surely_at_least, typical
+from axfuse.graph.lengths import Size, ceil_div, greatest, least, product, surely_at_least, typical
 from axfuse.passes.fusion.groups import Group
 from axfuse.passes.lowered.attention import RowTile
 from axfuse.passes.lowered.values import Choose, Literal, Value, choose, substituted, walk
 
 _MOST_QUADS = 16  # that a work-item loads at once
+_FEWEST_TURNS, _MOST_PARTS = 3, 16  # joining the parts takes about as long as two turns of loads
 
 
 class Run(NamedTuple):
@@ -32,12 +33,22 @@ class RowAttention(AttentionKernel):
         super().__init__(group, writer)
         self.tile, self.group_size = tile, tile.threads
         self._values = with_offsets(group.operands[:3])
-        self._items = {"batch": self.lengths["batch"], "m": self.lengths["m"]}
-        self.work_items = self.lengths["batch"] * self.lengths["m"] * tile.threads
         keys = self.lengths["key"]
         cut = next((cut for key in self._loops["key"] for cut in self._cuts(key)), None)
         self.runs = [Run(0, keys)] if cut is None else [Run(0, cut), Run(cut, keys - cut)]
         self.runs.sort(key=lambda run: -typical(run.length))  # the loads of the first wait together with the query's
+        self.parts = self._parts()
+        self._items = {"part": self.parts, "batch": self.lengths["batch"], "m": self.lengths["m"]}
+        self.work_items = product(self._items.values()) * tile.threads
+
+    def _parts(self) -> Size:
+        """How many work-groups share the longest run. Only on Hopper can a kernel keep memory for their results."""
+        target, keys, run = self.writer.target, self.runs[0].length, self.runs[0]
+        fewest_keys = _FEWEST_TURNS * self.at_once(run) * self.group_size // self.tile.lanes
+        if target.tensor_cores != "bulk" or self.lengths["n"] % 32 or surely_at_least(2 * fewest_keys - 1, keys):
+            return 1
+        queries = greatest(self.lengths["batch"] * self.lengths["m"], 1)
+        return greatest(least(least(target.units // queries, keys // fewest_keys), _MOST_PARTS), 1)
 
     def _cuts(self, key: Var) -> list[Size]:
         """Where the keys change their source. A branch at each load would keep the loads from waiting together."""

@@ -23,7 +23,9 @@ from axfuse.tools.bench.language_models import LLAMA_1B, tensor_shapes
 if TYPE_CHECKING:
     from axfuse.llm import Model
 
+_CONTEXT = 8192
 LLAMA_8B = LLAMA_1B | {  # the shapes of Llama 3 8B
+    "max_position_embeddings": _CONTEXT,
     "hidden_size": 4096,
     "intermediate_size": 14336,
     "num_hidden_layers": 32,
@@ -34,14 +36,18 @@ _FORMAT = FORMATS["q4_0"]
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
-    """It has none of its own."""
+    parser.add_argument(
+        "--past", type=int, default=_SHORT_PROMPT, help="for decoding: tokens in the cache when writing starts"
+    )
 
 
 def run(args: argparse.Namespace) -> int:
+    if not 1 <= args.past <= (most := _CONTEXT - _WRITTEN - 1):
+        raise af.Error(f"--past is from 1 to {most}, but got {args.past}.")
     device = af.device(args.device)
     model = random_model(LLAMA_8B, device)
-    rates(model, repeats=1)  # compiles
-    found = rates(model) | {"copy": limits(device).bytes_per_second, "bytes": streamed_bytes(LLAMA_8B)}
+    rates(model, args.past, repeats=1)  # compiles
+    found = rates(model, args.past) | {"copy": limits(device).bytes_per_second, "bytes": streamed_bytes(LLAMA_8B)}
     share = found["writing"] * found["bytes"] / found["copy"]
     text = (
         f"{device.name}: reads {_LONG_PROMPT} tokens at {found['reading']:,.0f} a second, and writes {_WRITTEN} at "
@@ -77,14 +83,14 @@ def streamed_bytes(config: dict[str, Any]) -> int:
     return sum(map(math.prod, matrices)) // _FORMAT.length * _FORMAT.size
 
 
-def rates(model: Model, repeats: int = _REPEATS) -> dict[str, float]:
+def rates(model: Model, past: int, repeats: int = _REPEATS) -> dict[str, float]:
     """Tokens a second, by the host's clock."""
     random, reading, writing = np.random.default_rng(0), [], []
     for _ in range(repeats):
         start = time.perf_counter()
         next(model.generate(random.integers(1000, size=_LONG_PROMPT).tolist(), ignore_eos=True))
         reading.append(_LONG_PROMPT / (time.perf_counter() - start))
-        tokens = model.generate(random.integers(1000, size=_SHORT_PROMPT).tolist(), ignore_eos=True)
+        tokens = model.generate(random.integers(1000, size=past).tolist(), ignore_eos=True)
         next(tokens)
         start = time.perf_counter()
         written = list(itertools.islice(tokens, _WRITTEN))

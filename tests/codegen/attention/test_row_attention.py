@@ -4,6 +4,7 @@ import numpy as np
 import pytest
 from compiling import Leaves, check, planned, values
 from marks import slow
+from simulator import simulated_device
 
 import axfuse as af
 
@@ -44,3 +45,20 @@ def test_hidden_rows_and_values_that_are_not_finite(masked, gpu_skeleton):
     f = af.executor(y, *inputs, device=gpu_skeleton)
     assert f.plan.rewrites["fuse_decoding"] == 1
     np.testing.assert_allclose(f(*arrays), af.reference(y, *inputs)(*arrays), atol=1e-5)
+
+
+@pytest.mark.slow
+def test_work_groups_share_a_long_cache_on_hopper(device):
+    device = device if device.target.tensor_cores == "bulk" else simulated_device() or pytest.skip("no Hopper")
+    q, own = af.placeholder({"H": 4, "G": 2, "D": 256}), af.placeholder({"H": 4, "P": 1, "D": 256})
+    cache, bias = af.placeholder({"H": 4, "P": None, "D": 256}, "float16"), af.placeholder({"H": 4, "P": None})
+    seen = af.concat([own, cache.astype("float32")], "P")
+    y = attend(q, seen, seen, mask=bias)
+    f, wanted = af.executor(y, q, own, cache, bias, device=device), af.reference(y, q, own, cache, bias)
+    for length in (40, 400, 1000, 700):
+        added = values((4, length + 1)).copy()
+        added[0], added[1, :-5], added[2, -1] = -np.inf, -np.inf, np.nan
+        arrays = values((4, 2, 256)), values((4, 1, 256)), values((4, length, 256), "float16"), added
+        (kernel,) = f.plan_for(*arrays).kernels
+        assert "all_parts" in kernel.source
+        np.testing.assert_allclose(f(*arrays), wanted(*arrays), atol=1e-5)
