@@ -12,6 +12,7 @@ from axfuse.graph.dtypes import HALVES
 from axfuse.graph.index import Index, Var, flatten
 from axfuse.graph.lengths import Size, typical
 from axfuse.graph.primitives.contraction import Contract
+from axfuse.graph.primitives.indexing import Gather
 from axfuse.graph.primitives.joining import Concat
 from axfuse.graph.primitives.leaves import Fill, Iota
 from axfuse.graph.primitives.reductions import Reduce
@@ -94,6 +95,8 @@ class Layouts:
             return natural
         if isinstance(op, (Transform, PackedProduct)):
             self._from_contraction.add(node)
+        if isinstance(op, Gather) and access(node.inputs[0], through=_is_view).base in self._from_contraction:
+            self._from_contraction.add(node)
         return self._follow(node, node.inputs) if isinstance(op, (Map, Concat)) else natural
 
     def _follow(self, node: Tensor, operands: Sequence[Tensor]) -> Order:
@@ -116,8 +119,16 @@ class Layouts:
             return tuple(axes)
         if reads and reads[0][0].base is reads[0][1] and min(map(typical, sizes(reads[0][1]))) > 1:
             return self.orders[reads[0][1]]  # it has every axis, so the others have no say
-        offsets = [(self.offset(read), own_loops(x)) for read, x in reads]
+        offsets = [(self.offset(self._in_table(read)), own_loops(x)) for read, x in reads]
         return tuple(sorted(axes, key=lambda axis: [-spacing(offset, loops[axis]) for offset, loops in offsets]))
+
+    def _in_table(self, read: Access) -> Access:
+        """A lookup along an axis of a layer's result, as in resizing, is about a read of that result."""
+        node = read.base
+        if not isinstance(node.op, Gather) or len(node.inputs[1].axes) != node.op.batch + 1:
+            return read
+        table = access(node.inputs[0], read.index, through=_is_view)
+        return table if table.base in self._from_contraction else read
 
     def _contraction(self, nest: LoopNest) -> Order:
         swap = self._should_swap(nest)
@@ -131,12 +142,17 @@ class Layouts:
             return tuple(sorted(loops, key=lambda loop: -spacing(offset, nest.loops[loop])))
 
         summed = by_spacing(nest.summed, offset)
+        if self.context.target.has.caches:  # its innermost loop steps a pointer, which a division would not let it
+            summed = tuple(sorted(summed, key=lambda loop: offset.stride(nest.loops[loop]) is not None))
         self.roles[nest.node] = Roles(swap, summed, order, self._wants_padding(nest, left, rows, summed[-1]))
         # A phase hardly moves in the operand, but belongs just inside the loop whose steps it subdivides.
         outer = list(by_spacing([loop for loop in (*nest.batch, *rows) if not _is_phase(nest, left, loop)], offset))
         for phase in (loop for loop in nest.batch if _is_phase(nest, left, loop)):
             outer.insert(outer.index(phase - 1) + 1 if phase - 1 in outer else 0, phase)
-        return (*outer, *by_spacing(columns, right_offset))
+        inner = by_spacing(columns, right_offset)
+        if right.base in self._fixed and right.base not in self._decoded:  # packing them gives any order
+            inner = tuple(sorted(inner, key=nest.op.channels.__contains__))
+        return (*outer, *inner)
 
     def _should_swap(self, nest: LoopNest) -> bool:
         """The weights give the columns, except that a CPU runs its vectors along data that lies that way already."""
