@@ -18,6 +18,7 @@ from axfuse.passes.fusion.fuse_kernels import fuse_kernels
 from axfuse.passes.fusion.groups import Group
 from axfuse.passes.fusion.schedule import schedule
 from axfuse.passes.layout.insert_contiguous import insert_contiguous
+from axfuse.passes.rewrites.bytes_in_floats import bytes_in_floats
 from axfuse.passes.rewrites.detect_dbias import detect_dbias
 from axfuse.passes.rewrites.fold_batch_norm import fold_batch_norm
 from axfuse.passes.rewrites.fold_gates import fold_gates
@@ -59,6 +60,7 @@ PIPELINE: tuple[Pass, ...] = (
     fold_gates,
     pack_floats,
     fuse_decoding,
+    bytes_in_floats,
     thin_contractions,
     store_live_parts,
     round_operands,

@@ -30,6 +30,7 @@ class Contract(Op):
     biased: bool = False  # a third input, with the result's lengths, is added
     sums_right: bool = False  # a `BiasGradient` node takes a second result
     parts: int = 1  # above 1, the sum is cut into this many, along an extra first axis of the result
+    exact: bool = False  # its floats are small integers, and no method may round their sums
     packed: bool = False  # the right operand is a copy, laid out for the tile
     tile: Any = None
     signature: str = ""  # the name under which a tuned tile is kept

@@ -31,8 +31,9 @@ def matrix_form(node: Tensor, original: Tensor, fixed: Container[Tensor]) -> Mat
 class MatrixForm:
     def __init__(self, nest: LoopNest) -> None:
         self.nest, self.data, self.weights = nest, nest.operand(0), nest.operand(1)
-        self.rows, self.columns = nest.at([*nest.batch, *nest.rows]), variables(nest.at(nest.columns))
-        # A convolution's channels go innermost, as they lie in its input.
+        self.rows = nest.at([*nest.batch, *nest.rows])
+        # A convolution's channels go innermost, as they lie in its input and in its result.
+        self.columns = variables(nest.at(sorted(nest.columns, key=nest.op.channels.__contains__)))
         self.summed = tuple(sorted(variables(nest.at(nest.summed)), key=lambda loop: loop in self.data.index))
         self.column, self.term = counter("column", extent(self.columns)), counter("term", extent(self.summed))
         self._flat = _spread(self.column, self.columns) | _spread(self.term, self.summed)

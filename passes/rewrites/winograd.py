@@ -98,7 +98,7 @@ def winograd(roots: list[Tensor], context: Context) -> tuple[list[Tensor], int]:
 
 def _match(nest: LoopNest, context: Context) -> _Convolution | None:
     op = nest.op
-    if nest.node.dtype != FLOAT32 or uses_tensor_cores(nest, context) or nest.size(nest.batch) > 1:
+    if nest.node.dtype != FLOAT32 or op.exact or uses_tensor_cores(nest, context) or nest.size(nest.batch) > 1:
         return None
     data, other = nest.operand(1 - op.weight), nest.operand(op.weight)
     own, filters = (variables(nest.at(loops)) for loops in (nest.rows, nest.columns)[:: 1 if op.weight else -1])
