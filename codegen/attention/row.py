@@ -16,7 +16,7 @@ from axfuse.passes.lowered.attention import RowTile
 from axfuse.passes.lowered.values import Choose, Literal, Value, choose, substituted, walk
 
 _MOST_QUADS = 16  # that a work-item loads at once
-_FEWEST_TURNS, _MOST_PARTS = 3, 16  # joining the parts takes about as long as two turns of loads
+_FEWEST_TURNS, _MOST_PARTS = 2, 16  # joining the parts takes about as long as two turns of loads
 
 
 class Run(NamedTuple):
@@ -45,7 +45,7 @@ class RowAttention(AttentionKernel):
         """How many work-groups share the longest run. Only on Hopper can a kernel keep memory for their results."""
         target, keys, run = self.writer.target, self.runs[0].length, self.runs[0]
         fewest_keys = _FEWEST_TURNS * self.at_once(run) * self.group_size // self.tile.lanes
-        if target.tensor_cores != "bulk" or self.lengths["n"] % 32 or surely_at_least(2 * fewest_keys - 1, keys):
+        if target.tensor_cores != "bulk" or self.lengths["n"] % 32 or surely_at_least(3 * fewest_keys, keys):
             return 1
         queries = greatest(self.lengths["batch"] * self.lengths["m"], 1)
         return greatest(least(least(target.units // queries, keys // fewest_keys), _MOST_PARTS), 1)
