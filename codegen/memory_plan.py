@@ -107,10 +107,13 @@ def share_slots(spans: Mapping[Tensor, tuple[int, int]]) -> list[Slot]:
 
 
 def _place_open(tensor: Tensor, turns: int, slots: list[Slot]) -> None:
-    """A tensor of open size has a whole slot for its life, so that no offset changes with the lengths."""
+    """A tensor of open size has a whole slot for its life, so that no offset changes with the lengths.
+
+    The first slots are used most, and so are the likeliest to be in a cache.
+    """
     size = byte_size(tensor)
-    free = [slot for slot in slots[-_MOST_TRIED:] if not any(taken & turns for taken in slot.busy.values())]
-    slot = next((each for each in free if size in each.sizes), free[-1] if free else Slot([]))
+    free = (slot for slot in slots[-_MOST_TRIED:] if not any(taken & turns for taken in slot.busy.values()))
+    slot = next(free, Slot([]))
     slots += [slot] * (not slot.offsets)
     slot.sizes += [size] * (size not in slot.sizes)
     slot.take(tensor, 0, turns)
