@@ -48,7 +48,7 @@ class PackedProduct(Op):
 
     bits: int  # of a code, or 0 if the one plane has the weights themselves
     block: int  # terms that share a zero, a scale and a shift: a group, or half of one
-    # The left operand is used as it is, or rounded to bfloat16, or rounded to 8 bits in groups, or is integers of 8
+    # The left operand is used as it is, or is bfloat16, or is rounded to 8 bits in groups, or is integers of 8
     # bits. Those meet only the first `zero`, and give int32.
     left: Literal["float", "bfloat16", "rounded", "integer"]
     reduced_range: bool = False  # no code of 8 bits exceeds 128

@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+from dataclasses import replace
+
 from axfuse.graph.axes import numbered
 from axfuse.graph.dtypes import BFLOAT16, FLOAT32, HALVES, carried
 from axfuse.graph.lengths import ceil_div
@@ -33,9 +35,7 @@ def pack_floats(roots: list[Tensor], context: Context) -> tuple[list[Tensor], in
             return None
         weights = form.weights.base
         narrow = weights.inputs[0] if applies(weights, CAST) and weights.inputs[0].dtype in HALVES else weights
-        # Winograd's method saves as much as pairs would.
-        dots = context.target.bfloat16_dots if context.precision == "bf16" and terms <= LONGEST_SUM // 4 else ""
-        if dots == "tiles" or (dots and len(form.summed) == 1):
+        if context.target.bfloat16_dots and context.precision == "bf16" and terms <= LONGEST_SUM // 4:
             return _product(form, cast(narrow, BFLOAT16), in_pairs=rows > 1)
         single = form.nest.extent(form.nest.rows) == 1
         return _product(form, narrow, in_pairs=False) if single and columns * terms >= _WORTH_STREAMING else None
@@ -44,9 +44,10 @@ def pack_floats(roots: list[Tensor], context: Context) -> tuple[list[Tensor], in
 
 
 def _product(form: MatrixForm, weights: Tensor, in_pairs: bool) -> Tensor:
-    left, matrix = form.left(form.data), form.matrix(weights)
+    data = cast(form.data.base, BFLOAT16 if in_pairs else FLOAT32)  # so it may be stored in half the bytes
+    left, matrix = form.left(replace(form.data, base=data)), form.matrix(weights)
     columns, terms = sizes(matrix)
     factors = [full(numbered([columns, ceil_div(terms, GROUP)]), number, FLOAT32) for number in (0, 1, 0)]
-    inputs = [cast(left, FLOAT32), *factors, pack_floats_of(matrix, 2 if in_pairs else 1)]
+    inputs = [left, *factors, pack_floats_of(matrix, 2 if in_pairs else 1)]
     op = PackedProduct(0, GROUP, "bfloat16" if in_pairs else "float")
     return form.result(cast(Tensor(op, inputs, numbered([*sizes(left)[:-1], columns]), FLOAT32), form.nest.node.dtype))
