@@ -127,7 +127,7 @@ def _with_worthwhile(
             and not isinstance(node.op, Transform)
             and node not in decoded
             and node not in decided
-            and (node in leaves_hoisted or _worth_storing(node, expression, evaluations[node], read_by))
+            and (node in leaves_hoisted or _worth_storing(node, expression, evaluations[node], read_by, needed))
         ):
             if (narrow := _kept_narrow(node, node in hoisted, stored)) is not None:
                 stored.add(narrow)  # half the bytes, and its readers widen it
@@ -176,11 +176,13 @@ def _too_large(expression: _Expression) -> bool:
     return expression.ops > _MOST_OPS or len(expression.buffers) > _MOST_BUFFERS
 
 
-def _worth_storing(node: Tensor, expression: _Expression, times: float, read_by: dict[Tensor, set[Tensor]]) -> bool:
+def _worth_storing(
+    node: Tensor, expression: _Expression, times: float, read_by: dict[Tensor, set[Tensor]], needed: set[Tensor]
+) -> bool:
     large = [buffer for buffer in expression.buffers if 4 * typical_count(buffer) > typical_count(node)]
-    if len(large) == 1 and isinstance(large[0].op, _PRODUCTS) and read_by[large[0]] <= expression.nodes:
-        narrows = applies(node, CAST) and node.dtype.itemsize < large[0].dtype.itemsize
-        if narrows and typical_count(node) <= typical_count(large[0]):
+    if len(large) == 1 and applies(node, CAST) and read_by[wide := large[0]] <= expression.nodes:
+        is_result = isinstance(wide.op, _PRODUCTS) or (isinstance(wide.op, Map) and wide not in needed)
+        if is_result and node.dtype.itemsize < wide.dtype.itemsize and typical_count(node) <= typical_count(wide):
             return True  # in place of the wider result
     if times <= 1.001:
         return False
