@@ -44,14 +44,16 @@ class PackedKernel:
         factor = self._factors[name]
         return factor.number if isinstance(factor, Literal) else None
 
-    def left(self, width: int, runs: Sequence[int]) -> str:
+    def left(self, width: int, runs: Sequence[int], group: Index | None = None) -> str:
         """Declares `x` with the number of each of these runs of `width` terms in the group."""
-        block = Block(self.writer, width=width)
+        block, group = Block(self.writer, width=width), counter("group", self.groups) if group is None else group
         for run in runs:
-            term = counter("group", self.groups) * GROUP + run * width + lane_of(width)
-            at = spread(counter("m", self.m), self._rows) | assign([self._term], [term])
-            self._declare(block, f"x{run}", self._left, at, Guard(term, self.k))
+            term = group * GROUP + run * width + lane_of(width)
+            self._declare(block, f"x{run}", self._left, self._left_at(term), Guard(term, self.k))
         return str(block)
+
+    def _left_at(self, term: Index) -> Position:
+        return spread(counter("m", self.m), self._rows) | assign([self._term], [term])
 
     def _factor_position(self, part: int, within: Index, panel: str = "panel") -> tuple[Position, list[Guard]]:
         column = counter(panel, self.panels) * PANEL + within

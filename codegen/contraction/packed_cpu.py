@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from functools import cached_property
+from functools import cached_property, reduce
 from itertools import chain, zip_longest
 
 from axfuse.codegen.contraction.packed import PackedKernel
@@ -10,11 +10,12 @@ from axfuse.codegen.emit.block import Block, lane_of
 from axfuse.codegen.emit.c_types import memory_type
 from axfuse.codegen.emit.kernel import Writer, render
 from axfuse.codegen.emit.lookahead import large_accesses, prefetch
-from axfuse.codegen.emit.loops import declare
-from axfuse.graph.index import assign, counter, counters
+from axfuse.codegen.emit.loops import Reshaper, all_forms, declare
+from axfuse.graph.index import Index, Var, as_index, assign, counter, counters
 from axfuse.graph.lengths import ceil_div, least, typical
 from axfuse.passes.fusion.groups import Group
-from axfuse.passes.lowered.packed import PANEL, PackedProduct
+from axfuse.passes.lowered.packed import GROUP, PANEL, PackedProduct
+from axfuse.passes.lowered.values import substituted
 from axfuse.passes.tiling.packed_tiles import LEFT_TYPES, packed_tile
 
 _LINES_AHEAD = 32  # about what arrives while one request is on its way
@@ -44,6 +45,13 @@ class CpuPacked(PackedKernel):
         self.lines_ahead = 0 if streams > 1 and writer.target.streams_unaided else _LINES_AHEAD // streams
         # Pairs of bytes add up in 16 bits, for so many quads.
         self.chain = min(2**15 // (2 * 128 * max(2**op.bits - 1, 1)), op.block // 4)
+        self.group_loops, self.group = self._group_loops()
+
+    def _group_loops(self) -> tuple[list[Var], Index]:
+        """Loops through a row's groups that need no divisions, as over a window's taps, and the group they give."""
+        whole = Var("group", self.groups)
+        reshaper = Reshaper(all_forms(substituted([self._left], self._left_at(whole * GROUP + lane_of(GROUP)))))
+        return reshaper.split([whole]), reduce(Index.substitute, reshaper.changes, as_index(whole))
 
     def body(self) -> str:
         return render("contraction/packed_cpu", kernel=self, index=self.writer.index_type)
