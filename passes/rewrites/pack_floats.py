@@ -13,12 +13,15 @@ from axfuse.graph.primitives.leaves import full
 from axfuse.graph.primitives.scalar import CAST, applies
 from axfuse.graph.tensor import Tensor, sizes
 from axfuse.graph.walk import in_order, rewrite
+from axfuse.passes.analysis.loop_nest import LoopNest
 from axfuse.passes.analysis.matrix_form import MatrixForm, matrix_form
 from axfuse.passes.context import Context
 from axfuse.passes.lowered.packed import GROUP, PANEL, PackedProduct, pack_floats_of
+from axfuse.passes.rewrites.winograd import winograd_beats
 from axfuse.passes.tiling.packed_tiles import LONGEST_SUM
 
 _WORTH_STREAMING = 2**16  # weights
+_SPEED_OF_PAIRS = 2.5  # beside Winograd in float32, whose transforms also pay for memory
 
 
 def pack_floats(roots: list[Tensor], context: Context) -> tuple[list[Tensor], int]:
@@ -35,7 +38,8 @@ def pack_floats(roots: list[Tensor], context: Context) -> tuple[list[Tensor], in
             return None
         weights = form.weights.base
         narrow = weights.inputs[0] if applies(weights, CAST) and weights.inputs[0].dtype in HALVES else weights
-        if context.target.bfloat16_dots and context.precision == "bf16" and terms <= LONGEST_SUM // 4:
+        dots = context.target.bfloat16_dots if context.precision == "bf16" and terms <= LONGEST_SUM // 4 else ""
+        if dots == "tiles" or (dots and not winograd_beats(LoopNest(node), _SPEED_OF_PAIRS, context)):
             return _product(form, cast(narrow, BFLOAT16), in_pairs=rows > 1)
         single = form.nest.extent(form.nest.rows) == 1
         return _product(form, narrow, in_pairs=False) if single and columns * terms >= _WORTH_STREAMING else None

@@ -87,13 +87,23 @@ def winograd(roots: list[Tensor], context: Context) -> tuple[list[Tensor], int]:
             return separate_bias_gradient(node, LoopNest(original.inputs[0]))
         if not isinstance(node.op, Contract) or not (found := _match(LoopNest(node), context)):
             return None
-        prepared = original.inputs[node.op.weight] in fixed
-        # With a single tile, the product would be too thin for the contraction templates.
-        options = [1] * (context.convolution != "winograd") + [n for n in _TILE_SIZES[found.taps] if found.tiles(n) > 1]
-        size = min(options, key=lambda size: _cost(found, size, prepared, context), default=1)
+        size = _best_size(found, original.inputs[node.op.weight] in fixed, context)
         return _transformed(found, size) if size > 1 else None
 
     return rewrite(roots, rule, only=(Contract, BiasGradient))
+
+
+def winograd_beats(nest: LoopNest, speed: float, context: Context) -> bool:
+    """Whether it would, if the weights are fixed and the direct method ran so many times as fast as in float32."""
+    return (found := _match(nest, context)) is not None and _best_size(found, True, context, speed) > 1
+
+
+def _best_size(found: _Convolution, prepared: bool, context: Context, direct_speed: float = 1) -> int:
+    # With a single tile, the product would be too thin for the contraction templates.
+    sizes = [n for n in _TILE_SIZES[found.taps] if found.tiles(n) > 1 and context.convolution != "direct"]
+    costs = {1: _cost(found, 1, prepared, context) / direct_speed} if context.convolution != "winograd" else {}
+    costs |= {size: _cost(found, size, prepared, context) for size in sizes}
+    return min(costs, key=costs.__getitem__, default=1)
 
 
 def _match(nest: LoopNest, context: Context) -> _Convolution | None:
