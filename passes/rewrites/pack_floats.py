@@ -21,6 +21,7 @@ from axfuse.passes.rewrites.winograd import winograd_beats
 from axfuse.passes.tiling.packed_tiles import LONGEST_SUM
 
 _WORTH_STREAMING = 2**16  # weights
+_SPEEDS = {"pairs": 2, "tiles": 4}  # beside float32. AMX's is what copying the rows leaves of it.
 _SPEED_OF_PAIRS = 2.5  # beside Winograd in float32, whose transforms also pay for memory
 
 
@@ -34,14 +35,15 @@ def pack_floats(roots: list[Tensor], context: Context) -> tuple[list[Tensor], in
         if original in fixed or carried(node.dtype) != FLOAT32 or not (form := matrix_form(node, original, fixed)):
             return None
         _, rows, columns, terms = form.nest.extents
-        if columns < PANEL or not GROUP <= terms <= LONGEST_SUM or not form.has_runs_of(GROUP // 2):
+        if columns < PANEL or not GROUP <= terms <= LONGEST_SUM:
             return None
         weights = form.weights.base
         narrow = weights.inputs[0] if applies(weights, CAST) and weights.inputs[0].dtype in HALVES else weights
         dots = context.target.bfloat16_dots if context.precision == "bf16" and terms <= LONGEST_SUM // 4 else ""
         if dots == "tiles" or (dots and not winograd_beats(LoopNest(node), _SPEED_OF_PAIRS, context)):
-            return _product(form, cast(narrow, BFLOAT16), in_pairs=rows > 1)
-        single = form.nest.extent(form.nest.rows) == 1
+            in_runs = form.in_runs_of(GROUP // 2, _SPEEDS[dots])
+            return _product(in_runs, cast(narrow, BFLOAT16), in_pairs=rows > 1) if in_runs else None
+        single = form.nest.extent(form.nest.rows) == 1 and form.has_runs_of(GROUP // 2)
         return _product(form, narrow, in_pairs=False) if single and columns * terms >= _WORTH_STREAMING else None
 
     return rewrite(roots, rule, only=Contract)

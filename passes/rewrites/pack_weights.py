@@ -81,17 +81,17 @@ class _Product:
     def __init__(self, form: MatrixForm, weight: Affine, context: Context, orders: dict[Tensor, Sequence[int]]) -> None:
         self._form, self._nest, self._context, self._orders = form, form.nest, context, orders
         self._summed, self._column, self._term = form.summed, form.column, form.term
-        self._weight = weight.moved(form.matrix)
+        self._given, self._weight = weight, weight.moved(form.matrix)
 
     def lowered(self) -> Tensor | None:
         nest, target = self._nest, self._context.target
         tiled = not target.has.work_groups and nest.size(nest.summed) <= LONGEST_SUM
         in_tiles = target.has.work_groups and target.byte_dots and target.max_group >= 32
         in_tiles = in_tiles and nest.size(nest.summed) <= LONGEST_SUM
-        dots = in_tiles or target.integer_dots
-        integers = nest.node.dtype == INT32 or (dots and self._form.has_runs_of(GROUP // 2))
-        if (tiled or in_tiles) and integers and (exact := self._in_integers()) is not None:
-            return exact
+        if (tiled or in_tiles) and (form := self._form_for_integers()):
+            exact = _Product(form, self._given, self._context, self._orders)._in_integers()
+            if exact is not None:
+                return exact
         # A convolution's weights are few and its methods many, so those are decoded once.
         if nest.node.dtype != FLOAT32 or not (self._is_marked or len(nest.op.right) <= 2) or not self._block:
             return None
@@ -107,6 +107,14 @@ class _Product:
         rounds = self._context.precision == "int8" and target.integer_dots
         op = PackedProduct(self._weight.bits, self._block, "rounded" if rounds else "float", self._weight.lift == 64)
         return self._form.result(self._product(op, self._form.left(left), FLOAT32))
+
+    def _form_for_integers(self) -> MatrixForm | None:
+        form, target, required = self._form, self._context.target, self._nest.node.dtype == INT32
+        if target.has.work_groups:
+            return form if required or form.has_runs_of(GROUP // 2) else None
+        speed = 4 if target.integer_dots != "pairs" else 2 if self._weight.lift == 64 else 1
+        in_runs = form.in_runs_of(GROUP // 2, speed) if target.integer_dots else None
+        return in_runs or (form if required else None)
 
     def _streamed(self, left: Access) -> Tensor:
         """A GPU's product for a few rows. It computes a single one itself, and also an RMS norm of that."""
@@ -175,7 +183,7 @@ class _Product:
 
     def _in_integers(self) -> Tensor | None:
         """Where the left operand is quantised too, and no zero point or scale changes along the sum."""
-        read, weight = self._nest.operand(0), self._weight
+        read, weight = self._form.data, self._weight
         data = as_affine(read.base)
         data = data and data.moved(lambda part: positional(access(part), own_loops(part)))
         if data is None or data.codes.dtype.itemsize != 1 or data.shift is not None or weight.shift is not None:

@@ -1,10 +1,11 @@
 """Products with quantised weights, in each method and each skeleton."""
 
 import re
+from dataclasses import replace
 
 import numpy as np
 import pytest
-from compiling import WINDOW, Leaves, check, planned, values
+from compiling import CPU, WINDOW, Leaves, check, planned, values
 from marks import one_in, slow
 
 import axfuse as af
@@ -68,10 +69,13 @@ def each_method(request, device, gpu_skeleton):
         pytest.skip("these methods need a CPU")
     if request.param == "narrow":
         return device.imitating(integer_dots="", vector_width=4)
+    return with_portable_dots(device, 16 if request.param == "quads" else 8, integer_dots=request.param)
+
+
+def with_portable_dots(device, width=16, **dots):
     quirks = tuple(set(device.target.quirks) - {"llvm_intrinsics", "inline_assembly"})
-    width, registers = (16, 32) if request.param == "quads" else (8, 16)
-    other = device.imitating(integer_dots=request.param, quirks=quirks, vector_width=width, vector_registers=registers)
-    other.proven.add("integer_dots")
+    other = device.imitating(quirks=quirks, vector_width=width, vector_registers=2 * width, **dots)
+    other.proven.update(dots)
     return other
 
 
@@ -156,6 +160,31 @@ def test_a_convolution_of_dequantised_values_runs_in_integers(each_skeleton):
     check([y, x + 1], each_skeleton)
 
 
+# Channels, taps, and what else the convolution is given
+FEW_CHANNELS = [
+    (3, 7, {"stride": 2, "pad": 3}),
+    (24, 3, {"pad": 1}),
+    slow(5, 3, {}),
+    slow(18, 5, {"stride": 3, "pad": 4}),
+    slow(10, 3, {"pad": 2, "dilation": {"H": 2}}),
+]
+
+
+@pytest.mark.parametrize("channels, taps, geometry", FEW_CHANNELS)
+def test_a_window_of_few_channels_runs_in_integers(channels, taps, geometry, device):
+    if device.target.gpu:
+        pytest.skip("this layout is for a CPU")
+    quads = with_portable_dots(device, integer_dots="quads")
+    given = af.placeholder({"N": 2, "C": channels, "H": 9, "W": None}, "uint8")
+    codes = af.constant(integers((21, channels, taps, taps), "int8"), ("K", "C", "R", "S"), "int8")
+    y = af.conv(dequantised(given, 121, 0.5), dequantised(codes, 3, 0.25), "C", WINDOW, **geometry)
+    f = af.executor(y, given, device=quads)
+    for width in (13, 20):
+        data = integers((2, channels, 9, width), "uint8")
+        assert any("contract_8bit" in kernel.source for kernel in f.plan_for(data).kernels)
+        np.testing.assert_array_equal(f(data), af.reference(y, given)(data))
+
+
 @pytest.mark.parametrize("bits, block", [(4, 32), slow(4, 16), slow(2, 64), slow(8, 128), slow(4, 8)])
 def test_weights_spelt_as_codes_and_scales(bits, block, each_skeleton):
     data = af.constant(integers((19, 128 * bits // 8), "uint8"), ("N", "K"), "uint8")
@@ -210,9 +239,7 @@ def test_bfloat16_products_and_convolutions(kind, device):
     if device.target.gpu or (kind == "own" and not device.target.bfloat16_dots):
         pytest.skip("this device has no such instructions")
     if kind != "own":
-        quirks = tuple(set(device.target.quirks) - {"llvm_intrinsics", "inline_assembly"})
-        device = device.imitating(bfloat16_dots=kind, quirks=quirks, vector_width=16, vector_registers=32)
-        device.proven.add("bfloat16_dots")
+        device = with_portable_dots(device, bfloat16_dots=kind)
     assert cpu_dots.multiplies_bfloat16(device)
 
     def exact(*shape):
@@ -226,6 +253,26 @@ def test_bfloat16_products_and_convolutions(kind, device):
     for data in (exact(2, 48, 5, 3), exact(7, 48, 5, 3)):
         for found, wanted in zip(f(data), af.reference(outputs, x)(data)):
             np.testing.assert_allclose(found, wanted, atol=1e-4)
+
+
+def test_bfloat16_pairs_round_to_nearest_and_keep_an_infinity_in_its_windows(device):
+    if device.target.gpu:
+        pytest.skip("these methods need a CPU")
+    x, data = af.placeholder({"N": 1, "H": 6, "W": 11, "C": 24}), values((1, 6, 11, 24))
+    data[0, 3, 5, 0] = np.inf
+    w = af.constant(values((16, 24, 3, 3), "bfloat16").astype(np.float32), ("K", "C", "R", "S"))
+    y, wanted = (af.conv(each, w, "C", WINDOW, pad=1) for each in (x * 1.1, cast(cast(x * 1.1, "bfloat16"), "float32")))
+    f = af.executor(y, x, precision="bf16", device=with_portable_dots(device, bfloat16_dots="pairs"))
+    assert f.plan.rewrites["pack_floats"] == 1
+    np.testing.assert_allclose(f(data), af.reference(wanted, x)(data), atol=1e-4)
+
+
+@pytest.mark.parametrize("dots, side, in_pairs", [("pairs", 7, True), ("pairs", 28, False), ("tiles", 28, True)])
+def test_winograd_keeps_the_convolutions_that_it_does_faster_than_bfloat16(dots, side, in_pairs):
+    make, target = Leaves(), replace(CPU, vector_width=16, vector_registers=32, bfloat16_dots=dots)
+    y = af.conv(make.data(N=1, H=side, W=side, C=512), make.weight(K=512, C=512, R=3, S=3), "C", WINDOW, pad=1)
+    rewrites = planned(y, target=target, precision="bf16").rewrites
+    assert (rewrites["pack_floats"], rewrites["winograd"]) == (in_pairs, not in_pairs)
 
 
 @pytest.mark.slow

@@ -2,6 +2,7 @@ import pytest
 from compiling import CPU, GPU, WINDOW, Leaves, planned
 
 import axfuse as af
+from axfuse.codegen.memory_plan import share_slots
 
 make = Leaves()
 targets = pytest.mark.parametrize("target", [CPU, GPU], ids=["cpu", "gpu"])
@@ -55,6 +56,14 @@ def test_a_costly_value_is_not_computed_again_for_each_tap():
     assert len(plan.kernels) == 2
 
 
+@targets
+def test_bytes_are_stored_in_place_of_the_sum_that_they_quantise(target):
+    total = layer + image.rename(C="K") * 3
+    codes = af.where(total > 255, 255, total).astype("uint8")
+    plan = planned(af.max_pool(codes, {"H": 2, "W": 2}), target=target)
+    assert [each.dtype.name for each in plan.kernels[-2].outputs] == ["uint8"]
+
+
 def test_what_depends_only_on_fixed_variables_is_done_ahead():
     plan = planned(x * af.softmax(row, "C"))
     assert (len(plan.setup_kernels), len(plan.kernels)) == (1, 1)
@@ -96,3 +105,9 @@ def test_large_weights_in_half_are_read_in_half(order):
     x, w = new.data("float16", N=1, C=512), new.weight("float16", **dict.fromkeys(order, 512))
     kernels = planned(af.dot(x, w, "C"), target=GPU).kernels
     assert [x.dtype for kernel in kernels for x in kernel.arguments if x.shape.count(512) == 2] == ["float16"]
+
+
+def test_temporaries_of_open_sizes_take_turns_in_the_first_slots():
+    tensors = [af.placeholder({"N": None, "C": width}) for width in (8, 16, 32, 32, 16)]
+    slots = share_slots(dict(zip(tensors, [(0, 2), (1, 2), (2, 3), (4, 5), (6, 7)])))
+    assert [len(slot.offsets) for slot in slots] == [3, 1, 1]
