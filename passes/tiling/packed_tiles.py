@@ -100,7 +100,7 @@ def _panels_in_strip(op: PackedProduct, method: Method, rows: int, columns: int,
     if target.vector_width < PANEL or method in ("tiles", "chained_quads") or rows <= FEW_ROWS:
         return 1
     widest = 4 if op.left in ("integer", "bfloat16") else 3  # the others' blocks have factors, which need registers too
-    return max(count for count in range(1, widest + 1) if count == 1 or columns % (count * PANEL) == 0)
+    return max(count for count in range(1, widest + 1) if ceil_div(columns, PANEL) % count == 0)
 
 
 class StreamTile(NamedTuple):
