@@ -393,9 +393,23 @@ class Block:
         key = (value, *(self.place(form) for each in walk([value]) for form in each.forms))
         if key not in self._chosen:
             then, otherwise = self._branch(), self._branch()
-            rest = otherwise._lane_by_lane(value) if mixed else otherwise.value(outside)
+            rest = otherwise._not_all_inside(value, guards) if mixed else otherwise.value(outside)
             self._chosen[key] = self._either(value.dtype, test, (then, then.value(inside)), (otherwise, rest))
         return self._chosen[key]
+
+    def _not_all_inside(self, value: Choose, guards: Iterable[Guard]) -> Term:
+        """Only a vector that lies across an edge is taken apart."""
+        touched = []
+        for position, length in guards:
+            span = (position.stride(self.lane) or 0) * (self.width - 1)
+            highest = self.at_lane(position, 0) + greatest(span, 0)
+            touched.append(Guard(highest, length + greatest(span, -span)))
+        across, beyond = self._branch(), self._branch()
+        test = self.condition(touched)
+        if test == "1":
+            return self._lane_by_lane(value)
+        sides = (across, across._lane_by_lane(value)), (beyond, beyond.value(value.operands[1]))
+        return self._either(value.dtype, test, *sides)
 
     def _lane_by_lane(self, value: Value) -> Term:
         single = Block(self.writer, self._branch().at)

@@ -51,10 +51,20 @@ def choose_lanes(
     if not loops:
         return Lanes()
 
-    def is_masked(loop: Var, width: int) -> bool:
+    def edges(loop: Var, width: int) -> list[Index]:
         at: dict[Index, Index] = {loop: counter("step", loop.size // width) * width + lane_of(width)}
-        forms = [whole_vectors(Guard(g.position.substitute(at), g.length), width).position for g in guards]
-        return any(lane_of(width) in form.variables for form in forms) or any(loop in form.variables for form in picks)
+        forms = {whole_vectors(Guard(g.position.substitute(at), g.length), width).position for g in guards}
+        return [form for form in forms if lane_of(width) in form.variables]
+
+    def is_masked(loop: Var, width: int) -> bool:
+        return bool(edges(loop, width)) or any(loop in form.variables for form in picks)
+
+    def share_taken_apart(loop: Var, width: int) -> float:
+        """Of the vectors, which lie across an edge."""
+        found = edges(loop, width)
+        if any(loop in form.variables for form in picks) or any(x.stride(lane_of(width)) is None for x in found):
+            return 1
+        return min(len(found) * width / loop.typical, 1)
 
     if target.has.work_groups:
         # Neighbouring work-items take neighbouring steps, so this loop decides whether accesses coalesce.
@@ -74,9 +84,12 @@ def choose_lanes(
             lanes = min(width, 8)
             moves = sum(each.weight / (lanes if each.offset.stride(loop) in (0, 1) else 1) for each in traffic)
             short = len(inner) > 0 and loop in inner and 12 / typical_extent(inner)  # adding up the lanes at the end
-            return (moves + work / lanes) * (2 if is_masked(loop, width) else 1) + short
+            whole = moves + work / lanes
+            return whole + min(share_taken_apart(loop, width) * guarded_steps, whole) + short
 
+        guarded_steps = len(walk(value for value in values if isinstance(value, Choose)))
         options = [(loop, max(n for n in (2, 4, 8, 16) if n <= loop.typical)) for loop in loops]
+        options += [(x, n) for x, most in options for n in (8, 4) if n < most and x.size % n == 0 and edges(x, most)]
         loop, width = min(options, key=lambda option: cost(*option))
         short_of_registers = unrolled and not _evict_each_other(traffic, unrolled)
         width = min(width, target.vector_width * (1 if short_of_registers or is_masked(loop, width) else 2))

@@ -180,9 +180,13 @@ def time_launches(replay: Replay, repeats: int) -> list[list[tuple[float, float]
     queue, launches = timing_queue(replay.device), replay.launches
     runs = []
     for _ in tqdm(range(repeats), desc="Profiling", unit="call", disable=None, delay=1, leave=False):
+        all_queued = cl.UserEvent(queue.context)
         try:
+            if replay.device.is_cpu:  # the thread that launches would take a core from the first kernels
+                cl.enqueue_barrier(queue, wait_for=[all_queued])
             events = [cl.enqueue_nd_range_kernel(queue, x.kernel, x.work_items, x.group_size) for x in launches]
         finally:
+            all_queued.set_status(cl.command_execution_status.COMPLETE)
             queue.finish()
         ticks = [(event.profile.start, event.profile.end) for event in events]
         runs.append([((start - ticks[0][0]) * 1e-9, (end - ticks[0][0]) * 1e-9) for start, end in ticks])
