@@ -9,6 +9,7 @@ import pytest
 
 import axfuse as af
 import axfuse.onnx
+from axfuse.graph.walk import in_order
 from axfuse.tools.onnx_input import onnx_graph
 
 
@@ -219,6 +220,24 @@ def test_quantised_layers(compare, normal):
     ]
     weights = {"w": rng.integers(-60, 60, (5, 3), "int8"), "filter": rng.integers(0, 255, (3, 2, 3, 3), "uint8")}
     compare(lines, {"x": normal(1, 2, 4, 5)}, **weights, w_zero=np.array([1, -2, 0], "int8"), w_scale=floats(1, 2, 3))
+
+
+@pytest.mark.parametrize("scale, zero, same", [(0.03, 7, True), (0.0411, 7, False), (0.03, 8, False)])
+def test_bytes_that_are_quantised_again_in_their_own_steps_stay(scale, zero, same, model, agrees):
+    proto = model(
+        """g (uint8[16, 16] x) => (y) {
+            floats = DequantizeLinear (x, scale, zero)
+            turned = Transpose (floats)
+            y = QuantizeLinear (turned, new_scale, new_zero)
+        }""",
+        scale=np.array(0.03, "float32"),
+        zero=np.array(7, "uint8"),
+        new_scale=np.array(scale, "float32"),
+        new_zero=np.array(zero, "uint8"),
+    )
+    agrees(proto, {"x": np.arange(256, dtype="uint8").reshape(16, 16)})
+    loaded = af.onnx.load(proto)
+    assert all(node.dtype == "uint8" for node in in_order(list(loaded.outputs.values()))) == same
 
 
 def test_fused_ops_of_onnx_runtime(model, agrees, normal):

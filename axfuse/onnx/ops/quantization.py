@@ -14,7 +14,7 @@ from axfuse.graph.lengths import ceil_div, product
 from axfuse.graph.ops.quantized import rounded_within
 from axfuse.graph.primitives.elementwise import widen
 from axfuse.graph.primitives.fields import field
-from axfuse.graph.primitives.leaves import Constant
+from axfuse.graph.primitives.leaves import Constant, Fill
 from axfuse.graph.primitives.views import positions, view
 from axfuse.graph.tensor import Tensor
 from axfuse.onnx.element_types import TINY_BITS
@@ -23,6 +23,8 @@ from axfuse.onnx.ops.windows import WINDOW_ATTRIBUTES, conv
 from axfuse.onnx.reading import any_type, element_type
 from axfuse.onnx.registry import Call, converts
 from axfuse.onnx.tiny import Tiny, decoded, encoded, is_tiny_integer
+from axfuse.passes.analysis.access import access
+from axfuse.passes.analysis.affine import as_affine, whole_range
 
 _UINT8 = np.dtype("uint8")
 
@@ -101,8 +103,21 @@ def _quantize(
 ) -> Tensor | Tiny:
     dtype, scale = zero.dtype if zero is not None else any_type(output_dtype or 2), _values(call, scale)
     divided_in = element_type(precision) if precision else scale.dtype
-    steps = x.astype(divided_in) / spread(scale, x, axis, block_size).astype(divided_in)
-    return _stored(steps, None if zero is None else spread(_values(call, zero), x, axis, block_size), dtype, saturate)
+    step = spread(scale, x, axis, block_size).astype(divided_in)
+    offset = None if zero is None else spread(_values(call, zero), x, axis, block_size)
+    codes = _own_codes(x, step, offset, dtype)
+    return _stored(x.astype(divided_in) / step, offset, dtype, saturate) if codes is None else codes
+
+
+def _own_codes(x: Tensor, step: Tensor, zero: Tensor | None, dtype: DType) -> Tensor | None:
+    """The bytes that `x` was dequantised from, if they would come out again. Quantisers write that around each view."""
+    found = as_affine(x)
+    if not found or found.codes.dtype != dtype or found.scale is None or found.shift is not None:
+        return None
+    scale, zeros = access(step).base.op, {(0, 0) if each is None else whole_range(each) for each in (zero, found.zero)}
+    is_plain = step.dtype == FLOAT32 and isinstance(scale, Fill) and 2**-100 < scale.value < 2**100
+    same_zero = len(zeros) == 1 and (bounds := zeros.pop()) is not None and bounds[0] == bounds[1]
+    return found.codes if is_plain and same_zero and access(found.scale).base.op == scale else None
 
 
 def _stored(steps: Tensor, zero: Tensor | None, dtype: DType, saturate: int = 1) -> Tensor | Tiny:
