@@ -39,6 +39,7 @@ from axfuse.passes.rewrites.sparse_updates import sparse_updates
 from axfuse.passes.rewrites.split_sums import split_sums
 from axfuse.passes.rewrites.store_live_parts import store_live_parts
 from axfuse.passes.rewrites.survey_masks import survey_masks
+from axfuse.passes.rewrites.tabulate import tabulate
 from axfuse.passes.rewrites.thin_contractions import thin_contractions
 from axfuse.passes.rewrites.trim_loops import trim_loops
 from axfuse.passes.rewrites.unfold_channels import unfold_channels
@@ -78,6 +79,7 @@ PIPELINE: tuple[Pass, ...] = (
     insert_contiguous,
     split_sums,
     simplify,
+    tabulate,
     trim_loops,  # a stack that has lost its readers since has no memory for its rows
 )
 REQUIRED = ("trim_loops", "store_live_parts", "lower_folds", "simplify", "thin_contractions", "split_sums")

@@ -82,5 +82,10 @@ class Target:
         return not self.gpu and (self.vector_width, self.vector_registers) == (4, 32)
 
     @property
+    def permutes_bytes(self) -> bool:
+        """A table of 256 bytes fits four registers, and the driver is one whose compiler picks lanes from those."""
+        return self.vector_width == 16 and not {"llvm_intrinsics", "inline_assembly"}.isdisjoint(self.quirks)
+
+    @property
     def hardware(self) -> GpuFamily:
         return GPU_FAMILIES[self.family]

@@ -34,6 +34,7 @@ from axfuse.passes.lowered.attention import Attention, unfused
 from axfuse.passes.lowered.attention_gradient import AttentionGradient, unfused_gradient
 from axfuse.passes.lowered.further import FurtherResult
 from axfuse.passes.lowered.packed import GROUP, Packed, PackedProduct, unpack_codes
+from axfuse.passes.lowered.table import FromTable
 from axfuse.passes.lowered.transform import Transform
 from axfuse.passes.rewrites.sparse_updates import ScatterInPlace
 
@@ -297,6 +298,7 @@ RULES: dict[type, Callable[..., Any]] = {
     AttentionGradient: _attention,
     FurtherResult: _attention,
     Transform: lambda op, node, x: np.moveaxis(np.tensordot(op.matrix, x, (1, op.axis)), 0, op.axis),
+    FromTable: lambda op, node, codes, table: table[codes.astype(np.uint8)],
     Concat: lambda op, node, *parts: np.concatenate(parts, op.axis),
     Gather: lambda op, node, table, indices: table[_pick_rows(op, node, table, indices)],
     MergeRuns: _merge_runs,

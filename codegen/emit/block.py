@@ -23,6 +23,7 @@ from axfuse.passes.lowered.values import (
     Blend,
     Cases,
     Choose,
+    Entry,
     Literal,
     Lookup,
     Passed,
@@ -30,6 +31,7 @@ from axfuse.passes.lowered.values import (
     Read,
     Store,
     Value,
+    reads,
     walk,
 )
 from axfuse.passes.target import HOST_ALIGNMENT
@@ -186,6 +188,8 @@ class Block:
             return self._choose(value)
         if isinstance(value, Lookup):
             return self._lookup(value)
+        if isinstance(value, Entry):
+            return self._entry(value)
         if isinstance(value, Cases):
             return self.value(value.operands[typical(self.place(value.which).constant)])
         assert isinstance(value, Position), value
@@ -313,6 +317,12 @@ class Block:
             lanes = [self._element(read, offset, lane) for lane in range(width)]
             text = f"({memory_type(dtype, width)})({', '.join(lanes)})"
         return self._define(dtype, width, self.from_memory(text, dtype, width), rounded=True)
+
+    def _entry(self, value: Entry) -> Term:
+        code, (table,) = self.value(value.operands[0]), reads(value.operands[1:])
+        find, start = self.writer.helper("entry_x", code.width), self.writer.buffer(table.tensor)
+        text = f"{find}((global const uchar *){start}, {code.text})"
+        return self._define(value.dtype, code.width, self._rounded(text, value.dtype, code.width))
 
     def _element(self, read: Read, offset: Index, lane: int) -> str:
         if self.across and read.index[0].substitute(self.at).stride(self.across.variable) == 1:

@@ -50,6 +50,6 @@ def _has_fitting_types(node: Tensor, op: Map) -> bool:
     types = [x.dtype for x in node.inputs]
     if op.scalar in (scalar.WHERE, scalar.KEEP) and types.pop(0) != BOOL:
         return False
-    return op.scalar in (scalar.CAST, scalar.BITS, scalar.BITS_OF_DOUBLE, scalar.FROM_BITS) or (
+    return op.scalar in (scalar.CAST, scalar.BITS, scalar.BITS_OF_DOUBLE, scalar.FROM_BITS, scalar.ROUND_WITHIN) or (
         len(set(types)) == 1 and node.dtype == (BOOL if op.scalar.compares else types[0])
     )

@@ -27,10 +27,12 @@ from axfuse.passes.lowered.attention import Attention, AttentionLoopNest
 from axfuse.passes.lowered.attention_gradient import AttentionGradient, GradientLoopNest
 from axfuse.passes.lowered.exchange import Exchange
 from axfuse.passes.lowered.packed import Packed, PackedProduct
+from axfuse.passes.lowered.table import FromTable
 from axfuse.passes.lowered.transform import Transform
 from axfuse.passes.lowered.values import (
     Apply,
     Cases,
+    Entry,
     Literal,
     Lookup,
     Position,
@@ -187,6 +189,9 @@ class Lowering:
             steps = range(len(op.matrix[0]))
             terms = [self._value(node.inputs[0], (*at[: op.axis], as_index(j), *at[op.axis + 1 :])) for j in steps]
             return Cases(dtype, tuple(_weighted_sum(row, terms) for row in op.matrix), at[op.axis])
+        if isinstance(op, FromTable):
+            codes, table = node.inputs
+            return Entry(dtype, (self._value(codes, at), self._value(table, (as_index(0),))))
         if isinstance(op, Gather):
             table, indices = node.inputs
             row, features = Var(f"row{next(self._rows)}", sizes(table)[op.batch]), at[len(indices.axes) :]

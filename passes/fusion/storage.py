@@ -24,6 +24,7 @@ from axfuse.passes.lowered.attention_gradient import AttentionGradient
 from axfuse.passes.lowered.exchange import Exchange
 from axfuse.passes.lowered.further import FurtherResult
 from axfuse.passes.lowered.packed import Packed, PackedProduct
+from axfuse.passes.lowered.table import TABLE_COST, FromTable
 from axfuse.passes.lowered.transform import Transform
 from axfuse.passes.rewrites.detect_dbias import widens
 from axfuse.passes.tiling.choice import TensorTile
@@ -164,7 +165,7 @@ def _evaluations(nodes: Sequence[Tensor], stored: set[Tensor]) -> dict[Tensor, f
 
 def _combine(node: Tensor, operands: Sequence[_Expression]) -> _Expression:
     ops = int(bool(node.inputs))
-    work = node.op.scalar.cost if isinstance(node.op, Map) else ops
+    work = node.op.scalar.cost if isinstance(node.op, Map) else TABLE_COST if isinstance(node.op, FromTable) else ops
     buffers, nodes = _NOTHING, frozenset([node])
     for operand in operands:
         ops, work = ops + operand.ops, work + operand.work
@@ -180,10 +181,11 @@ def _worth_storing(
     node: Tensor, expression: _Expression, times: float, read_by: dict[Tensor, set[Tensor]], needed: set[Tensor]
 ) -> bool:
     large = [buffer for buffer in expression.buffers if 4 * typical_count(buffer) > typical_count(node)]
-    if len(large) == 1 and applies(node, CAST) and read_by[wide := large[0]] <= expression.nodes:
+    if len(large) == 1 and read_by[wide := large[0]] <= expression.nodes and typical_count(node) <= typical_count(wide):
         is_result = isinstance(wide.op, _PRODUCTS) or (isinstance(wide.op, Map) and wide not in needed)
-        if is_result and node.dtype.itemsize < wide.dtype.itemsize and typical_count(node) <= typical_count(wide):
-            return True  # in place of the wider result
+        narrows = applies(node, CAST) and node.dtype.itemsize < wide.dtype.itemsize
+        if is_result and (narrows or isinstance(node.op, FromTable)):
+            return True  # in place of a result that is wider, or as wide and less finished
     if times <= 1.001:
         return False
     if len(large) == 1 and node.dtype.itemsize > large[0].dtype.itemsize and expression.work <= 2:

@@ -134,6 +134,11 @@ class Lookup(Value):
 
 
 @record
+class Entry(Value):
+    """What a table has for the byte that is the first operand. The second is a read that only names the table."""
+
+
+@record
 class Total(Value):
     """Its operand, combined over the kernel's inner loops."""
 

@@ -168,3 +168,10 @@ def test_winograd_at_awkward_sizes(each_skeleton):
     outputs = contractions()[4:5]
     assert planned(outputs, target=each_skeleton.target, convolution="winograd").rewrites["winograd"]
     check(outputs, each_skeleton, convolution="winograd")
+
+
+@pytest.mark.parametrize("parts", [(8, 8), (26, 26, 7, 45), slow((12, 12)), slow((1, 40, 3, 200))])
+def test_vectors_inside_across_and_beyond_the_parts_of_a_join(parts, cpu):
+    make = Leaves()
+    joined = af.concat([af.tanh(make.data(N=5, C=length)) * place for place, length in enumerate(parts, 1)], "C")
+    check([af.exp(joined), af.flip(joined, "C") + 1, af.pad(joined, {"C": (37, 21)})[{"C": slice(1, None, 2)}]], cpu)
