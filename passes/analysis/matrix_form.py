@@ -43,7 +43,7 @@ class MatrixForm:
         self._sum_over(sorted(variables(nest.at(nest.summed)), key=lambda loop: loop in self.data.index))
 
     def _sum_over(self, loops: Sequence[Var], padding: Guard | None = None) -> None:
-        self.summed, self.term, self._padding = tuple(loops), counter("term", extent(loops)), padding
+        self.summed, self.term, self.padding = tuple(loops), counter("term", extent(loops)), padding
         self._flat = _spread(self.column, self.columns) | _spread(self.term, self.summed)
 
     def has_runs_of(self, length: int) -> bool:
@@ -90,11 +90,11 @@ class MatrixForm:
         """`data`, or another read at the same loops, as (rows..., terms)."""
         loops = [*self.rows, self.term]
         left = positional(read.substitute(self._flat), loops)
-        if self._padding is None:
+        if self.padding is None:
             return left
         # As a guard, this would have each element loaded alone.
-        place = self._padding.position.substitute(self._flat).substitute(assign(loops, own_loops(left)))
-        return where(formula(place, left.axes) < self._padding.length, left, 0)
+        place = self.padding.position.substitute(self._flat).substitute(assign(loops, own_loops(left)))
+        return where(formula(place, left.axes) < self.padding.length, left, 0)
 
     def matrix(self, x: Tensor) -> Tensor:
         """`x`, which has the shape of the weights' base, as (columns, terms)."""

@@ -188,7 +188,7 @@ class _Product:
         data = data and data.moved(lambda part: positional(access(part), own_loops(part)))
         if data is None or data.codes.dtype.itemsize != 1 or data.shift is not None or weight.shift is not None:
             return None
-        if not self._integers_hold(data, padded=bool(read.guards)):
+        if not self._integers_hold(data, padded=bool(read.guards or self._form.padding)):
             return None
         of_data = frozenset().union(*(varies_with(part, read.index) for part in data[1:]))
         of_weight = frozenset().union(*(varies_with(part, (self._column, self._term)) for part in weight[1:]))

@@ -185,6 +185,14 @@ def test_a_window_of_few_channels_runs_in_integers(channels, taps, geometry, dev
         np.testing.assert_array_equal(f(data), af.reference(y, given)(data))
 
 
+def test_a_run_is_not_padded_with_a_zero_point_that_is_no_byte(device):
+    if device.target.gpu:
+        pytest.skip("this layout is for a CPU")
+    x = cast(Leaves().given(integers((3, 9, 40), "uint8"), "C", "H", "W"), "int32") - 300
+    w = cast(af.constant(integers((20, 3, 7, 7), "int8"), ("K", "C", "R", "S"), "int8"), "int32")
+    check(af.conv(x[{"W": slice(0, 12)}], w, "C", WINDOW), with_portable_dots(device, integer_dots="quads"))
+
+
 @pytest.mark.parametrize("bits, block", [(4, 32), slow(4, 16), slow(2, 64), slow(8, 128), slow(4, 8)])
 def test_weights_spelt_as_codes_and_scales(bits, block, each_skeleton):
     data = af.constant(integers((19, 128 * bits // 8), "uint8"), ("N", "K"), "uint8")
