@@ -160,6 +160,14 @@ def _integer_products(new: Inputs) -> list[af.Tensor]:
     return [af.dot(new.integers(256, M=29, K=75).astype("uint8").astype("int32"), codes.astype("int32"), "K")]
 
 
+def _computed_bytes(new: Inputs) -> list[af.Tensor]:
+    a, b = (new.integers(256, **{name: 131}, K=67).astype("uint8") for name in "MN")
+    scrambled = a
+    for step in range(2, 42):  # so long a formula that a table pays on any CPU
+        scrambled = (scrambled * 5 + 1) ^ step
+    return [af.dot(a.astype("int32"), b.astype("int32") - 3, "K"), scrambled]
+
+
 def _updates(new: Inputs) -> list[af.Tensor]:
     table, w = new.weights(V=1009, C=21), new.weights(C=21, K=13)
     loss = af.sum(af.tanh(af.dot(af.take(table, new.integers(1009, N=17), "V"), w, "C")), ("N", "K"))
@@ -270,6 +278,7 @@ CASES = (
     Case("quantised, in bytes", _quantised("q4_0", "q8_0", rows=45), "int8"),
     Case("streamed weights", lambda new: [af.dot(new.floats(K=300), new.weights(K=300, N=250), "K")]),
     Case("products of bytes", _integer_products),
+    Case("computed bytes", _computed_bytes),
     Case("updates", _updates),
     Case("recurrence", _recurrence),
     Case("open lengths", _open_lengths),

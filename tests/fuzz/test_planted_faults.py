@@ -33,7 +33,16 @@ NEEDS = {
     "unfold_channels": (GPU, Setting(copies=True)),
 }
 # Random graphs lack the patterns of these. Their own tests check them.
-UNREACHED = ("survey_masks", "join_products", "join_groups", "store_live_parts", "fold_gates", "recompute_activations")
+UNREACHED = (
+    "survey_masks",
+    "join_products",
+    "join_groups",
+    "store_live_parts",
+    "fold_gates",
+    "recompute_activations",
+    "bytes_in_floats",
+    "tabulate",
+)
 # Only to save time: seeds at which the rarer passes fired when these were noted.
 FIRST_SEED = {
     "join_gradients": 30,
