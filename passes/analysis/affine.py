@@ -54,8 +54,12 @@ class Affine(NamedTuple):
         return Affine(move(self.codes), *(None if part is None else move(part) for part in self[1:]))
 
 
+def is_byte(node: Tensor) -> bool:
+    return node.dtype.kind in "iu" and node.dtype.itemsize == 1
+
+
 def holds_codes(node: Tensor) -> bool:
-    return bool(node.op.bits) if isinstance(node.op, Field) else node.dtype.kind in "iu" and node.dtype.itemsize == 1
+    return bool(node.op.bits) if isinstance(node.op, Field) else is_byte(node)
 
 
 def as_affine(node: Tensor) -> Affine | None:

@@ -89,8 +89,8 @@ class _Product:
         in_tiles = target.has.work_groups and target.byte_dots and target.max_group >= 32
         in_tiles = in_tiles and nest.size(nest.summed) <= LONGEST_SUM
         if (tiled or in_tiles) and (form := self._form_for_integers()):
-            exact = _Product(form, self._given, self._context, self._orders)._in_integers()
-            if exact is not None:
+            in_form = self if form is self._form else _Product(form, self._given, self._context, self._orders)
+            if (exact := in_form._in_integers()) is not None:
                 return exact
         # A convolution's weights are few and its methods many, so those are decoded once.
         if nest.node.dtype != FLOAT32 or not (self._is_marked or len(nest.op.right) <= 2) or not self._block:

@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Collection, Mapping, Sequence
 
 from axfuse.graph.axes import numbered
-from axfuse.graph.index import counter
+from axfuse.graph.index import counters
 from axfuse.graph.origin import inheriting
 from axfuse.graph.primitives.elementwise import cast
 from axfuse.graph.primitives.leaves import Fill, formula
@@ -14,6 +14,7 @@ from axfuse.graph.primitives.views import View
 from axfuse.graph.tensor import Tensor, typical_count
 from axfuse.graph.walk import in_order, post_order, replace_nodes
 from axfuse.passes.analysis.access import contiguous
+from axfuse.passes.analysis.affine import is_byte
 from axfuse.passes.context import Context
 from axfuse.passes.lowered.table import ENTRIES, TABLE_COST, FromTable
 
@@ -23,7 +24,7 @@ _COST_BY_LANE = 100  # where each entry is loaded alone
 
 def tabulate(roots: list[Tensor], context: Context) -> tuple[list[Tensor], int]:
     nodes = in_order(roots)
-    if context.target.has.work_groups or not any(map(_is_byte, nodes)):
+    if context.target.has.work_groups or not any(map(is_byte, nodes)):
         return roots, 0
     fixed, decoded = context.fixed_and_decoded(nodes)
     uniform = _uniform(nodes, fixed)
@@ -40,10 +41,6 @@ def tabulate(roots: list[Tensor], context: Context) -> tuple[list[Tensor], int]:
             with inheriting(end.origin):
                 tables[end] = Tensor(FromTable(), [*sources, _table(sources[0], chain)], end.axes, end.dtype)
     return replace_nodes(roots, tables), len(tables)
-
-
-def _is_byte(node: Tensor) -> bool:
-    return node.dtype.kind in "iu" and node.dtype.itemsize == 1
 
 
 def _uniform(nodes: Sequence[Tensor], fixed: Collection[Tensor]) -> set[Tensor]:
@@ -65,7 +62,7 @@ def _functions_of_a_byte(nodes: Sequence[Tensor], uniform: Collection[Tensor]) -
     origins: dict[Tensor, Tensor] = {}
     for node in nodes:
         sources = {origins.get(x, x) for x in node.inputs if x not in uniform} if isinstance(node.op, Map) else set()
-        if len(sources) == 1 and _is_byte(source := sources.pop()):
+        if len(sources) == 1 and is_byte(source := sources.pop()):
             origins[node] = source
     return origins
 
@@ -73,14 +70,14 @@ def _functions_of_a_byte(nodes: Sequence[Tensor], uniform: Collection[Tensor]) -
 def _last_bytes(roots: Sequence[Tensor], nodes: Sequence[Tensor], steps: Mapping[Tensor, Tensor]) -> set[Tensor]:
     """The bytes among `steps` that the rest of the graph reads, as they are or once they are widened."""
     read = [*roots, *(x for node in nodes if node not in steps for x in node.inputs)]
-    reached = post_order(read, lambda x: x.inputs if x in steps and not _is_byte(x) else ())
-    return {x for x in reached if x in steps and _is_byte(x)}
+    reached = post_order(read, lambda x: x.inputs if x in steps and not is_byte(x) else ())
+    return {x for x in reached if x in steps and is_byte(x)}
 
 
 def _table(source: Tensor, chain: Sequence[Tensor]) -> Tensor:
     """The last of `chain`, for every value of `source`."""
     axes = numbered([ENTRIES])
-    entries = {source: cast(formula(counter("i0", ENTRIES), axes), source.dtype)}
+    entries = {source: cast(formula(counters(axes.extents)[0], axes), source.dtype)}
 
     def for_each_entry(node: Tensor) -> Tensor:
         if node not in entries:
