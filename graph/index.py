@@ -208,6 +208,13 @@ class Guard(NamedTuple):
         position, length = self
         return surely_at_least(-1, position.high) or surely_at_least(position.low, length) or length == 0
 
+    def implies(self, other: Guard) -> bool:
+        if self.position.terms != other.position.terms:
+            return False
+        shift = other.position.constant - self.position.constant
+        above = surely_at_least(shift, 0) or surely_at_least(other.position.low, 0)
+        return above and surely_at_least(other.length - shift, self.length)
+
 
 def needed(guards: Iterable[Guard]) -> tuple[Guard, ...]:
     """The guards that may fail, each once."""

@@ -94,9 +94,12 @@ def _as_array(info: ValueInfo, data: Any, resident: bool) -> Any:
 def check_shape(info: ValueInfo, shape: Sequence[int | None]) -> None:
     if not info.ranked:
         return
-    start = f'input "{info.name}" has the shape {info.shape}, but got {list(shape)}'
+
+    def error(cause: str) -> AxisError:
+        return AxisError(f'input "{info.name}" has the shape {info.shape}, but got {list(shape)}: {cause}.')
+
     if len(shape) != len(info.shape):
-        raise AxisError(f"{start}: {len(shape)} axes, not {len(info.shape)}.")
+        raise error(f"{len(shape)} axes, not {len(info.shape)}")
     for number, (declared, length) in enumerate(zip(info.shape, shape)):
         if isinstance(declared, int) and length not in (declared, None):
-            raise AxisError(f"{start}: axis {number} must have length {declared}.")
+            raise error(f"axis {number} must have length {declared}")

@@ -16,6 +16,8 @@ from axfuse.passes.lowered.values import Blend, Literal, Read, Value
 if TYPE_CHECKING:
     from axfuse.codegen.emit.block import Block
 
+_NEAR = 2048  # elements
+
 
 def blended(block: Block, value: Blend, guards: Sequence[Guard]) -> tuple[str, int]:
     """The expression, and its width. `guards` are placed."""
@@ -45,11 +47,8 @@ def padded_read(block: Block, read: Read, fill: Value, guards: Sequence[Guard]) 
             load, address = block.writer.helper("load_if_x", size // 2), block.address(read.tensor, start)
             loaded = f"{load}({block.condition(guards)}, {address}, {word}u)"
             return block.from_words(loaded, dtype, size)
-        if guards and size >= 4 and _can_point_at_zeros(block, read, fill):
-            # Choosing a pointer takes no branch, which would keep a CPU's compiler from holding sums in registers.
-            inside = block.address(read.tensor, start)
-            load, zeros = block.writer.unaligned("load", dtype, size), block.writer.zeros(16, dtype)
-            return f"{load}(0, {block.condition(guards)} ? {inside} : {zeros})"
+        if size >= 4 and _can_point_at_zeros(block, read, fill):
+            return f"{block.writer.unaligned('load', dtype, size)}(0, {_element_or_zeros(block, read, start, guards)})"
         return f"{block.condition(guards)} ? {text} : {padding}" if guards else text
 
     if not any(block.varies(guard.position) for guard in guards):
@@ -71,12 +70,25 @@ def padded_read(block: Block, read: Read, fill: Value, guards: Sequence[Guard]) 
     return f"({register_type(dtype, block.width)})({', '.join(sign + lane for lane in lanes)})", block.width
 
 
-def _fixed_part(form: Index) -> int:
+def _element_or_zeros(block: Block, read: Read, offset: Index, guards: Sequence[Guard]) -> str:
+    """Choosing a pointer takes no branch, which would keep a CPU's compiler from holding sums in registers.
+
+    Neighbouring reads with the same guards share that choice.
+    """
+    step = (fixed_part(offset) + _NEAR) % (2 * _NEAR) - _NEAR
+    pointer = f"{block.writer.buffer(read.tensor)} + ({block.wide_index(offset - step)})"
+    if guards:
+        zeros = block.writer.zeros(2 * _NEAR + 16, read.dtype)
+        pointer = f"{block.condition(guards)} ? {pointer} : {zeros} + {_NEAR}"
+    return f"{block.let('global float *', pointer, 'p')} + {step}"
+
+
+def fixed_part(form: Index) -> int:
     return form.constant if isinstance(form.constant, int) else form.constant.constant
 
 
 def _place(form: Index, size: int) -> int:
-    return _fixed_part(form) % size
+    return fixed_part(form) % size
 
 
 def _can_point_at_zeros(block: Block, read: Read, fill: Value) -> bool:
@@ -96,5 +108,5 @@ def _piece_size(block: Block, read: Read, offsets: Sequence[Index], edges: Seque
     guards = [guard for lane in range(block.width) for guard in _in_lane(block, edges, lane)]
     forms = [offsets[0], *(guard.position for guard in guards)]
     lengths = [count(read.tensor), *(guard.length for guard in edges)]
-    whole = [*map(as_index, lengths), *(form - _fixed_part(form) for form in forms)]
+    whole = [*map(as_index, lengths), *(form - fixed_part(form) for form in forms)]
     return next(n for n in (16, 8, 4, 2, 1) if n <= block.width and all(form.is_multiple_of(n) for form in whole))

@@ -6,7 +6,7 @@ import copy
 from collections.abc import Iterable, Mapping
 from typing import NamedTuple
 
-from axfuse.codegen.emit.blends import blended, padded_read
+from axfuse.codegen.emit.blends import blended, fixed_part, padded_read
 from axfuse.codegen.emit.c_types import component, literal, memory_type, register_type, vector
 from axfuse.codegen.emit.functions import faster_form
 from axfuse.codegen.emit.halves import SAME_IN_HALF, in_half, is_half
@@ -116,6 +116,14 @@ class Block:
         text = "".join(self._term(atom, coefficient) for atom, coefficient in terms)
         return text[3:] if text[1] == "+" else "-" + text[3:]
 
+    def wide_index(self, form: Index) -> str:
+        """In 64 bits throughout. A compiler then sees that neighbouring elements lie a constant apart."""
+        self.writer.reaches(reach_of(form))
+        terms = sorted(form.terms, key=lambda term: -abs(typical(term[1])))
+        products = [f"(long){self._atom(atom)} * {self.writer.size(factor)}" for atom, factor in terms]
+        fixed = fixed_part(form)
+        return " + ".join([f"(long){self.writer.size(form.constant - fixed)}", *products, str(fixed)])
+
     def _term(self, atom: Index | None, coefficient: Size) -> str:
         negative = isinstance(coefficient, int) and coefficient < 0
         factor = self.writer.size(-coefficient if negative else coefficient)
@@ -138,8 +146,12 @@ class Block:
         return self.let(kind, f"{numerator} - {self.let(kind, quotient, 'j')} * {writer.size(divisor)}", "j")
 
     def condition(self, guards: Iterable[Guard]) -> str:
+        kept: list[Guard] = []
+        for guard in needed(guards):
+            if not any(other.implies(guard) for other in kept):
+                kept = [*(other for other in kept if not guard.implies(other)), guard]
         tests = []
-        for position, length in needed(guards):
+        for position, length in kept:
             text = self.index(position)
             text = text if surely_at_least(position.low, 0) else f"(u{self.writer.index_type})({text})"
             tests.append(f"{text} < {self.writer.size(length)}")
@@ -344,8 +356,11 @@ class Block:
 
     def _put(self, tensor: Tensor, offset: Index, value: Value) -> None:
         width = self.width if self.varies(offset) else 1
-        name, dtype = self.writer.buffer(tensor, written=True), tensor.dtype
-        text, first = self.to_memory(self.widened(value, width), dtype, width), self.at_lane(offset, 0)
+        self.write(tensor, offset, self.to_memory(self.widened(value, width), tensor.dtype, width), width)
+
+    def write(self, tensor: Tensor, offset: Index, text: str, width: int) -> None:
+        """`text` has the type that `tensor` has in memory."""
+        name, dtype, first = self.writer.buffer(tensor, written=True), tensor.dtype, self.at_lane(offset, 0)
         if width == 1:
             self.lines.append(f"{name}[{self.index(first)}] = {text};")
         elif not self.is_run(offset):
@@ -382,6 +397,7 @@ class Block:
         guards, (inside, outside) = self.guards(value.guards), value.operands
         if any(guard.never for guard in guards):
             return self.value(outside)
+        guards = tuple(guard for guard in guards if not self._assumes(guard))
         if isinstance(inside, Read):
             text, width = padded_read(self, inside, outside, guards)
         elif guards:
@@ -389,6 +405,14 @@ class Block:
         else:
             return self.value(inside)
         return self._define(value.dtype, width, text)
+
+    def _assumes(self, guard: Guard) -> bool:
+        """Making two open lengths one can hide that a window stays inside. It then does however its steps round."""
+        position, length = guard
+        if isinstance(position.high, float) or not position.terms or not surely_at_least(position.low, 0):
+            return False
+        room, step = length - position.high, max(abs(typical(factor)) for _, factor in position.terms)
+        return typical(room) >= max(step, 2) and self.writer.assume(room, 1)
 
     def _choose(self, value: Choose) -> Term:
         guards, (inside, outside) = self.guards(value.guards), value.operands

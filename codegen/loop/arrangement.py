@@ -14,8 +14,10 @@ from axfuse.graph.lengths import Size, fixed_factor
 from axfuse.graph.tensor import typical_count
 from axfuse.passes.fusion.groups import Group
 from axfuse.passes.layout.layouts import spacing
-from axfuse.passes.lowered.values import Cases, Read, Store, is_conditional, reads, substitute_stores, walk
+from axfuse.passes.lowered.values import Cases, Lookup, Read, Store, is_conditional, reads, substitute_stores, walk
 from axfuse.passes.target import Target
+
+_MOST_UNROLLED = 400  # values
 
 
 class Overlap(NamedTuple):
@@ -85,18 +87,25 @@ def _with_whole_runs(plain: Arrangement) -> Arrangement:
 
 
 def _with_full_vectors(plain: Arrangement, target: Target) -> Arrangement:
-    """A last loop of two or four steps, as upsampling has, shares its vectors with the loop outside it."""
-    outer, stores, short = plain.outer, plain.stores, plain.lanes.loop
-    if len(outer) < 2 or short != outer[-1] or short is None or short.size not in (2, 4) or plain.lanes.across:
+    """A last loop of a few steps, as for an image's colours or in upsampling, fills vectors with the one outside it."""
+    if len(plain.outer) < 2 or plain.outer[-1].size not in range(2, 8):
         return plain
-    joined = Var("joined", outer[-2].size * short.size)
+    (*outer, long, short), stores = plain.outer, plain.stores
+    if any(x.guards or (x.index[0].stride(long), x.index[0].stride(short)) != (short.size, 1) for x in stores):
+        return plain
+    values = walk(store.value for store in stores)
+    steps = {x.index[0].stride(long) for x in values if isinstance(x, Read)} - {0}
+    is_small = len(values) * short.typical <= _MOST_UNROLLED and not any(isinstance(x, Lookup) for x in values)
+    if steps == {1} and is_small and long.typical >= target.vector_width:  # the stores are then interleaved
+        return Arrangement([*outer, long], [], [short], stores, Lanes(long, target.vector_width))
+    joined = Var("joined", long.size * short.size)
     width = min(target.vector_width, 1 << joined.typical.bit_length() - 1)
-    dense = all((x.index[0].stride(outer[-2]), x.index[0].stride(short)) == (short.size, 1) for x in stores)
-    branches = any(store.guards for store in stores) or any(map(is_conditional, walk(x.value for x in stores)))
-    if width <= short.typical or not dense or branches:
+    if plain.lanes.loop != short or plain.lanes.across or any(map(is_conditional, values)):
         return plain
-    stores = substitute_stores(stores, {outer[-2]: joined // short.size, short: joined % short.size})
-    return Arrangement([*outer[:-2], joined], [], [], stores, Lanes(joined, width))
+    if width <= short.typical or width % short.typical:
+        return plain
+    stores = substitute_stores(stores, {long: joined // short.size, short: joined % short.size})
+    return Arrangement([*outer, joined], [], [], stores, Lanes(joined, width))
 
 
 def offsets_of(accesses: Sequence[Store | Read], largest_first: bool) -> list[Index]:

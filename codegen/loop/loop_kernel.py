@@ -13,6 +13,7 @@ from axfuse.codegen.emit.lookahead import next_blocks, next_rows, prefetch
 from axfuse.codegen.emit.loops import declare
 from axfuse.codegen.loop.arrangement import Overlap, arrange
 from axfuse.codegen.loop.held_reads import HeldRead, held_reads
+from axfuse.codegen.loop.interleaving import are_interleaved, store_interleaved
 from axfuse.codegen.loop.lanes import Lanes
 from axfuse.codegen.loop.sharing import Rows, Teams
 from axfuse.codegen.loop.stencil import arrange_stencil, is_wide, running_results
@@ -245,11 +246,14 @@ class LoopKernel:
         elif self.target.has.predication:  # it waits once for loads that go together
             for copy, value in itertools.product(copies, _padded_reads(self.stores)):
                 copy.value(value)
+        interleaved = [store for store in self.stores if are_interleaved(copies, store)]
         for copy in copies:
             for value in self._cases[-1:]:
                 copy.value(value)  # outside any store's guard, so that the copies share their work
-            for store in self.stores:
+            for store in (store for store in self.stores if store not in interleaved):
                 copy.store(store)
+        for store in interleaved:
+            store_interleaved(copies, store)
         return str(block)
 
     def name(self, total: Total) -> str:

@@ -25,7 +25,8 @@ class Rows:
 
     def __init__(self, outer: Sequence[Var], work_each: int, reduces: bool, target: Target) -> None:
         # Where the lengths are open, a small call should still have enough work-items.
-        most = (16 if isinstance(extent(outer), int) else 128) * target.units
+        few = 16 * target.units
+        most = few if isinstance(extent(outer), int) else 8 * few
         wanted = min(max(typical_extent(outer) * work_each // _LEAST_WORK, 1), most)
         self.loops = list(outer)
         self.short_loops: list[Var] = []
@@ -33,7 +34,7 @@ class Rows:
             self.short_loops.insert(0, self.loops.pop())
         self.run_loop = self.loops.pop() if outer else None
         length = self.run_loop.size if self.run_loop else 1
-        pieces = ceil_div(wanted, typical_extent(self.loops))
+        pieces = ceil_div(min(wanted, few) if isinstance(length, int) else wanted, typical_extent(self.loops))
         whole = pieces == 1 and (isinstance(length, int) or bool(self.loops))
         self.run: Size = length if whole else ceil_div(typical(length), pieces)
         if not isinstance(length, int) and not whole:

@@ -215,7 +215,7 @@ class Layouts:
     def _is_worth_a_copy(self, nest: LoopNest, rows: Sequence[int]) -> bool:
         """A CPU finds each element of the left operand once for a whole tile, so few columns save it nothing."""
         left_reads = nest.size([*nest.batch, *rows, *nest.summed])
-        return max(nest.work, 64 * left_reads * self.context.target.has.caches) >= WORTH_A_COPY
+        return max(nest.work, 256 * left_reads * self.context.target.has.caches) >= WORTH_A_COPY
 
     def _is_free(self, node: Tensor) -> bool:
         computed = isinstance(node.op, (Map, Reduce, Contract, Concat))

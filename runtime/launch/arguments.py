@@ -3,11 +3,13 @@
 from __future__ import annotations
 
 from collections import defaultdict
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Callable, Collection, Mapping, Sequence
+from dataclasses import dataclass, field
 from functools import cache
-from itertools import compress
-from operator import is_not
+from itertools import compress, repeat
+from operator import call, is_not, ne
 from struct import Struct
+from typing import Any
 
 import numpy as np
 import pyopencl as cl
@@ -44,11 +46,10 @@ class Arguments:
         self._program, self._binaries, self._device = program, binaries, device
         self._pointers: dict[int, _Uses] = defaultdict(list)
         self._starts: dict[int, _Uses] = defaultdict(list)
-        self._scalars: dict[Quantity, dict[str, _Uses]] = defaultdict(lambda: defaultdict(list))
+        self._scalars = _Scalars()
         self._resized: list[BoundLaunch] = []  # those whose number of work-items is a scalar
         self._bound: dict[int, cl.Buffer] = {}
         self._offsets: dict[int, int] = {}
-        self._values: dict[Quantity, int] = {}
 
     def add(self, launch: Launch) -> BoundLaunch:
         code = self._program.kernels[launch.kernel]
@@ -61,7 +62,7 @@ class Arguments:
             elif kind == kinds.START:
                 self._starts[argument].append((kernel, position))
             elif isinstance(argument, str):
-                self._scalars[argument][kind].append((kernel, position))
+                self._scalars.add(argument, kind, kernel, position)
             else:
                 _set_bytes(kernel, position, _AS_BYTES[kind](argument))
         bound = BoundLaunch(launch, kernel, code.group_size)
@@ -104,16 +105,41 @@ class Arguments:
 
     def set_scalars(self, values: Values) -> None:
         """Those that `values` has."""
-        self.update_scalars(self._scalars, values)
+        self._scalars.set(values)
         for bound in self._resized:
             bound.work_items = (values.get(bound.launch.work_items, 0),)
 
-    def update_scalars(self, names: Iterable[Quantity], values: Values) -> None:
-        for name in names:
-            if (uses := self._scalars.get(name)) and (value := values.get(name)) not in (None, self._values.get(name)):
-                self._values.pop(name, None)
-                for kind, places in uses.items():
-                    typed = _AS_BYTES[kind](value)
-                    for kernel, position in places:
-                        _set_bytes(kernel, position, typed)
-                self._values[name] = values[name]
+    def setter_of(self, names: Collection[Quantity]) -> Callable[[Values], None]:
+        """For a few scalars that change often."""
+        return self._scalars.only(names).set
+
+
+@dataclass
+class _Scalars:
+    """The parameters that take scalars, as columns. A new shape sets hundreds, so no Python runs between them."""
+
+    current: dict[Quantity, int | None] = field(default_factory=dict)
+    names: list[Quantity] = field(default_factory=list)
+    packers: list[Callable[[int], bytes]] = field(default_factory=list)
+    kernels: list[cl.Kernel] = field(default_factory=list)
+    positions: list[int] = field(default_factory=list)
+
+    def add(self, name: str, kind: str, kernel: cl.Kernel, position: int) -> None:
+        self.names.append(name)
+        self.packers.append(_AS_BYTES[kind])
+        self.kernels.append(kernel)
+        self.positions.append(position)
+
+    def only(self, names: Collection[Quantity]) -> _Scalars:
+        return _Scalars(self.current, *self._rows(list(map(names.__contains__, self.names))))
+
+    def set(self, values: Values) -> None:
+        old = list(map(self.current.get, self.names))
+        names, packers, kernels, positions = self._rows(list(map(ne, map(values.get, self.names, old), old)))
+        new = list(map(values.__getitem__, names))
+        self.current.update(zip(names, repeat(None)))  # in case Ctrl-C arrives halfway
+        list(map(_set_bytes, kernels, positions, map(call, packers, new)))
+        self.current.update(zip(names, new))
+
+    def _rows(self, chosen: list[bool]) -> list[list[Any]]:
+        return [list(compress(x, chosen)) for x in (self.names, self.packers, self.kernels, self.positions)]

@@ -19,6 +19,7 @@ _MOST_QUEUED = 1024  # trips, which bounds the queue's memory and the wait after
 class BoundLoop(NamedTuple):
     loop: Loop
     steps: Sequence[Any]
+    set_scalars: Callable[[Values], None]  # those that change with each trip
 
     def run(
         self,
@@ -31,7 +32,6 @@ class BoundLoop(NamedTuple):
         loop, bind, buffers = self.loop, arguments.bind, program.buffers
         limit = None if loop.limit is None else values[loop.limit]
         positions = itertools.count() if limit is None else range(limit)[:: -1 if loop.reverse else 1]
-        changing = [loop.trip, *(scalar.name for scalar in loop.scalars)]
         carries = [(x, arguments.memory(x.halves)[0], values[buffers[x.halves].size] // 2) for x in loop.carries]
         stacks = [(x.row, arguments.memory(x.whole)[0], values[buffers[x.row].size]) for x in loop.stacks]
         places = [arguments.memory(carry.first) for carry in loop.carries]
@@ -43,7 +43,7 @@ class BoundLoop(NamedTuple):
                 return
             values[loop.trip] = position
             values.compute(loop.scalars)
-            arguments.update_scalars(changing, values)
+            self.set_scalars(values)
             places = [(halves, turn % 2 * half) for _, halves, half in carries]
             for carry, place in zip(loop.carries, places):
                 bind(carry.next, *place)

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Iterable, Sequence
-from typing import TypeAlias
+from typing import Any, TypeAlias
 
 from axfuse.codegen.program import INT_REACH, Buffer, Check, Program, Quantity, Scalar
 from axfuse.graph.errors import AxisError
@@ -21,8 +21,9 @@ class Values(dict[Quantity, int]):
         return number
 
     def compute(self, scalars: Iterable[Scalar]) -> None:
+        get: Any = self.get  # a new shape has hundreds of scalars, and `__missing__` would take most of the time
         for name, operation, left, right in scalars:
-            self[name] = OPERATIONS[operation](self[left], self[right])
+            self[name] = OPERATIONS[operation](get(left, left), get(right, right))
 
     def holds(self, check: Check) -> bool:
         left, right = self[check.left], self[check.right]

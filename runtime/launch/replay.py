@@ -96,7 +96,10 @@ class Replay:
         if isinstance(step, Launch):
             self._launches.append(self.arguments.add(step))
             return self._launches[-1]
-        return BoundLoop(step, list(map(self._bound, step.steps))) if isinstance(step, Loop) else step
+        if not isinstance(step, Loop):
+            return step
+        steps, changing = list(map(self._bound, step.steps)), {step.trip, *(scalar.name for scalar in step.scalars)}
+        return BoundLoop(step, steps, self.arguments.setter_of(changing))
 
     def _bind_fixed_buffers(self) -> None:
         self._fault_flags = np.zeros((len(self.program.lookups), 2), np.int64)
