@@ -11,7 +11,7 @@ from axfuse.codegen.emit.c_types import memory_type
 from axfuse.codegen.emit.kernel import Writer, render
 from axfuse.codegen.emit.loops import declare, spread
 from axfuse.graph.dtypes import FLOAT32
-from axfuse.graph.index import Guard, Index, Var, counter
+from axfuse.graph.index import Guard, Index, IndexLike, Var, counter
 from axfuse.graph.lengths import Size, ceil_div, fixed_factor, surely_at_least, typical
 from axfuse.graph.tensor import count, typical_count
 from axfuse.passes.analysis.inverse import extent
@@ -107,9 +107,14 @@ class CpuContraction(Contraction):
         # Asked to unroll by a factor that leaves a rest, Intel's compiler unrolls the whole loop.
         self.unroll = self.run if self.run <= 7 else next(n for n in (4, 3, 2, 5, 1) if self.run % n == 0)
 
-    def row(self, name: str) -> Operand:
-        """The left operand in the row that the C variable `name` holds."""
-        return self.left.at(self._term() | self.position(m=counter(name, self.m)))
+    def row(self, row: Index) -> Operand:
+        """The left operand in one row."""
+        return self.left.at(self._term() | self.position(m=row))
+
+    def _in_tile(self, place: IndexLike, name: str) -> Index:
+        """The row that the C variable `name` holds. The rows of whole tiles are found with one division for all."""
+        rows = self.tile.rows
+        return counter(name, self.m) if self.m % rows else counter("tile", self.m // rows) * rows + place
 
     def panel(self) -> Operand:
         """The right operand in the tile's first column."""
@@ -167,7 +172,7 @@ class CpuContraction(Contraction):
         """A row that padding masks points at zeros, so that the innermost loop tests nothing."""
         block, tensor, inside = Block(self.writer), self.left.tensor, []
         for row in range(self.tile.rows):
-            operand = self.row(f"m{row}")
+            operand = self.row(self._in_tile(row, f"m{row}"))
             pointer = self.start_of(operand, block)
             if guards := operand.given(self.live).guards:
                 zeros = self.writer.zeros(self.run * typical(self.stride) + 2, tensor.dtype)
@@ -231,4 +236,6 @@ class CpuContraction(Contraction):
         else:
             product = f"*(const {kind} *)(results + j)"
         alias = f"const {self.writer.index_type} {along} = {along}_vector;\n" * (width == 1)
-        return f"{alias}const {kind} product = {product};\n{self.store_results(along, width, 'product')}"
+        row = self._in_tile(counter("i", self.tile.rows), "m") if along == "n" else None
+        stores = self.store_results(along, width, "product", row)
+        return f"{alias}const {kind} product = {product};\n{stores}"
