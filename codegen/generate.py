@@ -17,6 +17,7 @@ from axfuse.codegen.contraction.cpu import CpuContraction
 from axfuse.codegen.contraction.matrix import gpu_contraction
 from axfuse.codegen.contraction.packed_cpu import CpuPacked
 from axfuse.codegen.contraction.packed_gpu import gpu_packed
+from axfuse.codegen.contraction.winograd import WinogradKernel
 from axfuse.codegen.emit.kernel import GroupKernel, Writer, Zeros, render
 from axfuse.codegen.loop.loop_kernel import LoopKernel
 from axfuse.codegen.loop.scatter import ScatterKernel
@@ -34,6 +35,7 @@ from axfuse.passes.fusion.groups import Group
 from axfuse.passes.lowered.attention import Attention, CpuAttentionTile, RowTile
 from axfuse.passes.lowered.attention_gradient import AttentionGradient, CpuGradientTile
 from axfuse.passes.lowered.packed import PackedProduct
+from axfuse.passes.lowered.winograd import Winograd
 from axfuse.passes.target import Target
 from axfuse.passes.tiling.choice import CpuTile, GpuTile, TensorTile
 
@@ -156,6 +158,8 @@ def _skeleton(group: Group, writer: Writer) -> Skeleton:
         )
     if isinstance(op, PackedProduct):
         return (gpu_packed if writer.target.has.work_groups else CpuPacked)(group, writer, op)
+    if isinstance(op, Winograd):
+        return WinogradKernel(group, writer, op)
     if isinstance(op, AttentionGradient):
         if isinstance(op.tile, CpuGradientTile):
             return CpuAttentionGradient(group, writer, op.tile)

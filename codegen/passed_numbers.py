@@ -14,6 +14,7 @@ from axfuse.graph.primitives.contraction import Contract
 from axfuse.passes.fusion.groups import Group
 from axfuse.passes.lowered.packed import PackedProduct
 from axfuse.passes.lowered.values import Apply, Literal, Passed, Value, transform, walk
+from axfuse.passes.lowered.winograd import Winograd
 from axfuse.passes.pipeline import operations
 from axfuse.passes.target import Target
 
@@ -41,7 +42,7 @@ def _has_a_launch_of_its_own(group: Group, target: Target) -> bool:
     """A shared one has no arguments to spare. Attention's templates work with the values of their numbers."""
     if group.anchor is None:
         return group.stencil or not target.has.costly_launches
-    return isinstance(group.anchor.op, Contract | PackedProduct)
+    return isinstance(group.anchor.op, Contract | PackedProduct | Winograd)
 
 
 def _literals(group: Group) -> list[Literal]:

@@ -36,6 +36,7 @@ from axfuse.passes.lowered.further import FurtherResult
 from axfuse.passes.lowered.packed import GROUP, Packed, PackedProduct, unpack_codes
 from axfuse.passes.lowered.table import FromTable
 from axfuse.passes.lowered.transform import Transform
+from axfuse.passes.lowered.winograd import Winograd
 from axfuse.passes.rewrites.sparse_updates import ScatterInPlace
 
 Trips = Mapping[Atom, int]  # the positions of the loops that are running
@@ -282,6 +283,12 @@ def _packed_product(op: PackedProduct, node: Tensor, left: np.ndarray, *parts: n
     return left @ ((codes - zero) * scale + shift).T
 
 
+def _winograd(op: Winograd, node: Tensor, patches: np.ndarray, panels: np.ndarray) -> np.ndarray:
+    weights = np.concatenate(np.moveaxis(panels, 2, 0), -1)[..., : fixed_shape(node)[-1]]
+    products = np.einsum("pi,qj,...ijc,pqck->...pqk", op.into, op.into, patches, weights, optimize=True)
+    return np.einsum("ip,jq,...xpqk->...ixjk", op.back, op.back, products, optimize=True)
+
+
 RULES: dict[type, Callable[..., Any]] = {
     State: lambda op, node: node.numpy(),
     Constant: lambda op, node: op.array,
@@ -293,6 +300,7 @@ RULES: dict[type, Callable[..., Any]] = {
     Reduce: _reduce,
     Contract: _contract,
     PackedProduct: _packed_product,
+    Winograd: _winograd,
     BiasGradient: _bias_gradient,
     Attention: _attention,
     AttentionGradient: _attention,

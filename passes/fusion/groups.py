@@ -28,7 +28,7 @@ from axfuse.passes.lowered.attention_gradient import AttentionGradient, Gradient
 from axfuse.passes.lowered.exchange import Exchange
 from axfuse.passes.lowered.packed import Packed, PackedProduct
 from axfuse.passes.lowered.table import FromTable
-from axfuse.passes.lowered.transform import Transform
+from axfuse.passes.lowered.transform import Transform, weighted_terms
 from axfuse.passes.lowered.values import (
     Apply,
     Cases,
@@ -44,6 +44,7 @@ from axfuse.passes.lowered.values import (
     choose,
     reads,
 )
+from axfuse.passes.lowered.winograd import Winograd
 
 
 class Boundary(NamedTuple):
@@ -121,7 +122,7 @@ class Lowering:
         if isinstance(op, Attention):
             nest = AttentionLoopNest(node)
             return Group(variables(loops), (), [nest.store], [], node, nest.values(self._value))
-        if isinstance(op, PackedProduct | MergeRuns):
+        if isinstance(op, PackedProduct | Winograd | MergeRuns):
             operands = tuple(self._value(x, own_loops(x)) for x in node.inputs)
             return Group(variables(loops), (), [Store(node, loops, Product(node.dtype, ()))], [], node, operands)
         if isinstance(op, AttentionGradient):
@@ -188,7 +189,7 @@ class Lowering:
         if isinstance(op, Transform):
             steps = range(len(op.matrix[0]))
             terms = [self._value(node.inputs[0], (*at[: op.axis], as_index(j), *at[op.axis + 1 :])) for j in steps]
-            return Cases(dtype, tuple(_weighted_sum(row, terms) for row in op.matrix), at[op.axis])
+            return Cases(dtype, tuple(weighted_terms(row, terms) for row in op.matrix), at[op.axis])
         if isinstance(op, FromTable):
             codes, table = node.inputs
             return Entry(dtype, (self._value(codes, at), self._value(table, (as_index(0),))))
@@ -214,16 +215,3 @@ class Lowering:
         later = (*at[:axis], at[axis] - length, *at[axis + 1 :])
         sides = self._concat(parts[:half], axis, at), self._concat(parts[half:], axis, later)
         return choose([Guard(at[axis], length)], *sides)
-
-
-def _weighted_sum(weights: Sequence[float], terms: Sequence[Value]) -> Value:
-    (weight, total), *rest = sorted((pair for pair in zip(weights, terms) if pair[0]), key=lambda pair: pair[0] != 1)
-    dtype = total.dtype
-    if weight != 1:
-        total = Apply(dtype, (Literal(dtype, (), weight), total), scalar.MULTIPLY)
-    for weight, term in rest:
-        if abs(weight) == 1:
-            total = Apply(dtype, (total, term), scalar.ADD if weight > 0 else scalar.SUBTRACT)
-        else:
-            total = Apply(dtype, (Literal(dtype, (), weight), term, total), scalar.FMA)
-    return total

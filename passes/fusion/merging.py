@@ -31,12 +31,14 @@ from axfuse.passes.lowered.values import (
     transform,
     walk,
 )
+from axfuse.passes.lowered.winograd import Winograd
 from axfuse.passes.target import Target
 from axfuse.passes.tiling.choice import TensorTile
 
 _DEEPEST = 80
 _MOST_NODES = 256
 _MOST_TOTALS = 6
+_WITH_EPILOGUES = Contract | PackedProduct | Winograd | Attention | MergeRuns
 
 
 class Refusal(Exception):
@@ -57,7 +59,7 @@ def check_kinds(host: Group, guest: Group) -> None:
         raise Refusal("waits for other lengths to be read back than that kernel does")
     if guest.unrolled or guest.anchor is not None:
         raise Refusal(f"is {_kind(guest)}, which always starts a kernel of its own")
-    if host.anchor is not None and not isinstance(host.anchor.op, (Contract, PackedProduct, Attention, MergeRuns)):
+    if host.anchor is not None and not isinstance(host.anchor.op, _WITH_EPILOGUES):
         raise Refusal(f"would have to follow {_kind(host)}, whose results are not final until that kernel ends")
     if _is_tiled(host) and guest.inner:
         raise Refusal(f"is a reduction, and that kernel is {_kind(host)}, which has only one tile at hand at a time")
@@ -73,6 +75,7 @@ def _kind(tiled: Group) -> str:
     kinds = {
         Contract: "a contraction",
         PackedProduct: "a contraction",
+        Winograd: "a contraction",
         Attention: "an attention",
         AttentionGradient: "an attention's gradient",
         Repeat: "a loop",

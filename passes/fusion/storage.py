@@ -26,12 +26,13 @@ from axfuse.passes.lowered.further import FurtherResult
 from axfuse.passes.lowered.packed import Packed, PackedProduct
 from axfuse.passes.lowered.table import TABLE_COST, FromTable
 from axfuse.passes.lowered.transform import Transform
+from axfuse.passes.lowered.winograd import Winograd
 from axfuse.passes.rewrites.detect_dbias import widens
 from axfuse.passes.tiling.choice import TensorTile
 
 _OF_LOOPS = Carried | Handover | Repeat | Result
 _OF_ATTENTION = Attention | AttentionGradient | FurtherResult
-_PRODUCTS = Contract | PackedProduct
+_PRODUCTS = Contract | PackedProduct | Winograd
 _COPIES = Contiguous | Packed | Exchange
 _ALWAYS_STORED = Leaf | Reduce | _PRODUCTS | _OF_ATTENTION | BiasGradient | Scatter | MergeRuns | _COPIES | _OF_LOOPS
 _MOST_OPS = 48
@@ -73,6 +74,8 @@ def stored_nodes(
             stored.update(access(operand).base for operand in node.inputs[:3])
         elif isinstance(node.op, AttentionGradient):
             stored.update(access(operand).base for operand in node.inputs[:4])
+        elif isinstance(node.op, Winograd):
+            stored.add(node.inputs[1])
         elif isinstance(node.op, MergeRuns) and node.op.level != 0:  # a sort's first step reads each key once
             stored.update(node.inputs)
         elif isinstance(node.op, Transform):

@@ -25,6 +25,7 @@ from axfuse.passes.analysis.loop_nest import LoopNest
 from axfuse.passes.context import Context
 from axfuse.passes.lowered.packed import PackedProduct
 from axfuse.passes.lowered.transform import Transform
+from axfuse.passes.lowered.winograd import Winograd
 from axfuse.passes.tiling.choice import uses_tensor_cores
 
 Order: TypeAlias = tuple[int, ...]  # axes, outermost first
@@ -93,7 +94,7 @@ class Layouts:
             return tuple(kept.index(axis) for axis in order if axis in kept)
         if node in self._decoded:
             return natural
-        if isinstance(op, (Transform, PackedProduct)):
+        if isinstance(op, (Transform, PackedProduct, Winograd)):
             self._from_contraction.add(node)
         if isinstance(op, Gather) and access(node.inputs[0], through=_is_view).base in self._from_contraction:
             self._from_contraction.add(node)

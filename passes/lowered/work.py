@@ -11,6 +11,7 @@ from axfuse.passes.analysis.loop_nest import LoopNest
 from axfuse.passes.lowered.attention import Attention, AttentionLoopNest
 from axfuse.passes.lowered.attention_gradient import AttentionGradient, GradientLoopNest
 from axfuse.passes.lowered.packed import PackedProduct
+from axfuse.passes.lowered.winograd import Winograd
 
 
 def flops(node: Tensor) -> Size:
@@ -21,6 +22,8 @@ def flops(node: Tensor) -> Size:
         return AttentionLoopNest(node).flops
     if isinstance(node.op, PackedProduct):
         return 2 * count(node) * sizes(node.inputs[0])[-1]
+    if isinstance(node.op, Winograd):
+        return 2 * count(node.inputs[0]) * sizes(node)[-1]
     if isinstance(node.op, AttentionGradient):
         return GradientLoopNest(node).flops
     if isinstance(node.op, Scatter):

@@ -10,6 +10,7 @@ import math
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from functools import cache
+from typing import NamedTuple
 
 import numpy as np
 
@@ -18,15 +19,17 @@ from axfuse.graph.dtypes import FLOAT32
 from axfuse.graph.index import Guard, Index, IndexLike, Var, as_index, counter
 from axfuse.graph.lengths import Size, ceil_div, typical
 from axfuse.graph.primitives.contraction import BiasGradient, Contract, contract
-from axfuse.graph.tensor import Tensor, sizes, with_op
+from axfuse.graph.tensor import Tensor, is_open, sizes, with_op
 from axfuse.graph.walk import in_order, rewrite
 from axfuse.passes.analysis.access import Access, contiguous, permute
 from axfuse.passes.analysis.inverse import typical_extent, variables
 from axfuse.passes.analysis.loop_nest import LoopNest, share_of_terms
 from axfuse.passes.context import Context
 from axfuse.passes.lowered.transform import Matrix, transformed
+from axfuse.passes.lowered.winograd import Winograd, WinogradTile
 from axfuse.passes.rewrites.thin_contractions import separate_bias_gradient
 from axfuse.passes.tiling.choice import uses_tensor_cores
+from axfuse.passes.tiling.winograd_tiles import Layer, blocks_cost, winograd_tile
 
 # Where the polynomials are evaluated, besides infinity. Halves lose less precision than the usual -2 and 2 together.
 _POINTS = (0, 1, -1, 0.5, -2)
@@ -44,6 +47,10 @@ class _Window:
     @property
     def flipped(self) -> bool:
         return self.step < 0
+
+    @property
+    def upright_tap(self) -> Index:
+        return self.tap.size - 1 - self.tap if self.flipped else self.tap
 
     @property
     def phases(self) -> int:
@@ -74,9 +81,21 @@ class _Convolution:
     def taps(self) -> int:
         return self.windows[0].tap.typical
 
+    @property
+    def upright_filter(self) -> Access:
+        return self.other.substitute({each.tap: each.upright_tap for each in self.windows})
+
     def tiles(self, size: int) -> int:
         """Typically."""
         return typical_extent(self.images) * math.prod(w.phases * typical(w.tiles(size)) for w in self.windows)
+
+    def layer(self, size: int) -> Layer:
+        return Layer(self.tiles(size), (size + self.taps - 1) ** 2, *map(typical_extent, (self.channels, self.filters)))
+
+
+class _Way(NamedTuple):
+    size: int  # of a tile. 1 is the direct method
+    tile: WinogradTile | None = None  # if one kernel does it all
 
 
 def winograd(roots: list[Tensor], context: Context) -> tuple[list[Tensor], int]:
@@ -87,23 +106,26 @@ def winograd(roots: list[Tensor], context: Context) -> tuple[list[Tensor], int]:
             return separate_bias_gradient(node, LoopNest(original.inputs[0]))
         if not isinstance(node.op, Contract) or not (found := _match(LoopNest(node), context)):
             return None
-        size = _best_size(found, original.inputs[node.op.weight] in fixed, context)
-        return _transformed(found, size) if size > 1 else None
+        size, tile = _best_way(found, original.inputs[node.op.weight] in fixed, context)
+        return _in_one_kernel(found, size, tile) if tile else _transformed(found, size) if size > 1 else None
 
     return rewrite(roots, rule, only=(Contract, BiasGradient))
 
 
 def winograd_beats(nest: LoopNest, speed: float, context: Context) -> bool:
     """Whether it would, if the weights are fixed and the direct method ran so many times as fast as in float32."""
-    return (found := _match(nest, context)) is not None and _best_size(found, True, context, speed) > 1
+    return (found := _match(nest, context)) is not None and _best_way(found, True, context, speed).size > 1
 
 
-def _best_size(found: _Convolution, prepared: bool, context: Context, direct_speed: float = 1) -> int:
+def _best_way(found: _Convolution, prepared: bool, context: Context, direct_speed: float = 1) -> _Way:
     # With a single tile, the product would be too thin for the contraction templates.
     sizes = [n for n in _TILE_SIZES[found.taps] if found.tiles(n) > 1 and context.convolution != "direct"]
-    costs = {1: _cost(found, 1, prepared, context) / direct_speed} if context.convolution != "winograd" else {}
-    costs |= {size: _cost(found, size, prepared, context) for size in sizes}
-    return min(costs, key=costs.__getitem__, default=1)
+    costs = (
+        {_Way(1): _cost(found, _Way(1), prepared, context) / direct_speed} if context.convolution != "winograd" else {}
+    )
+    ways = [_Way(size, tile) for size in sizes for tile in (None, _tile(found, size, context))]
+    costs |= {way: _cost(found, way, prepared, context) for way in ways}
+    return min(costs, key=costs.__getitem__, default=_Way(1))
 
 
 def _match(nest: LoopNest, context: Context) -> _Convolution | None:
@@ -133,10 +155,10 @@ def _match(nest: LoopNest, context: Context) -> _Convolution | None:
     return _Convolution(nest, data, other, tuple(windows), images, channels, filters) if channels else None
 
 
-def _cost(found: _Convolution, size: int, prepared: bool, context: Context) -> float:
-    """The time for tiles of `size`, 1 being the direct method, counted in multiply-adds."""
-    channels, filters = typical_extent(found.channels), typical_extent(found.filters)
-    target, tiles, points = context.target, found.tiles(size), (size + found.taps - 1) ** 2
+def _cost(found: _Convolution, way: _Way, prepared: bool, context: Context) -> float:
+    """The time, counted in multiply-adds."""
+    target, size = context.target, way.size
+    tiles, points, channels, filters = layer = found.layer(size)
     # A float's trip to or from memory. On a CPU it is quicker while the transforms fit the last cache, which the
     # weights do not. The figures are fitted to cores with 8- and 16-wide vectors.
     spills = tiles * points * (channels + filters) > 2**21
@@ -144,11 +166,16 @@ def _cost(found: _Convolution, size: int, prepared: bool, context: Context) -> f
     per_weight = max(per_float, 1.6 * target.vector_width) if target.has.caches else per_float
     weights = channels * filters * points
     products: float = weights * (ceil_div(tiles, 32) * 32 if target.has.work_groups else tiles)
+    if target.has.caches and filters > target.vector_width:
+        products *= ceil_div(filters, target.vector_width) * target.vector_width / filters
     if size == 1:
         products *= 1 if target.has.work_groups else share_of_terms(found.nest, found.data)
         strided = 1.25 if found.nest.op.filter_gradient and target.has.caches else 1  # it reads across channels
         return max(strided * products, weights * per_weight) + (0 if prepared else 2 * weights * per_weight)
-    moved = 2 * tiles * points * (channels + filters) * per_float + (0 if prepared else 3 * weights * per_weight)
+    moved = 0 if prepared else 3 * weights * per_weight
+    if way.tile:
+        return blocks_cost(layer, way.tile, per_weight, target) + moved + 1e6
+    moved += 2 * tiles * points * (channels + filters) * per_float
     own_sum = found.nest.op.sums_right  # the bias's gradient no longer comes for free
     moved += own_sum * tiles * size**2 * filters * per_float
     launches = (2 + 2 * own_sum) * (1.5e6 * target.units if target.has.costly_launches else 1e6)
@@ -185,13 +212,8 @@ def _transformed(found: _Convolution, size: int) -> Tensor:
     def tiled(read: Access, span: int, inside: Sequence[Var], matrix: Matrix) -> tuple[Tensor, list[Index]]:
         """Tiles `span` wide, mixed. A row of tiles stays together at each point, so that both sides stream."""
         offsets = [Var(f"offset{n}", span) for n in (0, 1)]
-        at: dict[Index, IndexLike] = {
-            w.position: (t * size + o) * w.phases + p for w, t, o, p in zip(windows, tiles, offsets, phases)
-        }
-        ends = [Guard(as_index(at[w.position]), w.position.size + (span - size) * w.phases) for w in windows]
-        read = _channels_last(read, inside).substitute(at | {each.tap: last * each.flipped for each in windows})
         loops: list[Index] = [*found.images, *down, *offsets, *across, *inside]
-        patches = replace(read, guards=(*read.guards, *ends)).as_node(loops)
+        patches = _patches(found, read, inside, size, tiles, offsets, phases).as_node(loops)
         first = len(found.images) + len(down)
         return transformed(patches, matrix, (first, first + 1), purpose), [*loops[:first], *points, *loops[first + 2 :]]
 
@@ -202,7 +224,6 @@ def _transformed(found: _Convolution, size: int) -> Tensor:
     left, left_loops = tiled(found.data, size + last, found.channels, for_data)
     loops: list[Index]
     right_loops: list[Index]
-    taps = [last - each.tap if each.flipped else each.tap for each in windows]
     if to_filter:
         right, right_loops = tiled(found.other, size, found.filters, for_delta)
         # Vectors run along whichever of the two lies further inside the filter.
@@ -212,12 +233,10 @@ def _transformed(found: _Convolution, size: int) -> Tensor:
         if inside is found.channels:
             left, left_loops, right, right_loops = right, right_loops, left, left_loops
         loops, first, back = [*points, *outside, *inside], 0, for_filter
-        index = [*taps, *outside, *inside]
+        index = [*(each.upright_tap for each in windows), *outside, *inside]
     else:
-        upright = found.other.substitute({each.tap: tap for each, tap in zip(windows, taps)})
-        right = transformed(
-            upright.as_node([*(w.tap for w in windows), *found.channels, *found.filters]), for_filter, (0, 1), purpose
-        )
+        upright = found.upright_filter.as_node([*(w.tap for w in windows), *found.channels, *found.filters])
+        right = transformed(upright, for_filter, (0, 1), purpose)
         right_loops = [*points, *found.channels, *found.filters]
         loops = [*found.images, *down, *points, *across, *found.filters]
         first, back = len(found.images) + len(down), for_delta
@@ -229,6 +248,54 @@ def _transformed(found: _Convolution, size: int) -> Tensor:
         with_op(product, filter_gradient=to_filter), _frozen(np.array(back).T), (first, first + 1), purpose
     )
     return nest.with_bias(Access(mixed, tuple(index)).as_node(nest.loops[: nest.rank], nest.node.axes))
+
+
+def _tile(found: _Convolution, size: int, context: Context) -> WinogradTile | None:
+    plain = len(found.channels) == len(found.filters) == 1 and all(each.phases == 1 for each in found.windows)
+    fixed = all(isinstance(loop.size, int) for loop in (*found.channels, *found.filters))
+    if not (plain and fixed) or found.nest.op.filter_gradient or found.other.base.dtype != FLOAT32:
+        return None
+    return winograd_tile(found.layer(size), context.target, is_open(found.nest.node))
+
+
+def _in_one_kernel(found: _Convolution, size: int, tile: WinogradTile) -> Tensor:
+    nest, windows, (filters,) = found.nest, found.windows, found.filters
+    for_data, for_filter, for_delta = _matrices(size, found.taps)
+    tiles = [counter(f"tile{n}", each.tiles(size)) for n, each in enumerate(windows)]
+    offsets = [Var(f"offset{n}", size + found.taps - 1) for n in (0, 1)]
+    read = _patches(found, found.data, found.channels, size, tiles, offsets, [as_index(0)] * 2)
+    patches = read.as_node([*found.images, *tiles, *offsets, *found.channels])
+
+    panel, lane = counter("panel", ceil_div(filters.size, tile.columns)), Var("lane", tile.columns)
+    read = found.upright_filter.substitute({filters: panel * tile.columns + lane})
+    read = replace(read, guards=(*read.guards, Guard(panel * tile.columns + lane, filters.size)))
+    panels = read.as_node([*(w.tap for w in windows), panel, *found.channels, lane])
+    weights = transformed(panels, for_filter, (0, 1), "convolution")
+
+    *images, down, across = sizes(patches)[:-3]
+    axes = numbered([*images, down, size, across, size, filters.size])
+    results = Tensor(Winograd(for_data, _frozen(np.array(for_delta).T), tile), [patches, weights], axes, FLOAT32)
+    index = (*found.images, *(part for w in windows for part in (w.position // size, w.position % size)), filters)
+    return nest.with_bias(Access(results, index).as_node(nest.loops[: nest.rank], nest.node.axes))
+
+
+def _patches(
+    found: _Convolution,
+    read: Access,
+    channels: Sequence[Var],
+    size: int,
+    tiles: Sequence[Index],
+    offsets: Sequence[Var],
+    phases: Sequence[Index],
+) -> Access:
+    """`read` at an offset from the start of each tile, and zeros beyond what the last position needs."""
+    windows, beyond = found.windows, offsets[0].typical - size
+    at: dict[Index, IndexLike] = {
+        w.position: (t * size + o) * w.phases + p for w, t, o, p in zip(windows, tiles, offsets, phases)
+    }
+    ends = [Guard(as_index(at[w.position]), w.position.size + beyond * w.phases) for w in windows]
+    read = _channels_last(read, channels).substitute(at | {w.tap: (found.taps - 1) * w.flipped for w in windows})
+    return replace(read, guards=(*read.guards, *ends))
 
 
 def _channels_last(read: Access, channels: Sequence[Var]) -> Access:

@@ -41,10 +41,15 @@ def cpu_tiles(extents: Extents, target: Target, open_rows: bool = False) -> list
     batch, m, n, k = extents
     ranked_for = (batch, _WHOLE_TILES, n, k) if open_rows and m >= _MANY_ROWS else extents
     # A row needs a pointer too, and general registers run out past 8, and a large product has more rows to prefetch.
-    possible = _register_shapes(6 if _is_large(extents) else 8, extents[2], target)
-    shapes = sorted(possible, key=lambda shape: _register_cycles(shape, ranked_for, target))
+    shapes = register_shapes(ranked_for, target, most_rows=6 if _is_large(extents) else 8)
     tiles = [_blocked(rows, columns, extents, target) for rows, columns in shapes[:4]]
     return [_for_open_rows(tile, extents) for tile in tiles] if open_rows else tiles
+
+
+def register_shapes(extents: Extents, target: Target, most_rows: int = 12) -> list[tuple[int, int]]:
+    """Rows and columns, the fastest first."""
+    possible = _register_shapes(most_rows, extents[2], target)
+    return sorted(possible, key=lambda shape: _register_cycles(shape, extents, target))
 
 
 def _for_open_rows(tile: CpuTile, extents: Extents) -> CpuTile:

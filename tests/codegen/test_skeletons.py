@@ -175,3 +175,11 @@ def test_vectors_inside_across_and_beyond_the_parts_of_a_join(parts, cpu):
     make = Leaves()
     joined = af.concat([af.tanh(make.data(N=5, C=length)) * place for place, length in enumerate(parts, 1)], "C")
     check([af.exp(joined), af.flip(joined, "C") + 1, af.pad(joined, {"C": (37, 21)})[{"C": slice(1, None, 2)}]], cpu)
+
+
+@pytest.mark.parametrize(("colours", "dtype"), [(3, "float32"), (2, "float16"), (5, "uint8"), slow(7, "float64")])
+def test_a_short_last_axis_is_interleaved_in_vectors(colours, dtype, cpu):
+    image = Leaves().given(np.arange(colours * 4 * 37).reshape(colours, 4, 37).astype(dtype), "C", "H", "W")
+    y = af.pad(image, {"H": 1, "W": (2, 1)}).order("H", "W", "C")
+    assert "shuffle2" in planned(y).kernels[0].source
+    check(y, cpu)
