@@ -21,7 +21,7 @@ def cpu(device):
 
 
 def kernels_in_one(plan):
-    return [kernel for kernel in plan.kernels if kernel.name.startswith("winograd")]
+    return [kernel for kernel in plan.kernels if "winograd" in kernel.name]
 
 
 def convolved(x, filters, taps=3, **options):
@@ -69,7 +69,7 @@ def test_the_programs_of_two_size_classes_serve_images_of_any_size(cpu):
     f = af.executor(y, x, device=cpu, convolution="winograd")
     for shape in [(9, 14, 16), (2, 3, 16), (61, 130, 16), (16, 16, 16)]:
         np.testing.assert_allclose(f(values(shape)), af.reference(y, x)(values(shape)), atol=2e-4)
-    assert f.compilations == 2 and kernels_in_one(f.plan)
+    assert f.compilations == 2 and kernels_in_one(f.plan_for(shape))
 
 
 @pytest.mark.parametrize(
