@@ -12,7 +12,7 @@ from axfuse.codegen.emit.loops import declare, flat_stores, with_offsets
 from axfuse.codegen.emit.products import store_product
 from axfuse.graph.dtypes import FLOAT32
 from axfuse.graph.index import Index, IndexLike, Var, assign, counter
-from axfuse.graph.lengths import ceil_div, fixed_factor, product, typical
+from axfuse.graph.lengths import ceil_div, product, typical
 from axfuse.graph.tensor import count, sizes, typical_count
 from axfuse.passes.analysis.access import own_loops
 from axfuse.passes.context import BEYOND_CACHE
@@ -20,10 +20,11 @@ from axfuse.passes.fusion.groups import Group
 from axfuse.passes.lowered.transform import Matrix, weighted_terms
 from axfuse.passes.lowered.values import Blend, Choose, Lookup, Product, Read, Store, Value, substituted, walk
 from axfuse.passes.lowered.winograd import Winograd
+from axfuse.passes.tiling.winograd_tiles import lanes_for
 
 
 class WinogradKernel:
-    """The template names a `patch`, a `row` and a `column` in that, and a `vector` of its channels or filters."""
+    """The template names a `patch`, a `row` and a `column` in that, and the `start` of a vector there."""
 
     group_size, dtype = 1, FLOAT32
 
@@ -37,7 +38,8 @@ class WinogradKernel:
         self.channels, self.filters = typical(sizes(patches)[-1]), typical(sizes(group.anchor)[-1])
         self.span, self.size, self.panels = len(op.into), len(op.back), ceil_div(self.filters, op.tile.columns)
         self.width = min(target.vector_width, op.tile.columns)
-        self.load_width, self.store_width = (fixed_factor(n, self.width) for n in (self.channels, self.filters))
+        self.load_width, self.store_width = (lanes_for(n, target) for n in (self.channels, self.filters))
+        self.padded_channels = ceil_div(self.channels, self.load_width) * self.load_width
 
         self.patches = product(self._places.values())
         blocks = ceil_div(self.patches, op.tile.block * target.units) * target.units
@@ -73,7 +75,7 @@ class WinogradKernel:
             value = Blend(value.dtype, value.operands, value.guards)
         block, channel = (
             Block(self.writer, width=width),
-            counter("vector", self.channels // width) * width + lane_of(width),
+            _lanes(self.channels, width),
         )
         for row in range(self.span):
             (placed,) = substituted([value], self._in_patch(row, Var("column", self.span), channel))
@@ -93,9 +95,7 @@ class WinogradKernel:
     def store(self, column: int) -> str:
         """The epilogue for the `y` of that number."""
         width = self.store_width
-        at = self._in_results(
-            Var("row", self.size), column, counter("vector", self.filters // width) * width + lane_of(width)
-        )
+        at = self._in_results(Var("row", self.size), column, _lanes(self.filters, width))
         return store_product(self.writer, self._stores, at, Term(f"y{column}", width))
 
     def prefetch_data(self) -> str:
@@ -113,3 +113,8 @@ class WinogradKernel:
         for each in accesses:
             prefetch(block, each)
         return str(block)
+
+
+def _lanes(length: int, width: int) -> Index:
+    vector = counter("start", length - width + 1) if length % width else counter("vector", length // width) * width
+    return vector + lane_of(width)

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from typing import NamedTuple
 
-from axfuse.graph.lengths import ceil_div, fixed_factor
+from axfuse.graph.lengths import ceil_div
 from axfuse.passes.lowered.winograd import WinogradTile
 from axfuse.passes.target import Target
 from axfuse.passes.tiling.cpu_tiles import register_shapes
@@ -20,11 +20,15 @@ class Layer(NamedTuple):
     filters: int
 
 
+def lanes_for(length: int, target: Target) -> int:
+    return min(1 << length.bit_length() - 1, target.vector_width)
+
+
 def winograd_tile(layer: Layer, target: Target, open_patches: bool) -> WinogradTile | None:
     """None if the channels make no vectors, or if too few patches fit half of the second-level cache."""
     patches, points, channels, filters = layer
     fitting = (2**15 + 2**12 * target.vector_width) // (points * max(channels, filters))
-    if not target.has.caches or channels % 4 or filters % 4 or fitting < _FEWEST_PATCHES:
+    if not target.has.caches or min(channels, filters) < 4 or fitting < _FEWEST_PATCHES:
         return None
     blocks = ceil_div(patches, fitting * target.units) * target.units
     rows, columns = register_shapes((1, ceil_div(patches, blocks), filters, channels), target)[0]
@@ -38,5 +42,5 @@ def blocks_cost(layer: Layer, tile: WinogradTile, per_weight: float, target: Tar
     weights = points * channels * ceil_div(filters, tile.columns) * max(tile.columns, width)
     each = 1.15 * patches / (turns * target.units) + 0.5 * tile.rows
     products = weights * target.units * (max(each, per_weight) + (turns - 1) * max(each, per_weight / 2))
-    floats = points * sum(n * width // fixed_factor(n, width) for n in (channels, filters))
+    floats = points * sum(ceil_div(n, lanes_for(n, target)) * width for n in (channels, filters))
     return products + patches * floats * _PER_FLOAT

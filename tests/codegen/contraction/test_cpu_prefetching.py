@@ -51,7 +51,7 @@ def test_the_largest_blocks_fit_a_thread_s_stack(m, n):
 
 
 def test_a_filter_s_transform_writes_the_panels_itself():
-    x, w = make.data(N=2, H=8, W=8, C=18), make.data(K=64, C=18, R=3, S=3)
+    x, w = make.data(N=2, H=8, W=8, C=3), make.data(K=64, C=3, R=3, S=3)
     y = af.conv(x, w, "C", {"H": "R", "W": "S"}, pad=1)
     plan = planned(y, target=replace(CPU, units=1), convolution="winograd")
     (product,) = [kernel for kernel in plan.kernels if kernel.groups[0].anchor is not None]

@@ -30,7 +30,7 @@ def convolved(x, filters, taps=3, **options):
 
 @pytest.mark.parametrize(
     ("channels", "filters", "taps", "pad"),
-    [(16, 32, 3, 1), (12, 20, 5, (3, 0)), slow(4, 4, 3, 0), slow(40, 88, 3, 2), slow(96, 24, 5, 2)],
+    [(16, 32, 3, 1), (13, 21, 5, (3, 0)), slow(4, 4, 3, 0), slow(40, 88, 3, 2), slow(96, 24, 5, 2)],
 )
 def test_one_kernel_has_the_transforms_and_the_epilogue(cpu, channels, filters, taps, pad):
     y = convolved(make.data(N=3, H=13, W=18, C=channels), filters, taps, pad=pad) + make.weight(K=filters)
@@ -73,8 +73,8 @@ def test_the_programs_of_two_size_classes_serve_images_of_any_size(cpu):
 
 
 @pytest.mark.parametrize(
-    ("target", "channels"), [(GPU, 32), (CPU, 30), (CPU, 512), (replace(CPU, units=256), 128)], ids=range(4)
+    ("target", "channels"), [(GPU, 32), (CPU, 3), (CPU, 512), (replace(CPU, units=256), 128)], ids=range(4)
 )
-def test_three_kernels_remain_for_gpus_odd_channels_large_weights_and_many_cores(target, channels):
+def test_three_kernels_remain_for_gpus_few_channels_large_weights_and_many_cores(target, channels):
     plan = planned(convolved(make.data(H=14, W=14, C=channels), channels), target=target, convolution="winograd")
     assert plan.rewrites["winograd"] and not kernels_in_one(plan)
