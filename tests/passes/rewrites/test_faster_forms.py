@@ -216,3 +216,12 @@ def test_a_short_last_loop_shares_its_vectors(device, scale, length, dtype):
     outputs = [x, af.exp(shuffled + af.iota(x.axes, "W").astype(dtype) / 64) * x]
     assert "vstore8(" in planned(x.astype("float32")).kernels[0].source
     check(outputs, device)
+
+
+@pytest.mark.parametrize(
+    ("multiplier", "options"), [(2, {"stride": 2, "pad": 1}), slow(3, {"taps": (5, 5)}), slow(4, {"dtype": "float16"})]
+)
+def test_a_few_filters_for_each_channel_are_still_a_plain_sum(each_skeleton, multiplier, options):
+    outputs = layer({"N": 2, "C": 12, "H": 9, "W": 10}, filters=12 * multiplier, groups=12, **options)
+    assert not nodes_of(planned(outputs[0]).optimised.roots, Contract)
+    check(outputs, each_skeleton)
