@@ -22,7 +22,7 @@ from axfuse.passes.tiling.packed_tiles import LONGEST_SUM
 
 _WORTH_STREAMING = 2**16  # weights
 _SPEEDS = {"pairs": 2, "tiles": 4}  # beside float32. AMX's is what copying the rows leaves of it.
-_SPEED_OF_PAIRS = 2.5  # beside Winograd in float32, whose transforms also pay for memory
+_SPEED_OF_PAIRS = 1.7  # beside the direct method in float32, as measured on whole layers
 
 
 def pack_floats(roots: list[Tensor], context: Context) -> tuple[list[Tensor], int]:
