@@ -9,7 +9,7 @@ from axfuse.codegen.contraction.prefetch import Prefetching
 from axfuse.codegen.emit.block import Block, lane_of
 from axfuse.codegen.emit.c_types import memory_type
 from axfuse.codegen.emit.kernel import Writer, render
-from axfuse.codegen.emit.loops import declare, spread
+from axfuse.codegen.emit.loops import Reshaper, all_forms, declare, spread
 from axfuse.graph.dtypes import FLOAT32
 from axfuse.graph.index import Guard, Index, IndexLike, Var, counter
 from axfuse.graph.lengths import Size, ceil_div, fixed_factor, surely_at_least, typical
@@ -21,10 +21,11 @@ from axfuse.passes.layout.layouts import spacing
 from axfuse.passes.tiling.choice import CpuTile
 
 _BAND_ROWS, _BAND_FLOATS = 96, 2**15
+_LONG_LINE = 16  # tiles
 
 
 class CpuContraction(Contraction):
-    group_size = 1
+    group_size, _in_lines = 1, False
 
     def __init__(self, group: Group, writer: Writer, tile: CpuTile) -> None:
         super().__init__(group, writer)
@@ -66,11 +67,29 @@ class CpuContraction(Contraction):
         self.ahead = Prefetching(self)
         self.short_sum = surely_at_least(160, self.k)
 
+        self._in_lines = self._keeps_tiles_in_lines()
         column_blocks = ceil_div(self.n, tile.block_columns)
         others = extent(self.batch_loops) * self.parts * column_blocks
         self.block_rows = tile.block_rows if isinstance(self.m, int) else self._even_rows(typical(others))
         self.blocks = {"row_block": ceil_div(self.m, self.block_rows), "column_block": column_blocks}
         self.work_items = others * self.blocks["row_block"]
+
+    def _keeps_tiles_in_lines(self) -> bool:
+        """To find each row of a tile that may span two lines of an image is much of the work of a very short sum."""
+        line, rows = self.rows[-1], self.tile.rows
+        if self.side_by_side or self.stores_down or not surely_at_least(63, self.k) or line.size % rows == 0:
+            return False
+        wraps = len(Reshaper(all_forms([self.left.value], self.stores)).merge(self.rows[-2:])) > 1
+        return wraps and line.typical >= _LONG_LINE * rows and self.writer.assume(line.size, rows)
+
+    @property
+    def m(self) -> Size:
+        """Where tiles keep within lines, the last of each overlaps the one before, and those rows count twice."""
+        return extent(self.rows[:-1]) * self._tiles_in_line * self.tile.rows if self._in_lines else extent(self.rows)
+
+    @property
+    def _tiles_in_line(self) -> Size:
+        return ceil_div(self.rows[-1].size, self.tile.rows)
 
     def _even_rows(self, others: int) -> Size:
         """Of each block, such that the fewest blocks keep every core equally busy. `others` work-items share each."""
@@ -107,14 +126,18 @@ class CpuContraction(Contraction):
         # Asked to unroll by a factor that leaves a rest, Intel's compiler unrolls the whole loop.
         self.unroll = self.run if self.run <= 7 else next(n for n in (4, 3, 2, 5, 1) if self.run % n == 0)
 
-    def row(self, row: Index) -> Operand:
+    def row(self, row: Position) -> Operand:
         """The left operand in one row."""
-        return self.left.at(self._term() | self.position(m=row))
+        return self.left.at(self._term() | row)
 
-    def _in_tile(self, place: IndexLike, name: str) -> Index:
+    def _in_tile(self, place: IndexLike, name: str) -> Position:
         """The row that the C variable `name` holds. The rows of whole tiles are found with one division for all."""
-        rows = self.tile.rows
-        return counter(name, self.m) if self.m % rows else counter("tile", self.m // rows) * rows + place
+        rows, (*outer, line) = self.tile.rows, self.rows
+        if self._in_lines:
+            start = counter("line_start", line.size - rows + 1)
+            return spread(counter("line", extent(outer)), outer) | {line: start + place}
+        row = counter(name, self.m) if self.m % rows else counter("tile", self.m // rows) * rows + place
+        return spread(row, self.rows)
 
     def panel(self) -> Operand:
         """The right operand in the tile's first column."""
@@ -158,6 +181,14 @@ class CpuContraction(Contraction):
         counts: list[tuple[str, Size]] = [("part", self.parts), *blocks]
         counts.insert(len(counts) if self._batches_interleave() else 0, ("batch", extent(self.batch_loops)))
         return declare(self.writer, "item", dict(counts))
+
+    def find_line(self) -> str:
+        if not self._in_lines:
+            return ""
+        rows, kind = self.tile.rows, self.writer.index_type
+        found = declare(self.writer, "tile", {"line": extent(self.rows[:-1]), "in_line": self._tiles_in_line})
+        last = self.writer.size(self.rows[-1].size - rows)
+        return f"{found}\nconst {kind} line_start = min(in_line * {rows}, ({kind}){last});"
 
     def enter_segment(self) -> str:
         block = Block(self.writer)
@@ -236,6 +267,6 @@ class CpuContraction(Contraction):
         else:
             product = f"*(const {kind} *)(results + j)"
         alias = f"const {self.writer.index_type} {along} = {along}_vector;\n" * (width == 1)
-        row = self._in_tile(counter("i", self.tile.rows), "m") if along == "n" else None
+        row = self._in_tile(counter("i", self.tile.rows), "m") if along == "n" else {}
         stores = self.store_results(along, width, "product", row)
         return f"{alias}const {kind} product = {product};\n{stores}"

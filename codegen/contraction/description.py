@@ -116,9 +116,9 @@ class Contraction:
             return -1
         return sum(block.is_run(block.place(store.index[0])) for store in self.stores)
 
-    def store_results(self, along: str, width: int, product: str, row: Index | None = None) -> str:
+    def store_results(self, along: str, width: int, product: str, row: Position | None = None) -> str:
         """The epilogue for one result, or for a vector of them at `m_vector` or `n_vector`. `row` stands for `m`."""
-        position = self.store_position(along, width) | self.position(m=row)
+        position = self.store_position(along, width) | (row or {})
         return store_product(self.writer, self.stores, position, Term(product, width))
 
     def store_bias_gradient(self, total: str) -> str:

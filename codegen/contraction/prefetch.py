@@ -79,7 +79,7 @@ class Prefetching:
     def point_at_next_rows(self) -> str:
         kernel, block = self._kernel, Block(self._kernel.writer)
         for row in range(self.next_rows):
-            start = kernel.start_of(kernel.row(counter(f"next{row}", kernel.m)), block)
+            start = kernel.start_of(kernel.row(kernel.position(m=counter(f"next{row}", kernel.m))), block)
             block.lines.append(f"global const float *next_row{row} = {start};")
         return str(block)
 

@@ -38,8 +38,10 @@ class WinogradKernel:
         self.channels, self.filters = typical(sizes(patches)[-1]), typical(sizes(group.anchor)[-1])
         self.span, self.size, self.panels = len(op.into), len(op.back), ceil_div(self.filters, op.tile.columns)
         self.width = min(target.vector_width, op.tile.columns)
-        self.load_width, self.store_width = (lanes_for(n, target) for n in (self.channels, self.filters))
-        self.padded_channels = ceil_div(self.channels, self.load_width) * self.load_width
+        self.mix_width, self.store_width = (lanes_for(n, target) for n in (self.channels, self.filters))
+        self.padded_channels = ceil_div(self.channels, self.mix_width) * self.mix_width
+        widths = (n for n in (16, 8, 4) if n <= self.mix_width and not self._straddles_a_join(n))
+        self.load_width = next(widths, self.mix_width)
 
         self.patches = product(self._places.values())
         blocks = ceil_div(self.patches, op.tile.block * target.units) * target.units
@@ -51,6 +53,11 @@ class WinogradKernel:
 
     def body(self) -> str:
         return render("contraction/winograd", kernel=self, index=self.writer.index_type)
+
+    def _straddles_a_join(self, width: int) -> bool:
+        block = Block(self.writer, assign(self._of_patches[-1:], [_lanes(self.channels, width)]), width)
+        guards = (guard for value in walk([self._data]) if isinstance(value, Choose) for guard in value.guards)
+        return any(block.varies(guard.position) for guard in block.guards(guards))
 
     def _in_patch(self, row: IndexLike, column: IndexLike, channel: Index) -> Position:
         return assign(self._of_patches, [*(counter(*each) for each in self._places.items()), row, column, channel])
