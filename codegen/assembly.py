@@ -10,7 +10,7 @@ from axfuse.codegen import program
 from axfuse.codegen.brevity import is_brief
 from axfuse.codegen.compilation import Compilation
 from axfuse.codegen.emit.kernel import GroupKernel, Zeros
-from axfuse.codegen.emit.reach import envelope
+from axfuse.codegen.emit.reach import envelope, in_fewer_terms
 from axfuse.codegen.memory_plan import byte_size
 from axfuse.codegen.nesting import Body, Item, bodies_in, kernels_in
 from axfuse.codegen.program import (
@@ -120,7 +120,9 @@ class Assembly:
         for own in dict.fromkeys(kernel.reach for kernel in self.compilation.kernels):
             reach = bind(own, {x: x.limit or 0 for x in unknowns_in(own) if isinstance(x, Trip)})
             reaches[last_round(reach)] = envelope(reaches.get(last_round(reach), 0), reach)
-        return {turn: self._scalars.quantity(reach) for turn, reach in reaches.items()}
+        return {
+            turn: self._scalars.quantity(reach if turn else in_fewer_terms(reach)) for turn, reach in reaches.items()
+        }
 
     def _measure(self, turn: int) -> Measure:
         """Its lists of scalars and checks are still being filled."""

@@ -50,7 +50,8 @@ def _choices(length: Given) -> tuple[int, int]:
 
 
 def _is_large(lengths: Sequence[Given]) -> bool:
-    return math.prod(length.value for length in lengths) >= _least_large(lengths)
+    positions = math.prod([length.value for length in lengths])
+    return positions >= _LEAST_LARGE and positions >= _least_large(lengths)
 
 
 def _least_large(lengths: Sequence[Given]) -> int:
@@ -76,4 +77,4 @@ def class_key(lengths: Iterable[Given]) -> tuple[int, ...]:
 
 def classed(lengths: Sequence[Given]) -> list[Given]:
     """`lengths`, with typical values for those that stay open."""
-    return [given._replace(typical=usual) for given, usual in zip(lengths, _typical_values(lengths))]
+    return [Given(*given[:3], usual) for given, usual in zip(lengths, _typical_values(lengths))]

@@ -44,8 +44,9 @@ class Plan:
         return self.compiler.compilation
 
     def _kernels(self, launches: Iterable[Launch]) -> list[Kernel]:
-        kernels = self.program.kernels
-        return [kernels[launch.kernel] for launch in launches if self.values.get(launch.work_items, launch.work_items)]
+        kernels, values = self.program.kernels, Values(self.values)
+        values.compute(self.program.scalars)
+        return [kernels[launch.kernel] for launch in launches if values.get(launch.work_items, launch.work_items)]
 
     def _repr_svg_(self) -> Any:
         """Notebooks draw the graph."""

@@ -2,10 +2,11 @@
 
 from __future__ import annotations
 
+import math
 from functools import lru_cache
 
 from axfuse.graph.index import Division, Index
-from axfuse.graph.lengths import Atom, Length, Size, greatest, product
+from axfuse.graph.lengths import Atom, Extent, Formula, Length, Size, bounds, ceil_div, greatest, product, typical
 
 
 @lru_cache(maxsize=4096)
@@ -39,6 +40,40 @@ def envelope(left: Size, right: Size) -> Size:
     own = _coefficients(left)
     more = ((atoms, c - own.get(atoms, 0)) for atoms, c in _coefficients(right).items())
     return sum((product(atoms) * c for atoms, c in more if c > 0), left)
+
+
+def in_fewer_terms(reach: Size) -> Size:
+    """At least as great, and not much more. Without its many roundings, a new shape has little to work out."""
+    numerator, denominator = _smooth_bound(reach)
+    bound = sum((product(atoms) * ceil_div(c, denominator) for atoms, c in _coefficients(numerator).items()), 0)
+    return (
+        bound
+        if len(_coefficients(bound)) < len(_coefficients(reach)) and typical(bound) <= 2 * typical(reach)
+        else reach
+    )
+
+
+@lru_cache(maxsize=4096)
+def _smooth_bound(size: Size) -> tuple[Size, int]:
+    """A fraction that is at least the absolute value of `size`."""
+    if isinstance(size, int) or math.isfinite(size.high - size.low):
+        return int(max(map(abs, bounds(size)))), 1
+    if isinstance(size, Extent):
+        return _smooth_bound(size.sum)
+    if isinstance(size, Formula) and size.operation == "divide":
+        (numerator, denominator), divisor = _smooth_bound(size.left), size.right
+        factor = abs(divisor) if isinstance(divisor, int) else 1
+        return numerator + denominator * factor * (
+            bounds(size.left)[0] < 0 or bounds(divisor)[0] < 0
+        ), denominator * factor
+    if isinstance(size, Atom):
+        return magnitude(size), 1
+    terms: list[tuple[Size, int]] = [(abs(size.constant), 1)]
+    for atoms, coefficient in size.terms:
+        numerators, denominators = zip(*map(_smooth_bound, atoms))
+        terms.append((math.prod(numerators) * abs(coefficient), math.prod(denominators)))
+    common = math.lcm(*(denominator for _, denominator in terms))
+    return sum((numerator * (common // denominator) for numerator, denominator in terms), 0), common
 
 
 def _coefficients(size: Size) -> dict[tuple[Atom, ...], int]:

@@ -25,6 +25,8 @@ _OWN = {
     "least": "RESULT = min(NUMBER(3), NUMBER(4))",
     "greatest": "RESULT = max(NUMBER(3), NUMBER(4))",
     "differ": "RESULT = NUMBER(3) != NUMBER(4)",
+    "shift": "RESULT = shift_for(NUMBER(3), NUMBER(4))",
+    "reciprocal": "RESULT = NUMBER(3) > 0 ? ((1L << shift_for(NUMBER(3), NUMBER(4))) - 1) / NUMBER(3) + 1 : 0",
     "point": "POINTER(2) = (global char *)POINTER(3) + NUMBER(4)",
     "jump_if_equal": "if (NUMBER(3) == NUMBER(4)) next = line + line[2]",
     "jump_if_stopped": "if (HAS_STOPPED) next = line + line[2]",
@@ -47,10 +49,12 @@ _SHARED = f"""#ifndef HAS_relay
 static inline long floor_quotient(const long a, const long b) {{
     return b ? a / b - (a % b && (a < 0) != (b < 0)) : 0;
 }}
+static inline long shift_for(const long divisor, const long bits) {{
+    return bits + 64 - clz(max(divisor - 1, 0L));
+}}
 #endif"""
 CONSTANT_BYTES = 2**16  # that every device has for the scripts of one built program
 MOST_WORDS = CONSTANT_BYTES // 8 - 256
-_OWN_PLACES = 116  # of each table, to which a script may write
 
 
 class RelayKind(ABC):
@@ -59,6 +63,8 @@ class RelayKind(ABC):
     most_source: int  # characters in one relay, so that a large program is still built by several processes
     most_pointers: int
     stages_at_once = 1  # for which there are members, since those of the next get ready meanwhile
+    written_places = 116  # of each table, to which a script may write
+    derives_scalars = False  # from the lengths, so that the host need not compute and set them for a new shape
     fewest_launches: int  # that are worth a relay
 
     def __init__(self, target: Target) -> None:
@@ -66,7 +72,7 @@ class RelayKind(ABC):
         self.most = {WRITTEN: self.most_pointers, START: 16, LONG: 32}  # parameters, beside the four of every relay
         self.first = {WRITTEN: 0, START: 0, LONG: self.most[START]}  # the places of each kind in its table
         taken = max(self.first[kind] + most for kind, most in self.most.items())
-        self.own_places = range(taken, taken + _OWN_PLACES)
+        self.own_places = range(taken, taken + self.written_places)
         self.counter_bytes = (target.units + 3) * _APART  # they start as zeros, and each launch leaves them so
 
     @abstractmethod

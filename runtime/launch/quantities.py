@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Iterable, Sequence
 from typing import Any, TypeAlias
 
-from axfuse.codegen.program import INT_REACH, Buffer, Check, Program, Quantity, Scalar
+from axfuse.codegen.program import INT_REACH, Buffer, Check, Loop, Measure, Program, Quantity, Scalar, flat_steps
 from axfuse.graph.errors import AxisError
 from axfuse.graph.length_operations import OPERATIONS
 
@@ -43,8 +43,37 @@ class Values(dict[Quantity, int]):
         return tuple([self[length] for length in buffer.shape])
 
 
-def values_for(program: Program, shapes: Sequence[Sequence[int]]) -> Values | None:
-    """None if these shapes need another program."""
+def values_for(
+    program: Program, shapes: Sequence[Sequence[int]], scalars: Iterable[Scalar] | None = None
+) -> Values | None:
+    """None if these shapes need another program. By default they have all of its `scalars`."""
     values = Values({name: shapes[number][axis] for name, (number, axis) in program.lengths.items()})
-    values.compute(program.scalars)
+    values.compute(program.scalars if scalars is None else scalars)
     return values if all(map(values.holds, program.assumptions)) else None
+
+
+def split_scalars(program: Program) -> tuple[list[Scalar], list[Scalar]]:
+    """Those that its memory, its checks and its loops need, and the further ones that its launches take."""
+    if not program.scalars:
+        return [], []
+    checks, later = [*program.assumptions, *program.checks], list[Scalar]()
+    own = [program.reach, *program.slots, *(lookup.length for lookup in program.lookups)]
+    own += [size for buffer in program.buffers for size in (buffer.size, *buffer.shape)]
+    for step in flat_steps(program.steps):
+        if isinstance(step, Loop | Measure):
+            later += step.scalars
+            own += [step.limit or 0] if isinstance(step, Loop) else []
+            checks += step.checks if isinstance(step, Measure) else []
+    own += [side for check in checks for side in (check.left, check.right)]
+    own += [side for scalar in later for side in (scalar.left, scalar.right)]
+    given = [x for launch in (*program.setup, *program.launches()) for x in (launch.work_items, *launch.arguments)]
+    first = _leading_to(own, program.scalars)
+    further = _leading_to(given, program.scalars) - first
+    return [x for x in program.scalars if x.name in first], [x for x in program.scalars if x.name in further]
+
+
+def _leading_to(quantities: Iterable[Quantity], scalars: Sequence[Scalar]) -> set[Quantity]:
+    needed = set(quantities)
+    for name, _, left, right in reversed(scalars):
+        needed.update((left, right) if name in needed else ())
+    return needed

@@ -2,8 +2,7 @@
 
 from __future__ import annotations
 
-import itertools
-from collections.abc import Callable, Hashable, Sequence
+from collections.abc import Callable, Hashable, Mapping, Sequence
 from typing import Any
 
 import numpy as np
@@ -19,6 +18,7 @@ from axfuse.codegen.program import (
     Loop,
     Program,
     Quantity,
+    Scalar,
 )
 from axfuse.runtime.build.relay_kernel import BUILT_IN, OWN, RelayKind
 
@@ -37,23 +37,28 @@ _ZERO, _ONE, _TWO = map(_fixed, range(3))
 class Script:
     """What one launch of a relay does. `function` gives the number of a kernel among the relay's.
 
+    The script works out those scalars that have `formulas`, and is given the others.
+
     The methods take and give operands as the script spells them.
     """
 
-    def __init__(self, program: Program, kind: RelayKind, function: Callable[[int], int]) -> None:
-        self._program, self._kind, self._function = program, kind, function
+    def __init__(
+        self, program: Program, kind: RelayKind, function: Callable[[int], int], formulas: Mapping[Quantity, Scalar]
+    ) -> None:
+        self._program, self._kind, self._function, self._formulas = program, kind, function, formulas
         self.words: list[int] = []
         self.given: dict[str, dict[Hashable, tuple[int, Any]]] = {x: {} for x in kind.most}  # places and arguments
         self._own_numbers: dict[Quantity, int] = {}
         self._aliases: dict[int, int] = {}
-        self._places = itertools.count(kind.own_places.start)
+        self._next_place = kind.own_places.start
 
     def took(self, launch: Launch) -> bool:
-        """Adds it, if there are parameters enough."""
+        """Adds it, if there are parameters and places enough."""
         length, given = len(self.words), {kind: dict(own) for kind, own in self.given.items()}
+        own_numbers, next_place = dict(self._own_numbers), self._next_place
         self._launch(launch)
         if not (fits := self._fits()):
-            self.words[length:], self.given = [], given
+            self.words[length:], self.given, self._own_numbers, self._next_place = [], given, own_numbers, next_place
         return fits
 
     def took_loop(self, loop: Loop, launches: Sequence[Launch], trips: int) -> bool:
@@ -61,8 +66,6 @@ class Script:
 
         The carries end in the first of their halves.
         """
-        if any(scalar.operation not in OWN for scalar in loop.scalars):
-            return False
         buffers, batch = self._program.buffers, self._number(loop.trip)
         turn = self._compute("multiply", batch, _fixed(trips))
         end = self._compute("add", turn, _fixed(trips))
@@ -102,10 +105,15 @@ class Script:
             self.words[place + 2] = len(self.words) - place
         for current, (_, halves, _, size) in zip(currents, carries):
             self._line(BUILT_IN["copy"], odd, halves, current, size)
-        return self._fits() and next(self._places) <= self._kind.own_places.stop
+        return self._fits()
 
     def _fits(self) -> bool:
-        return all(len(self.given[kind]) <= most for kind, most in self._kind.most.items())
+        has_parameters = all(len(self.given[kind]) <= most for kind, most in self._kind.most.items())
+        return has_parameters and self._next_place <= self._kind.own_places.stop
+
+    def _new_place(self) -> int:
+        self._next_place += 1
+        return self._next_place - 1
 
     def _line(self, *words: int) -> int:
         self.words += [len(words) + 1, *words]
@@ -118,7 +126,7 @@ class Script:
         self._line(len(BUILT_IN) + self._function(launch.kernel), self._number(launch.work_items), *arguments)
 
     def _compute(self, operation: str, left: int, right: int) -> int:
-        result = _at(next(self._places))
+        result = _at(self._new_place())
         self._line(OWN[operation], result, left, right)
         return result
 
@@ -126,7 +134,7 @@ class Script:
         return self._compute("add", left, self._compute("multiply", right, _fixed(-1)))
 
     def _point(self, aliases: Sequence[int], base: int, offset: int) -> int:
-        self._aliases |= dict.fromkeys(aliases, place := next(self._places))
+        self._aliases |= dict.fromkeys(aliases, place := self._new_place())
         self._line(OWN["point"], place, base, offset)
         return place
 
@@ -149,4 +157,6 @@ class Script:
     def _number(self, quantity: Quantity) -> int:
         if isinstance(quantity, int):
             return _fixed(quantity)
+        if quantity not in self._own_numbers and (formula := self._formulas.get(quantity)):
+            self._own_numbers[quantity] = self._compute(formula.operation, *map(self._number, formula[2:]))
         return self._own_numbers.get(quantity) or _at(self._parameter(LONG, quantity, quantity))

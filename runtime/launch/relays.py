@@ -7,7 +7,20 @@ from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field
 from typing import Any, TypeGuard
 
-from axfuse.codegen.program import LONG, START, UNUSED, ZEROS, Buffer, Kernel, Launch, Loop, Program, Step
+from axfuse.codegen.program import (
+    LONG,
+    START,
+    UNUSED,
+    ZEROS,
+    Buffer,
+    Kernel,
+    Launch,
+    Loop,
+    Program,
+    Quantity,
+    Scalar,
+    Step,
+)
 from axfuse.passes.target import Target
 from axfuse.runtime.build.cpu_relay import CpuRelay
 from axfuse.runtime.build.gpu_relay import GpuRelay
@@ -17,7 +30,8 @@ from axfuse.runtime.launch.relay_script import Script
 _MOST_TRIPS = 1024  # in one launch, of a loop that may be long, which bounds the wait after Ctrl-C
 _ALL_TRIPS = 2**60
 _FEW_USES = 8
-_LOOP_WORDS = 800  # a loop has about one line of its own for each place that a script may write to
+_DEEPEST_FORMULA = 32
+_LINE_WORDS = 7  # a script has at most about one line of its own for each place that it may write to
 
 
 def with_relays(program: Program, target: Target) -> Program:
@@ -26,11 +40,22 @@ def with_relays(program: Program, target: Target) -> Program:
     return _Relayer(program, CpuRelay(target)).relayed() if "slow_launches" in target.quirks else program
 
 
+def _shallow(scalars: Sequence[Scalar]) -> dict[Quantity, Scalar]:
+    """A sum of very many lengths is better left to the host."""
+    depths: Counter[Quantity] = Counter()
+    for name, _, left, right in scalars:
+        depths[name] = 1 + max(depths[left], depths[right])
+    return {scalar.name: scalar for scalar in scalars if depths[scalar.name] <= _DEEPEST_FORMULA}
+
+
 @dataclass(eq=False)
 class _Relay:
     kernels: list[int] = field(default_factory=list)
     runs: list[_Run] = field(default_factory=list)
-    words: int = 0  # of its scripts, at most
+
+    @property
+    def words(self) -> int:
+        return sum(len(run.script.words) for run in self.runs)
 
 
 @dataclass(eq=False)
@@ -49,6 +74,7 @@ class _Relayer:
         self._callable = list(map(kind.can_call, program.kernels))
         self._uses = Counter(launch.kernel for launch in program.launches())
         self._buffers = list(program.buffers)
+        self._formulas = _shallow(program.scalars) if kind.derives_scalars else {}
         self._relays: list[_Relay] = []
         self._kernels: dict[Kernel, int] = {}
         self._launches: dict[_Run, Launch] = {}
@@ -94,10 +120,9 @@ class _Relayer:
         if not launches or len(launches) < len(loop.steps) or (loop.guarded and isinstance(loop.limit, str)):
             return None
         limit = min(loop.limit, _ALL_TRIPS) if isinstance(loop.limit, int) else loop.limit
-        run, loop = self._run(launches, None, _LOOP_WORDS), loop._replace(limit=limit)
+        run, loop = self._run(launches, None, repeats=True), loop._replace(limit=limit)
         if not run.script.took_loop(loop, launches, _ALL_TRIPS if isinstance(limit, str) else _MOST_TRIPS):
             return None
-        run.repeats = True
         run.relay.runs.append(run)
         carries = []
         for carry in loop.carries:  # halves of no size, so that the host always finds a carry in the first
@@ -107,11 +132,13 @@ class _Relayer:
         steps: list[Any] = [run]
         return Loop(loop.trip, batches, False, loop.guarded and batches != 1, [], carries, [], steps)
 
-    def _run(self, launches: list[Launch], preferred: _Relay | None, extra_words: int = 0) -> _Run:
-        """With an empty script, in a relay that has their kernels."""
+    def _run(self, launches: list[Launch], preferred: _Relay | None, repeats: bool = False) -> _Run:
+        """With an empty script, in a relay that has their kernels. A loop's would work out its scalars in each trip."""
+        formulas = {} if repeats else self._formulas
         needed = dict.fromkeys(launch.kernel for launch in launches)
-        words = sum(len(each.arguments) + 3 for each in launches) + extra_words
-        candidates = [each for each in (preferred, *self._relays) if each and each.words + words <= MOST_WORDS]
+        words = sum(len(each.arguments) + 3 for each in launches)
+        room = MOST_WORDS - words - _LINE_WORDS * self._kind.written_places * bool(repeats or formulas)
+        candidates = [each for each in (preferred, *self._relays) if each and each.words <= room]
         newest = self._relays[-1] if self._relays and self._relays[-1] in candidates else None
         if newest and self._source_length({*newest.kernels, *needed}) > self._kind.most_source:
             newest = None
@@ -120,8 +147,7 @@ class _Relayer:
         if (relay := next(holders, newest)) is None:
             self._relays.append(relay := _Relay())
         relay.kernels += [each for each in needed if each not in relay.kernels]
-        relay.words += words
-        return _Run(relay, Script(self._program, self._kind, relay.kernels.index), launches)
+        return _Run(relay, Script(self._program, self._kind, relay.kernels.index, formulas), launches, repeats)
 
     def _source_length(self, kernels: Iterable[int]) -> int:
         """Those that many layers share count for less, since a cut between them costs launches in each layer."""

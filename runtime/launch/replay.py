@@ -34,7 +34,7 @@ from axfuse.runtime.launch.interrupts import uninterrupted
 from axfuse.runtime.launch.leases import Lease, Leases
 from axfuse.runtime.launch.loops import BoundLoop
 from axfuse.runtime.launch.prepared import Prepared
-from axfuse.runtime.launch.quantities import Values
+from axfuse.runtime.launch.quantities import Values, split_scalars
 from axfuse.runtime.launch.result_pool import Layout, ResultPool
 from axfuse.runtime.launch.watchdog import Pacer
 
@@ -70,6 +70,7 @@ class Replay:
         self._prepared = Prepared(program, leaves, arguments, device)
         self._bind_fixed_buffers()
         self._footprint = Footprint(program)
+        _, self._launch_scalars = split_scalars(program)
 
         each_call = {number for launch in program.launches() for number in program.buffers_of(launch)}
         self._variables = [
@@ -117,6 +118,7 @@ class Replay:
     def resize(self, values: Values) -> None:
         """Make ready for a call with these lengths."""
         self.values = None
+        values.compute(self._launch_scalars)
         self._take(values)
         self._brief = hasattr(os, "sched_yield") and all(each.work_items[0] == 1 for each in self.launches)
         self.values = values

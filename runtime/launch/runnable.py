@@ -18,7 +18,7 @@ from axfuse.passes.target import Target
 from axfuse.runtime.build.binaries import binaries_for
 from axfuse.runtime.device.devices import Device, check_process
 from axfuse.runtime.launch.footprint import Footprint
-from axfuse.runtime.launch.quantities import Shapes, Values, values_for
+from axfuse.runtime.launch.quantities import Shapes, Values, split_scalars, values_for
 from axfuse.runtime.launch.relays import with_relays
 from axfuse.runtime.launch.replay import Replay
 from axfuse.runtime.launch.short_loops import with_short_loops_written_out
@@ -49,6 +49,7 @@ class Runnable:
     ) -> None:
         self.program, self.leaves, self.device, self._make_replay = program, leaves, device, replay
         self.footprint = Footprint(program)
+        self._scalars, _ = split_scalars(program)
         self._binaries: Mapping[str, cl.Program] | None = None
         self._building = threading.Lock()
         self._transfer: Transfer | None = None
@@ -60,10 +61,10 @@ class Runnable:
         return self.program if self._make_replay else as_launched(self.program, self.device.target)
 
     def values_for(self, shapes: Shapes) -> Values | None:
-        """None if these shapes need another program."""
+        """None if these shapes need another program. They lack the scalars that only launches take."""
         latest = self._latest
         if latest[0] != shapes:
-            latest = self._latest = shapes, values_for(self.program, shapes)
+            latest = self._latest = shapes, values_for(self.program, shapes, self._scalars)
         return latest[1]
 
     def build(self, values: Values) -> Mapping[str, cl.Program]:
