@@ -185,7 +185,7 @@ def _worth_storing(
 ) -> bool:
     large = [buffer for buffer in expression.buffers if 4 * typical_count(buffer) > typical_count(node)]
     if len(large) == 1 and read_by[wide := large[0]] <= expression.nodes and typical_count(node) <= typical_count(wide):
-        is_result = isinstance(wide.op, _PRODUCTS | Reduce) or (isinstance(wide.op, Map) and wide not in needed)
+        is_result = isinstance(wide.op, _PRODUCTS) or (isinstance(wide.op, Map) and wide not in needed)
         narrows = applies(node, CAST) and node.dtype.itemsize < wide.dtype.itemsize
         if is_result and (narrows or isinstance(node.op, FromTable)):
             return True  # in place of a result that is wider, or as wide and less finished
