@@ -90,7 +90,7 @@ kernel void relay_MARK($parameters) {
 
 class CpuRelay(RelayKind):
     most_source, fewest_launches = 120_000, 2
-    written_places, derives_scalars = 400, True
+    table_length = 448
     most_pointers = 76  # with the others, they fit the 128 parameters that every device takes
 
     def can_call(self, kernel: Kernel) -> bool:

@@ -63,16 +63,15 @@ class RelayKind(ABC):
     most_source: int  # characters in one relay, so that a large program is still built by several processes
     most_pointers: int
     stages_at_once = 1  # for which there are members, since those of the next get ready meanwhile
-    written_places = 116  # of each table, to which a script may write
-    derives_scalars = False  # from the lengths, so that the host need not compute and set them for a new shape
+    table_length: int  # of the pointers and of the numbers. A script may write to the places after the parameters
+    worth_deriving = 0  # with more scalars than this, scripts work them out sooner than the host sets them
     fewest_launches: int  # that are worth a relay
 
     def __init__(self, target: Target) -> None:
         self.target = target
         self.most = {WRITTEN: self.most_pointers, START: 16, LONG: 32}  # parameters, beside the four of every relay
         self.first = {WRITTEN: 0, START: 0, LONG: self.most[START]}  # the places of each kind in its table
-        taken = max(self.first[kind] + most for kind, most in self.most.items())
-        self.own_places = range(taken, taken + self.written_places)
+        self.first_own = {kind: self.first[kind] + self.most[kind] for kind in (WRITTEN, LONG)}
         self.counter_bytes = (target.units + 3) * _APART  # they start as zeros, and each launch leaves them so
 
     @abstractmethod
@@ -97,7 +96,7 @@ class RelayKind(ABC):
             shared=f"{_SHARED}\nconstant {word} script_MARK[{len(script)}] = {{{', '.join(map(str, script))}}};",
             word=word,
             parameters=", ".join(parameters),
-            table=str(self.own_places.stop),
+            table=str(self.table_length),
             own="\n".join(f"case {OWN[name]}: {text}; break;" for name, text in _OWN.items()),
         )
         mark, kinds = digest(text)[:12], "".join(kind for kind, _, _ in given) + WRITTEN + INT * 3

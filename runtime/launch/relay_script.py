@@ -50,15 +50,15 @@ class Script:
         self.given: dict[str, dict[Hashable, tuple[int, Any]]] = {x: {} for x in kind.most}  # places and arguments
         self._own_numbers: dict[Quantity, int] = {}
         self._aliases: dict[int, int] = {}
-        self._next_place = kind.own_places.start
+        self._next_places = dict(kind.first_own)
 
     def took(self, launch: Launch) -> bool:
         """Adds it, if there are parameters and places enough."""
         length, given = len(self.words), {kind: dict(own) for kind, own in self.given.items()}
-        own_numbers, next_place = dict(self._own_numbers), self._next_place
+        own = dict(self._own_numbers), dict(self._next_places)
         self._launch(launch)
         if not (fits := self._fits()):
-            self.words[length:], self.given, self._own_numbers, self._next_place = [], given, own_numbers, next_place
+            self.words[length:], self.given, (self._own_numbers, self._next_places) = [], given, own
         return fits
 
     def took_loop(self, loop: Loop, launches: Sequence[Launch], trips: int) -> bool:
@@ -109,11 +109,11 @@ class Script:
 
     def _fits(self) -> bool:
         has_parameters = all(len(self.given[kind]) <= most for kind, most in self._kind.most.items())
-        return has_parameters and self._next_place <= self._kind.own_places.stop
+        return has_parameters and max(self._next_places.values()) <= self._kind.table_length
 
-    def _new_place(self) -> int:
-        self._next_place += 1
-        return self._next_place - 1
+    def _new_place(self, kind: str) -> int:
+        self._next_places[kind] += 1
+        return self._next_places[kind] - 1
 
     def _line(self, *words: int) -> int:
         self.words += [len(words) + 1, *words]
@@ -126,7 +126,7 @@ class Script:
         self._line(len(BUILT_IN) + self._function(launch.kernel), self._number(launch.work_items), *arguments)
 
     def _compute(self, operation: str, left: int, right: int) -> int:
-        result = _at(self._new_place())
+        result = _at(self._new_place(LONG))
         self._line(OWN[operation], result, left, right)
         return result
 
@@ -134,7 +134,7 @@ class Script:
         return self._compute("add", left, self._compute("multiply", right, _fixed(-1)))
 
     def _point(self, aliases: Sequence[int], base: int, offset: int) -> int:
-        self._aliases |= dict.fromkeys(aliases, place := self._new_place())
+        self._aliases |= dict.fromkeys(aliases, place := self._new_place(WRITTEN))
         self._line(OWN["point"], place, base, offset)
         return place
 

@@ -31,7 +31,7 @@ _MOST_TRIPS = 1024  # in one launch, of a loop that may be long, which bounds th
 _ALL_TRIPS = 2**60
 _FEW_USES = 8
 _DEEPEST_FORMULA = 32
-_LINE_WORDS = 7  # a script has at most about one line of its own for each place that it may write to
+_LINE_WORDS = 6  # a script has at most about one line of its own for each place in its table
 
 
 def with_relays(program: Program, target: Target) -> Program:
@@ -74,7 +74,11 @@ class _Relayer:
         self._callable = list(map(kind.can_call, program.kernels))
         self._uses = Counter(launch.kernel for launch in program.launches())
         self._buffers = list(program.buffers)
-        self._formulas = _shallow(program.scalars) if kind.derives_scalars else {}
+        given = (
+            x for launch in filter(self._is_brief, program.launches()) for x in (launch.work_items, *launch.arguments)
+        )
+        many = len({x for x in given if isinstance(x, str)}) > kind.worth_deriving
+        self._formulas = _shallow(program.scalars) if many else {}
         self._relays: list[_Relay] = []
         self._kernels: dict[Kernel, int] = {}
         self._launches: dict[_Run, Launch] = {}
@@ -137,7 +141,7 @@ class _Relayer:
         formulas = {} if repeats else self._formulas
         needed = dict.fromkeys(launch.kernel for launch in launches)
         words = sum(len(each.arguments) + 3 for each in launches)
-        room = MOST_WORDS - words - _LINE_WORDS * self._kind.written_places * bool(repeats or formulas)
+        room = MOST_WORDS - words - _LINE_WORDS * self._kind.table_length * bool(repeats or formulas)
         candidates = [each for each in (preferred, *self._relays) if each and each.words <= room]
         newest = self._relays[-1] if self._relays and self._relays[-1] in candidates else None
         if newest and self._source_length({*newest.kernels, *needed}) > self._kind.most_source:

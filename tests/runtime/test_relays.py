@@ -58,13 +58,14 @@ def test_more_members_than_fit_the_device_give_the_same_bits(relaying, units):
     assert len(launched(f)) < len(launched(plain))
 
 
-@pytest.mark.parametrize("places", [400, 12])
-def test_a_cpu_s_relay_works_out_its_own_scalars(relaying, places, monkeypatch):
-    if relaying.target.gpu:
-        pytest.skip("a GPU's relay is given them")
-    monkeypatch.setattr(CpuRelay, "written_places", places)
+@pytest.mark.parametrize("places", [448, 60])
+def test_a_relay_works_out_its_own_scalars(relaying, places, monkeypatch):
+    kind = GpuRelay if relaying.target.gpu else CpuRelay
+    monkeypatch.setattr(kind, "table_length", places)
+    monkeypatch.setattr(kind, "most_pointers", 40)
+    monkeypatch.setattr(kind, "worth_deriving", 0)
     x = h = af.placeholder({"H": None, "W": None, "C": 8})
-    for number in range(3):
+    for number in range(4):
         w = af.constant(values((8, 8, 3, 3), seed=number), ("K", "C", "R", "S"))
         h = af.tanh(af.conv(h, w, "C", {"H": "R", "W": "S"}, stride=2, pad=1)).rename(K="C")
     f, plain = (af.executor(h, x, device=each) for each in (relaying, one_by_one(relaying)))
@@ -72,7 +73,7 @@ def test_a_cpu_s_relay_works_out_its_own_scalars(relaying, places, monkeypatch):
         np.testing.assert_array_equal(f(values(shape)), plain(values(shape)))
     program = f.plan_for(shape).runnable.launched
     given = {each for launch in program.launches() for each in launch.arguments if isinstance(each, str)}
-    assert (given == set(program.lengths)) == (places == 400)
+    assert (given == set(program.lengths)) == (places == 448)
 
 
 def test_runs_end_where_the_parameters_or_the_source_would_be_too_many(relaying, monkeypatch):
