@@ -7,13 +7,14 @@ from dataclasses import replace
 
 from axfuse.codegen.emit.block import Block
 from axfuse.graph.index import Index, Var, assign
-from axfuse.graph.lengths import typical
+from axfuse.graph.lengths import ceil_div, typical
 from axfuse.graph.tensor import typical_count
 from axfuse.passes.analysis.inverse import extent, typical_extent
 from axfuse.passes.context import BEYOND_CACHE
-from axfuse.passes.lowered.values import Read, Store, plain_reads
+from axfuse.passes.lowered.values import Lookup, Read, Store, plain_reads, walk
 
 _LONGEST_ROW, _LARGEST_BLOCK = 2**14, 2**16
+_AHEAD = 512  # elements
 
 
 def large_accesses(stores: Sequence[Store]) -> list[Read | Store]:
@@ -44,6 +45,24 @@ def next_blocks(stores: Sequence[Store], inner: Sequence[Var], along: Var, progr
         if _is_dense(each.index[0], [*inner, along]) and typical_count(each.tensor) > typical(size)
     ]
     return ahead if typical(size) <= _LARGEST_BLOCK else []
+
+
+def next_strips(stores: Sequence[Store], within: Var, rows: Sequence[Var]) -> list[Read]:
+    """For a stencil's large tensors, the elements that a later strip is the first to read.
+
+    A strip's reads jump between its pixels, so the hardware does not see them coming.
+    """
+    values = walk((store.value for store in stores), lambda value: not isinstance(value, Lookup))
+    large = [x for x in values if isinstance(x, Read) and typical_count(x.tensor) >= 4 * BEYOND_CACHE]
+    steps = [assign([within], [step]) for step in range(within.typical)]
+    found = {(x.tensor, x.index[0].substitute(at)): x for x in large for at in steps}
+    ahead = []
+    for (tensor, offset), read in found.items():
+        strip = (read.index[0].stride(within) or 0) * within.typical
+        later = [strip, *filter(None, map(offset.stride, rows))]
+        if isinstance(strip, int) and strip > 0 and not any((tensor, offset + step) in found for step in later):
+            ahead.append(replace(read, index=(offset + ceil_div(_AHEAD, strip) * strip,)))
+    return ahead
 
 
 def _is_dense(offset: Index, loops: Sequence[Var]) -> bool:

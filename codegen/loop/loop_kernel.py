@@ -9,7 +9,7 @@ from dataclasses import dataclass, field, replace
 from axfuse.codegen.emit.block import Across, Block, Term, lane_of
 from axfuse.codegen.emit.c_types import literal, register_type
 from axfuse.codegen.emit.kernel import Writer, render
-from axfuse.codegen.emit.lookahead import next_blocks, next_rows, prefetch
+from axfuse.codegen.emit.lookahead import next_blocks, next_rows, next_strips, prefetch
 from axfuse.codegen.emit.loops import declare
 from axfuse.codegen.loop.arrangement import Overlap, arrange
 from axfuse.codegen.loop.held_reads import HeldRead, held_reads
@@ -70,6 +70,8 @@ class LoopKernel:
             writer.buffer(temporary)  # it lives until here
         if self.lanes.loop in outer and self.lanes.loop and self.lanes.loop.size % self.lanes.width:
             self.lanes = self.lanes if writer.assume(self.lanes.loop.size, self.lanes.width) else Lanes()
+        in_strips = group.stencil and self._unrolled and self.target.has.caches
+        self._ahead = next_strips(stores, self._unrolled[0], outer[:-1]) if in_strips else []
         values = walk(store.value for store in stores)
         self._cases = [value for value in values if isinstance(value, Cases)]
         self.sweeps, self.stores = _sweeps(stores, inner, set(group.reuses.values()))
@@ -233,6 +235,8 @@ class LoopKernel:
     def store(self) -> str:
         """Everything that is stored once for each outer position."""
         block = Block(self.writer, self.positions, self.total_width, self.totals)
+        for read in self._ahead:
+            prefetch(block, read)
         across = Var("across", self.width if self.lanes.transposes else 1)
         copies = []
         for step, *unrolled in itertools.product(*(range(loop.typical) for loop in (across, *self._unrolled))):

@@ -183,3 +183,10 @@ def test_a_short_last_axis_is_interleaved_in_vectors(colours, dtype, cpu):
     y = af.pad(image, {"H": 1, "W": (2, 1)}).order("H", "W", "C")
     assert "shuffle2" in planned(y).kernels[0].source
     check(y, cpu)
+
+
+def test_a_stencil_prefetches_only_what_a_later_strip_is_the_first_to_read(cpu):
+    y = af.max_pool(Leaves().data(H=128, W=128, C=64), {"H": 3, "W": 3}, stride=2, pad=1)
+    (source,) = [kernel.source for kernel in planned(y).kernels]
+    assert source.count("prefetch_x8(in0") == 4 * source.count("vstore8(")
+    check(y, cpu)
