@@ -129,9 +129,12 @@ def _is_tiled(group: Group) -> bool:
 
 def _scatters(host: Group, store: Store) -> bool:
     """Whether an epilogue has a large tensor that is contiguous along neither side of a tile, as a filter may be."""
-    if host.anchor is None or not isinstance(host.anchor.op, Contract):
+    if host.anchor is None or not isinstance(host.anchor.op, Contract | Winograd):
         return False
     accesses: list[Read | Store] = [store, *reads([store.value])]
+    if isinstance(host.anchor.op, Winograd):  # its vectors always run along the filters
+        whole = (each for each in accesses if typical_count(each.tensor) >= typical_count(store.tensor))
+        return any(_innermost(each).isdisjoint(_innermost(host.stores[0])) for each in whole)
     least = max(typical_count(host.anchor), BEYOND_CACHE)
     if not (large := [each for each in accesses if typical_count(each.tensor) >= least]):
         return False

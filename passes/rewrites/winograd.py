@@ -19,7 +19,8 @@ from axfuse.graph.dtypes import FLOAT32
 from axfuse.graph.index import Guard, Index, IndexLike, Var, as_index, counter
 from axfuse.graph.lengths import Size, ceil_div, typical
 from axfuse.graph.primitives.contraction import BiasGradient, Contract, contract
-from axfuse.graph.tensor import Tensor, is_open, sizes, with_op
+from axfuse.graph.primitives.leaves import Placeholder
+from axfuse.graph.tensor import Tensor, is_open, sizes, typical_count, with_op
 from axfuse.graph.walk import in_order, rewrite
 from axfuse.passes.analysis.access import Access, contiguous, permute
 from axfuse.passes.analysis.inverse import typical_extent, variables
@@ -174,6 +175,10 @@ def _cost(found: _Convolution, way: _Way, prepared: bool, context: Context) -> f
         return max(strided * products, weights * per_weight) + (0 if prepared else 2 * weights * per_weight)
     moved = 0 if prepared else 3 * weights * per_weight
     if way.tile:
+        base, index = found.data.base, found.data.index
+        if isinstance(base.op, Placeholder) and index[-1] not in found.channels:
+            # It has to be transposed, and probably the result too.
+            moved += (typical_count(base) + typical_count(found.nest.node)) * 1.5 * per_float
         return blocks_cost(layer, way.tile, per_weight, target) + moved + 1e6
     moved += 2 * tiles * points * (channels + filters) * per_float
     own_sum = found.nest.op.sums_right  # the bias's gradient no longer comes for free

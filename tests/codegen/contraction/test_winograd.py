@@ -78,3 +78,10 @@ def test_the_programs_of_two_size_classes_serve_images_of_any_size(cpu):
 def test_three_kernels_remain_for_gpus_few_channels_large_weights_and_many_cores(target, channels):
     plan = planned(convolved(make.data(H=14, W=14, C=channels), channels), target=target, convolution="winograd")
     assert plan.rewrites["winograd"] and not kernels_in_one(plan)
+
+
+def test_a_result_with_the_filters_outermost_is_transposed_by_a_kernel_of_its_own(cpu):
+    y = convolved(make.data(H=16, W=24, C=16), 16, pad=1).order("K", "H", "W")
+    plan = planned(y, convolution="winograd")
+    assert plan.kernels[:-1] == kernels_in_one(plan) != []
+    check(y, cpu, convolution="winograd")
