@@ -22,6 +22,7 @@ from axfuse.passes.tiling.choice import CpuTile
 
 _BAND_ROWS, _BAND_FLOATS = 96, 2**15
 _LONG_LINE = 16  # tiles
+_VERY_SHORT_SUM = 63  # terms. Longer ones prefetch by flat rows, which overlapping tiles do not have
 
 
 class CpuContraction(Contraction):
@@ -77,7 +78,12 @@ class CpuContraction(Contraction):
     def _keeps_tiles_in_lines(self) -> bool:
         """To find each row of a tile that may span two lines of an image is much of the work of a very short sum."""
         line, rows = self.rows[-1], self.tile.rows
-        if self.side_by_side or self.stores_down or not surely_at_least(63, self.k) or line.size % rows == 0:
+        if (
+            self.side_by_side
+            or self.stores_down
+            or not surely_at_least(_VERY_SHORT_SUM, self.k)
+            or line.size % rows == 0
+        ):
             return False
         wraps = len(Reshaper(all_forms([self.left.value], self.stores)).merge(self.rows[-2:])) > 1
         return wraps and line.typical >= _LONG_LINE * rows and self.writer.assume(line.size, rows)

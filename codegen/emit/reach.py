@@ -46,11 +46,8 @@ def in_fewer_terms(reach: Size) -> Size:
     """At least as great, and not much more. Without its many roundings, a new shape has little to work out."""
     numerator, denominator = _smooth_bound(reach)
     bound = sum((product(atoms) * ceil_div(c, denominator) for atoms, c in _coefficients(numerator).items()), 0)
-    return (
-        bound
-        if len(_coefficients(bound)) < len(_coefficients(reach)) and typical(bound) <= 2 * typical(reach)
-        else reach
-    )
+    is_shorter = len(_coefficients(bound)) < len(_coefficients(reach))
+    return bound if is_shorter and typical(bound) <= 2 * typical(reach) else reach
 
 
 @lru_cache(maxsize=4096)
@@ -62,10 +59,9 @@ def _smooth_bound(size: Size) -> tuple[Size, int]:
         return _smooth_bound(size.sum)
     if isinstance(size, Formula) and size.operation == "divide":
         (numerator, denominator), divisor = _smooth_bound(size.left), size.right
-        factor = abs(divisor) if isinstance(divisor, int) else 1
-        return numerator + denominator * factor * (
-            bounds(size.left)[0] < 0 or bounds(divisor)[0] < 0
-        ), denominator * factor
+        denominator *= abs(divisor) if isinstance(divisor, int) else 1
+        may_round_away = min(bounds(size.left)[0], bounds(divisor)[0]) < 0
+        return numerator + denominator * may_round_away, denominator
     if isinstance(size, Atom):
         return magnitude(size), 1
     terms: list[tuple[Size, int]] = [(abs(size.constant), 1)]

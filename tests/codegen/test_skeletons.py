@@ -7,7 +7,7 @@ from unittest import mock
 import numpy as np
 import pyopencl as cl
 import pytest
-from compiling import WINDOW, Leaves, check, planned
+from compiling import WINDOW, Leaves, check, planned, values
 from marks import one_in, slow
 from template_cases import EVERY_TEMPLATE, contractions, with_gradients
 
@@ -190,3 +190,20 @@ def test_a_stencil_prefetches_only_what_a_later_strip_is_the_first_to_read(cpu):
     (source,) = [kernel.source for kernel in planned(y).kernels]
     assert source.count("prefetch_x8(in0") == 4 * source.count("vstore8(")
     check(y, cpu)
+
+
+def test_tiles_of_a_short_sum_keep_within_long_lines(cpu):
+    x, w = af.placeholder({"C": 3, "H": None, "W": None}), Leaves().weight(K=16, C=3, R=3, S=3)
+    y = af.conv(x, w, "C", WINDOW, stride=2, pad=1).order("H", "W", "K")
+    f = af.executor(y, x, device=cpu)
+    for shape in [(3, 250, 301), (3, 9000, 9), (3, 4500, 16)]:  # the second has lines that are shorter than a tile
+        np.testing.assert_allclose(f(values(shape)), af.reference(y, x)(values(shape)), atol=1e-5)
+    assert f.compilations == 1 and any("line_start" in kernel.source for kernel in f.plan_for(shape).kernels)
+
+
+def test_a_window_that_typically_stays_inside_is_still_padded_where_it_does_not(cpu):
+    x = af.placeholder({"H": None, "W": None, "C": 16})
+    y = af.avg_pool(x, {"H": 5, "W": 5}, stride=4, pad=2)
+    f = af.executor(y, x, device=cpu)
+    for shape in [(20 + extra, 40 + extra, 16) for extra in range(4)]:
+        np.testing.assert_allclose(f(values(shape)), af.reference(y, x)(values(shape)), atol=1e-6)

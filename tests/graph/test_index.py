@@ -48,6 +48,10 @@ def test_forms_their_bounds_strides_and_guards_are_right(seed):
         guard = Guard(form, choices.randint(0, 20))
         holds = (values >= 0) & (values < guard.length)
         assert (holds.all() or not guard.always) and not (holds.any() and guard.never), guard
+        for shift, length in ((-1, guard.length), (1, guard.length), (1, guard.length + 1), (-2, guard.length - 2)):
+            other_holds = (values + shift >= 0) & (values + shift < length)
+            assert other_holds[holds].all() or not guard.implies(Guard(form + shift, length)), (guard, shift, length)
+        assert guard.implies(Guard(form + 1, guard.length + 2))
 
 
 def test_substitution_is_composition():
