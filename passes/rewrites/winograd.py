@@ -275,6 +275,8 @@ def _in_one_kernel(found: _Convolution, size: int, tile: WinogradTile) -> Tensor
     read = found.upright_filter.substitute({filters: panel * tile.columns + lane})
     read = replace(read, guards=(*read.guards, Guard(panel * tile.columns + lane, filters.size)))
     panels = read.as_node([*(w.tap for w in windows), panel, *found.channels, lane])
+    if filters.size % tile.columns:  # with the padding inside it, the transform can take a driver minutes to build
+        panels = contiguous(panels)
     weights = transformed(panels, for_filter, (0, 1), "convolution")
 
     *images, down, across = sizes(patches)[:-3]

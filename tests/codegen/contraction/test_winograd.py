@@ -85,3 +85,9 @@ def test_a_result_with_the_filters_outermost_is_transposed_by_a_kernel_of_its_ow
     plan = planned(y, convolution="winograd")
     assert plan.kernels[:-1] == kernels_in_one(plan) != []
     check(y, cpu, convolution="winograd")
+
+
+def test_padded_panels_of_weights_are_transformed_in_whole_vectors():
+    plan = planned(convolved(make.data(H=30, W=64, C=16), 20, taps=5), target=replace(CPU, vector_width=16))
+    (transform,) = [kernel.source for kernel in plan.setup_kernels if "transform" in kernel.name]
+    assert kernels_in_one(plan) and transform.count("vstore16(") == 36 and "if (" not in transform
