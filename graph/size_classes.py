@@ -50,8 +50,7 @@ def _choices(length: Given) -> tuple[int, int]:
 
 
 def _is_large(lengths: Sequence[Given]) -> bool:
-    positions = math.prod([length.value for length in lengths])
-    return positions >= _LEAST_LARGE and positions >= _least_large(lengths)
+    return math.prod(length.value for length in lengths) >= _least_large(lengths)
 
 
 def _least_large(lengths: Sequence[Given]) -> int:
@@ -77,4 +76,4 @@ def class_key(lengths: Iterable[Given]) -> tuple[int, ...]:
 
 def classed(lengths: Sequence[Given]) -> list[Given]:
     """`lengths`, with typical values for those that stay open."""
-    return [Given(*given[:3], usual) for given, usual in zip(lengths, _typical_values(lengths))]
+    return [given._replace(typical=usual) for given, usual in zip(lengths, _typical_values(lengths))]

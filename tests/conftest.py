@@ -59,6 +59,13 @@ def device():
     return af.device()
 
 
+@pytest.fixture
+def cpu(device):
+    if device.target.gpu:
+        pytest.skip("the CPU skeleton needs a CPU")
+    return device
+
+
 @pytest.fixture(scope="session")
 def gpu_skeleton(device):
     """The default device running the kernels written for GPUs, so that a machine without one tests them too."""

@@ -7,18 +7,18 @@ from collections.abc import Sequence
 from axfuse.codegen.contraction.description import Position
 from axfuse.codegen.emit.block import Block, Term, lane_of
 from axfuse.codegen.emit.kernel import Writer, render
-from axfuse.codegen.emit.lookahead import large_accesses, prefetch
+from axfuse.codegen.emit.lookahead import large_accesses, large_reads, prefetch
 from axfuse.codegen.emit.loops import declare, flat_stores, with_offsets
 from axfuse.codegen.emit.products import store_product
 from axfuse.graph.dtypes import FLOAT32
 from axfuse.graph.index import Index, IndexLike, Var, assign, counter
 from axfuse.graph.lengths import ceil_div, product, typical
-from axfuse.graph.tensor import count, sizes, typical_count
+from axfuse.graph.tensor import count, sizes
 from axfuse.passes.analysis.access import own_loops
 from axfuse.passes.context import BEYOND_CACHE
 from axfuse.passes.fusion.groups import Group
 from axfuse.passes.lowered.transform import Matrix, weighted_terms
-from axfuse.passes.lowered.values import Blend, Choose, Lookup, Product, Read, Store, Value, substituted, walk
+from axfuse.passes.lowered.values import Blend, Choose, Product, Read, Store, Value, substituted, walk
 from axfuse.passes.lowered.winograd import Winograd
 from axfuse.passes.tiling.winograd_tiles import lanes_for
 
@@ -47,8 +47,7 @@ class WinogradKernel:
         blocks = ceil_div(self.patches, op.tile.block * target.units) * target.units
         self.block = ceil_div(self.patches, blocks * op.tile.rows) * op.tile.rows
         self.work_items = ceil_div(self.patches, self.block)
-        sources = walk([self._data], lambda value: not isinstance(value, Lookup))
-        self.next_data = [x for x in sources if isinstance(x, Read) and typical_count(x.tensor) >= BEYOND_CACHE]
+        self.next_data = large_reads([self._data], BEYOND_CACHE)
         self.streams = large_accesses(self._stores)
 
     def body(self) -> str:
@@ -80,10 +79,7 @@ class WinogradKernel:
         width, value = self.load_width, self._data
         if isinstance(value, Choose) and isinstance(value.operands[0], Read):
             value = Blend(value.dtype, value.operands, value.guards)
-        block, channel = (
-            Block(self.writer, width=width),
-            _lanes(self.channels, width),
-        )
+        block, channel = Block(self.writer, width=width), _lanes(self.channels, width)
         for row in range(self.span):
             (placed,) = substituted([value], self._in_patch(row, Var("column", self.span), channel))
             block.lines.append(f"const float{width} x{row} = {block.widened(placed, width)};")

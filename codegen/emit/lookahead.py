@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from dataclasses import replace
 
 from axfuse.codegen.emit.block import Block
@@ -11,7 +11,7 @@ from axfuse.graph.lengths import ceil_div, typical
 from axfuse.graph.tensor import typical_count
 from axfuse.passes.analysis.inverse import extent, typical_extent
 from axfuse.passes.context import BEYOND_CACHE
-from axfuse.passes.lowered.values import Lookup, Read, Store, plain_reads, walk
+from axfuse.passes.lowered.values import Lookup, Read, Store, Value, plain_reads, walk
 
 _LONGEST_ROW, _LARGEST_BLOCK = 2**14, 2**16
 _AHEAD = 512  # elements
@@ -21,6 +21,12 @@ def large_accesses(stores: Sequence[Store]) -> list[Read | Store]:
     """One for each tensor that the cache cannot hold. Those inside a branch are left out."""
     accesses: list[Read | Store] = [*plain_reads(store.value for store in stores), *stores]
     return list({each.tensor: each for each in accesses if typical_count(each.tensor) >= BEYOND_CACHE}.values())
+
+
+def large_reads(values: Iterable[Value], least: int) -> list[Read]:
+    """Of tensors with so many elements. Those of a lookup are left out, since the data decides where they go."""
+    found = walk(values, lambda value: not isinstance(value, Lookup))
+    return [each for each in found if isinstance(each, Read) and typical_count(each.tensor) >= least]
 
 
 def next_rows(stores: Sequence[Store], inner: Sequence[Var], along: Var, rows: Var) -> list[Read | Store]:
@@ -52,8 +58,7 @@ def next_strips(stores: Sequence[Store], within: Var, rows: Sequence[Var]) -> li
 
     A strip's reads jump between its pixels, so the hardware does not see them coming.
     """
-    values = walk((store.value for store in stores), lambda value: not isinstance(value, Lookup))
-    large = [x for x in values if isinstance(x, Read) and typical_count(x.tensor) >= 4 * BEYOND_CACHE]
+    large = large_reads((store.value for store in stores), 4 * BEYOND_CACHE)
     steps = [assign([within], [step]) for step in range(within.typical)]
     found = {(x.tensor, x.index[0].substitute(at)): x for x in large for at in steps}
     ahead = []

@@ -18,13 +18,6 @@ from axfuse.passes.tiling.choice import CpuTile
 from axfuse.runtime.build.binaries import binaries_for
 
 
-@pytest.fixture
-def cpu(device):
-    if device.target.gpu:
-        pytest.skip("the CPU skeleton needs a CPU")
-    return device
-
-
 def forcing(tile):
     return mock.patch.object(tiling, "candidates", lambda nest, context: [tile])
 

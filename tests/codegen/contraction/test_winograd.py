@@ -13,13 +13,6 @@ import axfuse as af
 make = Leaves()
 
 
-@pytest.fixture
-def cpu(device):
-    if device.target.gpu:
-        pytest.skip("the CPU skeleton needs a CPU")
-    return device
-
-
 def kernels_in_one(plan):
     return [kernel for kernel in plan.kernels if "winograd" in kernel.name]
 
