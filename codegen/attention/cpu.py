@@ -10,7 +10,7 @@ from axfuse.codegen.emit.block import lane_of
 from axfuse.codegen.emit.kernel import Writer, render
 from axfuse.codegen.emit.loops import declare
 from axfuse.graph.index import counter
-from axfuse.graph.lengths import Size, ceil_div, fixed_factor, greatest, product, surely_at_least
+from axfuse.graph.lengths import Size, ceil_div, fixed_factor, greatest, product, surely_at_least, typical
 from axfuse.passes.fusion.groups import Group
 from axfuse.passes.lowered.attention import CpuAttentionTile
 
@@ -22,6 +22,16 @@ class RowVectors:
         self.may_be_short, self.last_start = not surely_at_least(rows, width), greatest(rows - width, 0)
         lanes = counter("start", self.last_start + 1) + lane_of(width)
         self.lanes = lanes % rows if self.may_be_short else lanes
+        self.shuffles = _transposing_shuffles(width)
+
+
+def _transposing_shuffles(width: int) -> list[list[tuple[int, ...]]]:
+    """For each round, the lanes of two vectors that make up two new ones. Each is one instruction on x86 and on Arm."""
+    quads = range(0, width, 4)
+    zips = (0, width, 1, width + 1), (0, 1, width, width + 1)
+    within = [[tuple(q + 2 * half + lane for q in quads for lane in lanes) for half in (0, 1)] for lanes in zips]
+    across = [tuple(2 * q + 4 * half + lane for q in quads for lane in range(4)) for half in (0, 1)]
+    return within + [across] * (width.bit_length() - 3)
 
 
 class CpuAttention(AttentionKernel):
@@ -32,11 +42,24 @@ class CpuAttention(AttentionKernel):
         self.tile, self.width = tile, writer.target.vector_width
         self._items = {"batch": self.lengths["batch"], "row_block": ceil_div(self.lengths["m"], tile.rows)}
         self.work_items = product(self._items.values())
+        self.vectors, self.blocks = ceil_div(self.lengths["m"], self.width), self._items["row_block"]
+        self.fillings = self._fillings()
         self.widths = {side: fixed_factor(self.lengths[side], self.width) for side in ("feature", "n")}
         self.store_width = self._widest_store(self.width)
         self.rows, self.can_hide = RowVectors(self.lengths["m"], self.width), can_hide([self._score])
-        self.copies_values = self._values_crowd_the_cache()
+        self.copies_values = not tile.in_pairs and self._values_crowd_the_cache()
         self.exp = writer.helper("decay_x", self.width)
+        self.depth = typical(self.lengths["feature"])  # the steps of a score's sum
+        if tile.in_pairs:
+            self.depth = self.depth // (2 * self.width) * self.width + min(self.depth % (2 * self.width), self.width)
+            self.dot, self.pair = (writer.helper(x, self.width) for x in ("dot_bfloat16_pairs_x", "bfloat16_pairs_x"))
+
+    def _fillings(self) -> range:
+        """How many vectors a block may have, since the blocks share those out evenly."""
+        if isinstance(self.vectors, int) and isinstance(self.blocks, int):
+            return range(self.vectors // self.blocks, ceil_div(self.vectors, self.blocks) + 1)
+        most = self.tile.rows // self.width
+        return range(ceil_div(most, 2), most + 1)
 
     def _values_crowd_the_cache(self) -> bool:
         """Whether the lines of a tile's values fall into so few sets that each pass over them loads them again."""
@@ -53,14 +76,20 @@ class CpuAttention(AttentionKernel):
     def decode_item(self) -> str:
         return declare(self.writer, "item", self._items)
 
-    def query(self, destination: str) -> str:
+    def features(self, line: str, destination: str) -> str:
+        """A piece of the query "m", or of the "key"."""
         width = self.widths["feature"]
-        return self._read(0, destination, width, m=self._counter("m"), feature=self._vector("feature", width))
+        at = {line: self._counter(line), "feature": self._vector("feature", width)}
+        return self._read(("m", "key").index(line), destination, width, **at)
 
     def key(self, number: int, destination: str) -> str:
+        if self.tile.in_pairs:
+            return f"{destination} = ((float *)keys[key{number} - first])[feature];"
         return self._read(1, destination, 1, key=self._counter("key", number), feature=self._counter("feature"))
 
     def value(self, number: int, destination: str) -> str:
+        if self.tile.in_pairs or self.copies_values:
+            return f"{destination} = ((float *)values[key - first])[n{number}];"
         return self._read(2, destination, 1, key=self._counter("key"), n=self._counter("n", number))
 
     def values(self, destination: str) -> str:

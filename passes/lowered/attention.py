@@ -106,6 +106,7 @@ class CpuAttentionTile:
     keys: int
     keys_at_once: int
     columns_at_once: int
+    in_pairs: bool = False  # the factors of both products are rounded to bfloat16, and multiplied two at a time
 
 
 @dataclass(frozen=True)

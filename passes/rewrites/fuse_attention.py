@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Collection, Mapping, Sequence
+from dataclasses import replace
 
 from axfuse.graph.axes import numbered
 from axfuse.graph.dtypes import FLOAT32
@@ -61,7 +62,8 @@ def fuse_attention(roots: list[Tensor], context: Context) -> tuple[list[Tensor],
 
     def tile_for(forward: Forward) -> AnyTile:
         require(forward.shares_keys(tile := forward.tile(), kept) or forward.pays(tile))
-        return tile
+        in_pairs = context.target.bfloat16_dots == "pairs" and context.precision == "bf16"
+        return replace(tile, in_pairs=in_pairs) if isinstance(tile, CpuAttentionTile) else tile
 
     return fuse(roots, context, tile_for)
 
