@@ -31,6 +31,7 @@ from axfuse.passes.rewrites.join_groups import join_groups
 from axfuse.passes.rewrites.join_products import join_products
 from axfuse.passes.rewrites.lower_folds import lower_folds
 from axfuse.passes.rewrites.pack_floats import pack_floats
+from axfuse.passes.rewrites.pack_pairs import pack_pairs
 from axfuse.passes.rewrites.pack_weights import pack_weights
 from axfuse.passes.rewrites.recompute_activations import recompute_activations
 from axfuse.passes.rewrites.round_operands import round_operands
@@ -70,6 +71,7 @@ PIPELINE: tuple[Pass, ...] = (
     join_products,
     survey_masks,
     recompute_activations,
+    pack_pairs,
     winograd,
     widen_filters,
     join_groups,

@@ -64,6 +64,13 @@ def check(outputs, device, updates=None, **setting):
     assert checked and not excused
 
 
+def with_portable_dots(device, width=16, **dots):
+    quirks = tuple(set(device.target.quirks) - {"llvm_intrinsics", "inline_assembly"})
+    other = device.imitating(quirks=quirks, vector_width=width, vector_registers=max(2 * width, 16), **dots)
+    other.proven.update(dots)
+    return other
+
+
 def after(plan, name):
     """The graph's roots as the pass `name` left them."""
     return next(stage.roots for stage in reversed(plan.optimised.stages) if stage.name == name)

@@ -299,6 +299,8 @@ CASES = (
     Case("float16", _in_type("float16")),
     Case("bfloat16", _in_type("bfloat16")),
     Case("products in float16", _wide_products("float16", 264, 200, 136)),
+    Case("products in bfloat16", _wide_products("bfloat16", 264, 200, 136)),
+    Case("attention in bfloat16", _attention("bfloat16", 67, 131, 40)),
     Case("large products", _wide_products("float16", 2056, 1032, 1544), large=True),
     Case("large attention", _attention("float16", 1032, 1096, 64, batch=15), large=True),
     Case("short causal gradients", _causal_gradients(52, batch=3), large=True),

@@ -1,4 +1,4 @@
-"""A contraction with fixed weights, seen as rows of terms times a matrix of columns by terms."""
+"""A contraction, seen as rows of terms times a matrix of weights, which has columns by terms."""
 
 from __future__ import annotations
 
@@ -24,13 +24,16 @@ def matrix_form(node: Tensor, original: Tensor, fixed: Container[Tensor]) -> Mat
     """`fixed` has nodes of the graph that `original` is in."""
     if not isinstance(node.op, Contract) or node.op.sums_right or not all(map(count, node.inputs)):
         return None
-    for position in (1, 0):
-        if original.inputs[position] in fixed:
-            nest = LoopNest(node if position else swap_operands(node))
-            read = nest.operand(1)
-            if nest.extent(nest.batch) == 1 and not (read.guards or is_open(read.base) or is_open(nest.node.inputs[1])):
-                return MatrixForm(nest)
-    return None
+    forms = (form_with_weights(node, position) for position in (1, 0) if original.inputs[position] in fixed)
+    return next(filter(None, forms), None)
+
+
+def form_with_weights(node: Tensor, position: int) -> MatrixForm | None:
+    """The input of that `position` is the matrix."""
+    nest = LoopNest(node if position else swap_operands(node))
+    read = nest.operand(1)
+    is_matrix = nest.extent(nest.batch) == 1 and not (read.guards or is_open(read.base) or is_open(nest.node.inputs[1]))
+    return MatrixForm(nest) if is_matrix else None
 
 
 class MatrixForm:

@@ -18,7 +18,7 @@ from axfuse.passes.context import BEYOND_CACHE
 from axfuse.passes.fusion.groups import Group
 from axfuse.passes.lowered.attention import Attention
 from axfuse.passes.lowered.attention_gradient import AttentionGradient
-from axfuse.passes.lowered.packed import PackedProduct
+from axfuse.passes.lowered.packed import Packed, PackedProduct
 from axfuse.passes.lowered.values import (
     Read,
     Store,
@@ -97,6 +97,12 @@ def merge(host: Group, guest: Group, target: Target) -> Group:
     check_size(host, guest, target)
     if target.has.caches and host.anchor is not None and isinstance(host.anchor.op, MergeRuns):
         raise Refusal("would lose its vectors in that kernel, which is a step of a sort")
+    if (
+        target.has.caches
+        and not host.hoisted
+        and any(isinstance(x.op, Packed) for x in (*host.outputs, *guest.outputs))
+    ):
+        raise Refusal("stays apart from that kernel, since one of them packs an operand, in an order of its own")
     if host.inner and guest.inner:
         refusal = Refusal("is a reduction, and that kernel already reduces in other loops")
     else:

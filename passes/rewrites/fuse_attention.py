@@ -6,7 +6,7 @@ from collections.abc import Callable, Collection, Mapping, Sequence
 from dataclasses import replace
 
 from axfuse.graph.axes import numbered
-from axfuse.graph.dtypes import FLOAT32
+from axfuse.graph.dtypes import BFLOAT16, FLOAT32, DType
 from axfuse.graph.index import Var, assign, counter, unflatten
 from axfuse.graph.lengths import ceil_div, typical
 from axfuse.graph.origin import inheriting
@@ -58,18 +58,18 @@ HUGE_SCORES = 2**28
 
 
 def fuse_attention(roots: list[Tensor], context: Context) -> tuple[list[Tensor], int]:
-    kept = set(roots)
+    kept, has_pairs = set(roots), context.target.bfloat16_dots == "pairs"
 
     def tile_for(forward: Forward) -> AnyTile:
         require(forward.shares_keys(tile := forward.tile(), kept) or forward.pays(tile))
-        in_pairs = context.target.bfloat16_dots == "pairs" and context.precision == "bf16"
+        in_pairs = has_pairs and (context.precision == "bf16" or forward.dtypes == {BFLOAT16})
         return replace(tile, in_pairs=in_pairs) if isinstance(tile, CpuAttentionTile) else tile
 
-    return fuse(roots, context, tile_for)
+    return fuse(roots, context, tile_for, narrows=[BFLOAT16] * has_pairs)
 
 
 def fuse(
-    roots: list[Tensor], context: Context, tile_for: Callable[[Forward], AnyTile], narrows: bool = False
+    roots: list[Tensor], context: Context, tile_for: Callable[[Forward], AnyTile], narrows: Collection[DType] = ()
 ) -> tuple[list[Tensor], int]:
     """Each attention for which `tile_for` raises no mismatch."""
     nodes = in_order(roots)
@@ -113,10 +113,12 @@ def _up_to_next_contraction(
 class Forward:
     """The attention that ends in the contraction `last`. `between` is in order, from the first contraction on.
 
-    With `narrows`, it reads queries and keys that were widened from a half type as they were.
+    It reads queries and keys that were widened from one of the types `narrows` as they were.
     """
 
-    def __init__(self, between: Sequence[Tensor], last: LoopNest, context: Context, narrows: bool = False) -> None:
+    def __init__(
+        self, between: Sequence[Tensor], last: LoopNest, context: Context, narrows: Collection[DType] = ()
+    ) -> None:
         inside, self._context, self.last = set(between), context, last
         (side, *others), first = [n for n, x in enumerate(last.node.inputs) if x in inside], LoopNest(between[0])
         require(side < 2 and not others and not last.op.sums_right)
@@ -129,8 +131,7 @@ class Forward:
 
         in_first = [*product, *unflatten(feature, [first.lengths[loop] for loop in first.summed])]
         factors = [first.operand(n).substitute(assign(first.loops, in_first)) for n in (0, 1)]
-        if narrows:
-            factors = [access(x.base.inputs[0], x.index) if widens(x.base) and not x.guards else x for x in factors]
+        factors = [_narrowed(x, narrows) for x in factors]
         q, k = sorted(factors, key=lambda read: key in read.variables)
         v = last.operand(1 - side).substitute(by_key)
         require(key not in q.variables)
@@ -147,6 +148,7 @@ class Forward:
         self._keys = keys
         self.on_tensor_cores = any(uses_tensor_cores(x, context) for x in (first, last))
         self._batch, self._rows, self._columns, self._feature, self._operands = batch, rows, columns, feature, (q, k, v)
+        self.dtypes = {x.base.dtype for x in (q, k, v)}
         self._inputs = [
             q.as_node([*batch, *rows, feature]),
             k.as_node([*batch, key, feature]),
@@ -156,7 +158,7 @@ class Forward:
 
     def tile(self, tensor_cores: bool = True) -> AttentionTile | CpuAttentionTile:
         size, target = self.size, self._context.target
-        dtypes = {x.base.dtype for x in self._operands} if tensor_cores else {FLOAT32}
+        dtypes = self.dtypes if tensor_cores else {FLOAT32}
         tile = attention_tile(size, dtypes, target) if target.has.work_groups else cpu_attention_tile(size, target)
         if tile is None:
             raise Mismatch
@@ -197,6 +199,11 @@ class Forward:
             new = Tensor(FurtherResult(name), [attended], numbered(loop.size for loop in outer), FLOAT32)
             found[old.base] = in_place_of(old, new, outer)
         return found
+
+
+def _narrowed(read: Access, types: Collection[DType]) -> Access:
+    was_narrow = widens(read.base) and read.base.inputs[0].dtype in types and not read.guards
+    return access(read.base.inputs[0], read.index) if was_narrow else read
 
 
 def _pays(

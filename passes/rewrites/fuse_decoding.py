@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from functools import partial
 
+from axfuse.graph.dtypes import HALVES
 from axfuse.graph.lengths import ceil_div
 from axfuse.graph.tensor import Tensor
 from axfuse.passes.analysis.scores import require
@@ -21,7 +22,7 @@ def fuse_decoding(roots: list[Tensor], context: Context) -> tuple[list[Tensor], 
     if not target.has.work_groups:
         return roots, 0
     if target.tensor_cores == "bulk":
-        roots, in_bulk = fuse(roots, context, partial(_bulk_tile, set(roots)), narrows=True)
+        roots, in_bulk = fuse(roots, context, partial(_bulk_tile, set(roots)), narrows=HALVES)
     roots, by_rows = fuse(roots, context, partial(_row_tile, target))
     return roots, in_bulk + by_rows
 

@@ -113,9 +113,9 @@ def winograd(roots: list[Tensor], context: Context) -> tuple[list[Tensor], int]:
     return rewrite(roots, rule, only=(Contract, BiasGradient))
 
 
-def winograd_beats(nest: LoopNest, speed: float, context: Context) -> bool:
-    """Whether it would, if the weights are fixed and the direct method ran so many times as fast as in float32."""
-    return (found := _match(nest, context)) is not None and _best_way(found, True, context, speed).size > 1
+def winograd_beats(nest: LoopNest, speed: float, fixed_weights: bool, context: Context) -> bool:
+    """Whether it would, if the direct method ran so many times as fast as in float32."""
+    return (found := _match(nest, context)) is not None and _best_way(found, fixed_weights, context, speed).size > 1
 
 
 def _best_way(found: _Convolution, prepared: bool, context: Context, direct_speed: float = 1) -> _Way:

@@ -6,7 +6,7 @@ from collections.abc import Iterable
 from dataclasses import replace
 from typing import Any
 
-from axfuse.graph.dtypes import FLOAT16, HALVES
+from axfuse.graph.dtypes import BFLOAT16, FLOAT16, HALVES
 from axfuse.graph.primitives.contraction import Contract
 from axfuse.graph.tensor import Tensor
 from axfuse.graph.walk import in_order
@@ -33,7 +33,7 @@ def proven_target(device: Device, roots: Iterable[Tensor], precision: str) -> Ta
     if any(map(holds_codes, nodes)) and any(map(holds_codes, in_order(products))):
         prove_dots(device, "integer_dots")
         prove_byte_dots(device)
-    if precision == "bf16" and products:
+    if products and (precision == "bf16" or any(node.dtype == BFLOAT16 for node in nodes)):
         prove_dots(device, "bfloat16_dots")
     has_float16 = any(node.dtype == FLOAT16 for node in nodes)
     if device.target.half_arithmetic and has_float16:

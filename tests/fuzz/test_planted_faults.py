@@ -29,6 +29,7 @@ NEEDS = {
     "fuse_attention": (GPU, Setting(copies=True)),
     "fuse_decoding": (GPU, Setting(copies=True)),
     "round_operands": (TENSOR_CORES, Setting(precision="bf16")),
+    "pack_pairs": (replace(CPU, vector_width=16, bfloat16_dots="pairs"), Setting(precision="bf16")),
     "winograd": (CPU, Setting(convolution="winograd")),
     "unfold_channels": (GPU, Setting(copies=True)),
 }

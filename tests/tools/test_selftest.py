@@ -27,6 +27,7 @@ def test_the_cases_reach_every_template_and_every_pass(monkeypatch):
     templates.cache.clear()
     for target in (
         CPU,
+        replace(CPU, vector_width=16, bfloat16_dots="pairs"),
         GPU,
         replace(GPU, family="mali"),
         replace(GPU, matrix_instruction="wmma"),

@@ -1,11 +1,10 @@
 """Products with quantised weights, in each method and each skeleton."""
 
 import re
-from dataclasses import replace
 
 import numpy as np
 import pytest
-from compiling import CPU, WINDOW, Leaves, check, planned, values
+from compiling import WINDOW, Leaves, check, planned, values, with_portable_dots
 from marks import one_in, slow
 
 import axfuse as af
@@ -70,13 +69,6 @@ def each_method(request, device, gpu_skeleton):
     if request.param == "narrow":
         return device.imitating(integer_dots="", vector_width=4)
     return with_portable_dots(device, 16 if request.param == "quads" else 8, integer_dots=request.param)
-
-
-def with_portable_dots(device, width=16, **dots):
-    quirks = tuple(set(device.target.quirks) - {"llvm_intrinsics", "inline_assembly"})
-    other = device.imitating(quirks=quirks, vector_width=width, vector_registers=2 * width, **dots)
-    other.proven.update(dots)
-    return other
 
 
 def integers(shape, dtype, seed=0):
@@ -239,48 +231,6 @@ def test_a_single_row_streams_float_weights_in_their_own_type(dtype, device):
     y = af.relu(y + make.weight(N=250))
     assert planned(y).rewrites["pack_floats"] == 1
     check(y, device)
-
-
-@pytest.mark.parametrize("kind", ["own", "pairs", "tiles"])
-def test_bfloat16_products_and_convolutions(kind, device):
-    """What the host lacks is emulated."""
-    if device.target.gpu or (kind == "own" and not device.target.bfloat16_dots):
-        pytest.skip("this device has no such instructions")
-    if kind != "own":
-        device = with_portable_dots(device, bfloat16_dots=kind)
-    assert cpu_dots.multiplies_bfloat16(device)
-
-    def exact(*shape):
-        return values(shape, "bfloat16").astype(np.float32)
-
-    x = af.placeholder({"N": None, "C": 48, "H": 5, "W": 3})
-    y = af.conv(x, af.constant(exact(21, 48, 3, 3), ("K", "C", "R", "S")), "C", WINDOW, pad=1)
-    outputs = [y + af.constant(values((21,)), "K"), af.dot(x, af.constant(exact(48, 35), ("C", "J")), "C")]
-    f = af.executor(outputs, x, precision="bf16", device=device, convolution="direct")
-    assert f.plan_for((7, 48, 5, 3)).rewrites["pack_floats"]
-    for data in (exact(2, 48, 5, 3), exact(7, 48, 5, 3)):
-        for found, wanted in zip(f(data), af.reference(outputs, x)(data)):
-            np.testing.assert_allclose(found, wanted, atol=1e-4)
-
-
-def test_bfloat16_pairs_round_to_nearest_and_keep_an_infinity_in_its_windows(device):
-    if device.target.gpu:
-        pytest.skip("these methods need a CPU")
-    x, data = af.placeholder({"N": 1, "H": 6, "W": 11, "C": 24}), values((1, 6, 11, 24))
-    data[0, 3, 5, 0] = np.inf
-    w = af.constant(values((16, 24, 3, 3), "bfloat16").astype(np.float32), ("K", "C", "R", "S"))
-    y, wanted = (af.conv(each, w, "C", WINDOW, pad=1) for each in (x * 1.1, cast(cast(x * 1.1, "bfloat16"), "float32")))
-    f = af.executor(y, x, precision="bf16", device=with_portable_dots(device, bfloat16_dots="pairs"))
-    assert f.plan.rewrites["pack_floats"] == 1
-    np.testing.assert_allclose(f(data), af.reference(wanted, x)(data), atol=1e-4)
-
-
-@pytest.mark.parametrize("dots, side, in_pairs", [("pairs", 7, True), ("pairs", 28, False), ("tiles", 28, True)])
-def test_winograd_keeps_the_convolutions_that_it_does_faster_than_bfloat16(dots, side, in_pairs):
-    make, target = Leaves(), replace(CPU, vector_width=16, vector_registers=32, bfloat16_dots=dots)
-    y = af.conv(make.data(N=1, H=side, W=side, C=512), make.weight(K=512, C=512, R=3, S=3), "C", WINDOW, pad=1)
-    rewrites = planned(y, target=target, precision="bf16").rewrites
-    assert (rewrites["pack_floats"], rewrites["winograd"]) == (in_pairs, not in_pairs)
 
 
 @pytest.mark.slow

@@ -3,9 +3,10 @@
 import shutil
 from dataclasses import replace
 
+import ml_dtypes
 import numpy as np
 import pytest
-from compiling import CPU, GPU, Leaves, as_graph, output_of, planned, start_python, values
+from compiling import CPU, GPU, Leaves, as_graph, output_of, planned, start_python, values, with_portable_dots
 from fuzz.checks import poisoned_memory
 from marks import slow
 
@@ -62,7 +63,7 @@ def special_values(dtype):
     """The rows are: all masked, masked for whole tiles, masked at the end, NaN, infinite, and hugely negative."""
     new, added = Leaves(), np.zeros((8, 150), dtype)
     added[0], added[1, :140], added[2, 3:] = -np.inf, -np.inf, -np.inf
-    added[3, 2], added[4, 80], added[5, :70] = np.nan, np.inf, np.finfo(dtype).min
+    added[3, 2], added[4, 80], added[5, :70] = np.nan, np.inf, ml_dtypes.finfo(dtype).min
     mask, spoilt = new.given(added, "T", "S"), values((150, 8), dtype)
     spoilt[5, 1] = np.nan
 
@@ -108,6 +109,25 @@ def test_results_on_a_cpu(width, dtype, device, eager):
     outputs = [*shapes_and_layouts(dtype), *special_values(dtype)]
     enough = [y for y in outputs if y.axes["T"].length >= width]
     compare_with_unfused(enough, device.imitating(gpu=False, vector_width=width, vector_registers=max(2 * width, 16)))
+
+
+@pytest.mark.parametrize(("width", "portable"), [(4, True), slow(16, True), slow(16, False)])
+def test_a_cpu_multiplies_bfloat16_in_pairs(width, portable, device, eager):
+    if device.target.gpu or not (portable or device.target.bfloat16_dots == "pairs"):
+        pytest.skip("this device has no such instructions")
+    device = with_portable_dots(device, width, bfloat16_dots="pairs") if portable else device
+    outputs = [y for y in (*shapes_and_layouts("bfloat16"), *special_values("bfloat16")) if y.axes["T"].length >= width]
+    assert "dot_bfloat16_pairs" in planned(outputs[0], target=device.target).kernels[-1].source
+    compare_with_unfused(outputs, device)
+
+
+def test_a_cpu_shares_out_any_number_of_queries(device, eager):
+    q, (_, k, v) = af.placeholder({"T": None, "D": 8}), operands(Leaves())
+    y, others = af.attention(q, k, v, "D", "S"), as_graph([k, v]).feeds
+    f, reference = af.executor(y, q, *others, device=device), af.reference(y, q, *others)
+    for rows in (16, 17, 33, 49, 64, 65, 81, 97, 129, 145):
+        arrays = values((rows, 8)), *others.values()
+        np.testing.assert_allclose(f(*arrays), reference(*arrays), atol=2e-5)
 
 
 def test_a_cpu_copies_values_that_would_crowd_its_cache(device, eager):
