@@ -14,7 +14,7 @@ from axfuse.passes.pipeline import operations
 from axfuse.passes.rewrites.sparse_updates import ScatterInPlace
 from axfuse.passes.target import Target
 
-_ON_A_CORE, _ON_A_GPU_UNIT = 2**27, 2**23  # operations, beside which a launch still counts
+_ON_A_CORE, _ON_A_GPU_UNIT = 2**31, 2**23  # operations, beside which a launch still counts
 _BYTES_FOR_A_GPU_UNIT = 2**16
 _MOST_TURNS = 4  # a unit could hold so many times more work-items than a relay has there
 

@@ -1,4 +1,4 @@
-"""On a GPU, products of one operand with several fixed weights, as for queries, keys and values, become one product.
+"""Products of one operand with several fixed weights, as for queries, keys and values, become one product.
 
 That reads the operand once and fills the device better. A slice of the joint result cannot have an epilogue of its own,
 so this is only for results that go straight into another product or an attention.
@@ -37,8 +37,6 @@ class _Layer(NamedTuple):
 
 
 def join_products(roots: list[Tensor], context: Context) -> tuple[list[Tensor], int]:
-    if not context.target.has.costly_launches:
-        return roots, 0
     nodes = in_order(roots)
     read_by, fixed, kept = readers(nodes), context.fixed(nodes), set(roots)
     alike: dict[Hashable, list[_Layer]] = defaultdict(list)

@@ -28,6 +28,10 @@ static inline void give_way(void) {
     sched_yield();
     #endif
 }
+// The pieces of a share get shorter, so that no thread waits long for the last.
+static inline long piece_start(const long piece, const long pieces, const long length) {
+    return piece + (length - pieces) * piece * (2 * pieces - piece) / (pieces * pieces);
+}
 static inline void copy_bytes(global char *to, global const char *from, const long size) {
     long at = 0;
     for (; at + 64 <= size; at += 64) *(global int16 *)(to + at) = *(global const int16 *)(from + at);
@@ -53,8 +57,7 @@ kernel void relay_MARK($parameters) {
         const long items = NUMBER(2);
         if (items <= 0) continue;
         const int shares = min(items, (long)members), pieces = min((items + shares - 1) / shares, 8L);
-        const int all = shares * pieces;
-        awaited += all;
+        awaited += shares * pieces;
         for (uint turn = 0; __atomic_load_n(DONE, __ATOMIC_ACQUIRE) < awaited; turn++) {
             // The others get time to start on their own shares, whose data is in their caches.
             if (turn % 256 || (!turn && me >= shares)) continue;
@@ -62,10 +65,12 @@ kernel void relay_MARK($parameters) {
             const int share = (me + turn / 256) % shares;
             long done = 0, seen = __atomic_load_n(CLAIMS(share), __ATOMIC_RELAXED);
             while (seen < opened + pieces) {
-                const long claim = max(seen, opened) + 1, piece = share * pieces + claim - 1 - opened;
+                const long claim = max(seen, opened) + 1, piece = claim - 1 - opened;
                 if (!__atomic_compare_exchange_n(CLAIMS(share), &seen, claim, 0, __ATOMIC_ACQ_REL, __ATOMIC_RELAXED))
                     continue;
-                for (long item = items * piece / all, last = items * (piece + 1) / all; item < last; item++) {
+                const long first = items * share / shares, length = items * (share + 1) / shares - first;
+                const long last = first + piece_start(piece + 1, pieces, length);
+                for (long item = first + piece_start(piece, pieces, length); item < last; item++) {
                     switch (line[1]) {
                         case 0: copy_bytes(POINTER(3), POINTER(4), NUMBER(5)); break;
                         case 1:

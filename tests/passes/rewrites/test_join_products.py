@@ -28,7 +28,6 @@ def test_queries_keys_and_values_come_from_one_product(gpu_skeleton, biased):
 
 
 def test_products_stay_apart_where_joining_would_cost():
-    assert not planned(mixed(Leaves()), target=CPU).rewrites["join_products"]
     assert not planned(mixed(Leaves(), change=af.tanh), target=GPU).rewrites["join_products"]
     assert not planned(mixed(Leaves(), width=21), target=GPU).rewrites["join_products"]
 
