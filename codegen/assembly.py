@@ -34,7 +34,7 @@ from axfuse.codegen.program import (
 )
 from axfuse.codegen.scalars import ScalarTable
 from axfuse.graph.collector import collector_paused
-from axfuse.graph.lengths import Size, Trip, bind, ceil_div, last_round, typical, unknowns_in
+from axfuse.graph.lengths import Size, Trip, bind, ceil_div, last_round, surely_at_least, typical, unknowns_in
 from axfuse.graph.origin import Origin
 from axfuse.graph.primitives.indexing import Gather, Scatter
 from axfuse.graph.primitives.leaves import Constant, Placeholder, State
@@ -44,6 +44,7 @@ from axfuse.passes.sharding.collectives import Collective, InParts, ReduceScatte
 
 _BUCKET_BYTES = 2**21  # a message is closed once it has this many, and a tensor that has travels alone
 _ALIGNMENT = 256
+_MOST_COMPARED = 4
 _TOO_LARGE = "a length that the data decides makes an index of up to {right}, and the limit is {left}."
 
 
@@ -87,11 +88,11 @@ class Assembly:
         )
         commit = [self._launch(kernel) for kernel in compilation.kernels if compilation.commits(kernel)]
         graph, table = compilation.graph, self._scalars
-        slots = [table.combined("greatest", list(map(table.quantity, own))) for own in self._slots]
-        assumptions, reaches = list(map(table.check, graph.assumptions)), self._reaches()
+        slots = [table.combined("greatest", list(map(table.quantity, _candidates(own)))) for own in self._slots]
+        assumptions, reaches = {_condition(x): x for x in map(table.check, graph.assumptions)}, self._reaches()
         for turn, reach in reaches.items():
             self._checks[turn] += [Check(INT_REACH, reach, _TOO_LARGE, at_least=True)] * bool(turn)
-        for check in map(table.check, graph.checks):
+        for check in (x for x in map(table.check, graph.checks) if _condition(x) not in assumptions):
             self._checks[max(table.round_of(check.left), table.round_of(check.right))].append(check)
         return Program(
             buffers=self._buffers,
@@ -101,7 +102,7 @@ class Assembly:
             updates=updates,
             lengths=graph.lengths,
             scalars=table.rows[0],
-            assumptions=assumptions,
+            assumptions=list(assumptions.values()),
             checks=self._checks[0],
             reach=reaches.get(0, 0),
             kernels=[kernel for _, kernel in self._kernels.values()],
@@ -257,3 +258,15 @@ class Assembly:
 def _repeat(body: Body) -> Repeat:
     assert body.loop.anchor is not None and isinstance(body.loop.anchor.op, Repeat)
     return body.loop.anchor.op
+
+
+def _candidates(sizes: Sequence[Size]) -> list[Size]:
+    """Those that may be the greatest. Each other one would cost the host time at every new shape."""
+    found: list[Size] = []
+    for size in sorted(sizes, key=typical, reverse=True):
+        found += [] if any(surely_at_least(other, size) for other in found[:_MOST_COMPARED]) else [size]
+    return found
+
+
+def _condition(check: Check) -> Hashable:
+    return (check.left, check.right) if check.at_least else frozenset([check.left, check.right])

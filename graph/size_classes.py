@@ -76,4 +76,4 @@ def class_key(lengths: Iterable[Given]) -> tuple[int, ...]:
 
 def classed(lengths: Sequence[Given]) -> list[Given]:
     """`lengths`, with typical values for those that stay open."""
-    return [given._replace(typical=usual) for given, usual in zip(lengths, _typical_values(lengths))]
+    return [Given(*given[:3], usual) for given, usual in zip(lengths, _typical_values(lengths))]

@@ -29,6 +29,7 @@ from axfuse.passes.rewrites.fuse_decoding import fuse_decoding
 from axfuse.passes.rewrites.join_gradients import join_gradients
 from axfuse.passes.rewrites.join_groups import join_groups
 from axfuse.passes.rewrites.join_products import join_products
+from axfuse.passes.rewrites.lengthen_runs import lengthen_runs
 from axfuse.passes.rewrites.lower_folds import lower_folds
 from axfuse.passes.rewrites.pack_floats import pack_floats
 from axfuse.passes.rewrites.pack_pairs import pack_pairs
@@ -82,6 +83,7 @@ PIPELINE: tuple[Pass, ...] = (
     split_sums,
     simplify,
     tabulate,
+    lengthen_runs,
     trim_loops,  # a stack that has lost its readers since has no memory for its rows
 )
 REQUIRED = ("trim_loops", "store_live_parts", "lower_folds", "simplify", "thin_contractions", "split_sums")

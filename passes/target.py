@@ -87,5 +87,9 @@ class Target:
         return self.vector_width == 16 and not {"llvm_intrinsics", "inline_assembly"}.isdisjoint(self.quirks)
 
     @property
+    def most_local_bytes(self) -> int:
+        return HOPPER_LOCAL_BYTES if self.tensor_cores == "bulk" else self.local_bytes
+
+    @property
     def hardware(self) -> GpuFamily:
         return GPU_FAMILIES[self.family]

@@ -25,7 +25,7 @@ from axfuse.graph.primitives.leaves import Constant, Fill, Iota, State, Variable
 from axfuse.graph.primitives.loops import Carried, Handover, Repeat, Result, Role, Scope, Within, handovers, scopes
 from axfuse.graph.primitives.reductions import Reduce
 from axfuse.graph.primitives.scalar import Map
-from axfuse.graph.primitives.sorting import BLOCK, MergeRuns
+from axfuse.graph.primitives.sorting import MergeRuns
 from axfuse.graph.primitives.views import Fold, IndexMap, View
 from axfuse.graph.tensor import Tensor, fixed_shape, is_open
 from axfuse.graph.trees import Tree
@@ -141,7 +141,7 @@ def _repeat(
 
 def _merge_runs(op: MergeRuns, node: Tensor, keys: np.ndarray) -> np.ndarray:
     length = keys.shape[-1]
-    pair = min(max(2 << typical(op.level), BLOCK), length or 1)
+    pair = min(max(2 << typical(op.level), 2**op.block_levels), length or 1)
     padded = np.pad(keys, [(0, 0)] * (keys.ndim - 1) + [(0, -length % pair)], constant_values=np.uint64(2**64 - 1))
     return np.sort(padded.reshape(-1, pair)).reshape(padded.shape)[..., :length]
 

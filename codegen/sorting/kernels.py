@@ -8,9 +8,10 @@ from axfuse.codegen.emit.loops import flat_stores, spread, with_offsets
 from axfuse.codegen.emit.products import store_product
 from axfuse.graph.index import counter
 from axfuse.graph.lengths import Size, ceil_div, doublings, least, product, typical
-from axfuse.graph.primitives.sorting import BLOCK, BLOCK_LEVELS, MergeRuns
+from axfuse.graph.primitives.sorting import BLOCK, MergeRuns
 from axfuse.graph.tensor import count, sizes
 from axfuse.passes.fusion.groups import Group
+from axfuse.passes.rewrites.lengthen_runs import MOST_KEYS_EACH, sorts_together
 
 _LONE_SHARE = 4096  # of a merge. Each work-item searches for its start, which a CPU's few cores should do seldom.
 
@@ -19,25 +20,26 @@ class SortingKernel:
     def __init__(self, group: Group, writer: Writer, op: MergeRuns) -> None:
         assert group.anchor is not None
         keys, target = group.anchor.inputs[0], writer.target
-        self.writer, self.level, self.total, self.block = writer, op.level, count(keys), BLOCK
+        self.writer, self.level, self.total, self.block = writer, op.level, count(keys), 2**op.block_levels
         self.rows, self.length = product(sizes(keys)[:-1]), sizes(keys)[-1]
         self._keys, (self._key,), self._stores = keys, with_offsets(group.operands), flat_stores(group.stores)
         self._position = spread(counter("at", self.total), group.outer)
-        self.levels = least(doublings(self.length), BLOCK_LEVELS)
-        self.blocks_in_row, self._sorts = ceil_div(self.length, BLOCK), op.level == 0
+        self.levels = least(doublings(self.length), op.block_levels)
+        self.blocks_in_row, self._sorts = ceil_div(self.length, self.block), op.level == 0
         # A short row is padded to a power of two, and shares a block with others.
-        padded = least(2 * self.length, self.blocks_in_row * BLOCK)
-        blocks = ceil_div(self.rows * padded, BLOCK) if self._sorts else self.rows * self.blocks_in_row
-        self._together = target.has.work_groups and target.max_group >= 64 and target.local_bytes >= 10 * BLOCK
+        padded = least(2 * self.length, self.blocks_in_row * self.block)
+        blocks = ceil_div(self.rows * padded, self.block) if self._sorts else self.rows * self.blocks_in_row
+        self._together = sorts_together(target)
         self.group_size, self.share = 1, _LONE_SHARE
         if self._together:
-            wanted = 128 if typical(blocks) > target.units else 256
+            has_idle_units = typical(blocks) <= target.units and self.block == BLOCK
+            wanted = self.block // (MOST_KEYS_EACH // 2 if has_idle_units else MOST_KEYS_EACH)
             self.group_size = min(wanted, 1 << target.max_group.bit_length() - 1)
-            self.share = BLOCK // self.group_size
+            self.share = self.block // self.group_size
         lone_merge = not (self._together or self._sorts)
         self.work_items: Size = ceil_div(self.total, self.share) if lone_merge else blocks * self.group_size
-        writer.reaches(4 * (self.total + BLOCK))
-        writer.reaches(2 * blocks * BLOCK)
+        writer.reaches(4 * (self.total + self.block))
+        writer.reaches(2 * blocks * self.block)
 
     def body(self) -> str:
         name = f"{'sort' if self._sorts else 'merge'}_{'together' if self._together else 'alone'}"

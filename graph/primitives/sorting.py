@@ -19,10 +19,11 @@ BLOCK = 2**BLOCK_LEVELS  # keys that fit a GPU's local memory, and twice in a co
 class MergeRuns(Op):
     """The input is uint64, and sorted in runs of `2 ** level` along its last axis. They are merged in pairs.
 
-    Runs of one key are instead sorted in whole blocks of `BLOCK`. All other runs are at least that long.
+    Runs of one key are instead sorted in whole blocks of `2 ** block_levels`. All other runs are at least `BLOCK` long.
     """
 
     level: Size
+    block_levels: int = BLOCK_LEVELS
 
     @property
     def label(self) -> str:

@@ -15,7 +15,6 @@ from string import Template
 from typing import NamedTuple
 
 from axfuse.codegen.program import RELAY_FLOATS, RELAY_GROUP, RELAY_TABLE_BYTES, Kernel
-from axfuse.passes.target import HOPPER_LOCAL_BYTES
 from axfuse.runtime.build.hidden_ptx import HIDDEN
 from axfuse.runtime.build.relay_kernel import BUILT_IN, RelayKind, arguments_of
 
@@ -156,8 +155,7 @@ class GpuRelay(RelayKind):
 
     @property
     def _room(self) -> int:
-        whole = HOPPER_LOCAL_BYTES if self.target.tensor_cores == "bulk" else self.target.local_bytes
-        return whole - RELAY_TABLE_BYTES
+        return self.target.most_local_bytes - RELAY_TABLE_BYTES
 
     def _group_size(self, functions: Sequence[Kernel]) -> int:
         """Tensor cores are better served by fewer work-items with more registers."""

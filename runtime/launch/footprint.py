@@ -53,6 +53,7 @@ class Footprint:
         )
 
     def _out_of_memory(self, values: Values, device: Device, limits: str) -> DeviceError:
+        (values := Values(values)).compute(self._program.scalars)  # a call does without the sizes of temporaries
         known = [buffer for buffer in self._program.buffers if isinstance(buffer.size, int) or buffer.size in values]
         largest = heapq.nlargest(3, known, key=lambda buffer: values[buffer.size])
         return DeviceError(

@@ -5,7 +5,18 @@ from __future__ import annotations
 from collections.abc import Iterable, Sequence
 from typing import Any, TypeAlias
 
-from axfuse.codegen.program import INT_REACH, Buffer, Check, Loop, Measure, Program, Quantity, Scalar, flat_steps
+from axfuse.codegen.program import (
+    INT_REACH,
+    TEMPORARY,
+    Buffer,
+    Check,
+    Loop,
+    Measure,
+    Program,
+    Quantity,
+    Scalar,
+    flat_steps,
+)
 from axfuse.graph.errors import AxisError
 from axfuse.graph.length_operations import OPERATIONS
 
@@ -58,12 +69,16 @@ def split_scalars(program: Program) -> tuple[list[Scalar], list[Scalar]]:
         return [], []
     checks, later = [*program.assumptions, *program.checks], list[Scalar]()
     own = [program.reach, *program.slots, *(lookup.length for lookup in program.lookups)]
-    own += [size for buffer in program.buffers for size in (buffer.size, *buffer.shape)]
+    asked = {*program.outputs, *(number for message in program.messages for number in message.buffers)}
+    asked |= {number for number, buffer in enumerate(program.buffers) if buffer.role != TEMPORARY}
     for step in flat_steps(program.steps):
         if isinstance(step, Loop | Measure):
             later += step.scalars
-            own += [step.limit or 0] if isinstance(step, Loop) else []
-            checks += step.checks if isinstance(step, Measure) else []
+        if isinstance(step, Loop):
+            own.append(step.limit or 0)
+            asked.update(number for carry in step.carries for number in (carry.first, carry.halves))
+        checks += step.checks if isinstance(step, Measure) else []
+    own += [size for number in asked for size in (program.buffers[number].size, *program.buffers[number].shape)]
     own += [side for check in checks for side in (check.left, check.right)]
     own += [side for scalar in later for side in (scalar.left, scalar.right)]
     given = [x for launch in (*program.setup, *program.launches()) for x in (launch.work_items, *launch.arguments)]

@@ -43,6 +43,7 @@ UNREACHED = (
     "recompute_activations",
     "bytes_in_floats",
     "tabulate",
+    "lengthen_runs",
 )
 # Only to save time: seeds at which the rarer passes fired when these were noted.
 FIRST_SEED = {

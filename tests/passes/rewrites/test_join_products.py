@@ -1,7 +1,7 @@
 """Products that share an operand become one on a GPU, where no epilogue is lost."""
 
 import pytest
-from compiling import CPU, GPU, Leaves, check, planned
+from compiling import GPU, Leaves, check, planned
 
 import axfuse as af
 
