@@ -5,7 +5,7 @@ Vectors run along the queries. So a softmax never combines lanes, and the keys a
 
 from __future__ import annotations
 
-from axfuse.codegen.attention.description import AttentionKernel, can_hide
+from axfuse.codegen.attention.description import AttentionKernel, adds_mask, can_hide
 from axfuse.codegen.emit.block import lane_of
 from axfuse.codegen.emit.kernel import Writer, render
 from axfuse.codegen.emit.loops import declare
@@ -47,6 +47,7 @@ class CpuAttention(AttentionKernel):
         self.widths = {side: fixed_factor(self.lengths[side], self.width) for side in ("feature", "n")}
         self.store_width = self._widest_store(self.width)
         self.rows, self.can_hide = RowVectors(self.lengths["m"], self.width), can_hide([self._score])
+        self.adds_mask = adds_mask(self._score)
         self.copies_values = not tile.in_pairs and self._values_crowd_the_cache()
         self.exp = writer.helper("decay_x", self.width)
         self.depth = typical(self.lengths["feature"])  # the steps of a score's sum

@@ -13,7 +13,7 @@ from axfuse.codegen.emit.block import Block, Term, lane_of
 from axfuse.codegen.emit.c_types import vector
 from axfuse.codegen.emit.kernel import Writer
 from axfuse.codegen.emit.loops import flat_stores, spread, with_offsets
-from axfuse.graph.dtypes import FLOAT32, is_float
+from axfuse.graph.dtypes import BFLOAT16, FLOAT32, is_float
 from axfuse.graph.index import Index, counter, flatten
 from axfuse.graph.lengths import typical
 from axfuse.graph.primitives import scalar
@@ -24,6 +24,8 @@ from axfuse.passes.fusion.groups import Group
 from axfuse.passes.lowered.attention import TOP, TOTAL, AttentionLoopNest, AttentionSize, expected
 from axfuse.passes.lowered.attention_gradient import TO_QUERIES, TO_VALUES, GradientLoopNest, UpstreamProduct
 from axfuse.passes.lowered.values import Apply, Product, Read, Store, Value, walk
+
+_GENTLE = scalar.ADD, scalar.MULTIPLY, scalar.CAST, scalar.WHERE, scalar.KEEP
 
 
 class ScoresKernel:
@@ -144,9 +146,28 @@ def can_hide(values: Iterable[Value]) -> bool:
 
     If such a value is no NaN where the products are, it does not depend on them.
     """
+    following = _following_products(values)
+    chooses = any(isinstance(x, Apply) and x.op in (scalar.WHERE, scalar.KEEP) for x in following)
+    return chooses and all(is_float(x.dtype) for x in following)
+
+
+def adds_mask(score: Value) -> bool:
+    """Whether something is added to the product, and the score moves with that no faster than in proportion."""
+    following = _following_products([score])
+    steps = [x for x in following if not isinstance(x, Product)]
+
+    def is_gentle(step: Value) -> bool:
+        moving = [place for place, x in enumerate(step.operands) if x in following]
+        if not isinstance(step, Apply) or step.dtype not in (FLOAT32, BFLOAT16) or len(moving) > 1:
+            return False
+        return step.op in _GENTLE or (step.op is scalar.DIVIDE and moving == [0])
+
+    return all(map(is_gentle, steps)) and any(isinstance(x, Apply) and x.op is scalar.ADD for x in steps)
+
+
+def _following_products(values: Iterable[Value]) -> set[Value]:
     following: set[Value] = set()
     for value in walk(values):
         if isinstance(value, Product) or not following.isdisjoint(value.operands):
             following.add(value)
-    chooses = any(isinstance(x, Apply) and x.op in (scalar.WHERE, scalar.KEEP) for x in following)
-    return chooses and all(is_float(x.dtype) for x in following)
+    return following

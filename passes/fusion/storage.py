@@ -14,7 +14,7 @@ from axfuse.graph.primitives.scalar import CAST, Map, applies
 from axfuse.graph.primitives.sorting import MergeRuns
 from axfuse.graph.primitives.views import View
 from axfuse.graph.records import record
-from axfuse.graph.tensor import Tensor, typical_count
+from axfuse.graph.tensor import Tensor, sizes, typical_count
 from axfuse.passes.analysis.access import Contiguous, access, beneath_views
 from axfuse.passes.context import BEYOND_CACHE
 from axfuse.passes.fusion.saved_values import cheaper_to_save
@@ -37,6 +37,8 @@ _COPIES = Contiguous | Packed | Exchange
 _ALWAYS_STORED = Leaf | Reduce | _PRODUCTS | _OF_ATTENTION | BiasGradient | Scatter | MergeRuns | _COPIES | _OF_LOOPS
 _MOST_OPS = 48
 _MOST_BUFFERS = 24
+_OFTEN, _LONG_FORMULA = 256, 8
+_LOOKUP_BY_LANE = 16  # each element has an index of its own
 _SPARE_WORK = 40  # additions that cost less than one element's trip to memory and back
 
 
@@ -126,7 +128,7 @@ def _with_worthwhile(
             stored.add(beneath_views(largest, stored))
         inlined[node] = expression
         if (
-            expression.buffers
+            (expression.buffers or _is_worth_a_table(node, expression, evaluations[node]))
             and node not in stored
             and not isinstance(node.op, Transform)
             and node not in decoded
@@ -168,7 +170,7 @@ def _evaluations(nodes: Sequence[Tensor], stored: set[Tensor]) -> dict[Tensor, f
 
 def _combine(node: Tensor, operands: Sequence[_Expression]) -> _Expression:
     ops = int(bool(node.inputs))
-    work = node.op.scalar.cost if isinstance(node.op, Map) else TABLE_COST if isinstance(node.op, FromTable) else ops
+    work = _own_work(node)
     buffers, nodes = _NOTHING, frozenset([node])
     for operand in operands:
         ops, work = ops + operand.ops, work + operand.work
@@ -176,8 +178,21 @@ def _combine(node: Tensor, operands: Sequence[_Expression]) -> _Expression:
     return _Expression(ops, work, buffers, nodes)
 
 
+def _own_work(node: Tensor) -> int:
+    if isinstance(node.op, Map):
+        return node.op.scalar.cost
+    if isinstance(node.op, Gather) and typical_count(node) == typical_count(node.inputs[1]):
+        return _LOOKUP_BY_LANE
+    return TABLE_COST if isinstance(node.op, FromTable) else int(bool(node.inputs))
+
+
 def _too_large(expression: _Expression) -> bool:
     return expression.ops > _MOST_OPS or len(expression.buffers) > _MOST_BUFFERS
+
+
+def _is_worth_a_table(node: Tensor, expression: _Expression, times: float) -> bool:
+    """For a formula of positions alone, such as the places and weights of a resizing."""
+    return sum(length != 1 for length in sizes(node)) == 1 and times >= _OFTEN and expression.work >= _LONG_FORMULA
 
 
 def _worth_storing(

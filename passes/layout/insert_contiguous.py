@@ -9,24 +9,30 @@ from collections.abc import Hashable
 from dataclasses import replace
 from functools import lru_cache
 
-from axfuse.graph.axes import Axes
+from axfuse.graph.axes import Axes, numbered
 from axfuse.graph.index import Guard, Index, Var, assign, counter, counters, flatten, unflatten
 from axfuse.graph.lengths import ceil_div, product, typical
 from axfuse.graph.primitives.contraction import BiasGradient, Contract
+from axfuse.graph.primitives.indexing import Gather, Scatter
 from axfuse.graph.primitives.joining import Concat
+from axfuse.graph.primitives.leaves import Fill, Iota
 from axfuse.graph.primitives.reductions import Reduce
 from axfuse.graph.primitives.scalar import Map
 from axfuse.graph.primitives.views import View
-from axfuse.graph.tensor import Tensor, is_open, sizes, typical_count
+from axfuse.graph.tensor import Tensor, is_open, sizes, typical_count, with_inputs
 from axfuse.graph.walk import in_order, rewrite
 from axfuse.passes.analysis.access import Access, Contiguous, access, contiguous, covering, own_loops, permute, reindex
 from axfuse.passes.analysis.inverse import typical_extent, variables
 from axfuse.passes.analysis.loop_nest import LoopNest, renumber, swap_operands
 from axfuse.passes.context import Context
-from axfuse.passes.layout.layouts import WORTH_A_COPY, Layouts, Order, Roles, spacing
+from axfuse.passes.layout.layouts import WORTH_A_COPY, Layouts, Order, Roles, mask_lanes, masks_of, spacing
+from axfuse.passes.lowered.attention import Attention
+from axfuse.passes.lowered.attention_gradient import AttentionGradient
 from axfuse.passes.lowered.transform import Transform
 from axfuse.passes.rewrites.sparse_updates import ScatterInPlace
 from axfuse.passes.tiling.choice import CpuTile, TensorTile, Tile, choose_tile
+
+_MOST_COPIED_ONCE = 2**22  # elements of a fixed value, whose copy costs only memory
 
 
 def insert_contiguous(roots: list[Tensor], context: Context) -> tuple[list[Tensor], int]:
@@ -68,10 +74,15 @@ class _Arranger:
         elif isinstance(op, (Map, Concat)):
             op = replace(op, axis=order.index(op.axis)) if isinstance(op, Concat) else op
             operands = [
-                permute(x, order) if was in self._decoded else self._streaming(permute(x, order))
+                permute(x, order) if was in self._decoded else self._streaming(permute(x, order), was)
                 for x, was in zip(node.inputs, original.inputs)
             ]
             stored = Tensor(op, operands, _taken(node.axes, order), node.dtype)
+        elif isinstance(op, Gather | Scatter) and order != tuple(sorted(order)):
+            stored = _ordered_lookup(node, op, order)
+        elif isinstance(op, Attention | AttentionGradient):
+            masks = list(map(self._along_lanes, masks_of(node), masks_of(original)))
+            return with_inputs(node, [*node.inputs[: len(node.inputs) - len(masks)], *masks])
         else:
             return node
         return permute(stored, _undo(order))
@@ -114,16 +125,29 @@ class _Arranger:
         key = (read.base, read.index, read.guards, sizes(x), purpose)
         return self.copies.setdefault(key, contiguous(x, purpose))
 
-    def _streaming(self, x: Tensor) -> Tensor:
-        """`x`, from a reordered copy if it repeats a small value against the grain.
+    def _along_lanes(self, mask: Tensor, original: Tensor) -> Tensor:
+        lanes = mask_lanes(mask, self.context.target)
+        order = (*(axis for axis in range(len(mask.axes)) if axis != lanes), lanes)
+        turned = permute(mask, order)
+        return mask if (copy := self._streaming(turned, original)) is turned else permute(copy, _undo(order))
 
-        A depthwise filter does, and so does a flattened image that meets a matrix. On a CPU, a value that repeats
-        only along a short last axis, as a group's mean does, is spread over it, so that vectors can span the groups.
+    def _streaming(self, x: Tensor, original: Tensor) -> Tensor:
+        """`x`, from a reordered copy if it reads a value against the grain that is fixed, or that it repeats.
+
+        A depthwise filter does, and so do a table of rotary angles and a flattened image that meets a matrix. On a
+        CPU, a value that repeats only along a short last axis, as a group's mean does, is spread over it, so that
+        vectors can span the groups.
         """
         if typical_count(x) < WORTH_A_COPY // 64:
             return x
         read = access(x)
-        if typical_count(x) < 32 * typical_count(read.base) or read.guards:
+        is_free = access(original).base in self.fixed and typical_count(read.base) <= _MOST_COPIED_ONCE
+        repeats = 1 if is_free else 4 if self.context.target.has.caches else 32
+        if (
+            typical_count(x) < repeats * typical_count(read.base)
+            or read.guards
+            or isinstance(read.base.op, Fill | Iota)
+        ):
             return x
         loops = variables(own_loops(x))
         used = [loop for loop in loops if loop in read.variables]
@@ -210,6 +234,17 @@ def _ordered_reduce(node: Tensor, op: Reduce, order: Order, operand_order: Order
     over = tuple(place for place, axis in enumerate(operand_order) if axis in op.over)
     operand = permute(node.inputs[0], operand_order)
     return Tensor(replace(op, over=over), [operand], _taken(node.axes, order), node.dtype)
+
+
+def _ordered_lookup(node: Tensor, op: Gather | Scatter, order: Order) -> Tensor:
+    """The axes that lie outside the picks become batch axes, along which the indices repeat."""
+    table, indices, *updates = node.inputs
+    batch = order.index(op.batch)
+    axes = _taken(node.axes, order)
+    outer = numbered([*axes.extents[:batch], sizes(indices)[-1]])
+    *at, pick = counters(outer.extents)
+    inputs = [permute(table, order), reindex(indices, outer, [*at[: op.batch], pick])]
+    return Tensor(replace(op, batch=batch), [*inputs, *(permute(x, order) for x in updates)], axes, node.dtype)
 
 
 def _first_step(offset: Index, loop: Var) -> int:

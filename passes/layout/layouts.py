@@ -12,7 +12,7 @@ from axfuse.graph.dtypes import HALVES
 from axfuse.graph.index import Index, Var, flatten
 from axfuse.graph.lengths import Size, typical
 from axfuse.graph.primitives.contraction import Contract
-from axfuse.graph.primitives.indexing import Gather
+from axfuse.graph.primitives.indexing import Gather, Scatter
 from axfuse.graph.primitives.joining import Concat
 from axfuse.graph.primitives.leaves import Fill, Iota
 from axfuse.graph.primitives.reductions import Reduce
@@ -23,9 +23,13 @@ from axfuse.passes.analysis.access import Access, Contiguous, Forms, access, own
 from axfuse.passes.analysis.inverse import variables
 from axfuse.passes.analysis.loop_nest import LoopNest
 from axfuse.passes.context import Context
+from axfuse.passes.lowered.attention import Attention
+from axfuse.passes.lowered.attention_gradient import AttentionGradient
 from axfuse.passes.lowered.packed import PackedProduct
 from axfuse.passes.lowered.transform import Transform
 from axfuse.passes.lowered.winograd import Winograd
+from axfuse.passes.rewrites.sparse_updates import ScatterInPlace
+from axfuse.passes.target import Target
 from axfuse.passes.tiling.choice import uses_tensor_cores
 
 Order: TypeAlias = tuple[int, ...]  # axes, outermost first
@@ -96,8 +100,11 @@ class Layouts:
             return natural
         if isinstance(op, (Transform, PackedProduct, Winograd)):
             self._from_contraction.add(node)
-        if isinstance(op, Gather) and access(node.inputs[0], through=_is_view).base in self._from_contraction:
-            self._from_contraction.add(node)
+        if isinstance(op, Gather | Scatter) and (source := self._resampled(node, op)) is not None:
+            order = self._follow(node, [source])
+            return (*range(op.batch), *(axis for axis in order if axis >= op.batch))
+        if isinstance(op, Attention | AttentionGradient):
+            self._order_masks(node)
         return self._follow(node, node.inputs) if isinstance(op, (Map, Concat)) else natural
 
     def _follow(self, node: Tensor, operands: Sequence[Tensor]) -> Order:
@@ -120,16 +127,25 @@ class Layouts:
             return tuple(axes)
         if reads and reads[0][0].base is reads[0][1] and min(map(typical, sizes(reads[0][1]))) > 1:
             return self.orders[reads[0][1]]  # it has every axis, so the others have no say
-        offsets = [(self.offset(self._in_table(read)), own_loops(x)) for read, x in reads]
+        offsets = [(self.offset(read), own_loops(x)) for read, x in reads]
         return tuple(sorted(axes, key=lambda axis: [-spacing(offset, loops[axis]) for offset, loops in offsets]))
 
-    def _in_table(self, read: Access) -> Access:
-        """A lookup along an axis of a layer's result, as in resizing, is about a read of that result."""
-        node = read.base
-        if not isinstance(node.op, Gather) or len(node.inputs[1].axes) != node.op.batch + 1:
-            return read
-        table = access(node.inputs[0], read.index, through=_is_view)
-        return table if table.base in self._from_contraction else read
+    def _resampled(self, node: Tensor, op: Gather | Scatter) -> Tensor | None:
+        """What a lookup along one axis, as in resizing, has the order of. A table of weights says nothing."""
+        if len(node.inputs[1].axes) != op.batch + 1 or isinstance(op, ScatterInPlace):
+            return None
+        if isinstance(op, Gather):
+            return None if node.inputs[0] in self._fixed or node.inputs[0] in self._decoded else node.inputs[0]
+        return node.inputs[2] if typical_count(node) <= typical_count(node.inputs[2]) else None
+
+    def _order_masks(self, node: Tensor) -> None:
+        for mask in masks_of(node):
+            read = access(mask, through=_is_view)
+            along = own_loops(mask)[mask_lanes(mask, self.context.target)]
+            if self._is_free(read.base) and along.terms and along in read.index:
+                innermost = read.index.index(along)
+                self.orders[read.base] = (*(x for x in self.orders[read.base] if x != innermost), innermost)
+                self._pinned.add(read.base)
 
     def _contraction(self, nest: LoopNest) -> Order:
         swap = self._should_swap(nest)
@@ -231,6 +247,16 @@ class Layouts:
         grown = math.prod(max(stop, n) - min(start, 0) for (start, stop), n in ranges)
         masked = any(nest.loops[innermost] in guard.position.variables for guard in bounds)
         return (masked or nest.size([innermost]) < 16) and grown <= 4 * typical_count(left.base)
+
+
+def masks_of(attention: Tensor) -> Sequence[Tensor]:
+    """What an attention or its gradient reads for each score."""
+    return attention.inputs[3 if isinstance(attention.op, Attention) else 4 :]
+
+
+def mask_lanes(mask: Tensor, target: Target) -> int:
+    """The axis along which a kernel reads it: a CPU's vectors run along the queries, and a GPU's along the keys."""
+    return len(mask.axes) - (1 if target.has.work_groups or len(mask.axes) < 2 else 2)
 
 
 def _is_view(node: Tensor) -> bool:

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple
 
 import axfuse as af
@@ -80,8 +80,7 @@ def _lookup(x: Tensor, indices: Sequence[Tensor | None]) -> _Lookup:
     parts = [_apart(part, x) for part in together(*(each.astype(INT64) for each in given))]
     flat, valid = af.full(parts[0].axes, 0, INT64), af.full(parts[0].axes, True, BOOL)
     for axis, part in zip(merged, parts):
-        length = as_tensor(axis.extent, INT64)
-        part = af.where((part < 0) & (part + length >= 0), part + length, part)
+        length, part = as_tensor(axis.extent, INT64), _from_start(part, axis)
         flat, valid = flat * length + part, valid & (part >= 0) & (part < length)
     if dims[-1] - dims[0] >= len(dims):  # they are not side by side, so the picks come first
         x = x.order([*merged.names, *x.axes.without(merged.names).names])
@@ -89,8 +88,36 @@ def _lookup(x: Tensor, indices: Sequence[Tensor | None]) -> _Lookup:
     return _Lookup(af.merge(x, merged.names, rows), part if len(dims) == 1 else af.where(valid, flat, -1), rows, merged)
 
 
+def _from_start(indices: Tensor, axis: Axis) -> Tensor:
+    length = as_tensor(axis.extent, INT64)
+    return af.where((indices < 0) & (indices + length >= 0), indices + length, indices)
+
+
+def _grid(x: Tensor, indices: Sequence[Tensor | None]) -> dict[str, Tensor]:
+    """The picks on each axis, if several index arrays span a grid, as in resizing. Each axis can then go in turn."""
+    given = {dim: each for dim, each in enumerate(indices) if each is not None}
+    if len(given) < 2 or max(given) - min(given) >= len(given):
+        return {}
+    picks = {}
+    for place, (dim, each) in enumerate(given.items()):
+        others = [1] * (len(given) - len(each.axes)) + list(each.axes.extents)
+        length, axis = others.pop(place), x.axes[dim]
+        if len(each.axes) > len(given) or set(others) != {1} or each.dtype in (BOOL, "uint8"):
+            return {}
+        picks[axis.name] = _from_start(reshape(each, [length], [axis.name]).astype(INT64), axis)
+    return picks if len(given[min(given)].axes) == len(given) else {}
+
+
+def _picked(x: Tensor, grid: Mapping[str, Tensor]) -> Tensor:
+    for name in reversed(list(grid)):
+        x = af.take(x, grid[name], name)
+    return x
+
+
 @converts("index.Tensor", "_unsafe_index")
 def _index(call: Call, x: Tensor, indices: Sequence[Tensor | None]) -> Tensor:
+    if grid := _grid(x, indices):
+        return _picked(x, grid)
     return af.take(*_lookup(x, indices)[:3])
 
 
@@ -102,11 +129,21 @@ def _index_put(
     values = values.astype(x.dtype)
     if len(given) == 1 and given[0][1].dtype == BOOL:
         return _put_by_mask(x, *given[0], values, accumulate)
+    if accumulate and (grid := _grid(x, indices)):
+        values = _spread_over(values, _picked(x, grid).axes)
+        for name, picks in grid.items():
+            axes = values.axes.resized({name: x.axes[name].extent})
+            values = af.scatter(
+                x if name == list(grid)[-1] else af.full(axes, 0, x.dtype), picks, values, name, add=True
+            )
+        return values
     table, flat, rows, merged = _lookup(x, indices)
-    picked = af.take(table, flat, rows).axes
-    values = reshape(values, values.axes.extents[max(len(values.axes) - len(picked), 0) :])
-    written = af.scatter(table, flat, expand(values, picked), rows, add=accumulate)
+    written = af.scatter(table, flat, _spread_over(values, af.take(table, flat, rows).axes), rows, add=accumulate)
     return af.split(written, rows, {axis.name: axis.extent for axis in merged}).order(x.axes.names)
+
+
+def _spread_over(values: Tensor, picked: Axes) -> Tensor:
+    return expand(reshape(values, values.axes.extents[max(len(values.axes) - len(picked), 0) :]), picked)
 
 
 def _put_by_mask(x: Tensor, dim: int, mask: Tensor, values: Tensor, accumulate: bool) -> Tensor:

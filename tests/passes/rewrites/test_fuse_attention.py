@@ -121,6 +121,20 @@ def test_a_cpu_multiplies_bfloat16_in_pairs(width, portable, device, eager):
     compare_with_unfused(outputs, device)
 
 
+@pytest.mark.parametrize("low", [-np.inf, np.finfo("float32").min])
+def test_a_cpu_skips_what_an_added_mask_hides_only_where_that_changes_nothing(low, device, eager):
+    q, k, v, mask = map(af.placeholder, ({"T": 40, "D": 8}, {"S": 90, "D": 8}, {"S": 90, "E": 8}, {"T": 40, "S": 90}))
+    y = by_hand(q, k, v, lambda scores: scores / 2 + mask)
+    f, plain = (af.executor(y, q, k, v, mask, device=device, disable=x) for x in ((), "fuse_attention"))
+    ahead = np.arange(90) - np.arange(40)[:, None]
+    spoilers = [(0, 0, 1), (0, 3, np.nan), (0, 39, 3e38), (1, 80, np.inf), (1, 2, 3e38), (2, 89, np.nan), (3, 17, low)]
+    for operand, line, value in spoilers:
+        arrays = [values(x.shape, seed=seed) for seed, x in enumerate((q, k, v))]
+        arrays.append(np.where((ahead < 10) | (ahead > 30), low, 0).astype("float32"))
+        arrays[operand][line, : 1 if operand < 3 else None] = value
+        np.testing.assert_allclose(f(*arrays), plain(*arrays), atol=2e-5)
+
+
 def test_a_cpu_shares_out_any_number_of_queries(device, eager):
     q, (_, k, v) = af.placeholder({"T": None, "D": 8}), operands(Leaves())
     y, others = af.attention(q, k, v, "D", "S"), as_graph([k, v]).feeds
