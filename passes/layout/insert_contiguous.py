@@ -138,7 +138,7 @@ class _Arranger:
         CPU, a value that repeats only along a short last axis, as a group's mean does, is spread over it, so that
         vectors can span the groups.
         """
-        if typical_count(x) < WORTH_A_COPY // 64:
+        if typical_count(x) < max(WORTH_A_COPY // 64, 2):
             return x
         read = access(x)
         is_free = access(original).base in self.fixed and typical_count(read.base) <= _MOST_COPIED_ONCE
