@@ -22,16 +22,6 @@ class RowVectors:
         self.may_be_short, self.last_start = not surely_at_least(rows, width), greatest(rows - width, 0)
         lanes = counter("start", self.last_start + 1) + lane_of(width)
         self.lanes = lanes % rows if self.may_be_short else lanes
-        self.shuffles = _transposing_shuffles(width)
-
-
-def _transposing_shuffles(width: int) -> list[list[tuple[int, ...]]]:
-    """For each round, the lanes of two vectors that make up two new ones. Each is one instruction on x86 and on Arm."""
-    quads = range(0, width, 4)
-    zips = (0, width, 1, width + 1), (0, 1, width, width + 1)
-    within = [[tuple(q + 2 * half + lane for q in quads for lane in lanes) for half in (0, 1)] for lanes in zips]
-    across = [tuple(2 * q + 4 * half + lane for q in quads for lane in range(4)) for half in (0, 1)]
-    return within + [across] * (width.bit_length() - 3)
 
 
 class CpuAttention(AttentionKernel):

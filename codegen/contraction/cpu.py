@@ -36,6 +36,8 @@ class CpuContraction(Contraction):
 
         self._column_tile = counter("column_tile", ceil_div(self.n, tile.columns))
         self.gathers = self._right_at(self._vector_of_columns(0)).offset.stride(lane_of(self.width)) != 1
+        along_terms = self._terms_of_column().offset.stride(lane_of(self.width)) == 1
+        self.transposes = self.gathers and along_terms and self.run >= self.width and self.right.decoded is None
         self.packs = self.right.decoded is not None or not self._reads_panels()
 
         # Long steps cross many pages and fall into few cache sets, and halves are slow to widen: better done once.
@@ -161,6 +163,11 @@ class CpuContraction(Contraction):
     def _vector_of_columns(self, vector: int) -> Index:
         return self._column_tile * self.tile.columns + vector * self.width + lane_of(self.width)
 
+    def _terms_of_column(self) -> Operand:
+        """Neighbouring terms of the right operand."""
+        terms = counter("k_vector", max(self.run // self.width, 1)) * self.width + lane_of(self.width)
+        return self._right_at(counter("column", self.n)).at({counter("k", self.run): terms})
+
     def across_rows(self) -> Operand:
         """Neighbouring rows at one term."""
         row = counter("m_vector", ceil_div(self.m, self.width)) * self.width + lane_of(self.width)
@@ -260,6 +267,11 @@ class CpuContraction(Contraction):
             value = self._right_at(column, Guard(column, self.n)).value
             block.lines.append(f"{destination}[{vector}] = {block.widened(value, self.width)};")
         return str(block)
+
+    def terms_of_column(self, destination: str) -> str:
+        block = Block(self.writer, width=self.width)
+        value = block.widened(self._terms_of_column().value, self.width)
+        return f"{block}\n{destination} = {value};"
 
     def pack_left(self, destination: str) -> str:
         block = Block(self.writer, width=self.width)

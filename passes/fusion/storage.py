@@ -14,7 +14,7 @@ from axfuse.graph.primitives.scalar import CAST, Map, applies
 from axfuse.graph.primitives.sorting import MergeRuns
 from axfuse.graph.primitives.views import View
 from axfuse.graph.records import record
-from axfuse.graph.tensor import Tensor, sizes, typical_count
+from axfuse.graph.tensor import Tensor, is_open, sizes, typical_count
 from axfuse.passes.analysis.access import Contiguous, access, beneath_views
 from axfuse.passes.context import BEYOND_CACHE
 from axfuse.passes.fusion.saved_values import cheaper_to_save
@@ -37,7 +37,7 @@ _COPIES = Contiguous | Packed | Exchange
 _ALWAYS_STORED = Leaf | Reduce | _PRODUCTS | _OF_ATTENTION | BiasGradient | Scatter | MergeRuns | _COPIES | _OF_LOOPS
 _MOST_OPS = 48
 _MOST_BUFFERS = 24
-_OFTEN, _LONG_FORMULA = 256, 8
+_SHORT_FORMULA, _WORTH_A_KERNEL, _LARGEST_TABLE = 8, 2048, 2**20  # work, work for each element, and elements
 _LOOKUP_BY_LANE = 16  # each element has an index of its own
 _SPARE_WORK = 40  # additions that cost less than one element's trip to memory and back
 
@@ -191,8 +191,10 @@ def _too_large(expression: _Expression) -> bool:
 
 
 def _is_worth_a_table(node: Tensor, expression: _Expression, times: float) -> bool:
-    """For a formula of positions alone, such as the places and weights of a resizing."""
-    return sum(length != 1 for length in sizes(node)) == 1 and times >= _OFTEN and expression.work >= _LONG_FORMULA
+    """For a formula of positions alone, such as the places of a resizing. A mask's table would grow with the square."""
+    if sum(length != 1 for length in sizes(node)) == 1:
+        return expression.work >= _SHORT_FORMULA and expression.work * times >= _WORTH_A_KERNEL
+    return expression.work >= _SPARE_WORK and times >= 4 and not is_open(node) and typical_count(node) <= _LARGEST_TABLE
 
 
 def _worth_storing(

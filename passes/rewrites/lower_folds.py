@@ -12,7 +12,7 @@ from dataclasses import replace
 from axfuse.graph.axes import numbered
 from axfuse.graph.dtypes import carried
 from axfuse.graph.index import Index, Var, assign, counter, counters, needed
-from axfuse.graph.lengths import Size, ceil_div, surely_at_least
+from axfuse.graph.lengths import Size, ceil_div, product, surely_at_least, typical
 from axfuse.graph.primitives import scalar
 from axfuse.graph.primitives.contraction import Contract, contract
 from axfuse.graph.primitives.elementwise import cast
@@ -22,7 +22,7 @@ from axfuse.graph.primitives.views import Fold, view
 from axfuse.graph.tensor import Tensor, count, sizes, with_op
 from axfuse.graph.walk import rewrite
 from axfuse.passes.analysis.access import Access, access, only_rearranges, own_loops
-from axfuse.passes.analysis.inverse import divisions, invert, variables
+from axfuse.passes.analysis.inverse import divisions, invert, typical_extent, variables
 from axfuse.passes.analysis.loop_nest import LoopNest
 from axfuse.passes.context import Context
 
@@ -65,6 +65,12 @@ def _join_contraction(node: Tensor, read: Access, taps: Sequence[Var]) -> Tensor
         for operand, loops in zip(source.base.inputs, (nest.op.left, nest.op.right))
     ]
     if any(not side.variables.issuperset(taps) for side in sides):
+        return None
+    filter_ = sides[nest.op.weight]
+    reached = (
+        length for form, length in zip(filter_.index, sizes(filter_.base)) if not form.variables.isdisjoint(taps)
+    )
+    if typical_extent(taps) > typical(product(reached)):  # it only repeats, as the phases of an earlier fold do
         return None
 
     # A tap that misses its phase is masked in both operands. That makes the phase a batch loop, so that kernels
