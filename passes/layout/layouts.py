@@ -194,6 +194,9 @@ class Layouts:
         self._pinned.add(left.base)
         if self._repays_transposing(nest, left, rows):
             return tuple(sorted(order, key=lambda axis: left.index[axis] in nest.at(nest.summed)))
+        if self.context.target.has.caches and isinstance(left.base.op, Attention) and not nest.op.filter_gradient:
+            summed = variables(nest.at(nest.summed))  # its epilogue puts each row's heads together at no cost
+            return tuple(sorted(order, key=lambda axis: not left.index[axis].variables.isdisjoint(summed)))
         channels = nest.at(rows if nest.op.filter_gradient else nest.summed)
         plain = [axis for axis in order if left.index[axis] in channels and left.index[axis].terms]
         innermost = _innermost(left, order)
