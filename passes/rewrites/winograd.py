@@ -6,9 +6,8 @@ products in place of `m * taps`. Whichever of `w` and `y` is wanted, its matrix 
 
 from __future__ import annotations
 
-import math
 from collections.abc import Sequence
-from dataclasses import dataclass, replace
+from dataclasses import replace
 from functools import cache
 from typing import NamedTuple
 
@@ -17,7 +16,7 @@ import numpy as np
 from axfuse.graph.axes import numbered
 from axfuse.graph.dtypes import FLOAT32
 from axfuse.graph.index import Guard, Index, IndexLike, Var, as_index, counter
-from axfuse.graph.lengths import Size, ceil_div, typical
+from axfuse.graph.lengths import ceil_div
 from axfuse.graph.primitives.contraction import BiasGradient, Contract, contract
 from axfuse.graph.primitives.leaves import Placeholder
 from axfuse.graph.tensor import Tensor, is_open, sizes, typical_count, with_op
@@ -25,6 +24,7 @@ from axfuse.graph.walk import in_order, rewrite
 from axfuse.passes.analysis.access import Access, contiguous, permute
 from axfuse.passes.analysis.inverse import typical_extent, variables
 from axfuse.passes.analysis.loop_nest import LoopNest, share_of_terms
+from axfuse.passes.analysis.sliding import Convolution, sliding_convolution
 from axfuse.passes.context import Context
 from axfuse.passes.lowered.transform import Matrix, transformed
 from axfuse.passes.lowered.winograd import Winograd, WinogradTile
@@ -35,63 +35,6 @@ from axfuse.passes.tiling.winograd_tiles import Layer, blocks_cost, winograd_til
 # Where the polynomials are evaluated, besides infinity. Halves lose less precision than the usual -2 and 2 together.
 _POINTS = (0, 1, -1, 0.5, -2)
 _TILE_SIZES = {3: (2, 3, 4), 5: (2,)}  # by the window's taps; more points would cost too much precision
-
-
-@dataclass(frozen=True)
-class _Window:
-    """The data is read at `position + step * tap`. Each phase of a dilated window has tiles of its own."""
-
-    position: Var
-    tap: Var
-    step: int
-
-    @property
-    def flipped(self) -> bool:
-        return self.step < 0
-
-    @property
-    def upright_tap(self) -> Index:
-        return self.tap.size - 1 - self.tap if self.flipped else self.tap
-
-    @property
-    def phases(self) -> int:
-        return abs(self.step)
-
-    def tiles(self, size: int) -> Size:
-        """In each phase."""
-        return ceil_div(self.position.size, size * self.phases)
-
-    def only_slides(self, form: Index) -> bool:
-        """Whether `form` depends on the position and the tap only through the element that they read."""
-        reach = self.phases * (self.tap.size - 1)
-        element = Var("element", self.position.size + reach) - reach * self.flipped
-        return self.tap not in form.substitute({self.position: element - self.step * self.tap}).variables
-
-
-@dataclass(frozen=True)
-class _Convolution:
-    nest: LoopNest
-    data: Access
-    other: Access  # the filter, or the delta for a filter gradient
-    windows: tuple[_Window, ...]
-    images: tuple[Var, ...]  # the data's other loops: those that go with the positions
-    channels: tuple[Var, ...]  # and those that go with the taps
-    filters: tuple[Var, ...]  # the other operand's own loops
-
-    @property
-    def taps(self) -> int:
-        return self.windows[0].tap.typical
-
-    @property
-    def upright_filter(self) -> Access:
-        return self.other.substitute({each.tap: each.upright_tap for each in self.windows})
-
-    def tiles(self, size: int) -> int:
-        """Typically."""
-        return typical_extent(self.images) * math.prod(w.phases * typical(w.tiles(size)) for w in self.windows)
-
-    def layer(self, size: int) -> Layer:
-        return Layer(self.tiles(size), (size + self.taps - 1) ** 2, *map(typical_extent, (self.channels, self.filters)))
 
 
 class _Way(NamedTuple):
@@ -118,7 +61,7 @@ def winograd_beats(nest: LoopNest, speed: float, fixed_weights: bool, context: C
     return (found := _match(nest, context)) is not None and _best_way(found, fixed_weights, context, speed).size > 1
 
 
-def _best_way(found: _Convolution, prepared: bool, context: Context, direct_speed: float = 1) -> _Way:
+def _best_way(found: Convolution, prepared: bool, context: Context, direct_speed: float = 1) -> _Way:
     # With a single tile, the product would be too thin for the contraction templates.
     sizes = [n for n in _TILE_SIZES[found.taps] if found.tiles(n) > 1 and context.convolution != "direct"]
     costs = (
@@ -129,37 +72,19 @@ def _best_way(found: _Convolution, prepared: bool, context: Context, direct_spee
     return min(costs, key=costs.__getitem__, default=_Way(1))
 
 
-def _match(nest: LoopNest, context: Context) -> _Convolution | None:
-    op = nest.op
-    if nest.node.dtype != FLOAT32 or op.exact or uses_tensor_cores(nest, context) or nest.size(nest.batch) > 1:
-        return None
-    data, other = nest.operand(1 - op.weight), nest.operand(op.weight)
-    own, filters = (variables(nest.at(loops)) for loops in (nest.rows, nest.columns)[:: 1 if op.weight else -1])
-    summed = variables(nest.at(nest.summed))
-    with_positions, with_taps = (summed, own) if op.filter_gradient else (own, summed)
-    windows = []
-    for form in (form for form in data.index if len(form.variables) > 1):
-        position = [loop for loop in with_positions if loop in form.variables]
-        tap = [loop for loop in with_taps if loop in form.variables and loop.size in _TILE_SIZES]
-        if len(form.variables) != 2 or not position or not tap:
-            return None
-        if not isinstance(step := form.stride(tap[0]) or 1, int):  # upsampling hides the stride
-            return None
-        windows.append(_Window(position[0], tap[0], step))
-    sliding = {loop for window in windows for loop in (window.position, window.tap)}
-    tied = [*data.index, *(guard.position for guard in data.guards)]
-    if len(windows) != 2 or len(sliding) != 4 or not all(w.only_slides(form) for w in windows for form in tied):
-        return None
-    if windows[0].tap.size != windows[1].tap.size or any(w.phases > w.position.typical for w in windows):
-        return None
-    images, channels = (tuple(loop for loop in loops if loop not in sliding) for loops in (with_positions, with_taps))
-    return _Convolution(nest, data, other, tuple(windows), images, channels, filters) if channels else None
+def _match(nest: LoopNest, context: Context) -> Convolution | None:
+    suits = nest.node.dtype == FLOAT32 and not nest.op.exact and not uses_tensor_cores(nest, context)
+    return sliding_convolution(nest, _TILE_SIZES) if suits else None
 
 
-def _cost(found: _Convolution, way: _Way, prepared: bool, context: Context) -> float:
+def _layer(found: Convolution, size: int) -> Layer:
+    return Layer(found.tiles(size), (size + found.taps - 1) ** 2, *map(typical_extent, (found.channels, found.filters)))
+
+
+def _cost(found: Convolution, way: _Way, prepared: bool, context: Context) -> float:
     """The time, counted in multiply-adds."""
     target, size = context.target, way.size
-    tiles, points, channels, filters = layer = found.layer(size)
+    tiles, points, channels, filters = layer = _layer(found, size)
     # A float's trip to or from memory. On a CPU it is quicker while the transforms fit the last cache, which the
     # weights do not. The figures are fitted to cores with 8- and 16-wide vectors.
     spills = tiles * points * (channels + filters) > 2**21
@@ -205,7 +130,7 @@ def _frozen(matrix: np.ndarray) -> Matrix:
     return tuple(tuple(map(float, row)) for row in matrix)
 
 
-def _transformed(found: _Convolution, size: int) -> Tensor:
+def _transformed(found: Convolution, size: int) -> Tensor:
     nest, windows, last = found.nest, found.windows, found.taps - 1
     to_filter, (for_data, for_filter, for_delta) = nest.op.filter_gradient, _matrices(size, found.taps)
     purpose = "filter gradient" if to_filter else "convolution"
@@ -255,15 +180,15 @@ def _transformed(found: _Convolution, size: int) -> Tensor:
     return nest.with_bias(Access(mixed, tuple(index)).as_node(nest.loops[: nest.rank], nest.node.axes))
 
 
-def _tile(found: _Convolution, size: int, context: Context) -> WinogradTile | None:
+def _tile(found: Convolution, size: int, context: Context) -> WinogradTile | None:
     plain = len(found.channels) == len(found.filters) == 1 and all(each.phases == 1 for each in found.windows)
     fixed = all(isinstance(loop.size, int) for loop in (*found.channels, *found.filters))
     if not (plain and fixed) or found.nest.op.filter_gradient or found.other.base.dtype != FLOAT32:
         return None
-    return winograd_tile(found.layer(size), context.target, is_open(found.nest.node))
+    return winograd_tile(_layer(found, size), context.target, is_open(found.nest.node))
 
 
-def _in_one_kernel(found: _Convolution, size: int, tile: WinogradTile) -> Tensor:
+def _in_one_kernel(found: Convolution, size: int, tile: WinogradTile) -> Tensor:
     nest, windows, (filters,) = found.nest, found.windows, found.filters
     for_data, for_filter, for_delta = _matrices(size, found.taps)
     tiles = [counter(f"tile{n}", each.tiles(size)) for n, each in enumerate(windows)]
@@ -287,7 +212,7 @@ def _in_one_kernel(found: _Convolution, size: int, tile: WinogradTile) -> Tensor
 
 
 def _patches(
-    found: _Convolution,
+    found: Convolution,
     read: Access,
     channels: Sequence[Var],
     size: int,

@@ -146,3 +146,12 @@ def test_the_top_of_the_least_integers(device):
     data, x = np.full(2000, -(2**31), "int32"), af.placeholder({"T": 2000}, "int32")
     data[[1500, 700]] = 2, 1
     assert af.executor(af.top_k(x, 4, "T")[1], x, device=device)(data).tolist() == [1500, 700, 0, 1]
+
+
+@pytest.mark.parametrize("length", [2049, 4097, 9000])
+def test_a_gpu_starts_with_longer_blocks_where_they_fit(length, device):
+    gpu = device if device.target.gpu else device.imitating(gpu=True, units=2, max_group=512, local_bytes=2**17)
+    x, data = af.placeholder({"N": 50, "T": length}), hard_values("float32", (50, length))
+    run = af.executor(af.argsort(x, "T"), x, device=gpu)
+    assert run.plan.rewrites["lengthen_runs"]
+    np.testing.assert_array_equal(run(data), np.argsort(data, 1, kind="stable"))

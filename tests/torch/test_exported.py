@@ -64,3 +64,22 @@ def test_errors_name_their_causes():
         axfuse.torch.load(export(nn.Linear(2, 2), (torch.eye(2),)), trainable=["wieght"])
     with pytest.raises(af.Error, match="in place"):
         axfuse.torch.load(export(nn.ReLU(inplace=True), (torch.eye(2),)))
+
+
+class Grid(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.table = nn.Parameter(torch.randn(2, 5, 6, 3))
+
+    def forward(self, rows, columns):
+        picked = self.table[:, rows[:, None], columns]
+        return picked, self.table[0].index_put((rows[:, None], columns), picked[1], accumulate=True)
+
+
+def test_index_arrays_that_span_a_grid():
+    model, picks = Grid(), (torch.tensor([4, -5, 4, 2]), torch.tensor([-1, 0, 5]))
+    f = axfuse.torch.load(export(model, picks)).executor()
+    for found, wanted in zip(f(*(x.numpy() for x in picks)), model(*picks), strict=True):
+        assert_close(found, wanted.detach().numpy())
+    with pytest.raises(af.Error, match="index 6 is out of range"):
+        f(picks[0].numpy(), np.array([0, 6, 1]))

@@ -53,6 +53,7 @@ def suite(base: Setting) -> Entries:
         yield from each("train-resnet18-b16", workloads.training, "fp32", "resnet18", 16)
         yield from each("train-attention-1024", attention, "fp32", 2, 8, 1024, 64)
         yield from each("train-gpt-6x384-b8", gpt, "fp32", transformer_training.SMALL, 8)
+        yield from each("train-gpt-6x384-b8", gpt, "mixed", transformer_training.SMALL, 8)
         yield "lstm-2x256-t50-b8", partial(sequences.lstm, base, 2, 256, 50, 8)
         for size in (1000, 8400):
             yield f"suppression-{size}", partial(sequences.suppression, base, size)

@@ -1,10 +1,12 @@
 import pytest
-from compiling import CPU, GPU, WINDOW, Leaves, nodes_of, planned
+from compiling import CPU, GPU, WINDOW, Leaves, check, nodes_of, planned
 
 import axfuse as af
 from axfuse.graph.primitives.contraction import Contract
+from axfuse.graph.primitives.indexing import Gather, Scatter
 from axfuse.graph.tensor import sizes
 from axfuse.passes.analysis.access import Contiguous, access
+from axfuse.passes.lowered.attention import Attention
 
 make = Leaves()
 targets = pytest.mark.parametrize("target", [CPU, GPU], ids=["cpu", "gpu"])
@@ -71,3 +73,31 @@ def test_fixed_weights_are_packed_ahead_of_the_calls(target):
 def test_can_be_disabled(target):
     plan = planned(conv(make.data(N=4, C=32, H=14, W=14)), target=target, disable=("insert_contiguous", "winograd"))
     assert plan.rewrites["insert_contiguous"] == 0 and not nodes_of(plan.roots, Contiguous)
+
+
+def resized(x, name, length):
+    places = ((2 * af.iota({name: length}, name) + 1) * x.axes[name].length - length) // (2 * length)
+    return af.take(x, af.clip(places, 0, x.axes[name].length - 1), name)
+
+
+def test_a_resizing_and_its_gradient_keep_the_channels_innermost(each_skeleton):
+    image = conv(Leaves().data(N=2, C=5, H=7, W=9))
+    y = conv(resized(resized(image, "W", 20), "H", 11))
+    outputs = [y, af.grad(af.sum(y * y, y.axes.names), image)]
+    lookups = nodes_of(planned(outputs, disable=("winograd",)).roots, Gather | Scatter)
+    assert [sizes(node)[-1] for node in lookups] == [48] * 4
+    check(outputs, each_skeleton)
+
+
+def test_the_places_of_a_resizing_are_worked_out_once():
+    plan = planned(resized(Leaves().data(C=40, H=60, W=30), "W", 70))
+    assert [sizes(x) for kernel in plan.setup_kernels for x in kernel.outputs] == [(70,)]
+
+
+@pytest.mark.parametrize(("target", "innermost"), [(CPU, 128), (GPU, 160)])
+def test_a_fixed_bias_of_attention_lies_as_the_kernel_reads_it(target, innermost):
+    new = Leaves()
+    q, k, v = (new.data(H=8, **{name: length}, D=16) for name, length in (("T", 128), ("S", 160), ("S", 160)))
+    y = af.attention(q, k, v, "D", "S", mask=new.weight(T=128, S=160, H=8))
+    (attention,) = nodes_of(planned(y, target=target).roots, Attention)
+    assert sizes(access(attention.inputs[3]).base)[-1] == innermost

@@ -4,12 +4,14 @@ from dataclasses import replace
 
 import numpy as np
 import pytest
-from compiling import CPU, GPU, WINDOW, Leaves, check, nodes_of, planned
+from compiling import CPU, GPU, WINDOW, Leaves, after, check, nodes_of, planned
 from marks import slow
 from template_cases import with_gradients
 
 import axfuse as af
 from axfuse.graph.primitives.contraction import Contract
+from axfuse.graph.primitives.views import view_by_name
+from axfuse.graph.tensor import count
 
 make = Leaves()
 
@@ -225,3 +227,17 @@ def test_a_few_filters_for_each_channel_are_still_a_plain_sum(each_skeleton, mul
     outputs = layer({"N": 2, "C": 12, "H": 9, "W": 10}, filters=12 * multiplier, groups=12, **options)
     assert not nodes_of(planned(outputs[0]).optimised.roots, Contract)
     check(outputs, each_skeleton)
+
+
+@pytest.mark.parametrize(("dtype", "terms", "columns"), [("float32", 300, 53), ("float16", 37, 96)])
+def test_a_cpu_packs_changing_weights_by_transposing_squares(dtype, terms, columns, device):
+    y = af.dot(make.data(dtype, N=9, C=terms), make.data(dtype, K=columns, C=terms), "C")
+    assert "shuffle2" in planned(y).kernels[-1].source
+    check(y, device)
+
+
+def test_the_sum_of_a_strided_layers_data_gradient_stays_out_of_its_product():
+    image, bias = make.data(H=8, W=8, C=4), make.data(C=4)
+    y = af.conv(image + view_by_name(bias, image.axes, {}), make.weight(K=5, C=4, R=3, S=3), "C", WINDOW, 2, 1)
+    (product,) = nodes_of(after(planned(af.grad(y, bias, make.data(K=5, H=4, W=4))), "lower_folds"), Contract)
+    assert count(product) == count(image)
