@@ -112,7 +112,7 @@ def test_rows_around_the_size_of_a_block_are_sorted(each_skeleton, declared):
 @pytest.mark.parametrize(("length", "launches"), [(300, 1), (3000, 2)])
 def test_on_a_gpu_the_maps_around_a_sort_join_its_steps(gpu_skeleton, length, launches):
     x, array = af.placeholder({"T": length, "N": 3}), RNG.normal(size=(length, 3)).astype("float32")
-    run = af.executor(af.argsort(abs(x), "T") * 2, x, device=gpu_skeleton)
+    run = af.executor(af.argsort(abs(x), "T") * 2, x, device=gpu_skeleton, disable="lengthen_runs")
     assert len(run.plan.kernels) == launches
     np.testing.assert_array_equal(run(array), 2 * np.argsort(abs(array), 0, kind="stable"))
 
