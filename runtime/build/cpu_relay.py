@@ -17,7 +17,8 @@ _SOURCE = Template("""$functions
 $shared
 #ifndef HAS_STOPPED
 #define HAS_STOPPED (__atomic_load_n(STOPPED_AT, __ATOMIC_RELAXED) == awaited)
-static inline void give_way(void) {
+// PoCL 5 aborts at assembly in the body of a kernel.
+static __attribute__((noinline)) void give_way(void) {
     #if defined(__linux__) && defined(__x86_64__)
     long call = 24;
     __asm volatile("syscall" : "+a"(call) :: "rcx", "r11", "memory");
