@@ -212,7 +212,10 @@ def _narrow_groups(new: Inputs) -> list[af.Tensor]:
 
 
 def _sorting(new: Inputs) -> list[af.Tensor]:
-    return [af.argsort(new.floats(N=3, C=4211), "C"), *af.top_k(new.open("C", N=3, C=301), 5, "C")]
+    return [
+        *(af.argsort(new.floats(N=3, C=length), "C") for length in (3001, 4211)),
+        *af.top_k(new.open("C", N=3, C=301), 5, "C"),
+    ]
 
 
 def _measured_lengths(new: Inputs) -> list[af.Tensor]:

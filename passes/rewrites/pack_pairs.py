@@ -22,7 +22,7 @@ _REPAYS_PACKING = 128  # uses of each element of an operand that is packed in ev
 
 
 def pack_pairs(roots: list[Tensor], context: Context) -> tuple[list[Tensor], int]:
-    if not (dots := context.target.bfloat16_dots):
+    if context.target.has.work_groups or not (dots := context.target.bfloat16_dots):
         return roots, 0
     fixed = context.fixed(in_order(roots))
 
@@ -30,7 +30,7 @@ def pack_pairs(roots: list[Tensor], context: Context) -> tuple[list[Tensor], int
         if isinstance(node.op, BiasGradient):
             replaced = not isinstance(node.inputs[0].op, Contract)
             return separate_bias_gradient(node, LoopNest(original.inputs[0])) if replaced else None
-        if original in fixed or carried(node.dtype) != FLOAT32:
+        if original in fixed or carried(node.dtype) != FLOAT32 or LoopNest(node).op.exact:
             return None
         if not (form := (with_fixed := matrix_form(node, original, fixed)) or _with_changing_weights(node)):
             return None

@@ -83,3 +83,10 @@ def test_a_layer_in_bfloat16_and_its_gradients(kind, device):
 def test_it_rounds_only_if_allowed_and_packs_in_each_call_only_for_many_rows(dtype, precision, rows, fires):
     y = layer_with_gradients(dtype, rows, 128, 128)[0]
     assert planned(y, target=WITH_PAIRS, precision=precision).rewrites["pack_pairs"] == fires
+
+
+def test_a_product_of_bytes_that_runs_in_floats_is_not_rounded():
+    make = Leaves()
+    a, b = (make.given(np.full((200, 300), 255, "uint8"), name, "K").astype("int32") for name in "MN")
+    rewrites = planned(af.dot(a, b, "K"), target=WITH_PAIRS, precision="bf16").rewrites
+    assert (rewrites["bytes_in_floats"], rewrites["pack_pairs"]) == (1, 0)
