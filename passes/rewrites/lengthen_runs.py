@@ -25,11 +25,9 @@ def lengthen_runs(roots: list[Tensor], context: Context) -> tuple[list[Tensor], 
 
     def rule(node: Tensor, original: Tensor) -> Tensor | None:
         (blocks,) = node.inputs
-        if (
-            not isinstance(first := blocks.op, MergeRuns)
-            or first.level != 0
-            or node.op != MergeRuns(first.block_levels)
-        ):
+        if not isinstance(first := blocks.op, MergeRuns) or first.level != 0:
+            return None
+        if node.op != MergeRuns(first.block_levels):
             return None
         longer = first.block_levels + 1
         return with_op(blocks, block_levels=longer) if _pays(node, 2**longer, context.target) else None

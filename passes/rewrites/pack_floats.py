@@ -46,9 +46,8 @@ def before_widening(x: Tensor) -> Tensor:
 
 
 def packed_product(form: MatrixForm, weights: Tensor, in_pairs: bool) -> Tensor:
-    data = cast(
-        before_widening(form.data.base), BFLOAT16 if in_pairs else FLOAT32
-    )  # so it may be stored in half the bytes
+    # The cast comes before the view, so that the data may be stored in half the bytes.
+    data = cast(before_widening(form.data.base), BFLOAT16 if in_pairs else FLOAT32)
     left, matrix = form.left(replace(form.data, base=data)), form.matrix(weights)
     if form.nest.op.filter_gradient:  # whose terms lie far apart
         left = packed(left)

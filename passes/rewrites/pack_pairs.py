@@ -3,16 +3,16 @@
 from __future__ import annotations
 
 from axfuse.graph.dtypes import BFLOAT16, FLOAT32, carried
-from axfuse.graph.primitives.contraction import BiasGradient, Contract
 from axfuse.graph.primitives.elementwise import cast
 from axfuse.graph.tensor import Tensor, count, typical_count, with_op
-from axfuse.graph.walk import in_order, rewrite
+from axfuse.graph.walk import in_order
+from axfuse.passes.analysis.access import access
 from axfuse.passes.analysis.loop_nest import LoopNest
 from axfuse.passes.analysis.matrix_form import MatrixForm, form_with_weights, matrix_form
 from axfuse.passes.context import Context
 from axfuse.passes.lowered.packed import GROUP, PANEL
 from axfuse.passes.rewrites.pack_floats import before_widening, packed_product
-from axfuse.passes.rewrites.thin_contractions import separate_bias_gradient
+from axfuse.passes.rewrites.thin_contractions import rewrite_contractions
 from axfuse.passes.rewrites.winograd import winograd_beats
 from axfuse.passes.tiling.packed_tiles import LONGEST_SUM
 
@@ -27,32 +27,28 @@ def pack_pairs(roots: list[Tensor], context: Context) -> tuple[list[Tensor], int
     fixed = context.fixed(in_order(roots))
 
     def rule(node: Tensor, original: Tensor) -> Tensor | None:
-        if isinstance(node.op, BiasGradient):
-            replaced = not isinstance(node.inputs[0].op, Contract)
-            return separate_bias_gradient(node, LoopNest(original.inputs[0])) if replaced else None
-        if original in fixed or carried(node.dtype) != FLOAT32 or LoopNest(node).op.exact:
+        types = {before_widening(access(operand).base).dtype for operand in node.inputs[:2]}
+        if context.precision != "bf16" and types != {BFLOAT16}:
             return None
-        if not (form := (with_fixed := matrix_form(node, original, fixed)) or _with_changing_weights(node)):
+        if original in fixed or carried(node.dtype) != FLOAT32 or (nest := LoopNest(node)).op.exact:
+            return None
+        if not (form := (with_fixed := matrix_form(node, original, fixed)) or _with_changing_weights(nest)):
             return None
         _, _, columns, terms = form.nest.extents
         if columns < PANEL or not GROUP <= terms <= LONGEST_SUM // 4:
             return None
-        types = {before_widening(read.base).dtype for read in (form.data, form.weights)}
-        if context.precision != "bf16" and types != {BFLOAT16}:
-            return None
-        if dots == "pairs" and winograd_beats(LoopNest(node), _SPEED_OF_PAIRS, bool(with_fixed), context):
+        if dots == "pairs" and winograd_beats(nest, _SPEED_OF_PAIRS, bool(with_fixed), context):
             return None
         if not (in_runs := form.in_runs_of(GROUP // 2, _SPEEDS[dots])):
             return None
         return packed_product(in_runs, cast(before_widening(form.weights.base), BFLOAT16), in_pairs=True)
 
-    return rewrite(roots, rule, only=(Contract, BiasGradient))
+    return rewrite_contractions(roots, rule)
 
 
-def _with_changing_weights(node: Tensor) -> MatrixForm | None:
+def _with_changing_weights(nest: LoopNest) -> MatrixForm | None:
     """A filter gradient copies both of its operands, so there the order of the result decides which is the matrix."""
-    op, nest = node.op, LoopNest(node)
-    assert isinstance(op, Contract)
+    node, op = nest.node, nest.op
     if not all(map(count, node.inputs)):
         return None
     if not op.filter_gradient:

@@ -5,6 +5,8 @@ So does one in a type that the tiled kernels lack.
 
 from __future__ import annotations
 
+from collections.abc import Callable
+
 from axfuse.graph.axes import Axes, numbered
 from axfuse.graph.dtypes import FLOAT32, carried
 from axfuse.graph.index import Var, assign
@@ -26,21 +28,28 @@ _VECTOR = 16  # lanes
 
 def thin_contractions(roots: list[Tensor], context: Context) -> tuple[list[Tensor], int]:
     def rule(node: Tensor, original: Tensor) -> Tensor | None:
-        if isinstance(node.op, Contract) and _is_thin(nest := LoopNest(node)):
+        if _is_thin(nest := LoopNest(node)):
             return _as_sum(nest)
-        if isinstance(node.op, Contract) and (channels := _multiplied_channels(nest)):
-            return _as_depthwise(nest, *channels)
-        if isinstance(node.op, BiasGradient) and not isinstance(node.inputs[0].op, Contract):
-            return separate_bias_gradient(node, LoopNest(original.inputs[0]))
-        return None
+        return _as_depthwise(nest, *channels) if (channels := _multiplied_channels(nest)) else None
 
-    return rewrite(roots, rule, only=(Contract, BiasGradient))
+    return rewrite_contractions(roots, rule)
 
 
-def separate_bias_gradient(node: Tensor, nest: LoopNest) -> Tensor:
-    """A contraction's second result as a plain sum, for when that contraction has been replaced."""
-    delta = Access(cast(node.inputs[1], node.dtype), nest.at(nest.op.right))
-    return _sum_to(delta.as_node(nest.at(sorted(nest.op.right))), node.axes)
+def rewrite_contractions(
+    roots: list[Tensor], rule: Callable[[Tensor, Tensor], Tensor | None]
+) -> tuple[list[Tensor], int]:
+    """`rule` sees each contraction. Where it replaces one that has a second result, that becomes a plain sum."""
+
+    def of_either(node: Tensor, original: Tensor) -> Tensor | None:
+        if isinstance(node.op, Contract):
+            return rule(node, original)
+        if isinstance(node.inputs[0].op, Contract):
+            return None
+        nest = LoopNest(original.inputs[0])
+        delta = Access(cast(node.inputs[1], node.dtype), nest.at(nest.op.right))
+        return _sum_to(delta.as_node(nest.at(sorted(nest.op.right))), node.axes)
+
+    return rewrite(roots, of_either, only=(Contract, BiasGradient))
 
 
 def _is_thin(nest: LoopNest) -> bool:

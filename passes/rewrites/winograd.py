@@ -17,10 +17,10 @@ from axfuse.graph.axes import numbered
 from axfuse.graph.dtypes import FLOAT32
 from axfuse.graph.index import Guard, Index, IndexLike, Var, as_index, counter
 from axfuse.graph.lengths import ceil_div
-from axfuse.graph.primitives.contraction import BiasGradient, Contract, contract
+from axfuse.graph.primitives.contraction import contract
 from axfuse.graph.primitives.leaves import Placeholder
 from axfuse.graph.tensor import Tensor, is_open, sizes, typical_count, with_op
-from axfuse.graph.walk import in_order, rewrite
+from axfuse.graph.walk import in_order
 from axfuse.passes.analysis.access import Access, contiguous, permute
 from axfuse.passes.analysis.inverse import typical_extent, variables
 from axfuse.passes.analysis.loop_nest import LoopNest, share_of_terms
@@ -28,7 +28,7 @@ from axfuse.passes.analysis.sliding import Convolution, sliding_convolution
 from axfuse.passes.context import Context
 from axfuse.passes.lowered.transform import Matrix, transformed
 from axfuse.passes.lowered.winograd import Winograd, WinogradTile
-from axfuse.passes.rewrites.thin_contractions import separate_bias_gradient
+from axfuse.passes.rewrites.thin_contractions import rewrite_contractions
 from axfuse.passes.tiling.choice import uses_tensor_cores
 from axfuse.passes.tiling.winograd_tiles import Layer, blocks_cost, winograd_tile
 
@@ -46,14 +46,12 @@ def winograd(roots: list[Tensor], context: Context) -> tuple[list[Tensor], int]:
     fixed = context.fixed(in_order(roots))
 
     def rule(node: Tensor, original: Tensor) -> Tensor | None:
-        if isinstance(node.op, BiasGradient) and not isinstance(node.inputs[0].op, Contract):
-            return separate_bias_gradient(node, LoopNest(original.inputs[0]))
-        if not isinstance(node.op, Contract) or not (found := _match(LoopNest(node), context)):
+        if not (found := _match(LoopNest(node), context)):
             return None
-        size, tile = _best_way(found, original.inputs[node.op.weight] in fixed, context)
+        size, tile = _best_way(found, original.inputs[found.nest.op.weight] in fixed, context)
         return _in_one_kernel(found, size, tile) if tile else _transformed(found, size) if size > 1 else None
 
-    return rewrite(roots, rule, only=(Contract, BiasGradient))
+    return rewrite_contractions(roots, rule)
 
 
 def winograd_beats(nest: LoopNest, speed: float, fixed_weights: bool, context: Context) -> bool:

@@ -55,7 +55,7 @@ def register_shapes(extents: Extents, target: Target, most_rows: int = 12) -> li
 def _for_open_rows(tile: CpuTile, extents: Extents) -> CpuTile:
     """`block_rows` is then only the most. Each call shares its rows out evenly, in tiles or in whole vectors."""
     step = math.lcm(tile.rows, 8)
-    most = tile.block_rows if _is_large(extents) else _MOST_ROWS // 2
+    most = tile.block_rows if _is_large(extents) else _MOST_ROWS // 2  # more blocks, so that cores end together
     return replace(tile, block_rows=max(most // step, 1) * step)
 
 

@@ -131,12 +131,11 @@ def _index_put(
         return _put_by_mask(x, *given[0], values, accumulate)
     if accumulate and (grid := _grid(x, indices)):
         values = _spread_over(values, _picked(x, grid).axes)
-        for name, picks in grid.items():
-            axes = values.axes.resized({name: x.axes[name].extent})
-            values = af.scatter(
-                x if name == list(grid)[-1] else af.full(axes, 0, x.dtype), picks, values, name, add=True
-            )
-        return values
+        *outer, last = grid
+        for name in outer:
+            zeros = af.full(values.axes.resized({name: x.axes[name].extent}), 0, x.dtype)
+            values = af.scatter(zeros, grid[name], values, name, add=True)
+        return af.scatter(x, grid[last], values, last, add=True)
     table, flat, rows, merged = _lookup(x, indices)
     written = af.scatter(table, flat, _spread_over(values, af.take(table, flat, rows).axes), rows, add=accumulate)
     return af.split(written, rows, {axis.name: axis.extent for axis in merged}).order(x.axes.names)
