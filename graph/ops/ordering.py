@@ -21,11 +21,12 @@ from axfuse.graph.primitives.reductions import min as lowest
 from axfuse.graph.primitives.scalar import Map
 from axfuse.graph.primitives.sorting import sorted_keys
 from axfuse.graph.primitives.views import align, order, positions, view_by_name
-from axfuse.graph.tensor import Tensor, check_tensors
+from axfuse.graph.tensor import Tensor, check_tensors, typical_count
 
 _UINT32, _UINT64 = np.dtype("uint32"), np.dtype("uint64")
 _LAST_KEY = 2**64 - 1
 _BLOCK = 64
+_WORTH_TWO_SORTS = 2**17  # keys
 
 
 def argsort(x: Tensor, over: str, descending: bool = False) -> Tensor:
@@ -56,22 +57,31 @@ def first_in_order(x: Tensor, k: Size, over: str, descending: bool) -> Tensor:
     last = _along_last(x, over, "take the top of")
     length, ranks = last.axes[over].extent, _ranks(last, descending)
     enough = Requirement(length, k, f'cannot take {{right}} values along "{over}", which has {{left}}.', at_least=True)
-    if ranks.dtype == _UINT32 and isinstance(k, int) and k and (isinstance(length, Length) or length > 4 * k * _BLOCK):
+    if ranks.dtype == _UINT32 and isinstance(k, int) and k and (size := _block_size(last, k)):
         block, lane = last.axes.fresh_name("block"), last.axes.fresh_name("lane")
-        axes = Axes([*last.axes[:-1], Axis(block, ceil_div(length, _BLOCK)), Axis(lane, _BLOCK)])
+        axes = Axes([*last.axes[:-1], Axis(block, ceil_div(length, size)), Axis(lane, size)])
         at = positions(axes)
-        blocks = view_by_name(_keys(ranks), axes, {over: at[block] * _BLOCK + at[lane]}, _LAST_KEY)
+        blocks = view_by_name(_keys(ranks), axes, {over: at[block] * size + at[lane]}, _LAST_KEY)
         best = sorted_keys(lowest(blocks, lane))
         best = view_by_name(best, best.axes.resized({block: k}), {}, _LAST_KEY)
         found = where(
-            best == _LAST_KEY, _LAST_KEY, take(blocks, where(best == _LAST_KEY, 0, _places(best) // _BLOCK), block)
+            best == _LAST_KEY, _LAST_KEY, take(blocks, where(best == _LAST_KEY, 0, _places(best) // size), block)
         )
-        axes = last.axes.resized({over: k * _BLOCK})
+        axes = last.axes.resized({over: k * size})
         flat = positions(axes)[over]
-        places = _places(sorted_keys(view_by_name(found, axes, {block: flat // _BLOCK, lane: flat % _BLOCK})))
+        places = _places(sorted_keys(view_by_name(found, axes, {block: flat // size, lane: flat % size})))
     else:
         places = argsort(x, over, descending)
     return view_by_name(places, x.axes.resized({over: k}), {}, requirements=[enough])
+
+
+def _block_size(rows: Tensor, k: int) -> int:
+    """The two sorts are least work where they are equally long. 0 if one whole sort is as quick."""
+    length = rows.axes[-1].extent
+    if isinstance(length, Length) or length > 4 * k * _BLOCK:
+        return _BLOCK
+    size = 1 << ((length // k).bit_length() - 1) // 2 if length >= k else 0
+    return size if size >= 4 and typical_count(rows) >= _WORTH_TWO_SORTS else 0
 
 
 def quantile(x: Tensor, q: float | Tensor, over: str) -> Tensor:

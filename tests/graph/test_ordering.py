@@ -141,6 +141,14 @@ def test_rows_that_are_mostly_nan_or_in_order_already(device):
     np.testing.assert_array_equal(top, af.reference(af.top_k(x, 5, "T")[1], x)(data))
 
 
+@pytest.mark.parametrize(("length", "k"), [(1001, 16), (130, 8)])
+def test_the_top_of_many_short_rows(length, k, device):
+    x, data = af.placeholder({"N": 1100, "T": length}), hard_values("float32", (1100, length))
+    run = af.executor([af.top_k(x, k, "T")[1], af.argsort(x, "T", descending=True)], x, device=device)
+    top, places = run(data)
+    np.testing.assert_array_equal(top, places[:, :k])
+
+
 def test_the_top_of_the_least_integers(device):
     """Their keys have the last rank, and reach the second sort out of order."""
     data, x = np.full(2000, -(2**31), "int32"), af.placeholder({"T": 2000}, "int32")
