@@ -16,7 +16,7 @@ from axfuse.graph.lengths import ceil_div, least, typical
 from axfuse.passes.fusion.groups import Group
 from axfuse.passes.lowered.packed import GROUP, PANEL, PackedProduct
 from axfuse.passes.lowered.values import substituted
-from axfuse.passes.tiling.packed_tiles import LEFT_TYPES, packed_tile
+from axfuse.passes.tiling.packed_tiles import LEFT_TYPES, fits_staged, packed_tile
 
 _LINES_AHEAD = 32  # about what arrives while one request is on its way
 _SHORT_SUM, _LONG_EPILOGUE = 1024, 10  # terms and steps, at which an epilogue's time counts
@@ -39,7 +39,7 @@ class CpuPacked(PackedKernel):
         self.row_tiles = max(typical(self.tile.tiles) // typical(self.tile.row_blocks), 1)
         # Several tiles of rows share the work of decoding a panel, unless the instructions take the codes as they lie.
         shared = self.tile.most_rows > self.tile.rows and op.bits and (op.bits < 8 or "quads" not in self.tile.method)
-        self.stages = shared and self.k * self.tile.panels * PANEL * 4 <= 2**20
+        self.stages = shared and fits_staged(self.k, self.tile.panels)
         self.far_accesses = large_accesses(self._stores) if self.n >= PANEL and self.tile.rows > 1 else []
         streams = self.tile.panels if self.tile.streams else 1
         self.lines_ahead = 0 if streams > 1 and writer.target.streams_unaided else _LINES_AHEAD // streams

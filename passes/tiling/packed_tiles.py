@@ -65,7 +65,7 @@ def packed_tile(op: PackedProduct, rows: Size, columns: int, terms: int, target:
     spare = 8 if op.left == "rounded" or method == "chained_quads" else 4  # for the codes, and the factors of a block
     most = 8 if op.left == "rounded" else 12
     streams = rows == 1 and method not in ("tiles", "chained_quads")
-    panels = _streams(columns, target) if streams else _panels_in_strip(op, method, usual, columns, target)
+    panels = _streams(columns, target) if streams else _panels_in_strip(op, method, usual, columns, terms, target)
     vectors = panels * PANEL // target.vector_width
     if panels > 1 and not streams:
         most = (target.vector_registers - 8) // vectors // (2 if op.left == "rounded" else 1)
@@ -95,12 +95,19 @@ def _streams(columns: int, target: Target) -> int:
     return min(range(max(most, 1), 0, -1), key=lambda count: ceil_div(share, count) * (count + 1))
 
 
-def _panels_in_strip(op: PackedProduct, method: Method, rows: int, columns: int, target: Target) -> int:
+def _panels_in_strip(op: PackedProduct, method: Method, rows: int, columns: int, terms: int, target: Target) -> int:
     """Where a panel is one vector, each product needs a load of its own, unless a row's value meets several panels."""
     if target.vector_width < PANEL or method in ("tiles", "chained_quads") or rows <= FEW_ROWS:
         return 1
-    widest = 4 if op.left in ("integer", "bfloat16") else 3  # the others' blocks have factors, which need registers too
+    widest = 3 if op.left == "rounded" else 4  # its blocks have factors, which need registers too
+    if op.left == "float":
+        widest = max(count for count in range(1, widest + 1) if count == 1 or fits_staged(terms, count))
     return max(count for count in range(1, widest + 1) if ceil_div(columns, PANEL) % count == 0)
+
+
+def fits_staged(terms: int, panels: int) -> bool:
+    """Whether a work-item has room for a decoded strip."""
+    return terms * panels * PANEL * 4 <= 2**20
 
 
 class StreamTile(NamedTuple):
