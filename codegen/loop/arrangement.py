@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
+from dataclasses import replace
 from functools import reduce
 from typing import NamedTuple
 
@@ -14,7 +15,21 @@ from axfuse.graph.lengths import Size, fixed_factor
 from axfuse.graph.tensor import typical_count
 from axfuse.passes.fusion.groups import Group
 from axfuse.passes.layout.layouts import spacing
-from axfuse.passes.lowered.values import Cases, Lookup, Read, Store, is_conditional, reads, substitute_stores, walk
+from axfuse.passes.lowered.values import (
+    Blend,
+    Cases,
+    Choose,
+    Literal,
+    Lookup,
+    Read,
+    Store,
+    Value,
+    is_conditional,
+    reads,
+    substitute_stores,
+    transform,
+    walk,
+)
 from axfuse.passes.target import Target
 
 _MOST_UNROLLED = 400  # values
@@ -68,11 +83,23 @@ def _arranged(group: Group, target: Target, split: bool) -> Arrangement:
     if group.run and lanes.loop:  # a tally is whole vectors
         return Arrangement(outer, inner, [], stores, lanes._replace(width=fixed_factor(lanes.loop.size, lanes.width)))
     if inner and not lanes.masked:
-        outer, stores = share_factors(outer, inner, stores, lanes.loop)
+        outer, shared = share_factors(outer, inner, stores, lanes.loop)
+        stores = _with_predicated_reads(shared) if len(shared) > len(stores) and target.has.predication else shared
     arranged = Arrangement(outer, inner, unrolled, stores, lanes)
     if inner or unrolled:
         return arranged
     return _with_whole_runs(arranged) if target.has.work_groups else _with_full_vectors(arranged, target)
+
+
+def _with_predicated_reads(stores: list[Store]) -> list[Store]:
+    """Padded reads that are in no branch wait for memory together."""
+
+    def blended(value: Value) -> Value:
+        padded = tuple(map(type, value.operands)) == (Read, Literal)
+        return Blend(value.dtype, value.operands, value.guards) if isinstance(value, Choose) and padded else value
+
+    values = transform([store.value for store in stores], blended)
+    return [replace(store, value=value) for store, value in zip(stores, values)]
 
 
 def _with_whole_runs(plain: Arrangement) -> Arrangement:

@@ -363,9 +363,10 @@ class LoopKernel:
 
 
 def _padded_reads(stores: Sequence[Store]) -> list[Value]:
-    """Those that lie outside every branch."""
+    """Those that lie outside every branch and sweep."""
     values = walk(
-        (store.value for store in stores), lambda value: isinstance(value, Blend) or not is_conditional(value)
+        (store.value for store in stores),
+        lambda value: isinstance(value, Blend) or not (is_conditional(value) or isinstance(value, Total)),
     )
     return [value for value in values if isinstance(value, Blend) and isinstance(value.operands[0], Read)]
 

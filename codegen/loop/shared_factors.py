@@ -12,8 +12,7 @@ from axfuse.graph.index import Var, assign, counter
 from axfuse.graph.tensor import typical_count
 from axfuse.passes.analysis.inverse import typical_extent, variables
 from axfuse.passes.lowered.values import Store, Total, Value, reads, substitute_stores, walk
-
-_MOST_SUMS = 9
+from axfuse.passes.rewrites.split_sums import MOST_SUMS
 
 
 def share_factors(
@@ -29,7 +28,7 @@ def share_factors(
         return list(outer), stores  # memory limits it, as in a matrix by a vector
 
     lengths: dict[Var, int] = {}
-    room = _MOST_SUMS
+    room = MOST_SUMS
     for loop in reversed(outer):
         if loop != along and any(loop not in _loops_of(factor) for factor in factors):
             lengths[loop] = max(n for n in range(1, room + 1) if loop.size % n == 0)

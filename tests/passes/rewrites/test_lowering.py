@@ -5,7 +5,7 @@ import math
 from dataclasses import replace
 
 import pytest
-from compiling import CPU, GPU, WINDOW, Leaves, after, nodes_of, planned
+from compiling import CPU, GPU, WINDOW, Leaves, after, check, nodes_of, planned
 
 import axfuse as af
 from axfuse.graph.primitives import scalar
@@ -83,6 +83,16 @@ def test_only_long_sums_with_few_results_are_split(target):
     plan = planned(af.dot(make.data(M=256, K=32), make.data(K=32, N=256), "K"), target=target)
     assert [node.op.parts for node in nodes_of(plan.roots, Contract)] == [1]
     assert split_sums(after(plan, "split_sums"), plan.context)[1] == 0
+
+
+def test_a_gpu_is_filled_where_its_work_items_take_many_sums_each(gpu_skeleton):
+    x, w = make.data(N=2, H=24, W=24, C=512), make.weight(C=512, R=3, S=3)
+    y = af.conv(x, w, None, WINDOW, pad=1)
+    depthwise = af.grad(af.sum(y * make.data(N=2, H=24, W=24, C=512), y.axes.names), w)
+    crossed = af.sum(make.data(K=32, A=9000) * make.data(A=9000, K=32), "A")
+    for total in (depthwise, crossed):
+        assert len(nodes_of(planned(total, target=replace(GPU, units=32)).roots, Reduce)) == 2
+    check([depthwise, crossed], gpu_skeleton)
 
 
 def test_no_serial_sum_is_long_enough_to_lose_float32_precision():
