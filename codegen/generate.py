@@ -21,13 +21,14 @@ from axfuse.codegen.contraction.winograd import WinogradKernel
 from axfuse.codegen.emit.kernel import GroupKernel, Writer, Zeros, render
 from axfuse.codegen.loop.loop_kernel import LoopKernel
 from axfuse.codegen.loop.scatter import ScatterKernel
+from axfuse.codegen.loop.sorted_scatter import SortedScatterKernel
 from axfuse.codegen.program import INT_REACH
 from axfuse.codegen.signature import signature
 from axfuse.codegen.sorting.kernels import SortingKernel
 from axfuse.graph.errors import Error
 from axfuse.graph.lengths import Size, greatest, least, typical
 from axfuse.graph.primitives.contraction import Contract
-from axfuse.graph.primitives.indexing import Scatter
+from axfuse.graph.primitives.indexing import Scatter, is_sorted_scatter
 from axfuse.graph.primitives.leaves import Leaf, Placeholder
 from axfuse.graph.primitives.sorting import MergeRuns
 from axfuse.graph.tensor import Tensor
@@ -166,4 +167,6 @@ def _skeleton(group: Group, writer: Writer) -> Skeleton:
         return gpu_attention_gradient(group, writer, op.tile)
     if isinstance(op, MergeRuns):
         return SortingKernel(group, writer, op)
-    return ScatterKernel(group, writer, op) if isinstance(op, Scatter) else LoopKernel(group, writer)
+    if isinstance(op, Scatter):
+        return (SortedScatterKernel if is_sorted_scatter(group.anchor) else ScatterKernel)(group, writer, op)
+    return LoopKernel(group, writer)

@@ -37,6 +37,7 @@ from axfuse.passes.rewrites.pack_weights import pack_weights
 from axfuse.passes.rewrites.recompute_activations import recompute_activations
 from axfuse.passes.rewrites.round_operands import round_operands
 from axfuse.passes.rewrites.simplify import simplify
+from axfuse.passes.rewrites.sort_picks import sort_picks
 from axfuse.passes.rewrites.sparse_updates import sparse_updates
 from axfuse.passes.rewrites.split_sums import split_sums
 from axfuse.passes.rewrites.store_live_parts import store_live_parts
@@ -80,6 +81,7 @@ PIPELINE: tuple[Pass, ...] = (
     sparse_updates,
     simplify,
     insert_contiguous,
+    sort_picks,
     split_sums,
     simplify,
     tabulate,

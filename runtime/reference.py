@@ -250,7 +250,9 @@ def _pick_rows(op: Gather | Scatter, node: Tensor, table: np.ndarray, indices: n
     return (*np.indices(indices.shape, sparse=True)[: op.batch], indices.astype(np.int64))
 
 
-def _scatter(op: Scatter, node: Tensor, base: np.ndarray, indices: np.ndarray, updates: np.ndarray) -> np.ndarray:
+def _scatter(
+    op: Scatter, node: Tensor, base: np.ndarray, indices: np.ndarray, updates: np.ndarray, *_: Any
+) -> np.ndarray:
     result, rows = base.copy(), _pick_rows(op, node, base, indices)
     if op.combine:
         combine: Any = op.combine.numpy  # a ufunc

@@ -218,6 +218,11 @@ def _sorting(new: Inputs) -> list[af.Tensor]:
     ]
 
 
+def _scattering(new: Inputs) -> list[af.Tensor]:
+    rows = (abs(new.floats(P=4211)) * 997).astype("int32")
+    return [af.scatter(new.floats(R=n, C=12), rows % n, new.floats(P=4211, C=12), "R", add=True) for n in (7, 701)]
+
+
 def _measured_lengths(new: Inputs) -> list[af.Tensor]:
     """The data decides how many rows take part."""
     x, rows = new.floats(N=37, C=29), Measured(af.sum((new.floats(N=37) > 0).astype("int32"), "N"))
@@ -288,6 +293,7 @@ CASES = (
     Case("measured lengths", _measured_lengths),
     Case("scans and while loops", _loops),
     Case("sorting", _sorting),
+    Case("scattering", _scattering),
     Case("attention", _attention("float32", 67, 131, 40)),
     Case("attention of one query", _attention("float32", 1, 203, 32)),
     Case("attention in float16", _attention("float16", 136, 200, 64)),

@@ -52,17 +52,17 @@ class Teams:
         self, positions: Size, steps: int, lanes_inner: bool, most: int, shared_bytes: int, alone: bool, target: Target
     ) -> None:
         """A work-group has `most` work-items, or fewer if the kernel has its launch `alone`."""
-        items, size = typical(positions), _power_below(min(target.max_group, most))
+        items, size = typical(positions), power_below(min(target.max_group, most))
         if alone:
-            size = min(size, _power_below(target.local_bytes // max(shared_bytes, 1)))
-        filling = _power_below(max(2048 * target.units // items, 1))
+            size = min(size, power_below(target.local_bytes // max(shared_bytes, 1)))
+        filling = power_below(max(2048 * target.units // items, 1))
         if lanes_inner:
             # A member takes few enough steps to keep them in registers from one sweep to the next.
-            self.team = min(size, _power_below(max(min(filling, steps // 2), 2 * steps // 5, min(steps, 32))))
+            self.team = min(size, power_below(max(min(filling, steps // 2), 2 * steps // 5, min(steps, 32))))
         elif steps > 16:
             # Where few work-groups would each walk far, waiting costs more than narrow accesses do.
             neighbours = 2 if items <= target.units and items * steps <= _BRIEF else 8
-            self.team = max(min(filling, size // min(_power_below(items), neighbours), _power_below(steps // 4)), 1)
+            self.team = max(min(filling, size // min(power_below(items), neighbours), power_below(steps // 4)), 1)
         else:
             self.team = 1
         smallest = max(64, self.team * (1 if lanes_inner else 8)) if alone else size
@@ -85,5 +85,5 @@ class Teams:
         return rounds
 
 
-def _power_below(number: int) -> int:
+def power_below(number: int) -> int:
     return 1 << number.bit_length() >> 1

@@ -11,10 +11,10 @@ from axfuse.graph.errors import AxisError, Error
 from axfuse.graph.index import counters, flatten
 from axfuse.graph.primitives import scalar
 from axfuse.graph.primitives.elementwise import cast, maximum, where
-from axfuse.graph.primitives.leaves import formula, full, iota
+from axfuse.graph.primitives.leaves import Fill, formula, full, iota
 from axfuse.graph.primitives.reductions import attains
-from axfuse.graph.primitives.scalar import ScalarOp
-from axfuse.graph.primitives.views import align, order
+from axfuse.graph.primitives.scalar import Map, ScalarOp
+from axfuse.graph.primitives.views import View, align, order, view_by_name
 from axfuse.graph.tensor import Op, Operand, Tensor, check_tensors
 
 
@@ -42,6 +42,7 @@ class Scatter(Op):
     """Inputs (base, indices, updates), laid out as Gather's table, indices and result.
 
     Updates are applied in the order of the picks, so results repeat exactly and the last overwrite wins.
+    The pass `sort_picks` may add a fourth input, which lists the picks by their rows. They may then combine in parts.
     """
 
     batch: int
@@ -100,6 +101,10 @@ class Scatter(Op):
         return Tensor(Gather(self.batch, self.rows), [table, node.inputs[1]], node.inputs[2].axes, table.dtype)
 
 
+def is_sorted_scatter(node: Tensor | None) -> bool:
+    return node is not None and isinstance(node.op, Scatter) and len(node.inputs) > 3
+
+
 def take(table: Tensor, indices: Tensor, over: str) -> Tensor:
     """The entries of `table` at `indices` along `over`. Axes that both have are batch axes.
 
@@ -144,7 +149,30 @@ def _arrange(table: Tensor, indices: Tensor, over: str, action: str) -> tuple[Te
     table.axes.position(over, action)
     if indices.dtype not in INTEGERS:
         raise Error(f'indices into "{over}" must be integers, but got {indices.dtype} made at {indices.origin}.')
+    for axis in table.axes[table.axes.position(over) + 1 :]:  # these are better moved as part of a row
+        if axis in indices.axes and (axis.length or 0) > 1 and _repeats_along(indices, axis.name):
+            indices = view_by_name(indices, indices.axes.without(axis.name), {axis.name: 0})
     batch = Axes(axis for axis in table.axes.without(over) if axis.name in indices.axes)
     features = table.axes.without([*batch.names, over])
     indices = align(indices, Axes([*batch, *indices.axes.without(batch.names)]), "index")
     return order(table, [*batch.names, over, *features.names]), indices, len(batch)
+
+
+def _repeats_along(x: Tensor, name: str) -> bool:
+    """Whether `x` is made from broadcasts along that axis, as indices are for PyTorch's `gather` and `scatter`."""
+    waiting = [(x, x.axes.position(name))]
+    seen = set(waiting)
+    while waiting:
+        node, axis = waiting.pop()
+        if isinstance(node.op, View):
+            loop = counters(node.axes.extents)[axis]
+            if any(loop in guard.position.variables for guard in node.op.conditions(node.inputs[0].axes)):
+                return False
+            sources = [(node.inputs[0], place) for place, form in enumerate(node.op.index) if loop in form.variables]
+        elif isinstance(node.op, Map | Fill):
+            sources = [(operand, axis) for operand in node.inputs]
+        else:
+            return False
+        waiting += set(sources) - seen
+        seen.update(sources)
+    return True

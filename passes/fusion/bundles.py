@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 
+from axfuse.graph.primitives.indexing import is_sorted_scatter
 from axfuse.graph.primitives.leaves import Variable
 from axfuse.graph.tensor import Tensor, typical_count
 from axfuse.passes.fusion.groups import Group
@@ -49,11 +50,15 @@ def bundle(groups: Sequence[Group], target: Target) -> list[list[Group]]:
 
 
 def _can_share(a: Group, b: Group) -> bool:
-    return any(test(a) and test(b) for test in (_is_light, _scatters_in_place))
+    return any(test(a) and test(b) for test in (_is_light, _scatters_in_bands))
 
 
 def _scatters_in_place(group: Group) -> bool:
     return group.anchor is not None and isinstance(group.anchor.op, ScatterInPlace)
+
+
+def _scatters_in_bands(group: Group) -> bool:
+    return _scatters_in_place(group) and not is_sorted_scatter(group.anchor)
 
 
 def _is_light(group: Group) -> bool:

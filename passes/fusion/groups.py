@@ -160,11 +160,13 @@ class Lowering:
         return Group(variables(index), (), [Store(node, index, result)], [], node, tuple(operands))
 
     def _scatter(self, node: Tensor, op: Scatter) -> Group:
-        base, indices, updates = node.inputs
+        base, indices, updates, *keys = node.inputs
         loops = own_loops(node)
         picks = counters(sizes(indices)[op.batch :], "pick")
         at = (*loops[: op.batch], *picks)
-        operands = (self._value(indices, at), self._value(updates, (*at, *loops[op.batch + 1 :])))
+        turn = (*loops[: op.batch], counter("turn", sizes(keys[0])[-1])) if keys else ()
+        where = self._value(keys[0], turn) if keys else self._value(indices, at)
+        operands = (where, self._value(updates, (*at, *loops[op.batch + 1 :])))
         return Group(
             variables(loops), variables(picks), [Store(node, loops, self._value(base, loops))], [], node, operands
         )

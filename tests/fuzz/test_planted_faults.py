@@ -44,6 +44,7 @@ UNREACHED = (
     "bytes_in_floats",
     "tabulate",
     "lengthen_runs",
+    "sort_picks",
 )
 # Only to save time: seeds at which the rarer passes fired when these were noted.
 FIRST_SEED = {
