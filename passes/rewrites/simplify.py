@@ -19,9 +19,10 @@ from axfuse.graph.primitives.leaves import Fill, Iota, Leaf, coefficient, full
 from axfuse.graph.primitives.reductions import Reduce
 from axfuse.graph.primitives.scalar import Map, applies
 from axfuse.graph.primitives.views import View
-from axfuse.graph.tensor import Tensor, count, sizes, with_inputs
+from axfuse.graph.tensor import Tensor, count, sizes, typical_count, with_inputs
 from axfuse.graph.walk import rewrite
 from axfuse.passes.analysis.access import Contiguous, contiguous, is_too_long, own_loops, reindex
+from axfuse.passes.analysis.inverse import divisions
 from axfuse.passes.context import Context
 
 _FOLDED = (scalar.ADD, scalar.SUBTRACT, scalar.MULTIPLY, scalar.DIVIDE, scalar.NEGATIVE, scalar.MAXIMUM, scalar.SQRT)
@@ -158,10 +159,22 @@ def _before_broadcast(node: Tensor) -> Tensor | None:
     loops = own_loops(node)
     kept = [axis for axis, loop in enumerate(loops) if loop in used]
     if len(kept) == len(loops) or product(sizes(node)[axis] for axis in kept) == count(node):
-        return None
+        return _before_repeats(node)
     axes = Axes(node.axes[axis] for axis in kept)
     placed = dict(zip(kept, counters(axes.extents)))
     at = [placed.get(axis, 0) for axis in range(len(loops))]
     narrowed = [Tensor(View(tuple(map(as_index, at))), [source], axes, source.dtype) for source in node.inputs]
     small = Tensor(node.op, [_simplest(source) for source in narrowed], axes, node.dtype)
     return Tensor(View(tuple(loops[axis] for axis in kept)), [small], node.axes, node.dtype)
+
+
+def _before_repeats(node: Tensor) -> Tensor | None:
+    """A map of one view that shows each element several times in a row, as for grouped heads, and of numbers."""
+    views = {source for source in node.inputs if not isinstance(source.op, Fill)}
+    if len(views) != 1 or not isinstance(op := (seen := views.pop()).op, View) or _masks(seen):
+        return None
+    (base,) = seen.inputs
+    if typical_count(node) < 2 * typical_count(base) or not any(divisions(op.index)):
+        return None
+    operands = [base if x is seen else Tensor(x.op, (), base.axes, x.dtype) for x in node.inputs]
+    return Tensor(op, [Tensor(node.op, operands, base.axes, node.dtype)], node.axes, node.dtype)

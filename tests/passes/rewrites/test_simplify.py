@@ -87,6 +87,12 @@ def test_a_map_of_broadcasts_is_done_before_the_broadcast():
     assert [count(node) for node in nodes_of([root], Map)] == [6, 6]
 
 
+def test_a_map_of_repeated_heads_is_done_before_they_repeat():
+    repeated = af.merge(af.broadcast(make.data(G=2, D=5), {"G": 2, "R": 3, "D": 5}), ("G", "R"), "H")
+    (root,) = simplified(af.exp(repeated * 2))
+    assert [count(node) for node in nodes_of([root], Map)] == [10, 10]
+
+
 def test_empty_work_goes():
     (root,) = simplified(af.dot(make.data(M=4, K=0), make.data(K=0, N=4), "K"))
     assert root.op == Fill(0.0) and not nodes_of([root], Contract)
