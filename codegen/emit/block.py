@@ -460,7 +460,7 @@ class Block:
     def _lookup(self, value: Lookup) -> Term:
         chosen, entry = value.operands
         if any(self.varies(self.place(form)) for each in walk([chosen]) for form in each.forms):
-            return self._lane_by_lane(value)
+            return self._lookups(value) if self._looks_up_together(value) else self._lane_by_lane(value)
         position, rows = self.value(chosen).text, value.row.size
         found, missed = self._branch(), self._branch()
         found.at[value.row] = Var(found.let(self.writer.index_type, position, "row"), rows)
@@ -470,6 +470,27 @@ class Block:
         return self._either(
             value.dtype, f"(ulong){position} < {self.writer.size(rows)}", (found, term), (missed, nothing)
         )
+
+    def _looks_up_together(self, value: Lookup) -> bool:
+        chosen, rows = value.operands[0], value.row.size
+        comparable = chosen.dtype.itemsize == 8 or (self.writer.index_type == "int" and typical(rows) < 2**31)
+        return not self.writer.target.has.predication and rows != 0 and comparable and self.value(chosen).width > 1
+
+    def _lookups(self, value: Lookup) -> Term:
+        """A CPU computes and checks the positions as a vector, so that the reads need no branch."""
+        (chosen, entry), width = value.operands, self.width
+        signed, length = "long" if chosen.dtype.itemsize == 8 else "int", self.writer.size(value.row.size)
+        positions = self.let(f"u{signed}{width}", f"as_u{signed}{width}({self.value(chosen).text})")
+        outside = self.let(f"{signed}{width}", f"{positions} >= (u{signed})({length})")
+        for halved in (n for n in (8, 4, 2, 1) if n < width):  # PoCL's `any` is slow
+            outside = self.let(vector(signed, halved), f"{outside}.lo | {outside}.hi")
+        row = f"(({register_type(chosen.dtype)} *)&{positions})[lane]"
+        found, missed = self._branch(), self._branch()
+        found.at[value.row] = Var(f"({self.writer.index_type}){row}", value.row.size)
+        term = found._lane_by_lane(entry)
+        missed.lines.append(f"#pragma unroll 1\nfor (int lane = 0; lane < {width}; lane++)")
+        missed.lines.append(f"if ((ulong){row} >= {length}) {self.fault(value.node, row)}")
+        return self._either(value.dtype, f"!{outside}", (found, term), (missed, Term(literal(0, value.dtype))))
 
     def fault(self, node: Tensor, position: str) -> str:
         return f"vstore2((long2)(1, {position}), 0, {self.writer.fault_slot(node)});"
