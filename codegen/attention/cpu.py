@@ -5,11 +5,13 @@ Vectors run along the queries. So a softmax never combines lanes, and the keys a
 
 from __future__ import annotations
 
+from collections.abc import Callable
+
 from axfuse.codegen.attention.description import AttentionKernel, adds_mask, can_hide
 from axfuse.codegen.emit.block import lane_of
 from axfuse.codegen.emit.kernel import Writer, render
 from axfuse.codegen.emit.loops import declare
-from axfuse.graph.index import counter
+from axfuse.graph.index import Index, counter
 from axfuse.graph.lengths import Size, ceil_div, fixed_factor, greatest, product, surely_at_least, typical
 from axfuse.passes.fusion.groups import Group
 from axfuse.passes.lowered.attention import CpuAttentionTile
@@ -19,9 +21,16 @@ class RowVectors:
     """The last vector of rows overlaps the one before. Where there are fewer rows than lanes, some are repeated."""
 
     def __init__(self, rows: Size, width: int) -> None:
+        self._rows, self._width = rows, width
         self.may_be_short, self.last_start = not surely_at_least(rows, width), greatest(rows - width, 0)
-        lanes = counter("start", self.last_start + 1) + lane_of(width)
-        self.lanes = lanes % rows if self.may_be_short else lanes
+
+    def at_lanes(self, statements: Callable[[Index], str], differ: bool, writer: Writer) -> str:
+        """Repeated rows are read one by one. So if rows `differ`, only the calls that are that short repeat them."""
+        lanes = counter("start", self.last_start + 1) + lane_of(self._width)
+        usual = statements(lanes % self._rows if self.may_be_short else lanes)
+        if not (self.may_be_short and differ) or isinstance(self._rows, int):
+            return usual
+        return f"if ({writer.size(self._rows)} >= {self._width}) {{\n{statements(lanes)}\n}} else {{\n{usual}\n}}"
 
 
 class CpuAttention(AttentionKernel):
@@ -87,8 +96,13 @@ class CpuAttention(AttentionKernel):
         width = self.widths["n"]
         return self._read(2, destination, width, key=self._counter("key"), n=self._vector("n", width))
 
-    def score(self, destination: str) -> str:
-        at = self.position(m=self.rows.lanes, key=self._counter("key"))
-        block = self._with_product(at, self.width, [self._score])
-        score = block.widened(self._score, self.width)
-        return f"{block}\n{destination} = {score};"
+    def score(self) -> str:
+        """Declares `score`."""
+
+        def assigned(rows: Index) -> str:
+            block = self._with_product(self.position(m=rows, key=self._counter("key")), self.width, [self._score])
+            score = block.widened(self._score, self.width)
+            return f"{block}\nscore = {score};"
+
+        differ = self._differ_by_row([self._score])
+        return f"float{self.width} score;\n{self.rows.at_lanes(assigned, differ, self.writer)}"

@@ -6,6 +6,7 @@ from axfuse.codegen.attention.cpu import RowVectors
 from axfuse.codegen.attention.description import GradientKernel, can_hide
 from axfuse.codegen.emit.kernel import Writer, render
 from axfuse.codegen.emit.loops import declare
+from axfuse.graph.index import Index
 from axfuse.graph.lengths import fixed_factor
 from axfuse.passes.fusion.groups import Group
 from axfuse.passes.lowered.attention_gradient import CpuGradientTile
@@ -37,4 +38,8 @@ class CpuAttentionGradient(GradientKernel):
         return self._read(list(_SIDES).index(operand), destination, self.widths[side], **at)
 
     def slope_and_weight(self) -> str:
-        return self._slope_and_weight(self.position(m=self.rows.lanes, key=self._counter("key")), self.width)
+        def assigned(rows: Index) -> str:
+            return self._slope_and_weight(self.position(m=rows, key=self._counter("key")), self.width, declares=False)
+
+        differ = self._differ_by_row(self._factors)
+        return f"float{self.width} slope, weight;\n{self.rows.at_lanes(assigned, differ, self.writer)}"

@@ -60,6 +60,9 @@ class ScoresKernel:
         known: dict[Value, Term] = {x: Term(names[type(x)], width) for x in walk(values) if isinstance(x, Product)}
         return Block(self.writer, at, width, {**known, **(others or {})})
 
+    def _differ_by_row(self, values: Iterable[Value]) -> bool:
+        return any(not form.variables.isdisjoint(self._loops["m"]) for value in walk(values) for form in value.forms)
+
     def _read(self, operand: int, destination: str, width: int, **at: Index) -> str:
         block = Block(self.writer, width=width)
         value = block.widened(self._operands[operand].at(self.position(**at)).value, width)
@@ -122,10 +125,10 @@ class GradientKernel(ScoresKernel):
         self.results = {nest.op.results[0]: group.anchor} | {x.op.label: x for x in group.results}
         self._parts, self._factors = nest.op.parts, with_offsets(group.operands[4:])
 
-    def _slope_and_weight(self, at: Position, width: int) -> str:
+    def _slope_and_weight(self, at: Position, width: int, declares: bool = True) -> str:
         block, kind = self._with_product(at, width, self._factors), vector("float", width)
         slope, weight = (block.widened(value, width) for value in self._factors)
-        return f"{block}\nconst {kind} slope = {slope}, weight = {weight};"
+        return f"{block}\n{f'const {kind} ' * declares}slope = {slope}, weight = {weight};"
 
     def store(self, result: str, value: str, width: int, adds: bool = False) -> str:
         """Of the vector `feature_vector` or `n_vector`, in the line `m` or `key` of a result."""

@@ -79,6 +79,7 @@ class Layouts:
         self._pinned: set[Tensor] = set()  # values whose order a contraction counts on
         self._from_contraction: set[Tensor] = set()
         self._spread: set[Tensor] = set()  # values made from smaller ones alone, such as masks, whose order says little
+        self._ordered_for_masks: set[Tensor] = set()
         self._roots = set(roots)
         for node in nodes:
             self.orders[node] = self._order(node)
@@ -139,13 +140,21 @@ class Layouts:
         return node.inputs[2] if typical_count(node) <= typical_count(node.inputs[2]) else None
 
     def _order_masks(self, node: Tensor) -> None:
-        for mask in masks_of(node):
-            read = access(mask, through=_is_view)
-            along = own_loops(mask)[mask_lanes(mask, self.context.target)]
-            if self._is_free(read.base) and along.terms and along in read.index:
-                innermost = read.index.index(along)
-                self.orders[read.base] = (*(x for x in self.orders[read.base] if x != innermost), innermost)
-                self._pinned.add(read.base)
+        """Any of the maps that a mask is made from may be the one that is stored, and so may a lookup's indices."""
+        waiting = [(mask, mask_lanes(mask, self.context.target)) for mask in masks_of(node)]
+        while waiting:
+            x, lanes = waiting.pop()
+            read, along = access(x, through=_is_view), own_loops(x)[lanes]
+            if not along.terms or along not in read.index or read.base in self._ordered_for_masks:
+                continue
+            base, innermost = read.base, read.index.index(along)
+            self._ordered_for_masks.add(base)
+            if self._is_free(base):
+                self.orders[base] = (*(axis for axis in self.orders[base] if axis != innermost), innermost)
+                self._pinned.add(base)
+                waiting += [(operand, innermost) for operand in base.inputs if isinstance(base.op, Map)]
+            elif isinstance(base.op, Gather) and innermost < len(base.inputs[1].axes):
+                waiting.append((base.inputs[1], innermost))
 
     def _contraction(self, nest: LoopNest) -> Order:
         swap = self._should_swap(nest)

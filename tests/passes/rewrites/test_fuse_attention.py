@@ -144,6 +144,20 @@ def test_a_cpu_shares_out_any_number_of_queries(device, eager):
         np.testing.assert_allclose(f(*arrays), reference(*arrays), atol=2e-5)
 
 
+def test_a_bias_that_is_looked_up_for_each_score_at_any_length(device, eager):
+    q, (_, k, v) = af.placeholder({"T": None, "D": 8}), operands(Leaves())
+    buckets, table = af.placeholder({"T": None, "S": 70}, "int64"), af.constant(values((32,)), "B")
+    y = by_hand(q, k, v, lambda scores: scores + af.take(table, abs(buckets) - 1, "B"))
+    inputs, others = (q, buckets), as_graph([k, v]).feeds
+    f, reference = af.executor(y, *inputs, *others, device=device), af.reference(y, *inputs, *others)
+    for rows in (33, 16, 15, 3, 17):
+        arrays = values((rows, 8)), np.random.default_rng(0).integers(1, 33, (rows, 70)), *others.values()
+        np.testing.assert_allclose(f(*arrays), reference(*arrays), atol=2e-5)
+    arrays[1][11, 40] = 0
+    with pytest.raises(af.Error, match="index -1 is out of range"):
+        f(*arrays)
+
+
 def test_a_cpu_copies_values_that_would_crowd_its_cache(device, eager):
     new = Leaves()
     q, k, v = new.data(T=20, H=8, D=8), new.data(S=203, H=8, D=8), new.data(S=203, H=8, E=64)
