@@ -220,7 +220,7 @@ def _parts_for_teams(terms: int, results: int, adjacent: int, together: int, tar
     threads, steps = (
         (ceil_div(results, 4) * team, terms // team) if adjacent > 1 else (results * team, terms // (4 * team))
     )
-    most_steps, fewest_steps = (64, 8) if together == 1 else (24, 3)
+    most_steps, fewest_steps = (32 if adjacent > 1 else 64, 8) if together == 1 else (24, 3)
     filling = min(2048 * target.units * together // threads, steps // fewest_steps) if steps > most_steps else 1
     return max(filling if filling > 2 else 1, ceil_div(steps, 4096))
 
@@ -236,10 +236,10 @@ def _sums_together(x: Tensor, over: Sequence[int]) -> int:
 
 def _adjacent_in_operands(x: Tensor, over: Sequence[int]) -> int:
     """The results that lie side by side in an operand which has another order. A kernel may follow that one."""
-    operands = [x]
+    reads = {access(x)}
     for _ in range(4):
-        operands = list(dict.fromkeys(y for z in operands for y in (z.inputs if isinstance(z.op, Map) else [z])))
-    large = [read for read in map(access, operands) if typical_count(read.base) >= typical_count(x)]
+        reads |= {access(y, read.index) for read in reads if isinstance(read.base.op, Map) for y in read.base.inputs}
+    large = [read for read in reads if typical_count(read.base) >= typical_count(x)]
     kept = variables(loop for axis, loop in enumerate(own_loops(x)) if axis not in over)
     offsets = [flatten(read.index, sizes(read.base)) for read in large]
     return max((loop.typical for loop in kept for offset in offsets if offset.stride(loop) == 1), default=1)
