@@ -34,6 +34,7 @@ from axfuse.passes.rewrites.lower_folds import lower_folds
 from axfuse.passes.rewrites.pack_floats import pack_floats
 from axfuse.passes.rewrites.pack_pairs import pack_pairs
 from axfuse.passes.rewrites.pack_weights import pack_weights
+from axfuse.passes.rewrites.pad_channels import pad_channels
 from axfuse.passes.rewrites.recompute_activations import recompute_activations
 from axfuse.passes.rewrites.round_operands import round_operands
 from axfuse.passes.rewrites.simplify import simplify
@@ -78,6 +79,7 @@ PIPELINE: tuple[Pass, ...] = (
     widen_filters,
     join_groups,
     unfold_channels,
+    pad_channels,
     sparse_updates,
     simplify,
     insert_contiguous,

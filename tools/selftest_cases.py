@@ -311,6 +311,7 @@ CASES = (
     Case("products in bfloat16", _wide_products("bfloat16", 264, 200, 136)),
     Case("attention in bfloat16", _attention("bfloat16", 67, 131, 40)),
     Case("large products", _wide_products("float16", 2056, 1032, 1544), large=True),
+    Case("products of odd lengths", _wide_products("float16", 771, 773, 523), large=True),
     Case("large attention", _attention("float16", 1032, 1096, 64, batch=15), large=True),
     Case("short causal gradients", _causal_gradients(52, batch=3), large=True),
     Case("long causal gradients", _causal_gradients(1032, batch=16), large=True),

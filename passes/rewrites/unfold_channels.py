@@ -11,14 +11,14 @@ from dataclasses import replace
 from axfuse.graph.axes import numbered
 from axfuse.graph.index import Guard, Index, IndexLike, Var, counter
 from axfuse.graph.lengths import Size, ceil_div
-from axfuse.graph.primitives.contraction import Contract, contract
+from axfuse.graph.primitives.contraction import contract
 from axfuse.graph.tensor import Tensor, sizes, with_op
-from axfuse.graph.walk import rewrite
 from axfuse.passes.analysis.access import Access, contiguous, covering
 from axfuse.passes.analysis.inverse import variables
 from axfuse.passes.analysis.loop_nest import LoopNest
 from axfuse.passes.context import Context
 from axfuse.passes.layout.layouts import WORTH_A_COPY
+from axfuse.passes.rewrites.thin_contractions import rewrite_contractions
 
 _WORTH_A_LAUNCH = 2**28  # multiply-adds
 
@@ -26,10 +26,10 @@ _WORTH_A_LAUNCH = 2**28  # multiply-adds
 def unfold_channels(roots: list[Tensor], context: Context) -> tuple[list[Tensor], int]:
     def rule(node: Tensor, _: Tensor) -> Tensor | None:
         nest = LoopNest(node)
-        suits = not nest.op.sums_right and nest.work >= WORTH_A_COPY and nest.size(nest.batch) == 1
+        suits = nest.work >= (_WORTH_A_LAUNCH if nest.op.sums_right else WORTH_A_COPY) and nest.size(nest.batch) == 1
         return _unfolded(nest) if suits else None
 
-    return rewrite(roots, rule, only=Contract) if context.target.has.aligned_vectors else (roots, 0)
+    return rewrite_contractions(roots, rule) if context.target.has.aligned_vectors else (roots, 0)
 
 
 def _unfolded(nest: LoopNest) -> Tensor | None:

@@ -38,6 +38,7 @@ UNREACHED = (
     "survey_masks",
     "join_products",
     "join_groups",
+    "pad_channels",
     "store_live_parts",
     "fold_gates",
     "recompute_activations",

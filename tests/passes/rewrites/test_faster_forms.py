@@ -9,7 +9,7 @@ from marks import slow
 from template_cases import with_gradients
 
 import axfuse as af
-from axfuse.graph.primitives.contraction import Contract
+from axfuse.graph.primitives.contraction import BiasGradient, Contract
 from axfuse.graph.primitives.views import view_by_name
 from axfuse.graph.tensor import count
 
@@ -107,6 +107,13 @@ def test_few_channels_are_unfolded_only_on_a_gpu_and_where_it_pays(gpu_skeleton)
     assert planned(stem, target=GPU).rewrites["unfold_channels"] == 0
     assert planned(layer(IMAGE)[0], target=GPU, **options).rewrites["unfold_channels"] == 0
     check(stem, gpu_skeleton, **options)
+
+
+def test_a_large_filter_gradient_is_unfolded_although_its_bias_then_needs_a_sum(gpu_skeleton, monkeypatch):
+    monkeypatch.setattr("axfuse.passes.rewrites.unfold_channels._WORTH_A_LAUNCH", 0)
+    stem = layer({"N": 2, "C": 3, "H": 13, "W": 11}, stride=2, pad=1)
+    assert not nodes_of(planned(stem, target=GPU).roots, BiasGradient)
+    check(stem, gpu_skeleton)
 
 
 @pytest.mark.parametrize("precision", ["fp32", "tf32", "fp16", "bf16"])
