@@ -220,7 +220,7 @@ def _parts_for_teams(terms: int, results: int, adjacent: int, together: int, tar
     threads, steps = (
         (ceil_div(results, 4) * team, terms // team) if adjacent > 1 else (results * team, terms // (4 * team))
     )
-    most_steps, fewest_steps = (32 if adjacent > 1 else 64, 8) if together == 1 else (24, 3)
+    most_steps, fewest_steps = (64, 8) if together == 1 else (24, 3)
     filling = min(2048 * target.units * together // threads, steps // fewest_steps) if steps > most_steps else 1
     return max(filling if filling > 2 else 1, ceil_div(steps, 4096))
 
