@@ -216,6 +216,22 @@ class Guard(NamedTuple):
         return above and surely_at_least(other.length - shift, self.length)
 
 
+def without_implied(guards: Sequence[Guard]) -> tuple[Guard, ...]:
+    """Leaves out those that follow from shorter ones, as a flattened image's bounds do from its rows' and columns'."""
+
+    def is_implied(guard: Guard) -> bool:
+        rest = guard.position
+        for number, (position, length) in enumerate(guards):
+            if 0 < len(position.terms) < len(guard.position.terms):
+                atom, step = position.terms[0]
+                times = dict(rest.terms).get(atom, 0) // step if isinstance(step, int) else 0
+                within = (rest - position * times) + counter(f"within{number}", length) * times
+                rest = within if position.variables.isdisjoint(within.variables) else rest
+        return rest.is_below(guard.length)
+
+    return tuple(guard for guard in guards if len(guards) < 2 or not is_implied(guard))
+
+
 def needed(guards: Iterable[Guard]) -> tuple[Guard, ...]:
     """The guards that may fail, each once."""
     return tuple({guard: None for guard in guards if not guard.position.is_below(guard.length)})

@@ -14,7 +14,18 @@ import numpy as np
 from axfuse.graph.axes import Axes, AxesLike, Axis, AxisNames, Requirement, as_names, require, suggestion
 from axfuse.graph.dtypes import BOOL, Scalar, as_scalar
 from axfuse.graph.errors import AxisError, Error
-from axfuse.graph.index import Guard, Index, IndexLike, Resolve, as_index, counters, flatten, needed, unflatten
+from axfuse.graph.index import (
+    Guard,
+    Index,
+    IndexLike,
+    Resolve,
+    as_index,
+    counters,
+    flatten,
+    needed,
+    unflatten,
+    without_implied,
+)
 from axfuse.graph.lengths import Length, Size, greatest, least, product
 from axfuse.graph.primitives.leaves import Fill, full
 from axfuse.graph.tensor import Op, Tensor, check_tensors
@@ -25,7 +36,7 @@ Selection: TypeAlias = Mapping[str, slice | int]
 @lru_cache(maxsize=16384)
 def conditions(index: tuple[Index, ...], guards: tuple[Guard, ...], extents: tuple[Size, ...]) -> tuple[Guard, ...]:
     """Those of `guards` and of the bounds of `index` that may fail."""
-    return needed([*guards, *map(Guard, index, extents)])
+    return without_implied(needed([*guards, *map(Guard, index, extents)]))
 
 
 @dataclass(frozen=True)

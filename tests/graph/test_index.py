@@ -1,12 +1,13 @@
 """Simplified index forms against the same arithmetic on every value."""
 
+import itertools
 import operator
 import random
 
 import numpy as np
 import pytest
 
-from axfuse.graph.index import Guard, assign, counters, flatten, unflatten
+from axfuse.graph.index import Guard, assign, counters, flatten, unflatten, without_implied
 from axfuse.graph.lengths import Unknown, bind, greatest, least
 from axfuse.runtime.reference import index_values
 
@@ -85,3 +86,19 @@ def test_formulas_over_unknown_lengths_wait_for_their_values():
         for b in range(5):
             expected = min(a * b // (b + 1), 7) + max(a - 3, 0) * 2 + (a + 5) % (b + 1) + (a - 4) // 3
             assert bind(form, {m: a, n: b}) == expected
+
+
+def test_guards_that_are_left_out_follow_from_the_others():
+    numbers, dropped = random.Random(0), 0
+    loops = y, r, x, s = counters([4, 3, 5, 2])
+    for _ in range(300):
+        row, column = y * numbers.choice([1, 2]) + r - numbers.randrange(3), x - s + numbers.randrange(2)
+        height, width = numbers.randrange(1, 6), numbers.randrange(1, 6)
+        flat = row * numbers.choice([width, -width, 4]) + column + numbers.choice([0, 0, 1, 20])
+        guards = [Guard(row, height), Guard(column, width), Guard(flat, height * width + numbers.choice([0, -1, 20]))]
+        kept = without_implied(guards)
+        dropped += len(kept) < 3
+        for at in itertools.product(*(range(loop.size) for loop in loops)) if len(kept) < 3 else ():
+            holds = {guard: guard.substitute(assign(loops, at)).always for guard in guards}
+            assert all(holds.values()) == all(holds[guard] for guard in kept)
+    assert dropped > 30
