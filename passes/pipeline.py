@@ -18,6 +18,7 @@ from axfuse.passes.fusion.fuse_kernels import fuse_kernels
 from axfuse.passes.fusion.groups import Group
 from axfuse.passes.fusion.schedule import schedule
 from axfuse.passes.layout.insert_contiguous import insert_contiguous
+from axfuse.passes.rewrites.align_operands import align_operands
 from axfuse.passes.rewrites.bytes_in_floats import bytes_in_floats
 from axfuse.passes.rewrites.detect_dbias import detect_dbias
 from axfuse.passes.rewrites.fold_batch_norm import fold_batch_norm
@@ -34,7 +35,6 @@ from axfuse.passes.rewrites.lower_folds import lower_folds
 from axfuse.passes.rewrites.pack_floats import pack_floats
 from axfuse.passes.rewrites.pack_pairs import pack_pairs
 from axfuse.passes.rewrites.pack_weights import pack_weights
-from axfuse.passes.rewrites.pad_channels import pad_channels
 from axfuse.passes.rewrites.recompute_activations import recompute_activations
 from axfuse.passes.rewrites.round_operands import round_operands
 from axfuse.passes.rewrites.simplify import simplify
@@ -79,7 +79,7 @@ PIPELINE: tuple[Pass, ...] = (
     widen_filters,
     join_groups,
     unfold_channels,
-    pad_channels,
+    align_operands,
     sparse_updates,
     simplify,
     insert_contiguous,

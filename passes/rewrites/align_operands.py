@@ -1,4 +1,7 @@
-"""Tensor cores are fed 16 bytes at a time. So a product reads other numbers of channels from a padded copy."""
+"""Tensor cores are fed boxes of plain arrays, 16 bytes at a time. A large product reads any other operand from a copy.
+
+Those are channels that are not whole vectors, and images that are only a view, as after upsampling or a pixel shuffle.
+"""
 
 from __future__ import annotations
 
@@ -10,7 +13,7 @@ from axfuse.graph.index import Index, Var, counters
 from axfuse.graph.lengths import ceil_div
 from axfuse.graph.tensor import Tensor, sizes, typical_count, with_inputs
 from axfuse.passes.analysis.access import Access, contiguous, reindex
-from axfuse.passes.analysis.inverse import variables
+from axfuse.passes.analysis.inverse import divisions, typical_extent, variables
 from axfuse.passes.analysis.loop_nest import LoopNest
 from axfuse.passes.context import Context
 from axfuse.passes.rewrites.thin_contractions import rewrite_contractions
@@ -20,16 +23,44 @@ _WORTH_A_LAUNCH = 2**21  # multiply-adds on each unit
 _WORTH_A_COPY = 256  # multiply-adds with each element
 
 
-def pad_channels(roots: list[Tensor], context: Context) -> tuple[list[Tensor], int]:
+def align_operands(roots: list[Tensor], context: Context) -> tuple[list[Tensor], int]:
     def rule(node: Tensor, _: Tensor) -> Tensor | None:
         nest = LoopNest(node)
         launches = 4 if nest.op.filter_gradient else 1  # both sides are copied, and the result is cut and summed apart
         if not uses_tensor_cores(nest, context) or nest.work < launches * _WORTH_A_LAUNCH * context.target.units:
             return None
-        suits = nest.size(nest.batch) == 1 and (nest.op.filter_gradient or not nest.op.sums_right)
-        return _padded(nest, wider) if suits and (wider := _wider_loops(nest)) else None
+        if nest.size(nest.batch) > 1 or (nest.op.sums_right and not nest.op.filter_gradient):
+            return None
+        nest = LoopNest(_with_stored_image(nest))
+        return _padded(nest, wider) if (wider := _wider_loops(nest)) else nest.node
 
     return rewrite_contractions(roots, rule) if context.target.tensor_cores else (roots, 0)
+
+
+def _with_stored_image(nest: LoopNest) -> Tensor:
+    """Each padded window's position becomes an axis of the copy."""
+    side = 1 - nest.op.weight
+    read, own = nest.operand(side), nest.at((nest.op.left, nest.op.right)[side])
+    windows = [guard for guard in read.guards if all(isinstance(x, Var) for x, _ in guard.position.terms)]
+    if not windows or not any(divisions(read.index)):
+        return nest.node
+    places = {Var(f"place{number}", guard.length): guard.position for number, guard in enumerate(windows)}
+    image = Access(read.base, read.index, tuple(guard for guard in read.guards if guard not in windows))
+    for place, position in places.items():
+        if not (steps := [(loop, step) for loop, step in position.terms if step in (1, -1)]):
+            return nest.node
+        loop, step = steps[0]
+        image = image.substitute({loop: loop + (place - position) * step})
+    rest = [loop for loop in variables(own) if loop in image.variables]
+    outer = [loop for loop in rest if (loop in nest.at(nest.summed)) == nest.op.filter_gradient]
+    loops = [*outer, *places, *(loop for loop in rest if loop not in outer)]
+    slides = any(not position.variables.isdisjoint(rest) for position in places.values())
+    if slides or nest.work < _WORTH_A_COPY * typical_extent(loops):
+        return nest.node
+    stored = Access(contiguous(image.as_node(loops)), tuple(places.get(loop, loop) for loop in loops))
+    inputs = list(nest.node.inputs)
+    inputs[side] = stored.as_node(own)
+    return with_inputs(nest.node, inputs)
 
 
 def _wider_loops(nest: LoopNest) -> dict[Index, Var]:

@@ -38,7 +38,7 @@ UNREACHED = (
     "survey_masks",
     "join_products",
     "join_groups",
-    "pad_channels",
+    "align_operands",
     "store_live_parts",
     "fold_gates",
     "recompute_activations",

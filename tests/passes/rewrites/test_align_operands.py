@@ -1,4 +1,4 @@
-"""Products with padded channels compute what the plain ones do."""
+"""Products that read aligned copies compute what the plain ones do."""
 
 from dataclasses import replace
 
@@ -18,19 +18,33 @@ def layer(channels, filters, dtype="float16"):
     return with_gradients(make, af.conv(x, w, "C", WINDOW, pad=1) + b, x, w, b)
 
 
+def enlarged(shuffles, stride=1):
+    x, w = make.data("float16", N=2, Y=9, X=10, C=64), make.weight("float16", K=128, C=16 if shuffles else 64, R=3, S=3)
+    parts = (
+        af.split(x, "C", {"C": 16, "A": 2, "B": 2})
+        if shuffles
+        else af.broadcast(x, {"N": 2, "Y": 9, "A": 2, "X": 10, "B": 2, "C": 64})
+    )
+    image = af.merge(af.merge(parts.order(tuple("NYAXBC")), ("Y", "A"), "H"), ("X", "B"), "W")
+    return with_gradients(make, af.conv(image, w, "C", WINDOW, stride, pad=1) + make.weight("float16", K=128), x, w)
+
+
 def linear(columns):
     x, w = make.data("float16", T=600, C=520), make.weight("float16", V=columns, C=520)
     return with_gradients(make, af.dot(x, w, "C"), x, w)
 
 
-@pytest.mark.parametrize(("outputs", "padded"), [(layer(36, 35), 3), (layer(40, 35), 2), (linear(203), 2)])
+@pytest.mark.parametrize(
+    ("outputs", "padded"),
+    [(layer(36, 35), 3), (layer(40, 35), 2), (linear(203), 2), (enlarged(True), 2), (enlarged(False, 2), 1)],
+)
 def test_a_layer_and_its_gradients(outputs, padded, device):
     plan = planned(outputs, target=TENSOR_CORES)
-    assert plan.rewrites["pad_channels"] >= padded
+    assert plan.rewrites["align_operands"] >= padded
     if device.target.tensor_cores:
         check(outputs, device.imitating(units=1))
 
 
 def test_whole_vectors_and_other_devices_are_left_alone():
-    assert not planned(layer(40, 32), target=TENSOR_CORES).rewrites["pad_channels"]
-    assert not planned(layer(36, 35, "float32"), target=TENSOR_CORES).rewrites["pad_channels"]
+    assert not planned(layer(40, 32), target=TENSOR_CORES).rewrites["align_operands"]
+    assert not planned(layer(36, 35, "float32"), target=TENSOR_CORES).rewrites["align_operands"]
