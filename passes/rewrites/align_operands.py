@@ -20,6 +20,7 @@ from axfuse.passes.rewrites.thin_contractions import rewrite_contractions
 from axfuse.passes.tiling.choice import uses_tensor_cores
 
 _WORTH_A_LAUNCH = 2**21  # multiply-adds on each unit
+_WORTH_BOXES = 2**26  # the same, where the channels could be read as vectors anyway
 _WORTH_A_COPY = 256  # multiply-adds with each element
 
 
@@ -31,13 +32,13 @@ def align_operands(roots: list[Tensor], context: Context) -> tuple[list[Tensor],
             return None
         if nest.size(nest.batch) > 1 or (nest.op.sums_right and not nest.op.filter_gradient):
             return None
-        nest = LoopNest(_with_stored_image(nest))
+        nest = LoopNest(_with_stored_image(nest, context.target.units))
         return _padded(nest, wider) if (wider := _wider_loops(nest)) else nest.node
 
     return rewrite_contractions(roots, rule) if context.target.tensor_cores else (roots, 0)
 
 
-def _with_stored_image(nest: LoopNest) -> Tensor:
+def _with_stored_image(nest: LoopNest, units: int) -> Tensor:
     """Each padded window's position becomes an axis of the copy."""
     side = 1 - nest.op.weight
     read, own = nest.operand(side), nest.at((nest.op.left, nest.op.right)[side])
@@ -55,7 +56,8 @@ def _with_stored_image(nest: LoopNest) -> Tensor:
     outer = [loop for loop in rest if (loop in nest.at(nest.summed)) == nest.op.filter_gradient]
     loops = [*outer, *places, *(loop for loop in rest if loop not in outer)]
     slides = any(not position.variables.isdisjoint(rest) for position in places.values())
-    if slides or nest.work < _WORTH_A_COPY * typical_extent(loops):
+    least = _WORTH_BOXES * units if set(rest) <= set(read.index) else 0
+    if slides or nest.work < max(_WORTH_A_COPY * typical_extent(loops), least):
         return nest.node
     stored = Access(contiguous(image.as_node(loops)), tuple(places.get(loop, loop) for loop in loops))
     inputs = list(nest.node.inputs)

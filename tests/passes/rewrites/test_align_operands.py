@@ -38,7 +38,8 @@ def linear(columns):
     ("outputs", "padded"),
     [(layer(36, 35), 3), (layer(40, 35), 2), (linear(203), 2), (enlarged(True), 2), (enlarged(False, 2), 1)],
 )
-def test_a_layer_and_its_gradients(outputs, padded, device):
+def test_a_layer_and_its_gradients(outputs, padded, device, monkeypatch):
+    monkeypatch.setattr("axfuse.passes.rewrites.align_operands._WORTH_BOXES", 0)
     plan = planned(outputs, target=TENSOR_CORES)
     assert plan.rewrites["align_operands"] >= padded
     if device.target.tensor_cores:
