@@ -16,7 +16,7 @@ from typing import NamedTuple
 
 from axfuse.codegen.program import RELAY_FLOATS, RELAY_GROUP, RELAY_TABLE_BYTES, Kernel
 from axfuse.runtime.build.hidden_ptx import HIDDEN
-from axfuse.runtime.build.relay_kernel import BUILT_IN, RelayKind, arguments_of
+from axfuse.runtime.build.relay_kernel import BUILT_IN, OWN, RelayKind, arguments_of
 
 _NAMED_BARRIERS = 15
 _WITH_TENSOR_CORES = 384
@@ -81,7 +81,17 @@ kernel void relay_MARK($parameters) {
     uint warp;
     asm volatile("shfl.sync.idx.b32 %0, %1, 0, 31, -1;" : "=r"(warp) : "r"(me >> 5));
     $tables
-    if (me == 0) turn[0] = start, turn_awaits = 0;
+    constant $word *first = script_MARK + start;
+    for (; first[1] == $round; first += first[0] + first[2]) {
+        barrier(CLK_LOCAL_MEM_FENCE);
+        for (int at = 5 * (me % 32 * ($size / 32) + warp); at < first[2]; at += 5 * $size) {
+            constant $word *line = first + first[0] + at;
+            switch (line[1]) {
+                $arithmetic
+            }
+        }
+    }
+    if (me == 0) turn[0] = first - script_MARK, turn_awaits = 0;
     barrier(CLK_LOCAL_MEM_FENCE);
     for (;;) {
         if (me == 0) {
@@ -187,6 +197,7 @@ class GpuRelay(RelayKind):
             tables="\n".join(f"if (me == {32 * warp}) {{ {share} }}" for warp, share in shares),
             memory=memory // 16,
             size=whole,
+            round=OWN["round"],
         )
 
 

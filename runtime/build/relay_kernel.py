@@ -17,8 +17,7 @@ from axfuse.codegen.program import INT, LONG, READ, START, WRITTEN, Kernel
 from axfuse.graph.digest import digest
 from axfuse.passes.target import Target
 
-# What each member of a relay does for itself, so one that starts late comes by the same way
-_OWN = {
+_ARITHMETIC = {
     "add": "RESULT = NUMBER(3) + NUMBER(4)",
     "multiply": "RESULT = NUMBER(3) * NUMBER(4)",
     "divide": "RESULT = floor_quotient(NUMBER(3), NUMBER(4))",
@@ -27,6 +26,11 @@ _OWN = {
     "differ": "RESULT = NUMBER(3) != NUMBER(4)",
     "shift": "RESULT = shift_for(NUMBER(3), NUMBER(4))",
     "reciprocal": "RESULT = NUMBER(3) > 0 ? ((1L << shift_for(NUMBER(3), NUMBER(4))) - 1) / NUMBER(3) + 1 : 0",
+}
+# What each member of a relay does for itself, so one that starts late comes by the same way
+_OWN = {
+    **_ARITHMETIC,
+    "round": "",  # so many words after it are arithmetic in any order, which a work-group shares out
     "point": "POINTER(2) = (global char *)POINTER(3) + NUMBER(4)",
     "jump_if_equal": "if (NUMBER(3) == NUMBER(4)) next = line + line[2]",
     "jump_if_stopped": "if (HAS_STOPPED) next = line + line[2]",
@@ -97,11 +101,16 @@ class RelayKind(ABC):
             word=word,
             parameters=", ".join(parameters),
             table=str(self.table_length),
-            own="\n".join(f"case {OWN[name]}: {text}; break;" for name, text in _OWN.items()),
+            own=_cases(_OWN),
+            arithmetic=_cases(_ARITHMETIC),
         )
         mark, kinds = digest(text)[:12], "".join(kind for kind, _, _ in given) + WRITTEN + INT * 3
         source = text.replace("_MARK", f"_{mark}")
         return Kernel(f"relay_{mark}", source, kinds, self._group_size(functions), lone_items=False)
+
+
+def _cases(statements: Mapping[str, str]) -> str:
+    return "\n".join(f"case {OWN[name]}: {text}; break;" for name, text in statements.items())
 
 
 def arguments_of(function: Kernel) -> str:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections import Counter, defaultdict
 from collections.abc import Callable, Hashable, Mapping, Sequence
 from typing import Any
 
@@ -21,6 +22,8 @@ from axfuse.codegen.program import (
     Scalar,
 )
 from axfuse.runtime.build.relay_kernel import BUILT_IN, OWN, RelayKind
+
+DEEPEST_FORMULA = 32
 
 
 def _fixed(number: int) -> int:
@@ -46,19 +49,37 @@ class Script:
         self, program: Program, kind: RelayKind, function: Callable[[int], int], formulas: Mapping[Quantity, Scalar]
     ) -> None:
         self._program, self._kind, self._function, self._formulas = program, kind, function, formulas
-        self.words: list[int] = []
+        self._words: list[int] = []
+        self._derived: list[tuple[int, ...]] = []  # the lines for formulas
         self.given: dict[str, dict[Hashable, tuple[int, Any]]] = {x: {} for x in kind.most}  # places and arguments
         self._own_numbers: dict[Quantity, int] = {}
         self._aliases: dict[int, int] = {}
         self._next_places = dict(kind.first_own)
 
+    @property
+    def most_words(self) -> int:
+        return len(self._words) + 5 * len(self._derived) + 3 * min(len(self._derived), DEEPEST_FORMULA)
+
+    @property
+    def words(self) -> list[int]:
+        """The formulas come first, in rounds of those that do not need each other."""
+        depths: Counter[int] = Counter()
+        rounds: dict[int, list[int]] = defaultdict(list)
+        for line in self._derived:
+            *_, result, left, right = line
+            depths[result] = 1 + max(depths[left], depths[right])
+            rounds[depths[result]] += line
+        return [*(word for x in rounds.values() for word in (3, OWN["round"], len(x), *x)), *self._words]
+
     def took(self, launch: Launch) -> bool:
         """Adds it, if there are parameters and places enough."""
-        length, given = len(self.words), {kind: dict(own) for kind, own in self.given.items()}
+        length, derived = len(self._words), len(self._derived)
+        given = {kind: dict(own) for kind, own in self.given.items()}
         own = dict(self._own_numbers), dict(self._next_places)
         self._launch(launch)
         if not (fits := self._fits()):
-            self.words[length:], self.given, (self._own_numbers, self._next_places) = [], given, own
+            self._words[length:], self.given, (self._own_numbers, self._next_places) = [], given, own
+            del self._derived[derived:]
         return fits
 
     def took_loop(self, loop: Loop, launches: Sequence[Launch], trips: int) -> bool:
@@ -78,7 +99,7 @@ class Script:
             carries.append((carry, halves, half, size))
             self._line(BUILT_IN["copy"], is_first, halves, self._pointer(carry.first), size)
 
-        top = len(self.words)
+        top = len(self._words)
         odd = self._minus(turn, self._compute("multiply", self._compute("divide", turn, _TWO), _TWO))
         currents = []
         for carry, halves, half, _ in carries:
@@ -99,10 +120,10 @@ class Script:
         for launch in launches:
             self._launch(launch)
         self._line(OWN["add"], turn, turn, _ONE)
-        self._line(OWN["jump_if_equal"], top - len(self.words), _ZERO, _ZERO)
+        self._line(OWN["jump_if_equal"], top - len(self._words), _ZERO, _ZERO)
 
         for place in exits:
-            self.words[place + 2] = len(self.words) - place
+            self._words[place + 2] = len(self._words) - place
         for current, (_, halves, _, size) in zip(currents, carries):
             self._line(BUILT_IN["copy"], odd, halves, current, size)
         return self._fits()
@@ -116,8 +137,8 @@ class Script:
         return self._next_places[kind] - 1
 
     def _line(self, *words: int) -> int:
-        self.words += [len(words) + 1, *words]
-        return len(self.words) - len(words) - 1
+        self._words += [len(words) + 1, *words]
+        return len(self._words) - len(words) - 1
 
     def _launch(self, launch: Launch) -> None:
         operand = {READ: self._pointer, WRITTEN: self._pointer, START: self._start}
@@ -158,5 +179,7 @@ class Script:
         if isinstance(quantity, int):
             return _fixed(quantity)
         if quantity not in self._own_numbers and (formula := self._formulas.get(quantity)):
-            self._own_numbers[quantity] = self._compute(formula.operation, *map(self._number, formula[2:]))
+            left, right = map(self._number, formula[2:])
+            self._own_numbers[quantity] = result = _at(self._new_place(LONG))
+            self._derived.append((5, OWN[formula.operation], result, left, right))
         return self._own_numbers.get(quantity) or _at(self._parameter(LONG, quantity, quantity))

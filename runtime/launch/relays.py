@@ -25,12 +25,11 @@ from axfuse.passes.target import Target
 from axfuse.runtime.build.cpu_relay import CpuRelay
 from axfuse.runtime.build.gpu_relay import GpuRelay
 from axfuse.runtime.build.relay_kernel import MOST_WORDS, RelayKind
-from axfuse.runtime.launch.relay_script import Script
+from axfuse.runtime.launch.relay_script import DEEPEST_FORMULA, Script
 
 _MOST_TRIPS = 1024  # in one launch, of a loop that may be long, which bounds the wait after Ctrl-C
 _ALL_TRIPS = 2**60
 _FEW_USES = 8
-_DEEPEST_FORMULA = 32
 _LINE_WORDS = 6  # a script has at most about one line of its own for each place in its table
 
 
@@ -45,7 +44,7 @@ def _shallow(scalars: Sequence[Scalar]) -> dict[Quantity, Scalar]:
     depths: Counter[Quantity] = Counter()
     for name, _, left, right in scalars:
         depths[name] = 1 + max(depths[left], depths[right])
-    return {scalar.name: scalar for scalar in scalars if depths[scalar.name] <= _DEEPEST_FORMULA}
+    return {scalar.name: scalar for scalar in scalars if depths[scalar.name] <= DEEPEST_FORMULA}
 
 
 @dataclass(eq=False)
@@ -55,7 +54,7 @@ class _Relay:
 
     @property
     def words(self) -> int:
-        return sum(len(run.script.words) for run in self.runs)
+        return sum(run.script.most_words for run in self.runs)
 
 
 @dataclass(eq=False)
