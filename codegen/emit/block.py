@@ -297,8 +297,8 @@ class Block:
 
     def address(self, tensor: Tensor, offset: Index, written: bool = False) -> str:
         """A GPU adds a constant as part of the access, but its compiler does not look for one in a 32-bit index."""
-        name, constant = self.writer.buffer(tensor, written), offset.constant
-        if self.writer.target.has.work_groups and offset.terms and isinstance(constant, int) and constant:
+        name, constant = self.writer.buffer(tensor, written), fixed_part(offset)
+        if self.writer.target.has.work_groups and offset.terms and constant:
             return f"{name} + ({self.index(offset - constant)}) + ({self.index(constant)})"
         return f"{name} + ({self.index(offset)})"
 

@@ -56,7 +56,11 @@ def arrange_stencil(group: Group, writer: Writer) -> Arrangement:
             overlap = Overlap("strip_start", first, loop.size - length)
             first = counter(overlap.name, overlap.last + 1)
         loops = list(variables(coarse if each == loop else each for each in loops))
-        stores = substitute_stores(stores, {loop: first + unrolled[0]})
+        if overlap or not loop.size % length:
+            stores = substitute_stores(stores, {loop: first + unrolled[0]})
+        else:  # the last strip reaches past the end, so the reads get their bounds afresh
+            bounded = [replace(x, guards=(*x.guards, Guard(loop, loop.size))) for x in group.stores]
+            stores = flat_stores(_without_branches(substitute_stores(bounded, {loop: first + unrolled[0]})))
     reshaper = Reshaper(all_forms([], stores))
     loops = reshaper.merge(loops)
     stores = reduce(substitute_stores, reshaper.changes, stores)
@@ -88,6 +92,8 @@ def _lanes(loop: Var, target: Target) -> Lanes:
 def _best_strip(loops: Sequence[Var], stores: Sequence[Store], longest: int, writer: Writer) -> tuple[Var, int] | None:
     """The loop and the length of the shortest strip that saves about as many reads as any, if that is many."""
     elements = {(read.tensor, read.index[0]) for read in reads(store.value for store in stores)}
+    looks_up = any(isinstance(value, Lookup) for value in walk(store.value for store in stores))
+    may_overhang = writer.target.has.predication and not looks_up  # a stray lookup would report a fault
 
     def reads_each(strip: tuple[Var, int]) -> float:
         loop, length = strip
@@ -96,8 +102,8 @@ def _best_strip(loops: Sequence[Var], stores: Sequence[Store], longest: int, wri
         return len({(tensor, offset.substitute(at)) for tensor, offset in elements for at in steps}) / length
 
     def fits(loop: Var, length: int) -> bool:
-        overlaps = writer.may_assume and not isinstance(loop.size, int) and 2 * length <= loop.typical
-        return overlaps or loop.size % length == 0
+        is_long = not isinstance(loop.size, int) and 2 * length <= loop.typical
+        return (is_long and (writer.may_assume or may_overhang)) or loop.size % length == 0
 
     strips = [(loop, n) for loop in reversed(loops) for n in range(2, longest + 1) if fits(loop, n)]
     costs = {strip: cost for strip in strips if (cost := reads_each(strip)) <= 0.85 * len(elements)}

@@ -2,7 +2,7 @@
 
 import numpy as np
 import pytest
-from compiling import CPU, GPU, WINDOW, Leaves, check, planned
+from compiling import CPU, GPU, WINDOW, Leaves, check, planned, values
 from marks import one_in, slow
 from template_cases import with_gradients
 
@@ -109,3 +109,16 @@ def test_sums_that_share_a_factor_run_side_by_side(each_skeleton, taps, stride):
     outputs = with_gradients(make, af.conv(x, w, "C", WINDOW, stride, taps // 2, groups=32), x, w)
     assert any("total3 = fma" in kernel.source for kernel in planned(outputs[-1]).kernels)
     check(outputs, each_skeleton)
+
+
+@pytest.mark.parametrize("stride", [1, 2])
+def test_a_gpus_last_strip_reaches_past_an_open_length(gpu_skeleton, stride):
+    x = af.placeholder({"H": None, "W": None, "C": 64})
+    y = depthwise(x, stride=stride)
+    outputs = [y.rename(K="C") + x if stride == 1 else y, af.max_pool(x, POOL, stride, 1)]
+    run, reference = af.executor(outputs, x, device=gpu_skeleton.imitating(units=1)), af.reference(outputs, x)
+    for shape in ((70, 75), (64, 64), (301, 2), (3, 290), (67, 61)):
+        data = values((*shape, 64))
+        for found, wanted in zip(run(data), reference(data)):
+            np.testing.assert_allclose(found, wanted, atol=1e-5)
+    assert any("strip" in kernel.source for kernel in run.plan_for(data).kernels)
