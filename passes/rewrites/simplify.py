@@ -10,7 +10,7 @@ import numpy as np
 
 from axfuse.graph.axes import Axes
 from axfuse.graph.dtypes import BOOL, FLOAT32, FLOAT64, HALVES, Scalar, as_scalar, carried, is_float
-from axfuse.graph.index import Guard, Var, as_index, assign, counters, needed
+from axfuse.graph.index import Guard, Var, assign, counters, needed
 from axfuse.graph.lengths import product
 from axfuse.graph.primitives import scalar
 from axfuse.graph.primitives.contraction import Contract
@@ -161,10 +161,16 @@ def _before_broadcast(node: Tensor) -> Tensor | None:
     if len(kept) == len(loops) or product(sizes(node)[axis] for axis in kept) == count(node):
         return _before_repeats(node)
     axes = Axes(node.axes[axis] for axis in kept)
-    placed = dict(zip(kept, counters(axes.extents)))
-    at = [placed.get(axis, 0) for axis in range(len(loops))]
-    narrowed = [Tensor(View(tuple(map(as_index, at))), [source], axes, source.dtype) for source in node.inputs]
-    small = Tensor(node.op, [_simplest(source) for source in narrowed], axes, node.dtype)
+    placed = assign([loops[axis] for axis in kept], counters(axes.extents))
+
+    def narrowed(source: Tensor) -> Tensor:
+        """A view of `source` itself would have to ask whether the axes that it drops are empty."""
+        if isinstance(op := source.op, View):
+            guards = tuple(guard.substitute(placed) for guard in op.guards)
+            op = replace(op, index=tuple(form.substitute(placed) for form in op.index), guards=guards)
+        return _simplest(Tensor(op, source.inputs, axes, source.dtype))
+
+    small = Tensor(node.op, list(map(narrowed, node.inputs)), axes, node.dtype)
     return Tensor(View(tuple(loops[axis] for axis in kept)), [small], node.axes, node.dtype)
 
 

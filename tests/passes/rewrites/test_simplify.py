@@ -87,6 +87,12 @@ def test_a_map_of_broadcasts_is_done_before_the_broadcast():
     assert [count(node) for node in nodes_of([root], Map)] == [6, 6]
 
 
+def test_such_a_map_of_weights_stays_fixed_beside_an_open_length():
+    data = af.placeholder({"N": None, "C": 6})
+    scale = af.exp(af.broadcast(make.weight(C=6), data.axes)) * 2
+    assert len(af.executor(data * scale, data).plan_for((5, 6)).kernels) == 1
+
+
 def test_a_map_of_repeated_heads_is_done_before_they_repeat():
     repeated = af.merge(af.broadcast(make.data(G=2, D=5), {"G": 2, "R": 3, "D": 5}), ("G", "R"), "H")
     (root,) = simplified(af.exp(repeated * 2))
