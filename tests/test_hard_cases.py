@@ -343,3 +343,10 @@ def test_the_gradient_of_a_product_divides_by_nothing(expect):
         (slope(product, vector([1e-30, 1e-30])), [1e-30, 1e-30]),
         (slope(product, vector([inf, 2])), [2, inf]),
     )
+
+
+@pytest.mark.parametrize(("length", "stride"), [(2, 2), (4, 3), (5, 2)])
+def test_a_tile_whose_other_rows_lie_in_the_padding(length, stride, device):
+    x, w = af.placeholder({"H": length, "C": 8}), af.constant(np.ones((3, 8, 2)), ("K", "C", "R"))
+    y, data = af.conv(x, w, "C", {"H": "R"}, stride, pad=2), np.arange(8.0 * length).reshape(length, 8)
+    np.testing.assert_array_equal(af.executor(y, x, device=device)(data), af.reference(y, x)(data))

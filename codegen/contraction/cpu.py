@@ -223,7 +223,7 @@ class CpuContraction(Contraction):
                 inside.append(block.condition(guards))
                 pointer = f"{inside[-1]} ? {pointer} : {zeros}"
             block.lines.append(f"global const {memory_type(tensor.dtype)} *a{row} = {pointer};")
-        if inside and self._skips_padding:
+        if len(inside) == self.tile.rows and self._skips_padding:
             block.lines.append(f"if (!({' || '.join(f'({test})' for test in inside)})) continue;")
         return str(block)
 
