@@ -52,7 +52,7 @@ def arrange_stencil(group: Group, writer: Writer) -> Arrangement:
         loop, length = strip
         coarse, unrolled = counter("strip", ceil_div(loop.size, length)), [Var("in_strip", length)]
         first = coarse * length
-        if loop.size % length and writer.assume(loop.size, length):
+        if loop.size % length and writer.may_assume and writer.assume(loop.size, length):
             overlap = Overlap("strip_start", first, loop.size - length)
             first = counter(overlap.name, overlap.last + 1)
         loops = list(variables(coarse if each == loop else each for each in loops))

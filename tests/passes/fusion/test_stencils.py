@@ -114,8 +114,8 @@ def test_sums_that_share_a_factor_run_side_by_side(each_skeleton, taps, stride):
 @pytest.mark.parametrize("stride", [1, 2])
 def test_a_gpus_last_strip_reaches_past_an_open_length(gpu_skeleton, stride):
     x = af.placeholder({"H": None, "W": None, "C": 64})
-    y = depthwise(x, stride=stride)
-    outputs = [y.rename(K="C") + x if stride == 1 else y, af.max_pool(x, POOL, stride, 1)]
+    y, surely_long = depthwise(x, stride=stride), depthwise(af.pad(x, {"H": 9, "W": 9}))
+    outputs = [y.rename(K="C") + x if stride == 1 else y, af.max_pool(x, POOL, stride, 1), surely_long]
     run, reference = af.executor(outputs, x, device=gpu_skeleton.imitating(units=1)), af.reference(outputs, x)
     for shape in ((70, 75), (64, 64), (301, 2), (3, 290), (67, 61)):
         data = values((*shape, 64))
