@@ -5,8 +5,8 @@ from __future__ import annotations
 from collections.abc import Collection, Iterable
 from typing import NamedTuple
 
-from axfuse.codegen.emit.block import Block, Term
-from axfuse.codegen.emit.c_types import register_type
+from axfuse.codegen.emit.block import Block
+from axfuse.codegen.emit.c_types import Term, register_type
 from axfuse.graph.index import Var
 from axfuse.passes.lowered.values import Read, Value, plain_reads
 

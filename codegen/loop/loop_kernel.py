@@ -6,8 +6,8 @@ import itertools
 from collections.abc import Collection, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 
-from axfuse.codegen.emit.block import Across, Block, Term, lane_of
-from axfuse.codegen.emit.c_types import literal, register_type
+from axfuse.codegen.emit.block import Across, Block, lane_of
+from axfuse.codegen.emit.c_types import Term, literal, register_type
 from axfuse.codegen.emit.kernel import Writer, render
 from axfuse.codegen.emit.lookahead import next_blocks, next_rows, next_strips, prefetch
 from axfuse.codegen.emit.loops import declare

@@ -12,7 +12,7 @@ from axfuse.graph.index import Var, assign, counter
 from axfuse.graph.tensor import typical_count
 from axfuse.passes.analysis.inverse import typical_extent, variables
 from axfuse.passes.lowered.values import Store, Total, Value, reads, substitute_stores, walk
-from axfuse.passes.rewrites.split_sums import MOST_SUMS
+from axfuse.passes.tiling.sum_parts import MOST_SUMS
 
 
 def share_factors(

@@ -4,8 +4,8 @@ from __future__ import annotations
 
 from dataclasses import replace
 
-from axfuse.codegen.emit.block import Block, Term
-from axfuse.codegen.emit.c_types import literal, register_type
+from axfuse.codegen.emit.block import Block
+from axfuse.codegen.emit.c_types import Term, literal, register_type
 from axfuse.codegen.emit.kernel import Writer, render
 from axfuse.codegen.emit.loops import declare
 from axfuse.codegen.loop.scatter import ScatterLoops

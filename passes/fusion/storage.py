@@ -16,6 +16,7 @@ from axfuse.graph.primitives.views import View
 from axfuse.graph.records import record
 from axfuse.graph.tensor import Tensor, is_open, sizes, typical_count
 from axfuse.passes.analysis.access import Contiguous, access, beneath_views
+from axfuse.passes.analysis.widening import widens
 from axfuse.passes.context import BEYOND_CACHE
 from axfuse.passes.fusion.saved_values import cheaper_to_save
 from axfuse.passes.fusion.tallies import wants_a_host
@@ -27,7 +28,6 @@ from axfuse.passes.lowered.packed import Packed, PackedProduct
 from axfuse.passes.lowered.table import TABLE_COST, FromTable
 from axfuse.passes.lowered.transform import Transform
 from axfuse.passes.lowered.winograd import Winograd
-from axfuse.passes.rewrites.detect_dbias import widens
 from axfuse.passes.tiling.choice import TensorTile
 
 _OF_LOOPS = Carried | Handover | Repeat | Result

@@ -10,19 +10,19 @@ from collections.abc import Iterable
 from typing import NamedTuple
 
 from axfuse.graph.axes import numbered
-from axfuse.graph.dtypes import HALVES, carried
+from axfuse.graph.dtypes import carried
 from axfuse.graph.index import Index, Var
 from axfuse.graph.origin import inheriting
 from axfuse.graph.primitives import scalar
 from axfuse.graph.primitives.contraction import BiasGradient, Contract
 from axfuse.graph.primitives.loops import scopes
 from axfuse.graph.primitives.reductions import Reduce
-from axfuse.graph.primitives.scalar import applies
 from axfuse.graph.tensor import Tensor, count, with_op
 from axfuse.graph.walk import in_order, replace_nodes
 from axfuse.passes.analysis.access import Access, access, only_rearranges, own_loops
 from axfuse.passes.analysis.inverse import invert, variables
 from axfuse.passes.analysis.loop_nest import LoopNest, swap_operands
+from axfuse.passes.analysis.widening import widens
 from axfuse.passes.context import Context
 
 
@@ -64,11 +64,6 @@ def detect_dbias(roots: list[Tensor], context: Context) -> tuple[list[Tensor], i
 
 def _delta(node: Tensor, at: Iterable[Index]) -> Access:
     return access(node, tuple(at), through=lambda each: only_rearranges(each) or widens(each))
-
-
-def widens(node: Tensor) -> bool:
-    casts = applies(node, scalar.CAST)
-    return casts and node.inputs[0].dtype in HALVES and node.dtype == carried(node.inputs[0].dtype)
 
 
 def _summed(read: Access, summed_loops: Iterable[Index]) -> _Summed | None:

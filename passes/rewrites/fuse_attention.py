@@ -32,6 +32,7 @@ from axfuse.passes.analysis.scores import (
     score_steps,
     softmax_in,
 )
+from axfuse.passes.analysis.widening import widens
 from axfuse.passes.context import Context
 from axfuse.passes.lowered.attention import (
     TOP,
@@ -46,7 +47,6 @@ from axfuse.passes.lowered.attention import (
     expected,
 )
 from axfuse.passes.lowered.further import FurtherResult
-from axfuse.passes.rewrites.detect_dbias import widens
 from axfuse.passes.target import Target
 from axfuse.passes.tiling.bulk_tiles import bulk_attention_tile
 from axfuse.passes.tiling.choice import uses_tensor_cores

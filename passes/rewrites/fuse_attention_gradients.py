@@ -40,6 +40,7 @@ from axfuse.passes.analysis.access import (
 from axfuse.passes.analysis.inverse import extent, variables
 from axfuse.passes.analysis.loop_nest import LoopNest
 from axfuse.passes.analysis.scores import Mismatch, before_exponentials, in_place_of, rearranged, require, score_steps
+from axfuse.passes.analysis.widening import widens
 from axfuse.passes.context import Context
 from axfuse.passes.lowered.attention import AttentionSize, AttentionTile, Zeroed
 from axfuse.passes.lowered.attention_gradient import (
@@ -51,7 +52,6 @@ from axfuse.passes.lowered.attention_gradient import (
     gpu_gradient_tile,
 )
 from axfuse.passes.lowered.further import FurtherResult
-from axfuse.passes.rewrites.detect_dbias import widens
 from axfuse.passes.rewrites.fuse_attention import HUGE_SCORES, Forward
 from axfuse.passes.target import Target
 from axfuse.passes.tiling.choice import uses_tensor_cores

@@ -23,8 +23,8 @@ from axfuse.graph.primitives.views import View
 from axfuse.graph.tensor import Tensor, sizes, typical_count
 from axfuse.graph.walk import in_order, readers, replace_nodes
 from axfuse.passes.analysis.access import Access, access, only_rearranges, own_loops
+from axfuse.passes.analysis.widening import widens
 from axfuse.passes.context import Context
-from axfuse.passes.rewrites.detect_dbias import widens
 
 _FEWEST_USES = 4
 

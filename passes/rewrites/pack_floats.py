@@ -13,9 +13,9 @@ from axfuse.graph.primitives.leaves import full
 from axfuse.graph.tensor import Tensor, sizes
 from axfuse.graph.walk import in_order, rewrite
 from axfuse.passes.analysis.matrix_form import MatrixForm, matrix_form
+from axfuse.passes.analysis.widening import before_widening
 from axfuse.passes.context import Context
 from axfuse.passes.lowered.packed import GROUP, PANEL, PackedProduct, pack_floats_of, packed
-from axfuse.passes.rewrites.detect_dbias import widens
 from axfuse.passes.tiling.packed_tiles import LONGEST_SUM
 
 _WORTH_STREAMING = 2**16  # weights
@@ -39,10 +39,6 @@ def pack_floats(roots: list[Tensor], context: Context) -> tuple[list[Tensor], in
         return packed_product(form, weights, in_pairs=False) if columns * terms >= _WORTH_STREAMING else None
 
     return rewrite(roots, rule, only=Contract)
-
-
-def before_widening(x: Tensor) -> Tensor:
-    return x.inputs[0] if widens(x) else x
 
 
 def packed_product(form: MatrixForm, weights: Tensor, in_pairs: bool) -> Tensor:

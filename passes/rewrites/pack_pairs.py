@@ -9,9 +9,10 @@ from axfuse.graph.walk import in_order
 from axfuse.passes.analysis.access import access
 from axfuse.passes.analysis.loop_nest import LoopNest
 from axfuse.passes.analysis.matrix_form import MatrixForm, form_with_weights, matrix_form
+from axfuse.passes.analysis.widening import before_widening
 from axfuse.passes.context import Context
 from axfuse.passes.lowered.packed import GROUP, PANEL
-from axfuse.passes.rewrites.pack_floats import before_widening, packed_product
+from axfuse.passes.rewrites.pack_floats import packed_product
 from axfuse.passes.rewrites.thin_contractions import rewrite_contractions
 from axfuse.passes.rewrites.winograd import winograd_beats
 from axfuse.passes.tiling.packed_tiles import LONGEST_SUM

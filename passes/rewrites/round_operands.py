@@ -2,17 +2,20 @@
 
 from __future__ import annotations
 
+from dataclasses import replace
+
 import numpy as np
 
-from axfuse.graph.dtypes import BFLOAT16, FLOAT16, FLOAT32, HALVES
+from axfuse.graph.dtypes import BFLOAT16, FLOAT16, FLOAT32
 from axfuse.graph.primitives.contraction import BiasGradient, Contract
 from axfuse.graph.primitives.elementwise import cast
 from axfuse.graph.primitives.leaves import Placeholder
-from axfuse.graph.primitives.scalar import CAST, Map, ScalarOp, applies
+from axfuse.graph.primitives.scalar import Map, ScalarOp
 from axfuse.graph.primitives.views import View
 from axfuse.graph.tensor import Tensor, with_inputs
 from axfuse.graph.walk import in_order, readers, rewrite
 from axfuse.passes.analysis.access import Access, access, own_loops
+from axfuse.passes.analysis.widening import before_widening, widens
 from axfuse.passes.context import Context
 
 
@@ -64,6 +67,6 @@ def round_operands(roots: list[Tensor], context: Context) -> tuple[list[Tensor],
 
 def _before_widening(operand: Tensor) -> Tensor:
     read = access(operand)
-    if not applies(read.base, CAST) or read.base.inputs[0].dtype not in HALVES:
+    if not widens(read.base):
         return operand
-    return Access(read.base.inputs[0], read.index, read.guards).as_node(own_loops(operand), operand.axes)
+    return replace(read, base=before_widening(read.base)).as_node(own_loops(operand), operand.axes)

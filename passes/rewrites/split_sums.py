@@ -23,17 +23,14 @@ from axfuse.graph.primitives.views import View, view
 from axfuse.graph.tensor import Tensor, count, sizes, typical_count, with_inputs, with_op
 from axfuse.graph.walk import in_order, rewrite
 from axfuse.passes.analysis.access import Access, Contiguous, access, own_loops
-from axfuse.passes.analysis.inverse import typical_extent, variables
 from axfuse.passes.analysis.loop_nest import LoopNest
 from axfuse.passes.context import BEYOND_CACHE, Context
 from axfuse.passes.layout.layouts import WORTH_A_COPY
 from axfuse.passes.lowered.exchange import Exchange
-from axfuse.passes.rewrites.detect_dbias import widens
 from axfuse.passes.target import Target
 from axfuse.passes.tiling.choice import choose_tile
+from axfuse.passes.tiling.sum_parts import last_kept_axis, parts_of_sum, typical_lengths
 
-MOST_SUMS = 9  # that one work-item takes together
-_OPEN_RUN, _LONG_SUM = 4096, 8192
 _FEWEST_COLUMNS, _MOST_COLUMNS = 64, 4096  # for which a kernel that reduces rows can keep tallies
 _SHORTEST_RUN, _LONGEST_RUN = 8, 256
 
@@ -75,7 +72,7 @@ def _split_reduce(node: Tensor, target: Target) -> Tensor:
     while True:
         assert isinstance(node.op, Reduce)
         first = _summed_first(node, node.op, target)
-        if (parts := _parts_of(node, first, target)) <= 1 and first == node.op.over:
+        if (parts := parts_of_sum(node, first, target)) <= 1 and first == node.op.over:
             break
         partial, over = _partial(node, node.op, first, max(parts, 1))
         if count(partial) in (count(node), count(node.inputs[0])):
@@ -134,19 +131,11 @@ def _summed_first(node: Tensor, op: Reduce, target: Target) -> tuple[int, ...]:
 
     So they are summed last.
     """
-    lengths = _typical_lengths(node.inputs[0])
-    last_kept = _last_kept(lengths, op.over)
+    lengths = typical_lengths(node.inputs[0])
+    last_kept = last_kept_axis(lengths, op.over)
     outer = tuple(axis for axis in op.over if axis < last_kept)
     short = 1 < math.prod(lengths[last_kept + 1 :]) <= 64 <= math.prod(lengths[axis] for axis in outer)
     return outer if short and target.has.caches and 64 * math.prod(lengths) >= WORTH_A_COPY else op.over
-
-
-def _typical_lengths(x: Tensor) -> list[int]:
-    return [typical(length) for length in sizes(x)]
-
-
-def _last_kept(lengths: Sequence[int], over: Sequence[int]) -> int:
-    return max((axis for axis, n in enumerate(lengths) if axis not in over and n > 1), default=-1)
 
 
 def _about_own_means(whole: Tensor, partial: Tensor) -> Tensor:
@@ -181,68 +170,6 @@ def _is_mean_of(centre: Tensor, x: Tensor) -> bool:
         if (centre := centre.inputs[0]) is access(x).base:
             return True
     return False
-
-
-def _parts_of(node: Tensor, over: Sequence[int], target: Target) -> int:
-    """A long open sum may be far longer in some call, and then has to fill the device by itself."""
-    (x,) = node.inputs
-    parts, terms = _parts(x, over, target), product(sizes(x)[axis] for axis in over)
-    few_results = typical_count(x) < 4 * target.units * typical(terms)
-    return max(parts, typical(terms) // _OPEN_RUN) if few_results and not isinstance(terms, int) else parts
-
-
-def _parts(x: Tensor, over: Sequence[int], target: Target) -> int:
-    lengths = _typical_lengths(x)
-    terms = math.prod(lengths[axis] for axis in over)
-    results = math.prod(n for axis, n in enumerate(lengths) if axis not in over)
-    # The results that lie side by side in memory, inside every summed axis.
-    adjacent = math.prod(lengths[max((axis for axis in over if lengths[axis] > 1), default=0) + 1 :])
-    # Long runs on both sides of the results, as in a sum over N, H and W of N, C, H, W, are summed one by one. That
-    # is also how a norm of each run does it, so the two can share a kernel.
-    last_kept = _last_kept(lengths, over)
-    run = math.prod(lengths[last_kept + 1 :])
-    if last_kept >= 0 and 1024 <= run < min(terms, 65536):
-        return terms // run
-    if target.has.work_groups:
-        if terms > _LONG_SUM:
-            adjacent = max(adjacent, _adjacent_in_operands(x, over))
-        return _parts_for_teams(terms, results, adjacent, _sums_together(x, over), target)
-    if adjacent > 1:  # each vector of results walks down a column, so the rows of one part should stay in cache
-        if terms <= 1024 and terms * adjacent < BEYOND_CACHE:
-            return 1
-        return terms // max(16384 // adjacent, 16)  # the hardware prefetches only so many rows side by side
-    filling = min(4 * target.units // results, terms // 16384)
-    return max(filling if target.units > 1 else 1, ceil_div(terms, 65536))
-
-
-def _parts_for_teams(terms: int, results: int, adjacent: int, together: int, target: Target) -> int:
-    team = max(min(target.max_group, 256) // min(ceil_div(adjacent, 4), 8), 1)
-    threads, steps = (
-        (ceil_div(results, 4) * team, terms // team) if adjacent > 1 else (results * team, terms // (4 * team))
-    )
-    most_steps, fewest_steps = (64, 8) if together == 1 else (24, 3)
-    filling = min(2048 * target.units * together // threads, steps // fewest_steps) if steps > most_steps else 1
-    return max(filling if filling > 2 else 1, ceil_div(steps, 4096))
-
-
-def _sums_together(x: Tensor, over: Sequence[int]) -> int:
-    """How many sums a work-item takes, since they have a factor in common: see codegen/loop/shared_factors.py."""
-    factors = [access(y.inputs[0] if widens(y) else y) for y in x.inputs] if applies(x, scalar.MULTIPLY) else []
-    if any(2 * typical_count(factor.base) > typical_count(x) for factor in factors):
-        return 1
-    kept = variables(loop for axis, loop in enumerate(own_loops(x)) if axis not in over)
-    return min(typical_extent(loop for loop in kept if any(loop not in y.variables for y in factors)), MOST_SUMS)
-
-
-def _adjacent_in_operands(x: Tensor, over: Sequence[int]) -> int:
-    """The results that lie side by side in an operand which has another order. A kernel may follow that one."""
-    reads = {access(x)}
-    for _ in range(4):
-        reads |= {access(y, read.index) for read in reads if isinstance(read.base.op, Map) for y in read.base.inputs}
-    large = [read for read in reads if typical_count(read.base) >= typical_count(x)]
-    kept = variables(loop for axis, loop in enumerate(own_loops(x)) if axis not in over)
-    offsets = [flatten(read.index, sizes(read.base)) for read in large]
-    return max((loop.typical for loop in kept for offset in offsets if offset.stride(loop) == 1), default=1)
 
 
 def _partial(node: Tensor, op: Reduce, over: Sequence[int], parts: int) -> tuple[Tensor, tuple[int, ...]]:
