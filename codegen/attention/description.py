@@ -9,8 +9,8 @@ from __future__ import annotations
 from collections.abc import Iterable, Mapping, Sequence
 
 from axfuse.codegen.contraction.description import Operand, Position
-from axfuse.codegen.emit.block import Block, Term, lane_of
-from axfuse.codegen.emit.c_types import vector
+from axfuse.codegen.emit.block import Block, lane_of
+from axfuse.codegen.emit.c_types import Term, vector
 from axfuse.codegen.emit.kernel import Writer
 from axfuse.codegen.emit.loops import flat_stores, spread, with_offsets
 from axfuse.graph.dtypes import BFLOAT16, FLOAT32, is_float

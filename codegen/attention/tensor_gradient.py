@@ -7,7 +7,8 @@ from typing import NamedTuple
 from axfuse.codegen.attention.description import GradientKernel
 from axfuse.codegen.attention.factors import Factors, Formula
 from axfuse.codegen.attention.gpu import Loader, Side
-from axfuse.codegen.emit.block import Block, Term
+from axfuse.codegen.emit.block import Block
+from axfuse.codegen.emit.c_types import Term
 from axfuse.codegen.emit.kernel import Writer, render
 from axfuse.codegen.emit.loops import declare
 from axfuse.graph.dtypes import FLOAT16

@@ -6,7 +6,8 @@ from collections.abc import Mapping
 from functools import reduce
 from typing import NamedTuple
 
-from axfuse.codegen.emit.block import Block, Term, lane_of
+from axfuse.codegen.emit.block import Block, lane_of
+from axfuse.codegen.emit.c_types import Term
 from axfuse.codegen.emit.kernel import Writer
 from axfuse.codegen.emit.loops import Reshaper, all_forms, flat_stores, spread, with_offsets
 from axfuse.codegen.emit.products import store_product

@@ -8,8 +8,8 @@ from typing import NamedTuple
 
 from axfuse.codegen.contraction.boxes import Cut, NoBox
 from axfuse.codegen.contraction.description import Position
-from axfuse.codegen.emit.block import Block, Term, lane_of
-from axfuse.codegen.emit.c_types import component, vector
+from axfuse.codegen.emit.block import Block, lane_of
+from axfuse.codegen.emit.c_types import Term, component, vector
 from axfuse.codegen.emit.kernel import Writer
 from axfuse.graph.index import Guard, Index, counter, unflatten
 from axfuse.passes.lowered.values import Apply, Lookup, Product, Read, Store, Value, plain_reads, reads, walk

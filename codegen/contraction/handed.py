@@ -10,7 +10,8 @@ from collections.abc import Callable, Iterable, Sequence
 from axfuse.codegen.contraction.boxes import Cut
 from axfuse.codegen.contraction.description import Position
 from axfuse.codegen.contraction.epilogue import EarlyRead, Epilogue
-from axfuse.codegen.emit.block import Block, Term
+from axfuse.codegen.emit.block import Block
+from axfuse.codegen.emit.c_types import Term
 from axfuse.codegen.emit.kernel import Writer
 from axfuse.graph.dtypes import FLOAT32, HALVES
 from axfuse.graph.lengths import ceil_div

@@ -5,8 +5,8 @@ from __future__ import annotations
 from collections.abc import Sequence
 
 from axfuse.codegen.contraction.description import Position
-from axfuse.codegen.emit.block import Block, Term, lane_of
-from axfuse.codegen.emit.c_types import register_type
+from axfuse.codegen.emit.block import Block, lane_of
+from axfuse.codegen.emit.c_types import Term, register_type
 from axfuse.codegen.emit.kernel import Writer
 from axfuse.codegen.emit.loops import flat_stores, spread, with_offsets
 from axfuse.codegen.emit.products import store_product

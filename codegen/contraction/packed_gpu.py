@@ -5,8 +5,8 @@ from __future__ import annotations
 from collections.abc import Iterable
 
 from axfuse.codegen.contraction.packed import PackedKernel
-from axfuse.codegen.emit.block import Block, Term, lane_of
-from axfuse.codegen.emit.c_types import literal, memory_type
+from axfuse.codegen.emit.block import Block, lane_of
+from axfuse.codegen.emit.c_types import Term, literal, memory_type
 from axfuse.codegen.emit.kernel import Writer, render
 from axfuse.codegen.emit.loops import declare
 from axfuse.graph.dtypes import FLOAT32

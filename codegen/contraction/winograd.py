@@ -5,7 +5,8 @@ from __future__ import annotations
 from collections.abc import Sequence
 
 from axfuse.codegen.contraction.description import Position
-from axfuse.codegen.emit.block import Block, Term, lane_of
+from axfuse.codegen.emit.block import Block, lane_of
+from axfuse.codegen.emit.c_types import Term
 from axfuse.codegen.emit.kernel import Writer, render
 from axfuse.codegen.emit.lookahead import large_accesses, large_reads, prefetch
 from axfuse.codegen.emit.loops import declare, flat_stores, with_offsets

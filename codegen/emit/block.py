@@ -7,10 +7,11 @@ from collections.abc import Iterable, Mapping
 from typing import NamedTuple
 
 from axfuse.codegen.emit.blends import blended, fixed_part, padded_read
-from axfuse.codegen.emit.c_types import component, literal, memory_type, register_type, vector
+from axfuse.codegen.emit.c_types import Term, component, literal, memory_type, register_type, vector
 from axfuse.codegen.emit.functions import faster_form
 from axfuse.codegen.emit.halves import SAME_IN_HALF, in_half, is_half
 from axfuse.codegen.emit.kernel import Writer
+from axfuse.codegen.emit.lookups import looked_up
 from axfuse.codegen.emit.reach import reach_of
 from axfuse.graph.dtypes import BOOL, FLOAT16, FLOAT64, HALVES, INT32, INT64, DType, is_float
 from axfuse.graph.index import Division, Guard, Index, IndexLike, Remainder, Var, as_index, counter, needed
@@ -35,14 +36,6 @@ from axfuse.passes.lowered.values import (
     walk,
 )
 from axfuse.passes.target import HOST_ALIGNMENT
-
-
-class Term(NamedTuple):
-    """A C name or literal. A width of 1 means that every lane has this value."""
-
-    text: str
-    width: int = 1
-    is_half: bool = False  # it surely holds a value of float16
 
 
 class Across(NamedTuple):
@@ -199,7 +192,7 @@ class Block:
         if isinstance(value, Choose):
             return self._choose(value)
         if isinstance(value, Lookup):
-            return self._lookup(value)
+            return looked_up(self, value)
         if isinstance(value, Entry):
             return self._entry(value)
         if isinstance(value, Cases):
@@ -349,7 +342,7 @@ class Block:
         if any(guard.never for guard in guards):
             self.writer.buffer(store.tensor, written=True)
             return
-        block = self._branch() if guards else self
+        block = self.branch() if guards else self
         block._put(store.tensor, self.place(store.index[0]), store.value)
         if guards:
             self.lines += [f"if ({self.condition(guards)}) {{", *block.lines, "}"]
@@ -375,13 +368,13 @@ class Block:
 
     # Branches
 
-    def _branch(self) -> Block:
+    def branch(self) -> Block:
         at = {variable: self.place(variable) for variable in self.at}
         branch = Block(self.writer, at, self.width, self._terms)
         branch._named, branch._chosen = dict(self._named), dict(self._chosen)
         return branch
 
-    def _either(self, dtype: DType, test: str, *sides: tuple[Block, Term]) -> Term:
+    def either(self, dtype: DType, test: str, *sides: tuple[Block, Term]) -> Term:
         (inside, then), (outside, otherwise) = sides
         width, name = max(then.width, otherwise.width), self.writer.fresh("v")
         kind, texts = register_type(dtype, width), [_widen(term, dtype, width) for term in (then, otherwise)]
@@ -420,15 +413,15 @@ class Block:
             return self.value(outside if guards else inside)
         mixed = [guard for guard in guards if self.varies(guard.position)]
         if mixed and (self.writer.target.has.predication or any(g.position.stride(self.lane) is None for g in mixed)):
-            return self._lane_by_lane(value)
+            return self.lane_by_lane(value)
         # A guard that is linear in the lane holds for all lanes if it does for the first and the last.
         ends = [Guard(self.at_lane(g.position, n), g.length) for g in guards for n in (0, self.width - 1)]
         test = self.condition(ends)
         key = (value, *(self.place(form) for each in walk([value]) for form in each.forms))
         if key not in self._chosen:
-            then, otherwise = self._branch(), self._branch()
+            then, otherwise = self.branch(), self.branch()
             rest = otherwise._not_all_inside(value, guards) if mixed else otherwise.value(outside)
-            self._chosen[key] = self._either(value.dtype, test, (then, then.value(inside)), (otherwise, rest))
+            self._chosen[key] = self.either(value.dtype, test, (then, then.value(inside)), (otherwise, rest))
         return self._chosen[key]
 
     def _not_all_inside(self, value: Choose, guards: Iterable[Guard]) -> Term:
@@ -438,15 +431,15 @@ class Block:
             span = (position.stride(self.lane) or 0) * (self.width - 1)
             highest = self.at_lane(position, 0) + greatest(span, 0)
             touched.append(Guard(highest, length + greatest(span, -span)))
-        across, beyond = self._branch(), self._branch()
+        across, beyond = self.branch(), self.branch()
         test = self.condition(touched)
         if test == "1":
-            return self._lane_by_lane(value)
-        sides = (across, across._lane_by_lane(value)), (beyond, beyond.value(value.operands[1]))
-        return self._either(value.dtype, test, *sides)
+            return self.lane_by_lane(value)
+        sides = (across, across.lane_by_lane(value)), (beyond, beyond.value(value.operands[1]))
+        return self.either(value.dtype, test, *sides)
 
-    def _lane_by_lane(self, value: Value) -> Term:
-        single = Block(self.writer, self._branch().at)
+    def lane_by_lane(self, value: Value) -> Term:
+        single = Block(self.writer, self.branch().at)
         term, lanes = single.value(value), self.writer.fresh("lanes")
         self.lines.append(f"{register_type(value.dtype)} {lanes}[{self.width}];")
         if self.writer.target.has.predication:
@@ -456,41 +449,6 @@ class Block:
         self.lines += [f"for (int lane = 0; lane < {self.width}; lane++) {{", *single.lines]
         self.lines += [f"{lanes}[lane] = {'-' * (value.dtype == BOOL)}{term.text};", "}"]
         return self._define(value.dtype, self.width, f"vload{self.width}(0, {lanes})")
-
-    def _lookup(self, value: Lookup) -> Term:
-        chosen, entry = value.operands
-        if any(self.varies(self.place(form)) for each in walk([chosen]) for form in each.forms):
-            return self._lookups(value) if self._looks_up_together(value) else self._lane_by_lane(value)
-        position, rows = self.value(chosen).text, value.row.size
-        found, missed = self._branch(), self._branch()
-        found.at[value.row] = Var(found.let(self.writer.index_type, position, "row"), rows)
-        missed.lines.append(self.fault(value.node, position))
-        nothing = Term(literal(0, value.dtype))
-        term = found.value(entry) if rows else nothing
-        return self._either(
-            value.dtype, f"(ulong){position} < {self.writer.size(rows)}", (found, term), (missed, nothing)
-        )
-
-    def _looks_up_together(self, value: Lookup) -> bool:
-        chosen, rows = value.operands[0], value.row.size
-        comparable = chosen.dtype.itemsize == 8 or (self.writer.index_type == "int" and typical(rows) < 2**31)
-        return not self.writer.target.has.predication and rows != 0 and comparable and self.value(chosen).width > 1
-
-    def _lookups(self, value: Lookup) -> Term:
-        """A CPU computes and checks the positions as a vector, so that the reads need no branch."""
-        (chosen, entry), width = value.operands, self.width
-        signed, length = "long" if chosen.dtype.itemsize == 8 else "int", self.writer.size(value.row.size)
-        positions = self.let(f"u{signed}{width}", f"as_u{signed}{width}({self.value(chosen).text})")
-        outside = self.let(f"{signed}{width}", f"{positions} >= (u{signed})({length})")
-        for halved in (n for n in (8, 4, 2, 1) if n < width):  # PoCL's `any` is slow
-            outside = self.let(vector(signed, halved), f"{outside}.lo | {outside}.hi")
-        row = f"(({register_type(chosen.dtype)} *)&{positions})[lane]"
-        found, missed = self._branch(), self._branch()
-        found.at[value.row] = Var(f"({self.writer.index_type}){row}", value.row.size)
-        term = found._lane_by_lane(entry)
-        missed.lines.append(f"#pragma unroll 1\nfor (int lane = 0; lane < {width}; lane++)")
-        missed.lines.append(f"if ((ulong){row} >= {length}) {self.fault(value.node, row)}")
-        return self._either(value.dtype, f"!{outside}", (found, term), (missed, Term(literal(0, value.dtype))))
 
     def fault(self, node: Tensor, position: str) -> str:
         return f"vstore2((long2)(1, {position}), 0, {self.writer.fault_slot(node)});"

@@ -7,12 +7,21 @@ OpenCL's comparisons: true is 1 in a scalar and -1 in a vector.
 from __future__ import annotations
 
 import math
+from typing import NamedTuple
 
 import numpy as np
 
 from axfuse.graph.dtypes import BOOL, FLOAT64, HALVES, DType, Scalar, is_float
 
 _INTEGERS = {1: "char", 2: "short", 4: "int", 8: "long"}
+
+
+class Term(NamedTuple):
+    """A C name or literal. A width of 1 means that every lane has this value."""
+
+    text: str
+    width: int = 1
+    is_half: bool = False  # it surely holds a value of float16
 
 
 def vector(scalar_type: str, width: int) -> str:

@@ -4,7 +4,8 @@ from __future__ import annotations
 
 from collections.abc import Mapping, Sequence
 
-from axfuse.codegen.emit.block import Block, Term
+from axfuse.codegen.emit.block import Block
+from axfuse.codegen.emit.c_types import Term
 from axfuse.codegen.emit.kernel import Writer
 from axfuse.graph.index import Index, IndexLike
 from axfuse.passes.lowered.values import Product, Store, walk

@@ -2,7 +2,8 @@
 
 from __future__ import annotations
 
-from axfuse.codegen.emit.block import Block, Term
+from axfuse.codegen.emit.block import Block
+from axfuse.codegen.emit.c_types import Term
 from axfuse.codegen.emit.kernel import Writer, render
 from axfuse.codegen.emit.loops import flat_stores, spread, with_offsets
 from axfuse.codegen.emit.products import store_product
