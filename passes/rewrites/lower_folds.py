@@ -6,8 +6,9 @@ the contraction's own, and a stride splits the result into phases, each with onl
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace
+from functools import cache
 
 from axfuse.graph.axes import numbered
 from axfuse.graph.dtypes import carried
@@ -18,9 +19,9 @@ from axfuse.graph.primitives.contraction import Contract, contract
 from axfuse.graph.primitives.elementwise import cast
 from axfuse.graph.primitives.leaves import zeros_like
 from axfuse.graph.primitives.reductions import Reduce
-from axfuse.graph.primitives.views import Fold, view
+from axfuse.graph.primitives.views import Fold, View, view
 from axfuse.graph.tensor import Tensor, count, sizes, with_op
-from axfuse.graph.walk import rewrite
+from axfuse.graph.walk import in_order, readers, rewrite
 from axfuse.passes.analysis.access import Access, access, only_rearranges, own_loops
 from axfuse.passes.analysis.inverse import divisions, invert, typical_extent, variables
 from axfuse.passes.analysis.loop_nest import LoopNest
@@ -28,10 +29,23 @@ from axfuse.passes.context import Context
 
 
 def lower_folds(roots: list[Tensor], context: Context) -> tuple[list[Tensor], int]:
-    return rewrite(roots, lambda node, _: _lower(node, node.op) if isinstance(node.op, Fold) else None)
+    read_by = cache(lambda: readers(in_order(roots)))
+
+    def rule(node: Tensor, original: Tensor) -> Tensor:
+        assert isinstance(node.op, Fold)
+        return _lower(node, node.op, lambda: _is_needed_anyway(original.inputs[0], read_by()))
+
+    return rewrite(roots, rule, only=Fold)
 
 
-def _lower(node: Tensor, op: Fold) -> Tensor:
+def _is_needed_anyway(x: Tensor, read_by: Mapping[Tensor, Sequence[Tensor]]) -> bool:
+    """Whether something else reads it, or what it only rearranges."""
+    while len(read_by[x]) == 1 and x.inputs and (isinstance(x.op, Fold | View) or x.op.transparent):
+        x = x.inputs[0]
+    return len(read_by[x]) > 1
+
+
+def _lower(node: Tensor, op: Fold, is_needed_anyway: Callable[[], bool]) -> Tensor:
     (x,) = node.inputs
     if not count(x) or not count(node):
         return zeros_like(node)
@@ -41,7 +55,8 @@ def _lower(node: Tensor, op: Fold) -> Tensor:
     read = Access(x, inverse.of(own_loops(x)), guards)
     if not inverse.free:
         return view(x, node.axes, read.index, guards=guards)
-    if (joined := _join_contraction(node, read, inverse.free)) is not None:
+    # Summing a product that is stored costs less than computing it again.
+    if (joined := _join_contraction(node, read, inverse.free)) is not None and not is_needed_anyway():
         return joined
     lengths = [*sizes(node), *(loop.size for loop in inverse.free)]
     read = read.substitute(assign(inverse.free, counters(lengths)[len(loops) :]))

@@ -45,6 +45,14 @@ def test_a_strided_data_gradient_does_the_work_of_the_convolution(stride):
     assert math.prod(LoopNest(gradient).lengths) <= 1.2 * math.prod(LoopNest(y).lengths)
 
 
+def test_a_bias_sums_a_product_that_is_needed_anyway():
+    w, b = make.weight(D=4, C=3), make.weight(D=4)
+    keys = af.split(af.dot(make.data(R=10, C=3), w, "C") + b, "R", {"B": 2, "S": 5})
+    scores = af.dot(make.data(B=2, T=50, D=4), keys, "D")
+    plan = planned(af.grad(scores, [w, b], make.data(B=2, T=50, S=5)))
+    assert len(nodes_of(after(plan, "lower_folds"), Contract)) == 2
+
+
 def test_the_fold_of_a_slice_or_a_reshape_sums_nothing():
     x = make.data(A=6, B=4)
     y = af.merge(af.flip(x, "B")[{"A": slice(1, None, 2)}], ("B", "A"), "M")
