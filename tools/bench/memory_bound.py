@@ -67,6 +67,11 @@ OPS = {
     "gelu": Op(af.gelu, F.gelu),
     "silu": Op(af.silu, F.silu),
     "embedding": Op(lambda t, i: af.take(t, i, "V"), lambda t, i: F.embedding(i, t), ("VD", "b")),
+    "graph-sum": Op(
+        lambda x, start, end: af.scatter(af.zeros_like(x), end, af.take(x, start, "V"), "V", add=True),
+        lambda x, start, end: torch.zeros_like(x).index_add(0, end, x.index_select(0, start)),
+        ("VC", "e", "e"),
+    ),
     "scaled-add": Op(
         lambda v, m, old: 0.5 * v + 2 * m + 3 * old, lambda v, m, old: 0.5 * v + 2 * m + 3 * old, ("V", "BV", "BV")
     ),
@@ -87,12 +92,12 @@ OPS = {
 def memory_bound(setting: Setting, name: str) -> Contest:
     """The copy moves each input and each result once, at the bandwidth measured on this device."""
     op, device, scale = OPS[name], setting.torch_device, 1 if setting.device.is_cpu else 8
-    lengths = _LENGTHS | {"N": 16 * scale, "B": 1024 * scale}
+    lengths = _LENGTHS | {"N": 16 * scale, "B": 1024 * scale, "E": 65536 * scale}
     inputs, arrays = [], []
     for number, axes in enumerate(op.operands):
         shape = {axis: lengths[axis] for axis in axes.upper()}
         indices = (
-            np.random.default_rng(0).integers(0, lengths["V"], list(shape.values()), np.int32)
+            np.random.default_rng(number).integers(0, lengths["V"], list(shape.values()), np.int32)
             if axes.islower()
             else None
         )
