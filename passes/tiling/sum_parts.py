@@ -8,6 +8,7 @@ from collections.abc import Sequence
 from axfuse.graph.index import flatten
 from axfuse.graph.lengths import ceil_div, product, typical
 from axfuse.graph.primitives import scalar
+from axfuse.graph.primitives.leaves import Fill, Iota
 from axfuse.graph.primitives.scalar import Map, applies
 from axfuse.graph.tensor import Tensor, sizes, typical_count
 from axfuse.passes.analysis.access import access, own_loops
@@ -76,7 +77,8 @@ def _adjacent_in_operands(x: Tensor, over: Sequence[int]) -> int:
     reads = {access(x)}
     for _ in range(4):
         reads |= {access(y, read.index) for read in reads if isinstance(read.base.op, Map) for y in read.base.inputs}
-    large = [read for read in reads if typical_count(read.base) >= typical_count(x)]
+    in_memory = (read for read in reads if not isinstance(read.base.op, Map | Iota | Fill))
+    large = [read for read in in_memory if typical_count(read.base) >= typical_count(x)]
     kept = variables(loop for axis, loop in enumerate(own_loops(x)) if axis not in over)
     offsets = [flatten(read.index, sizes(read.base)) for read in large]
     return max((loop.typical for loop in kept for offset in offsets if offset.stride(loop) == 1), default=1)
