@@ -39,7 +39,7 @@ class CpuAttentionGradient(GradientKernel):
 
     def slope_and_weight(self) -> str:
         def assigned(rows: Index) -> str:
-            return self._slope_and_weight(self.position(m=rows, key=self._counter("key")), self.width, declares=False)
+            return self._slope_and_weight(self.position(m=rows, key=self._counter("key")), self.width)
 
         differ = self._differ_by_row(self._factors)
         return f"float{self.width} slope, weight;\n{self.rows.at_lanes(assigned, differ, self.writer)}"

@@ -10,7 +10,7 @@ from collections.abc import Iterable, Mapping, Sequence
 
 from axfuse.codegen.contraction.description import Operand, Position
 from axfuse.codegen.emit.block import Block, lane_of
-from axfuse.codegen.emit.c_types import Term, vector
+from axfuse.codegen.emit.c_types import Term
 from axfuse.codegen.emit.kernel import Writer
 from axfuse.codegen.emit.loops import flat_stores, spread, with_offsets
 from axfuse.graph.dtypes import BFLOAT16, FLOAT32, is_float
@@ -125,10 +125,11 @@ class GradientKernel(ScoresKernel):
         self.results = {nest.op.results[0]: group.anchor} | {x.op.label: x for x in group.results}
         self._parts, self._factors = nest.op.parts, with_offsets(group.operands[4:])
 
-    def _slope_and_weight(self, at: Position, width: int, declares: bool = True) -> str:
-        block, kind = self._with_product(at, width, self._factors), vector("float", width)
+    def _slope_and_weight(self, at: Position, width: int) -> str:
+        """Assigns both."""
+        block = self._with_product(at, width, self._factors)
         slope, weight = (block.widened(value, width) for value in self._factors)
-        return f"{block}\n{f'const {kind} ' * declares}slope = {slope}, weight = {weight};"
+        return f"{block}\nslope = {slope}, weight = {weight};"
 
     def store(self, result: str, value: str, width: int, adds: bool = False) -> str:
         """Of the vector `feature_vector` or `n_vector`, in the line `m` or `key` of a result."""

@@ -47,4 +47,5 @@ class GpuAttentionGradient(GradientKernel):
         return declare(self.writer, "item", {"batch": self.lengths["batch"], "own_block": self.blocks[self.own]})
 
     def slope_and_weight(self) -> str:
-        return self._slope_and_weight(self.position(m=self._counter("m"), key=self._counter("key")), 1)
+        at = self.position(m=self._counter("m"), key=self._counter("key"))
+        return f"float slope, weight;\n{self._slope_and_weight(at, 1)}"
