@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from typing import TYPE_CHECKING
 
-from axfuse.codegen.emit.c_types import Term, literal, register_type, vector
+from axfuse.codegen.emit.c_types import Term, literal, vector
 from axfuse.graph.index import Var
 from axfuse.graph.lengths import typical
 from axfuse.passes.lowered.values import Lookup, walk
@@ -42,10 +42,7 @@ def _at_a_vector_of_positions(block: Block, value: Lookup) -> Term:
     outside = block.let(f"{signed}{width}", f"{positions} >= (u{signed})({length})")
     for halved in (n for n in (8, 4, 2, 1) if n < width):  # PoCL's `any` is slow
         outside = block.let(vector(signed, halved), f"{outside}.lo | {outside}.hi")
-    row = f"(({register_type(chosen.dtype)} *)&{positions})[lane]"
     found, missed = block.branch(), block.branch()
-    found.at[value.row] = Var(f"({block.writer.index_type}){row}", value.row.size)
+    found.at[value.row] = Var(f"({block.writer.index_type})(({signed} *)&{positions})[lane]", value.row.size)
     term = found.lane_by_lane(entry)
-    missed.lines.append(f"#pragma unroll 1\nfor (int lane = 0; lane < {width}; lane++)")
-    missed.lines.append(f"if ((ulong){row} >= {length}) {block.fault(value.node, row)}")
-    return block.either(value.dtype, f"!{outside}", (found, term), (missed, Term(literal(0, value.dtype))))
+    return block.either(value.dtype, f"!{outside}", (found, term), (missed, missed.lane_by_lane(value)))

@@ -67,7 +67,8 @@ def _keys(node: Tensor, op: Scatter) -> Tensor:
     turn = counter("turn", product(lengths))
     own = (*(loop for loop in loops[: op.batch] if loop in read.variables), turn)
     flat = read.substitute(assign(loops[op.batch :], unflatten(turn, lengths))).as_node(own)
-    every = iota(numbered([least(sizes(base)[op.batch], 2**32)]), "d0", INT64)
-    rows = Tensor(Gather(0, op.rows), [every, flat], flat.axes, INT64)  # looking them up checks their range
+    # Looking them up checks their range. One that is outside gets the row -1, and so goes to the end.
+    from_one = iota(numbered([least(sizes(base)[op.batch], 2**32 - 1)]), "d0", INT64) + 1
+    rows = Tensor(Gather(0, op.rows), [from_one, flat], flat.axes, INT64) - 1
     keys = sorted_keys(cast(rows, _UINT64) << 32 | iota(rows.axes, rows.axes[-1].name, _UINT64))
     return Access(keys, own).as_node([*loops[: op.batch], turn])

@@ -1,6 +1,7 @@
 import numpy as np
 import pytest
 from compiling import GPU, Leaves, after, check, nodes_of, planned, values
+from pyopencl.array import to_device
 
 import axfuse as af
 from axfuse.graph.primitives import scalar
@@ -77,3 +78,15 @@ def test_indices_that_repeat_along_a_row_move_whole_rows(device):
     check(outputs, device)
     found = af.reference(taken, table, rows)(values((2, 9, 5)), picks(9, 2, 7) - 9)
     np.testing.assert_allclose(found, np.take_along_axis(values((2, 9, 5)), picks(9, 2, 7)[..., None], 1))
+
+
+def test_a_bad_index_in_an_enqueued_call_spoils_no_other(each_skeleton):
+    table, at = af.placeholder({"R": 50}), af.placeholder({"P": 3000}, "int32")
+    outputs = [af.take(table, at, "R"), af.scatter(table, at, 1.0, "R", add=True)]
+    run, data, rows = af.executor(outputs, table, at, device=each_skeleton), values((50,)), picks(50, 3000)
+    rows[70] = 50
+    taken, counted = run.enqueue(*(to_device(each_skeleton.queue, x) for x in (data, rows.astype("int32"))))
+    with pytest.raises(af.Error, match="index 50 is out of range"):
+        run.finish()
+    np.testing.assert_array_equal(taken.get(), np.append(data, 0)[rows])
+    np.testing.assert_allclose(counted.get(), data + np.bincount(rows)[:50], rtol=1e-4)
