@@ -18,7 +18,8 @@ def looked_up(block: Block, value: Lookup) -> Term:
     if not any(block.varies(block.place(form)) for each in walk([chosen]) for form in each.forms):
         return _at_one_position(block, value)
     comparable = chosen.dtype.itemsize == 8 or (writer.index_type == "int" and typical(rows) < 2**31)
-    if not writer.target.has.predication and rows != 0 and comparable and block.value(chosen).width > 1:
+    pays = chosen.operands and not writer.target.has.predication  # positions that are only read gain nothing
+    if pays and rows != 0 and comparable and block.value(chosen).width > 1:
         return _at_a_vector_of_positions(block, value)
     return block.lane_by_lane(value)
 
@@ -35,7 +36,7 @@ def _at_one_position(block: Block, value: Lookup) -> Term:
 
 
 def _at_a_vector_of_positions(block: Block, value: Lookup) -> Term:
-    """A CPU checks them together, so that the reads need no branch."""
+    """A CPU computes and checks them together, so that the reads need no branch."""
     (chosen, entry), width = value.operands, block.width
     signed, length = "long" if chosen.dtype.itemsize == 8 else "int", block.writer.size(value.row.size)
     positions = block.let(f"u{signed}{width}", f"as_u{signed}{width}({block.value(chosen).text})")

@@ -82,7 +82,7 @@ def test_indices_that_repeat_along_a_row_move_whole_rows(device):
 
 def test_a_bad_index_in_an_enqueued_call_spoils_no_other(each_skeleton):
     table, at = af.placeholder({"R": 50}), af.placeholder({"P": 3000}, "int32")
-    outputs = [af.take(table, at, "R"), af.scatter(table, at, 1.0, "R", add=True)]
+    outputs = [af.take(table, abs(at), "R"), af.scatter(table, at, 1.0, "R", add=True)]
     run, data, rows = af.executor(outputs, table, at, device=each_skeleton), values((50,)), picks(50, 3000)
     rows[70] = 50
     taken, counted = run.enqueue(*(to_device(each_skeleton.queue, x) for x in (data, rows.astype("int32"))))
