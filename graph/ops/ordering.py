@@ -19,7 +19,7 @@ from axfuse.graph.primitives.leaves import formula, full, iota
 from axfuse.graph.primitives.loops import Loop
 from axfuse.graph.primitives.reductions import min as lowest
 from axfuse.graph.primitives.scalar import Map
-from axfuse.graph.primitives.sorting import sorted_keys
+from axfuse.graph.primitives.sorting import keys_of, sorted_keys
 from axfuse.graph.primitives.views import align, order, positions, view_by_name
 from axfuse.graph.tensor import Tensor, check_tensors, typical_count
 
@@ -33,9 +33,9 @@ def argsort(x: Tensor, over: str, descending: bool = False) -> Tensor:
     """The positions, as int32, that put `x` in order along `over`. Equal values keep their order."""
     ranks = _ranks(_along_last(x, over, "sort"), descending)
     if ranks.dtype == _UINT32:
-        return order(_places(sorted_keys(_keys(ranks))), x.axes.names)
-    by_low_half = _places(sorted_keys(_keys(cast(ranks, _UINT32))))
-    by_high_half = _places(sorted_keys(_keys(take(cast(ranks >> 32, _UINT32), by_low_half, over))))
+        return order(_places(sorted_keys(keys_of(ranks))), x.axes.names)
+    by_low_half = _places(sorted_keys(keys_of(cast(ranks, _UINT32))))
+    by_high_half = _places(sorted_keys(keys_of(take(cast(ranks >> 32, _UINT32), by_low_half, over))))
     return order(take(by_low_half, by_high_half, over), x.axes.names)
 
 
@@ -61,7 +61,7 @@ def first_in_order(x: Tensor, k: Size, over: str, descending: bool) -> Tensor:
         block, lane = last.axes.fresh_name("block"), last.axes.fresh_name("lane")
         axes = Axes([*last.axes[:-1], Axis(block, ceil_div(length, size)), Axis(lane, size)])
         at = positions(axes)
-        blocks = view_by_name(_keys(ranks), axes, {over: at[block] * size + at[lane]}, _LAST_KEY)
+        blocks = view_by_name(keys_of(ranks), axes, {over: at[block] * size + at[lane]}, _LAST_KEY)
         best = sorted_keys(lowest(blocks, lane))
         best = view_by_name(best, best.axes.resized({block: k}), {}, _LAST_KEY)
         found = where(
@@ -168,11 +168,6 @@ def _ranks(x: Tensor, descending: bool) -> Tensor:
     else:
         ranks = cast(cast(x, signed), unsigned) ^ sign
     return ~ranks if descending else ranks
-
-
-def _keys(ranks: Tensor) -> Tensor:
-    """Each with its position in the low half, so that no two are equal."""
-    return cast(ranks, _UINT64) << 32 | iota(ranks.axes, ranks.axes[-1].name, _UINT64)
 
 
 def _places(keys: Tensor) -> Tensor:

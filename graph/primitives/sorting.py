@@ -6,11 +6,15 @@ from collections.abc import Iterable
 from dataclasses import dataclass, replace
 from typing import Self
 
+from axfuse.graph.dtypes import as_dtype
 from axfuse.graph.index import Resolve
 from axfuse.graph.lengths import Size, ceil_div, doublings
+from axfuse.graph.primitives.elementwise import cast
+from axfuse.graph.primitives.leaves import iota
 from axfuse.graph.primitives.loops import Loop
 from axfuse.graph.tensor import Op, Tensor
 
+_UINT64 = as_dtype("uint64")
 BLOCK_LEVELS = 11
 BLOCK = 2**BLOCK_LEVELS  # keys that fit a GPU's local memory, and twice in a core's first cache
 
@@ -34,6 +38,11 @@ class MergeRuns(Op):
 
     def open_lengths(self) -> Iterable[Size]:
         return (self.level,)
+
+
+def keys_of(ranks: Tensor) -> Tensor:
+    """Ranks of 32 bits, each with its position along the last axis in the low half, so that no two are equal."""
+    return cast(ranks, _UINT64) << 32 | iota(ranks.axes, ranks.axes[-1].name, _UINT64)
 
 
 def sorted_keys(keys: Tensor) -> Tensor:

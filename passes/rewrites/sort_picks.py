@@ -5,16 +5,13 @@ Otherwise each band of rows has to look through all the picks, and applies its o
 
 from __future__ import annotations
 
-import numpy as np
-
 from axfuse.graph.axes import numbered
 from axfuse.graph.dtypes import INT64
 from axfuse.graph.index import assign, counter, unflatten
 from axfuse.graph.lengths import ceil_div, least, product, typical
-from axfuse.graph.primitives.elementwise import cast
 from axfuse.graph.primitives.indexing import Gather, Scatter
 from axfuse.graph.primitives.leaves import iota
-from axfuse.graph.primitives.sorting import sorted_keys
+from axfuse.graph.primitives.sorting import keys_of, sorted_keys
 from axfuse.graph.tensor import Tensor, sizes, typical_count
 from axfuse.graph.walk import in_order, rewrite
 from axfuse.passes.analysis.access import Access, access, own_loops
@@ -22,7 +19,6 @@ from axfuse.passes.context import Context
 from axfuse.passes.rewrites.lengthen_runs import sorts_together
 from axfuse.passes.target import Target
 
-_UINT64 = np.dtype("uint64")
 _MOST = 2**28  # rows or picks. A key has 32 bits for each
 
 # Nanoseconds, as measured on an H100
@@ -70,5 +66,4 @@ def _keys(node: Tensor, op: Scatter) -> Tensor:
     # Looking them up checks their range. One that is outside gets the row -1, and so goes to the end.
     from_one = iota(numbered([least(sizes(base)[op.batch], 2**32 - 1)]), "d0", INT64) + 1
     rows = Tensor(Gather(0, op.rows), [from_one, flat], flat.axes, INT64) - 1
-    keys = sorted_keys(cast(rows, _UINT64) << 32 | iota(rows.axes, rows.axes[-1].name, _UINT64))
-    return Access(keys, own).as_node([*loops[: op.batch], turn])
+    return Access(sorted_keys(keys_of(rows)), own).as_node([*loops[: op.batch], turn])
