@@ -4,15 +4,16 @@ from __future__ import annotations
 
 import itertools
 from collections import Counter
-from collections.abc import Iterable, Sequence
+from collections.abc import Sequence
 from typing import NamedTuple
 
 from axfuse.codegen.emit.block import lane_of, whole_vectors
+from axfuse.codegen.emit.loops import all_forms
 from axfuse.graph.dtypes import DType
 from axfuse.graph.index import Guard, Index, Var, assign, counter
 from axfuse.graph.lengths import typical
 from axfuse.passes.analysis.inverse import typical_extent
-from axfuse.passes.lowered.values import Apply, Choose, Lookup, Read, Store, Value, walk
+from axfuse.passes.lowered.values import Apply, Choose, Lookup, Read, Store, walk
 from axfuse.passes.target import Target
 
 _HEAVY, _FEW = 48, 64  # so much work for each result, on so few work-items of a unit, is done sooner by more of them
@@ -47,7 +48,7 @@ def choose_lanes(
     guards = [guard for value in values if isinstance(value, Choose) for guard in value.guards]
     fixed = [guard.position for store in stores for guard in store.guards]  # lanes are stored all or none
     lookups = [value for value in values if isinstance(value, Lookup)]
-    picks = _forms(value.operands[0] for value in lookups)
+    picks = all_forms(value.operands[0] for value in lookups)
     loops = [x for x in (*reversed(inner), *reversed(outer)) if not any(x in form.variables for form in fixed)]
     if not loops:
         return Lanes()
@@ -85,8 +86,8 @@ def choose_lanes(
             lanes = min(width, 8)
             moves = sum(each.weight / (lanes if each.offset.stride(loop) in (0, 1) else 1) for each in traffic)
             short = len(inner) > 0 and loop in inner and 12 / typical_extent(inner)  # adding up the lanes at the end
-            by_lane = (x for x in lookups if any(loop in form.variables for form in _forms(x.operands[:1])))
-            moves += sum(max(map(weight, _forms([lookup]))) for lookup in by_lane)
+            by_lane = (x for x in lookups if any(loop in form.variables for form in all_forms(x.operands[:1])))
+            moves += sum(max(map(weight, all_forms([lookup]))) for lookup in by_lane)
             whole = moves + work / lanes
             return whole + min(share_taken_apart(loop, width) * guarded_steps, whole) + short
 
@@ -105,10 +106,6 @@ def choose_lanes(
         transposes = crossing[0].size % square == 0
         return Lanes(loop, square if transposes else width, crossing[0], transposes=transposes)
     return Lanes(loop, width, masked=target.has.work_groups and is_masked(loop, width))
-
-
-def _forms(values: Iterable[Value]) -> list[Index]:
-    return [form for value in walk(values) for form in value.forms]
 
 
 def _evict_each_other(traffic: Sequence[_Traffic], unrolled: Sequence[Var]) -> bool:

@@ -142,9 +142,9 @@ class _Arranger:
             return x
         read = access(x)
         is_free = access(original).base in self.fixed and typical_count(read.base) <= _MOST_COPIED_ONCE
-        repeats = (
-            1 if is_free else 2 if isinstance(read.base.op, Gather) else 4 if self.context.target.has.caches else 32
-        )
+        repeats = 4 if self.context.target.has.caches else 32
+        if is_free or isinstance(read.base.op, Gather):  # a lookup that is repeated would be stored anyway
+            repeats = 1 if is_free else 2
         if (
             typical_count(x) < repeats * typical_count(read.base)
             or read.guards

@@ -79,7 +79,6 @@ class Layouts:
         self._pinned: set[Tensor] = set()  # values whose order a contraction counts on
         self._from_contraction: set[Tensor] = set()
         self._spread: set[Tensor] = set()  # values made from smaller ones alone, such as masks, whose order says little
-        self._ordered_for_masks: set[Tensor] = set()
         self._roots = set(roots)
         for node in nodes:
             self.orders[node] = self._order(node)
@@ -145,10 +144,9 @@ class Layouts:
         while waiting:
             x, lanes = waiting.pop()
             read, along = access(x, through=_is_view), own_loops(x)[lanes]
-            if not along.terms or along not in read.index or read.base in self._ordered_for_masks:
+            if not along.terms or along not in read.index:
                 continue
             base, innermost = read.base, read.index.index(along)
-            self._ordered_for_masks.add(base)
             if self._is_free(base):
                 self.orders[base] = (*(axis for axis in self.orders[base] if axis != innermost), innermost)
                 self._pinned.add(base)

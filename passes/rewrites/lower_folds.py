@@ -6,7 +6,7 @@ the contraction's own, and a stride splits the result into phases, each with onl
 
 from __future__ import annotations
 
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from functools import cache
 
@@ -33,7 +33,7 @@ def lower_folds(roots: list[Tensor], context: Context) -> tuple[list[Tensor], in
 
     def rule(node: Tensor, original: Tensor) -> Tensor:
         assert isinstance(node.op, Fold)
-        return _lower(node, node.op, lambda: _is_needed_anyway(original.inputs[0], read_by()))
+        return _lower(node, node.op, _is_needed_anyway(original.inputs[0], read_by()))
 
     return rewrite(roots, rule, only=Fold)
 
@@ -45,7 +45,7 @@ def _is_needed_anyway(x: Tensor, read_by: Mapping[Tensor, Sequence[Tensor]]) -> 
     return len(read_by[x]) > 1
 
 
-def _lower(node: Tensor, op: Fold, is_needed_anyway: Callable[[], bool]) -> Tensor:
+def _lower(node: Tensor, op: Fold, is_needed_anyway: bool) -> Tensor:
     (x,) = node.inputs
     if not count(x) or not count(node):
         return zeros_like(node)
@@ -56,7 +56,7 @@ def _lower(node: Tensor, op: Fold, is_needed_anyway: Callable[[], bool]) -> Tens
     if not inverse.free:
         return view(x, node.axes, read.index, guards=guards)
     # Summing a product that is stored costs less than computing it again.
-    if (joined := _join_contraction(node, read, inverse.free)) is not None and not is_needed_anyway():
+    if not is_needed_anyway and (joined := _join_contraction(node, read, inverse.free)) is not None:
         return joined
     lengths = [*sizes(node), *(loop.size for loop in inverse.free)]
     read = read.substitute(assign(inverse.free, counters(lengths)[len(loops) :]))
