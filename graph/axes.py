@@ -28,9 +28,9 @@ class Axis:
 
     def __post_init__(self) -> None:
         if type(self.extent) is not int:
-            object.__setattr__(
-                self, "extent", as_extent(self.extent) if isinstance(self.extent, Length) else int(self.extent)
-            )
+            given = self.extent
+            extent = as_extent(given) if isinstance(given, Length) else Unknown() if given is None else int(given)
+            object.__setattr__(self, "extent", extent)
 
     @property
     def length(self) -> int | None:

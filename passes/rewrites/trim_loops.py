@@ -37,7 +37,11 @@ def trim_loops(roots: list[Tensor], context: Context) -> tuple[list[Tensor], int
     def rule(node: Tensor, original: Tensor) -> Tensor | None:
         if not isinstance(node.op, Repeat):
             return None
-        kept = [new for new, old in zip(node.inputs[: node.op.handovers], original.inputs) if old in live]
+        firsts, nexts, _ = (handovers(original, role) for role in Role)
+        # A first value may live only for another loop, such as the copy of this one that a gradient runs.
+        idle = {first for key, first in firsts.items() if nexts[key] not in live}
+        own = zip(node.inputs[: node.op.handovers], original.inputs)
+        kept = [new for new, old in own if old in live and old not in idle]
         return Tensor(replace(node.op, handovers=len(kept)), kept, node.axes, node.dtype)
 
     roots, trimmed = rewrite(roots, rule)

@@ -13,6 +13,7 @@ def tensor(dtype="float32", **axes):
 def test_an_axis_is_an_immutable_name_and_length():
     x = tensor(N=None, C=3)
     assert (x.axes.names, x.shape) == (("N", "C"), (None, 3))
+    assert af.placeholder([af.Axis("T", None), *x.axes]).shape == (None, None, 3)
     assert x.axes["C"] == x.axes[1] == af.Axis("C", 3)
     with pytest.raises(AttributeError):
         x.axes["C"].name = "K"

@@ -105,6 +105,22 @@ def test_only_one_branch_runs_and_it_has_the_gradient(each_skeleton):
         assert_agree(run(data, 99, False), [np.sqrt(data), 0.5 / np.sqrt(data)])
 
 
+def test_a_branch_in_a_scan_has_a_gradient():
+    """The gradient runs the branch again, and needs fewer of its carries than the scan does."""
+    xs, w = af.placeholder({"T": 5, "C": 3}), af.placeholder({"C": 3, "K": 3})
+
+    def gradients(choose):
+        def step(h, x):
+            new = choose(af.sum(x, "C") > 0, lambda: af.tanh(af.dot(h.rename(C="K"), w, "K")), lambda: h / 2 + x)
+            return new, new
+
+        return af.grad(af.sum(af.scan(step, xs[{"T": 0}], xs, "T")[1], ("T", "C")), [xs, w])
+
+    feeds = normal(5, 3), normal(3, 3)
+    wanted = af.reference(gradients(lambda chosen, a, b: af.where(chosen, a(), b())), xs, w)(*feeds)
+    assert_agree(af.executor(gradients(af.cond), xs, w)(*feeds), wanted)
+
+
 def test_debug_takes_scans_and_branches():
     xs = af.placeholder({"T": 5})
     last, _ = af.scan(lambda h, x: (af.cond(x > 0, lambda: h + x, lambda: h * 2), None), 1.0, xs, "T")
