@@ -201,7 +201,7 @@ class Assembly:
         stacks = [Stack(self._buffer(whole), self._buffer(rows[key])) for whole, key in stacked]
         limit = None if op.trip.limit is None else self._scalars.quantity(op.trip.limit)
         scalars = self._scalars.in_loops[op.trip.name]
-        return Loop(op.trip.name, limit, op.reverse, op.guarded, scalars, carries, stacks, steps)
+        return Loop(op.trip.name, limit, op.trip.reverse, op.guarded, scalars, carries, stacks, steps)
 
     def _halves(self, carry: Tensor) -> int:
         size = ceil_div(byte_size(carry), _ALIGNMENT) * (2 * _ALIGNMENT)

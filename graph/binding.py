@@ -105,7 +105,7 @@ class _Binder:
     def name_trips(self, node: Tensor) -> None:
         for trip in (x for size in open_lengths(node) for x in size.unknowns if isinstance(x, Trip)):
             if trip not in self.names:
-                self.names[trip] = Trip(trip.limit and self.resolve(trip.limit), f"t{len(self.names)}")
+                self.names[trip] = Trip(trip.limit and self.resolve(trip.limit), trip.reverse, f"t{len(self.names)}")
 
     def learn(self, requirements: Iterable[Requirement]) -> None:
         """Lengths that have to be equal become one, so that passes see through the views between them."""

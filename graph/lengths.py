@@ -117,11 +117,11 @@ class Unknown(Atom):
 class Trip(Unknown):
     """The position of a loop, in `range(limit)`. A loop that ends by a condition may have no limit."""
 
-    __slots__ = ("limit",)
+    __slots__ = ("limit", "reverse")
 
-    def __init__(self, limit: Size | None, name: str | None = None) -> None:
+    def __init__(self, limit: Size | None, reverse: bool, name: str | None = None) -> None:
         super().__init__(name)
-        self.limit, self.key = limit, f"{self.name}<{limit}"
+        self.limit, self.reverse, self.key = limit, reverse, f"{self.name}<{limit}" + " down" * reverse
         self.high = max(limit - 1, 0) if isinstance(limit, int) else math.inf
         self.unknowns = frozenset([self]) | unknowns_in(limit or 0)
 

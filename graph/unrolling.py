@@ -48,7 +48,7 @@ def _trips(node: Tensor, op: Repeat, count: int) -> tuple[dict[int, Tensor], dic
     firsts, nexts, rows = ({key: x.inputs[0] for key, x in handovers(node, role).items()} for role in Role)
     ends, outer = [*nexts.values(), *rows.values()], {x: x for x in outer_values(node)}
     carried = {x: x.op.key for x in in_order(ends, outer) if isinstance(x.op, Carried) and x.op.trip == op.trip}
-    state, stacks, step = firsts, {key: list[Tensor]() for key in rows}, -1 if op.reverse else 1
+    state, stacks, step = firsts, {key: list[Tensor]() for key in rows}, -1 if op.trip.reverse else 1
     for position in range(count)[::step]:
         made = iter(at_trip(ends, op.trip, position, outer | {x: state[key] for x, key in carried.items()}))
         state = {key: _chosen(state[0], new, state[key]) if op.guarded else new for key, new in zip(nexts, made)}

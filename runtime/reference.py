@@ -125,7 +125,7 @@ def _repeat(
     running = {*at, op.trip}
     body = [x for x in in_order([*nexts.values(), *rows.values()], values) if inside[x] <= running]
     state, stacks = {key: values[x] for key, x in firsts.items()}, {key: list[np.ndarray]() for key in rows}
-    limit, step = op.trip.limit, -1 if op.reverse else 1
+    limit, step = op.trip.limit, -1 if op.trip.reverse else 1
     for position in itertools.count() if limit is None else range(typical(limit))[::step]:
         if op.guarded and not state[0]:
             stacks = {key: [np.zeros(fixed_shape(x), _wide(x.dtype))] for key, x in rows.items()}

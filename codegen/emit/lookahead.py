@@ -7,7 +7,7 @@ from dataclasses import replace
 
 from axfuse.codegen.emit.block import Block
 from axfuse.graph.index import Index, Var, assign
-from axfuse.graph.lengths import ceil_div, typical
+from axfuse.graph.lengths import Trip, bind, ceil_div, typical, unknowns_in
 from axfuse.graph.tensor import typical_count
 from axfuse.passes.analysis.inverse import extent, typical_extent
 from axfuse.passes.context import BEYOND_CACHE
@@ -67,6 +67,22 @@ def next_strips(stores: Sequence[Store], within: Var, rows: Sequence[Var]) -> li
         later = [strip, *filter(None, map(offset.stride, rows))]
         if isinstance(strip, int) and strip > 0 and not any((tensor, offset + step) in found for step in later):
             ahead.append(replace(read, index=(offset + ceil_div(_AHEAD, strip) * strip,)))
+    return ahead
+
+
+def next_trips(stores: Sequence[Store], along: Var) -> list[Read]:
+    """For each large tensor of which a loop reads a row in each trip, its read in the next one.
+
+    The body's other kernels run in between, so the hardware loses the trail at each row.
+    """
+    ahead = []
+    for read in plain_reads(store.value for store in stores):
+        offset = read.index[0]
+        trips = (x for x in unknowns_in(offset.constant) if isinstance(x, Trip))
+        steps = (bind(offset.constant, {x: x - 1 if x.reverse else x + 1}) - offset.constant for x in trips)
+        step = min(steps, key=lambda step: abs(typical(step)), default=0)
+        if offset.stride(along) == 1 and 0 < abs(typical(step)) <= _LARGEST_BLOCK <= typical_count(read.tensor):
+            ahead.append(replace(read, index=(offset + step,)))
     return ahead
 
 

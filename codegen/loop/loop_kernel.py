@@ -9,7 +9,7 @@ from dataclasses import dataclass, field, replace
 from axfuse.codegen.emit.block import Across, Block, lane_of
 from axfuse.codegen.emit.c_types import Term, literal, register_type
 from axfuse.codegen.emit.kernel import Writer, render
-from axfuse.codegen.emit.lookahead import next_blocks, next_rows, next_strips, prefetch
+from axfuse.codegen.emit.lookahead import next_blocks, next_rows, next_strips, next_trips, prefetch
 from axfuse.codegen.emit.loops import declare
 from axfuse.codegen.loop.arrangement import Overlap, arrange
 from axfuse.codegen.loop.held_reads import HeldRead, held_reads
@@ -72,6 +72,8 @@ class LoopKernel:
             self.lanes = self.lanes if writer.assume(self.lanes.loop.size, self.lanes.width) else Lanes()
         in_strips = group.stencil and self._unrolled and self.target.has.caches
         self._ahead = next_strips(stores, self._unrolled[0], outer[:-1]) if in_strips else []
+        if group.scope and self.target.has.caches and self.lanes.loop and not inner:
+            self._ahead += next_trips(stores, self.lanes.loop)
         values = walk(store.value for store in stores)
         self._cases = [value for value in values if isinstance(value, Cases)]
         self.sweeps, self.stores = _sweeps(stores, inner, set(group.reuses.values()))

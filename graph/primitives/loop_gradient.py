@@ -43,7 +43,7 @@ def loop_gradients(
     if op.trip.limit is None:
         raise Error(f"the while_loop made at {node.origin} has no gradient. Use scan, or stop_gradient on its results.")
     firsts, nexts, rows = (handovers(node, role) for role in Role)
-    outer, back = outer_values(node), Loop(op.trip.limit, not op.reverse)
+    outer, back = outer_values(node), Loop(op.trip.limit, not op.trip.reverse)
     body = in_order([*nexts.values(), *rows.values()], outer)
     current = {x.op.key: x for x in body if isinstance(x.op, Carried) and x.op.trip == op.trip}
     floats = [key for key, x in nexts.items() if is_float(x.dtype)]

@@ -80,7 +80,6 @@ class Handover(Op):
 class Repeat(InLoop):
     """A loop, whose own value means nothing. Its inputs are its handovers, and the outer values that its body reads."""
 
-    reverse: bool
     guarded: bool  # a trip starts only while carry 0 is true
     handovers: int  # how many of the inputs
 
@@ -97,7 +96,7 @@ class Loop:
     """Builds one."""
 
     def __init__(self, limit: Size | None, reverse: bool = False) -> None:
-        self.trip, self._reverse, self._started = Trip(limit), reverse, next_serial()
+        self.trip, self._started = Trip(limit, reverse), next_serial()
         self._firsts: list[Tensor] = []
         self._carried: list[Tensor] = []
 
@@ -133,7 +132,7 @@ class Loop:
         saves = [_handover(x, Role.ROW, key, self.trip) for key, x in enumerate(saved, len(rows))]
         inside, handovers = set(level), [*self._firsts, *ends, *saves]
         outer = dict.fromkeys(x for node in level for x in _from_outside(node) if x not in inside)
-        op = Repeat(self.trip, self._reverse, guarded, len(handovers))
+        op = Repeat(self.trip, guarded, len(handovers))
         node = Tensor(op, [*handovers, *outer], (), FLOAT32)
         results = [result_of(node, end) for end in ends]
         return results[: len(nexts)], results[len(nexts) :]
@@ -192,7 +191,8 @@ def scopes(nodes: Iterable[Tensor]) -> dict[Tensor, Scope]:
 def at_trip(roots: Sequence[Tensor], trip: Trip, position: Size, known: Mapping[Tensor, Tensor]) -> list[Tensor]:
     """Nodes of a body made again, with `position` for its trip, and others for the nodes in `known`."""
     nodes, made = in_order(roots, known), dict(known)
-    moved: dict[Atom, Size] = {x.op.trip: Trip(x.op.trip.limit) for x in nodes if isinstance(x.op, Repeat)}
+    inner = (x.op.trip for x in nodes if isinstance(x.op, Repeat))
+    moved: dict[Atom, Size] = {each: Trip(each.limit, each.reverse) for each in inner}
     moved[trip] = position
     for node in nodes:
         inputs = [made[x] for x in node.inputs]
