@@ -2,11 +2,12 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 
 from axfuse.graph.axes import Axes, Axis
 from axfuse.graph.errors import Error
 from axfuse.graph.index import counters
+from axfuse.graph.lengths import Trip
 from axfuse.graph.primitives.elementwise import where
 from axfuse.graph.primitives.joining import concat
 from axfuse.graph.primitives.leaves import zeros_like
@@ -16,28 +17,29 @@ from axfuse.graph.tensor import Tensor, sizes
 from axfuse.graph.walk import in_order, rewrite
 
 
-def unrolled(roots: Sequence[Tensor], most: float, branches: bool = False) -> tuple[list[Tensor], int]:
-    """Without the loops of up to `most` trips, and how many results they had. With `branches`, both sides then run."""
+def unrolled(roots: Sequence[Tensor], chosen: Collection[Trip]) -> tuple[list[Tensor], int]:
+    """Without the `chosen` loops, whose limits are numbers, and how many results they had. A branch always runs."""
     written: dict[Tensor, tuple[dict[int, Tensor], dict[int, list[Tensor]]]] = {}
 
     def rule(node: Tensor, _: Tensor) -> Tensor | None:
         op = node.op
-        if isinstance(op, Repeat) and isinstance(op.trip.limit, int) and op.trip.limit <= most:
-            if branches or not op.guarded:
-                written[node] = _trips(node, op, op.trip.limit)
+        if isinstance(op, Repeat) and op.trip in chosen:
+            assert isinstance(op.trip.limit, int)
+            written[node] = _trips(node, op, op.trip.limit)
         elif isinstance(op, Result) and node.inputs[0] in written:
             lasts, rows = written[node.inputs[0]]
             return _stacked(rows[op.key], node) if op.stacked else lasts[op.key]
-        return node.inputs[0] if branches and isinstance(op, Within) else None
+        return node.inputs[0] if isinstance(op, Within) and op.trip in chosen else None
 
     return rewrite(roots, rule)
 
 
 def without_counted_loops(roots: Sequence[Tensor], option: str) -> list[Tensor]:
     """For the options that work best on straight-line graphs. Only the loops that the data ends are left."""
-    if not any(isinstance(node.op, Repeat) for node in in_order(roots)):
+    trips = {node.op.trip for node in in_order(roots) if isinstance(node.op, Repeat)}
+    if not trips:
         return list(roots)
-    straight = unrolled(roots, float("inf"), branches=True)[0]
+    straight = unrolled(roots, {trip for trip in trips if isinstance(trip.limit, int)})[0]
     for node in in_order(straight):
         if isinstance(node.op, Repeat) and node.op.trip.limit is not None:
             raise Error(f"{option} writes a scan out, but the length of the one made at {node.origin} is not known.")

@@ -377,7 +377,12 @@ def cond(b, x):
     x, flag = _floating(b, x), b.leaf([], "bool", kinds=("placeholder",))
     y = b.leaf(b.some(x.axes, 0, 2), x.dtype.name)
     branches = [lambda: x, lambda: af.sin(x) * y, lambda: af.cond(~flag, lambda: x + y, lambda: -x)]
-    branches.append(lambda: x - af.sum(x, _names(b, x)))
+
+    def with_a_lookup():  # which keeps it a branch, however small it is
+        names = _names(b, x)
+        return x - af.sum(af.sort(x, names[0]), names)
+
+    branches.append(with_a_lookup)
     return af.cond(flag, *b.some(branches, 2, 2))
 
 

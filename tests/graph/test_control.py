@@ -5,6 +5,7 @@ import pytest
 
 import axfuse as af
 from axfuse import nn
+from axfuse.codegen.program import Loop
 
 RNG = np.random.default_rng(0)
 
@@ -105,9 +106,18 @@ def test_only_one_branch_runs_and_it_has_the_gradient(each_skeleton):
         assert_agree(run(data, 99, False), [np.sqrt(data), 0.5 / np.sqrt(data)])
 
 
+@pytest.mark.parametrize(("length", "stays"), [(4, False), (2**17, True)])
+def test_only_a_branch_that_takes_long_stays_one(length, stays):
+    x, chosen = af.placeholder({"C": length}), af.placeholder({}, "bool")
+    y = af.cond(chosen, lambda: af.sqrt(x), lambda: -x)
+    run, data = af.executor([y, af.grad(af.sum(y, "C"), x)], x, chosen), np.full(length, 4, "float32")
+    assert any(isinstance(step, Loop) for step in run.plan.program.steps) == stays
+    assert_agree([*run(data, True), *run(-data, False)], [data / 2, data / 16, data, data / -4])
+
+
 def test_a_branch_in_a_scan_has_a_gradient():
     """The gradient runs the branch again, and needs fewer of its carries than the scan does."""
-    xs, w = af.placeholder({"T": 5, "C": 3}), af.placeholder({"C": 3, "K": 3})
+    xs, w = af.placeholder({"T": 5, "C": 256}), af.placeholder({"C": 256, "K": 256})
 
     def gradients(choose):
         def step(h, x):
@@ -116,7 +126,7 @@ def test_a_branch_in_a_scan_has_a_gradient():
 
         return af.grad(af.sum(af.scan(step, xs[{"T": 0}], xs, "T")[1], ("T", "C")), [xs, w])
 
-    feeds = normal(5, 3), normal(3, 3)
+    feeds = normal(5, 256), normal(256, 256) / 32
     wanted = af.reference(gradients(lambda chosen, a, b: af.where(chosen, a(), b())), xs, w)(*feeds)
     assert_agree(af.executor(gradients(af.cond), xs, w)(*feeds), wanted)
 
