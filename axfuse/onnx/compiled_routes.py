@@ -5,6 +5,7 @@ from __future__ import annotations
 import threading
 from collections.abc import Hashable, Mapping, Sequence
 from contextlib import suppress
+from dataclasses import replace
 from typing import TYPE_CHECKING, Any
 
 from axfuse.graph.errors import AxisError, DeviceError, Error
@@ -22,6 +23,7 @@ from axfuse.runtime.recent import Recent
 
 if TYPE_CHECKING:
     from axfuse.onnx.model import Model
+    from axfuse.onnx.stepping import FedPart
 
 _MEMORY_SHARE = 0.25  # of the device's, for the kept programs; each may hold its own packed copy of the weights
 
@@ -48,6 +50,7 @@ class CompiledRoutes:
             lambda kept: len(kept) > cache_size or sum(x.own_bytes for x in kept) > room
         )
         self._latest: tuple[Hashable, Route] | None = None
+        self._stages: dict[Hashable, Any] = {}
 
     def metadata(self) -> ModelMetadata:
         return remembered_metadata(self._files, lambda: self._model().metadata)
@@ -57,7 +60,8 @@ class CompiledRoutes:
         while True:
             tried = self._concessions
             try:
-                return self._answer(names, feeds, call)
+                route, outputs = self._answer(names, feeds, call)
+                return outputs if route.stepped is None else self._step(names, feeds, Request(*call), route.stepped)
             except RECOVERABLE as error:
                 self._concessions = tried.after(error)
                 self.close()
@@ -65,13 +69,27 @@ class CompiledRoutes:
     def close(self) -> None:
         self._latest = None
         self._routes.clear()
+        self._stages = {}
 
-    def _answer(self, names: Sequence[str], feeds: Mapping[str, Feed], call: tuple[Any, ...]) -> list[Any]:
+    def _answer(
+        self, names: Sequence[str], feeds: Mapping[str, Feed], call: tuple[Any, ...], part: FedPart | None = None
+    ) -> tuple[Route, list[Any]]:
         # A general program counts on some things, such as that a computed length is not 1 where it meets another.
         with suppress(AxisError):
-            if (route := self._route(names, feeds, request := Request(*call), general=True)).last is not None:
-                return route.outputs(request)
-        return self._route(names, feeds, request := Request(*call), general=False).outputs(request)
+            route = self._route(names, feeds, request := Request(*call), True, part)
+            if route.stepped is not None:
+                return route, []
+            if route.last is not None:
+                return route, route.outputs(request)
+        route = self._route(names, feeds, request := Request(*call), False, part)
+        return route, route.outputs(request)
+
+    def _step(self, names: Sequence[str], feeds: Mapping[str, Feed], request: Request, stepped: int) -> list[Any]:
+        from axfuse.onnx.stepping import Stepper
+
+        stepper = Stepper(self._answer, request, self._stages, resident=not self.device.is_cpu)
+        opened = [] if self._specialize else self.lengths(feeds, general=False)
+        return stepper.answer(self._model().graph, names, feeds, opened, stepped)
 
     def _model(self) -> Model:
         from axfuse.onnx.model import parse_model  # a warm start does without onnx
@@ -85,11 +103,13 @@ class CompiledRoutes:
                 self._parsed, self._files.proto = parsed, None
             return self._parsed
 
-    def _route(self, names: Sequence[str], feeds: Mapping[str, Feed], request: Request, general: bool) -> Route:
-        signature = (names, general, *[(name, _signature(feed)) for name, feed in feeds.items()])
+    def _route(
+        self, names: Sequence[str], feeds: Mapping[str, Feed], request: Request, general: bool, part: FedPart | None
+    ) -> Route:
+        signature = (names, general, part and part.key, *[(name, _signature(feed)) for name, feed in feeds.items()])
         if (latest := self._latest) and latest[0] == (signature, request.shapes) and latest[1].serving(request):
             return latest[1]
-        lengths = self.lengths(feeds, general)
+        lengths = self.lengths(feeds, general, part)
         shapes = [list(shape) for shape in request.shapes]
         for given in lengths:
             shapes[given.input][given.axis] = -1
@@ -100,7 +120,9 @@ class CompiledRoutes:
             route = next((x for x in self._store.routes(entry, self.device) if x.serving(request)), None)
             if route is None:
                 with Progress("Compiling", "optimising the graph") as progress:
-                    self._store.save_route(entry, route := self.traced(names, feeds, request, lengths, general))
+                    self._store.save_route(
+                        entry, route := self.traced(names, feeds, request, lengths, general, True, part)
+                    )
                     if route.last is not None:
                         progress.stage = f"building {len(route.last.program.kernels)} kernels"
                         request.build(route.last)
@@ -111,15 +133,15 @@ class CompiledRoutes:
         self._latest = (signature, request.shapes), found
         return found
 
-    def lengths(self, feeds: Mapping[str, Feed], general: bool) -> list[Given]:
+    def lengths(self, feeds: Mapping[str, Feed], general: bool, part: FedPart | None = None) -> list[Given]:
         """Those that the model leaves open. In a general program they stay so, and have typical values."""
-        declared, lengths, number = {info.name: info for info in self.interface.inputs}, [], 0
+        declared, lengths, number = {info.name: info for info in (part or self.interface).inputs}, [], 0
         for name, feed in feeds.items():
             if feed is not None and not isinstance(feed, list):
                 spelt = declared[name].shape if declared[name].ranked else [None] * feed.ndim
                 lengths += [Given(n, number, axis) for axis, n in enumerate(feed.shape) if type(spelt[axis]) is not int]
             number += len(flatten([feed]))
-        return classed(lengths) if general and not self._specialize else lengths
+        return classed(lengths) if general and (part or not self._specialize) else lengths
 
     def _setting(self) -> list[object]:
         """All that decides a program, beside the model and the call."""
@@ -130,13 +152,21 @@ class CompiledRoutes:
         return [identity, tuned, disabled, self._concessions.max_group, sorted(self._concessions.disabled)]
 
     def traced(
-        self, names: Sequence[str], feeds: Mapping[str, Feed], request: Request, lengths: Sequence[Given], general: bool
+        self,
+        names: Sequence[str],
+        feeds: Mapping[str, Feed],
+        request: Request,
+        lengths: Sequence[Given],
+        general: bool,
+        may_step: bool = False,
+        part: FedPart | None = None,
     ) -> Route:
         from axfuse.onnx.trace import Options, Trace
 
-        options = Options(self.device, self._precision, self._disable, self._store.weight, self._concessions)
+        options = Options(self.device, self._precision, self._disable, self._store.weight, self._concessions, may_step)
+        model = replace(self._model(), graph=part.graph(), is_part=True) if part else self._model()
         try:
-            return Trace(self._model(), feeds, request, lengths, options, measures=general).route(names)
+            return Trace(model, feeds, request, lengths, options, measures=general).route(names)
         except Error as error:
             if not general or isinstance(error, AxisError | DeviceError):
                 raise

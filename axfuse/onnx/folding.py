@@ -40,8 +40,10 @@ class Folder:
     What the data decides is measured while the program runs, if it is a length. For all else it asks `probe`.
     """
 
-    def __init__(self, probe: Probe, measures: bool = True) -> None:
-        self._probe, self._measures, self._in_body = probe, measures, False
+    def __init__(self, probe: Probe, measures: bool = True, is_part: bool = False) -> None:
+        """The inputs of a part of a model count as computed."""
+        self._is_part = is_part
+        self._probe, self.measures, self._in_body = probe, measures, False
         self._values: dict[Tensor, np.ndarray] = {}
         self._on_device: dict[Tensor, bool] = {}
         self._twins: dict[Tensor, Tensor] = {}
@@ -51,21 +53,41 @@ class Folder:
     @property
     def keeps_loops(self) -> bool:
         """Whether loops and branches may stay such. Otherwise they are written out for the call at hand."""
-        return self._measures or self._in_body
+        return self.measures or self._in_body
 
     @contextmanager
     def in_body(self) -> Iterator[None]:
         """A loop's body is compiled once, so no shape in it may depend on the data."""
-        before = self._probe, self._measures, self._in_body
-        self._probe, self._measures, self._in_body = _refuse, False, True
+        before = self._probe, self.measures, self._in_body
+        self._probe, self.measures, self._in_body = _refuse, False, True
         try:
             yield
         finally:
-            self._probe, self._measures, self._in_body = before
+            self._probe, self.measures, self._in_body = before
+
+    @contextmanager
+    def raising(self, refusal: type[Exception]) -> Iterator[None]:
+        """In place of running a program for a value."""
+        before = self._probe
+
+        def probe(x: Tensor) -> np.ndarray:
+            if not self.is_fed(x):
+                raise refusal
+            return before(x)
+
+        self._probe = probe
+        try:
+            yield
+        finally:
+            self._probe = before
 
     def is_computed(self, x: Tensor) -> bool:
         """Whether only the device can tell its values."""
         return self._needs_device(x)
+
+    def is_fed(self, x: Tensor) -> bool:
+        """Whether it is one of the model's inputs, whose values seldom change if they decide shapes."""
+        return isinstance(x.op, Placeholder) and not self._is_part
 
     def value(self, x: Tensor, pins: bool = True) -> np.ndarray:
         """The values of `x`. Floats are float64, and an array that holds open lengths has the type object.
@@ -87,17 +109,16 @@ class Folder:
 
     def lengths(self, x: Tensor) -> list[Size]:
         """The values of `x`, flat, as lengths. An input is not measured, since it may say -1 as well."""
-        if not self._measures or not _is_shape_like(x):
+        if not self.measures or not _is_shape_like(x):
             return list(map(_as_length, self.value(x).flat))
         found = []
         for source, at in (_entry(x, at) for at in np.ndindex(fixed_shape(x))):
-            fed = isinstance(source.op, Placeholder)
-            found.append(int(self.value(source)[at]) if fed else self._length(source, at))
+            found.append(int(self.value(source)[at]) if self.is_fed(source) else self._length(source, at))
         return found
 
     def length(self, x: Tensor) -> Size:
         """The value of an integer without axes, which is not negative."""
-        return self._length(x, ()) if self._measures else _as_length(self.value(x).item())
+        return self._length(x, ()) if self.measures else _as_length(self.value(x).item())
 
     def _length(self, x: Tensor, at: tuple[int, ...]) -> Size:
         if (found := self.formulas(x)) is not None:

@@ -87,6 +87,11 @@ class Graph:
         defined = {info.name for info in self.inputs}.union(self.weights, *(node.outputs for node in self.nodes))
         self.captures = {info.name for info in self.outputs}.union(*(node.reads for node in self.nodes)) - defined
 
+    def only_reader(self, name: str) -> Node | None:
+        """The node that reads a value, if there is just one and the value is no output."""
+        readers = [node for node in self.nodes if name in node.reads]
+        return readers[0] if len(readers) == 1 and all(info.name != name for info in self.outputs) else None
+
 
 @dataclass(eq=False)
 class Model:
@@ -94,6 +99,7 @@ class Model:
     functions: dict[tuple[str, str, str], Graph]
     metadata: ModelMetadata
     outline: onnx.ModelProto | None  # kept for `infer_outputs`, if an output's type or shape is left open
+    is_part: bool = False  # of a model that the host steps through
 
     @property
     def interface(self) -> Interface:

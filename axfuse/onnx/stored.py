@@ -69,15 +69,15 @@ class Store:
                 cache.save(self._name, json.dumps([*ends, interface.defaults, digests]).encode())
 
     def routes(self, key: object, device: Device) -> Iterator[Route]:
-        for probes, last, layout in self._entries(key):
+        for probes, last, layout, stepped in self._entries(key):
             known = [Probe(self._restored(source, device), bytes.fromhex(value)) for source, value in probes]
-            yield Route(known, self._restored(last, device), layout)
+            yield Route(known, self._restored(last, device), layout, stepped)
 
     def save_route(self, key: object, route: Route) -> None:
         weights = {leaf for each in route.runnables for leaf in each.leaves if isinstance(leaf, Weight)}
         if self._name and sum(each.array.nbytes for each in weights if each.place is None) <= _MOST_INLINE_BYTES:
             probes = [[self._plain(source), value.hex()] for source, value in route.probes]
-            entries = [[probes, self._plain(route.last), route.layout], *self._entries(key)]
+            entries = [[probes, self._plain(route.last), route.layout, route.stepped], *self._entries(key)]
             cache.save(self._entry_name(key), to_json(entries[:_MOST_ROUTES]).encode())
 
     def weight(self, array: np.ndarray) -> Weight:

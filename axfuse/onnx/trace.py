@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace
+from itertools import takewhile
 from typing import NamedTuple
 
 import numpy as np
@@ -26,7 +27,7 @@ from axfuse.onnx.interface import Feed, ValueInfo, flatten
 from axfuse.onnx.model import Model
 from axfuse.onnx.naming import input_axes
 from axfuse.onnx.narrowing import without_float64
-from axfuse.onnx.registry import Value
+from axfuse.onnx.registry import Stepped, Value
 from axfuse.onnx.route import Probe, Request, Route
 from axfuse.onnx.tiny import Tiny, codes_of
 from axfuse.passes.context import Context
@@ -48,6 +49,7 @@ class Options(NamedTuple):
     disable: Sequence[str]
     weight: Callable[[np.ndarray], object]  # what a program holds for a constant
     concessions: Concessions | None = None
+    may_step: bool = False
 
 
 class Trace:
@@ -70,15 +72,26 @@ class Trace:
         self.placeholders: list[Tensor] = []
         declared = {info.name: info for info in model.graph.inputs}
         given = {name: self._stand_in(declared[name], feed) for name, feed in feeds.items()}
-        with assuming(self._assumptions):
-            self.values = import_graph(model, given, Folder(self._probe, measures), RandomState(0))
+        self._stepped: int | None = None
+        try:
+            with assuming(self._assumptions):
+                folder = Folder(self._probe, measures, model.is_part)
+                self.values = import_graph(model, given, folder, RandomState(0), options.may_step)
+        except Stepped as stepped:
+            self._stepped = model.graph.nodes.index(stepped.node)
 
     def route(self, names: Sequence[str]) -> Route:
+        if self._stepped is not None:
+            # Fed switches may have led here. The other probes would only repeat what the parts compute.
+            return Route(list(takewhile(self._is_switch, self._probes)), stepped=self._stepped)
         outputs = [self.values[name] for name in names]
         return Route(self._probes, self._compiled(flatten(map(codes_of, outputs))), list(map(_kind, outputs)))
 
+    def _is_switch(self, probe: Probe) -> bool:
+        return isinstance(probe.source, int) and self.placeholders[probe.source].shape in ((), (1,))
+
     def _compiled(self, outputs: Sequence[Tensor]) -> Runnable:
-        wanted, precision, disable, weight, concessions = self._options
+        wanted, precision, disable, weight, concessions, _ = self._options
         device = find_device(wanted)
         concessions = concessions or Concessions(device.target.max_group)
         outputs = outputs if device.target.fp64 else without_float64(outputs)

@@ -1,9 +1,12 @@
+import weakref
+
 import numpy as np
 import onnx
 import onnxruntime
 import pytest
 
 import axfuse.onnx
+from axfuse.onnx import trace
 
 
 @pytest.fixture(scope="session")
@@ -45,3 +48,17 @@ def agrees():
 def normal():
     rng = np.random.default_rng(0)
     return lambda *shape: rng.standard_normal(shape).astype("float32")
+
+
+@pytest.fixture
+def compiled(cache_folder, monkeypatch):
+    """Weak references to the programs that sessions make."""
+    made, original = [], trace.Runnable
+
+    def counting(*arguments):
+        runnable = original(*arguments)
+        made.append(weakref.ref(runnable))
+        return runnable
+
+    monkeypatch.setattr(trace, "Runnable", counting)
+    return made

@@ -1,5 +1,4 @@
 import gc
-import weakref
 from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
@@ -7,24 +6,10 @@ import onnx
 import pytest
 
 import axfuse as af
-from axfuse.onnx import Session, backend, trace
+from axfuse.onnx import Session, backend
 
 SCALE = "g (float[batch, 3] x) => (float[batch, 3] y) { y = Mul (x, w) }"
 W = np.array([1, 2, 3], "float32")
-
-
-@pytest.fixture
-def compiled(cache_folder, monkeypatch):
-    """Weak references to the programs that sessions make."""
-    made, original = [], trace.Runnable
-
-    def counting(*arguments):
-        runnable = original(*arguments)
-        made.append(weakref.ref(runnable))
-        return runnable
-
-    monkeypatch.setattr(trace, "Runnable", counting)
-    return made
 
 
 def test_it_describes_inputs_and_outputs_as_onnx_runtime_does(model):

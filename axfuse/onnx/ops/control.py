@@ -1,26 +1,28 @@
 """Converters for control flow.
 
 Where shapes change from trip to trip or differ between branches, or where sequences are carried, the loop is written
-out and the branch is chosen while importing.
+out and the branch is chosen while importing. If such a loop's trips differ from call to call, see ../stepping.py.
 """
 
 from __future__ import annotations
 
 import itertools
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
+from contextlib import nullcontext
+from dataclasses import dataclass
 from typing import Any
 
 import axfuse as af
 from axfuse._assumptions import fixed
 from axfuse._positional import axis_at, make_axes, named, position, scalar, usual_names
-from axfuse.graph.dtypes import BOOL, INT64, is_float
-from axfuse.graph.lengths import typical
+from axfuse.graph.dtypes import BOOL, INT64, DType, is_float
+from axfuse.graph.lengths import Size, typical
 from axfuse.graph.primitives.leaves import Placeholder
 from axfuse.graph.primitives.loops import Carried
 from axfuse.graph.tensor import Tensor, typical_count
 from axfuse.graph.walk import in_order
 from axfuse.onnx.model import Graph, ValueInfo
-from axfuse.onnx.registry import Call, Value, converts
+from axfuse.onnx.registry import Call, Stepped, Value, converts
 
 _MOST_TRIPS = 2**24
 _TRIP = "trip"
@@ -65,15 +67,23 @@ def _loop(
         raise af.Error("it has neither a trip count nor a condition, so it never ends.")
     if call.folder.keeps_loops and (kept := _kept_loop(call, trips, condition, carried, body)) is not None:
         return kept
-    count = None if trips is None else call.integer(trips)
+
+    def settled(x: Tensor) -> int:
+        if call.may_step and call.folder.literal(x) is None and not call.folder.is_fed(x):
+            raise Stepped
+        return call.integer(x)
+
+    count = None if trips is None else settled(trips)
     going: Any = af.full((), True, BOOL) if condition is None else condition
     scanned = []
     for trip in itertools.count() if count is None else range(count):
-        if condition is not None and not call.integer(going):
+        if condition is not None and not settled(going):
             break
         if count is not None and trip == 1 and (condition is None or _passes_condition_on(body)):
             call.reserve((count - 1) * (len(body.nodes) + 1))
-        going, *results = call.run(body, [af.full((), trip, INT64), going, *carried])
+        # What a later trip needs of the data is another value than the first trip needed.
+        with call.folder.raising(Stepped) if call.may_step and trip else nullcontext():
+            going, *results = call.run(body, [af.full((), trip, INT64), going, *carried])
         carried = tuple(results[: len(carried)])
         scanned.append(results[len(carried) :])
     declared = body.outputs[1 + len(carried) :]
@@ -82,36 +92,87 @@ def _loop(
 
 def _kept_loop(
     call: Call, trips: Tensor | None, condition: Tensor | None, carried: Sequence[Any], body: Graph
-) -> tuple[Tensor, ...] | None:
+) -> tuple[Any, ...] | None:
     """A stack needs its length first, so a loop that ends itself and stacks values is run twice."""
     going = af.full((), True, BOOL) if condition is None else scalar(condition)
-    first = af.full((), 0, INT64), going, list(carried)
+    collected = [number for number, x in enumerate(carried) if isinstance(x, list) and _collects(call, body, number)]
+    first = af.full((), 0, INT64), going, [x for number, x in enumerate(carried) if number not in collected]
+    may_stop = False
 
     def step(state: Any, _: object = None) -> tuple[Any, list[Any]]:
+        nonlocal may_stop
         trip, going, values = state
-        again, *results = call.run(body, [trip, going, *values])
-        assert isinstance(again, Tensor)
-        kept = _alike(results[: len(values)], values)
-        return (trip + 1, going if condition is None else scalar(again), kept), results[len(values) :]
+        arguments = _with_others(values, {number: [] for number in collected})
+        results: list[Any] = call.run(body, [trip, going, *arguments])
+        again = results.pop(0)
+        may_stop = condition is not None and again is not going and not _is_true(call, again)
+        kept = _alike([x for number, x in enumerate(results[: len(carried)]) if number not in collected], values)
+        items = [results[number][0] for number in collected]
+        return (trip + 1, scalar(again) if may_stop else going, kept), [*items, *results[len(carried) :]]
+
+    def scanned(count: Size) -> tuple[Any, ...]:
+        (_, _, lasts), stacks = af.scan(step, first, af.iota({_TRIP: count}, _TRIP), _TRIP)
+        sequences = {number: Stacked.after(carried[number], rows) for number, rows in zip(collected, stacks)}
+        return *_with_others(lasts, sequences), *(_placed(stack, 0) for stack in stacks[len(collected) :])
 
     def goes_on(state: Any) -> Any:
         return state[1] if trips is None else state[1] & (state[0] < scalar(trips))
 
-    if trips is not None and (condition is None or _passes_condition_on(body)):
+    # Trying a short scan first spares a loop that cannot be kept the measuring of its length.
+    if call.attempt(lambda: scanned(1)) is None:
+        return None
+    if trips is not None and not may_stop:
         total = af.where(going, af.maximum(scalar(trips), 0), 0)
     elif ended := call.attempt(lambda: af.while_loop(goes_on, lambda state: step(state)[0], first)):
-        if len(body.outputs) == 1 + len(carried):
-            return tuple(ended[2])
-        total = ended[0]
+        total, _, lasts = ended
+        if len(lasts) == len(body.outputs) - 1:
+            return tuple(lasts)
     else:
-        return None
-    # Trying a short scan first spares a loop that has to be written out the measuring of its length.
-    if call.attempt(lambda: af.scan(step, first, af.iota({_TRIP: 1}, _TRIP), _TRIP)) is None:
         return None
     if typical(count := call.folder.length(total)) > _MOST_TRIPS:
         raise af.Error(f"it makes {count:,} trips, and the limit is {_MOST_TRIPS:,}.")
-    (_, _, lasts), stacks = call.attempt(lambda: af.scan(step, first, af.iota({_TRIP: count}, _TRIP), _TRIP))
-    return *lasts, *(_placed(stack, 0) for stack in stacks)
+    found: tuple[Any, ...] | None = call.attempt(lambda: scanned(count))
+    return found
+
+
+def _with_others(values: Sequence[Any], others: Mapping[int, Any]) -> list[Any]:
+    """`others` go at their positions, and `values` fill the rest."""
+    rest = iter(values)
+    return [others[at] if at in others else next(rest) for at in range(len(values) + len(others))]
+
+
+def _is_true(call: Call, x: Tensor) -> bool:
+    return (known := call.folder.literal(x)) is not None and bool(known.all())
+
+
+def _collects(call: Call, body: Graph, number: int) -> bool:
+    """Whether each trip only appends to the carried sequence, whose items are joined after the loop."""
+    grown = body.outputs[1 + number].name
+    appender, joiner = body.only_reader(body.inputs[2 + number].name), call.graph.only_reader(call.node.outputs[number])
+    if not appender or not joiner or (appender.full_op, joiner.full_op) != ("SequenceInsert", "ConcatFromSequence"):
+        return False
+    return (
+        appender.outputs == [grown] and not any(appender.inputs[2:]) and all(grown not in x.reads for x in body.nodes)
+    )
+
+
+@dataclass(frozen=True)
+class Stacked:
+    """The sequence that a loop has collected, with its items along a first axis."""
+
+    items: Tensor
+
+    @classmethod
+    def after(cls, earlier: Sequence[Tensor], rows: Tensor) -> Stacked:
+        alike = _alike(earlier, [af.full(rows.axes[1:], 0)] * len(earlier))
+        return cls(af.concat([af.stack(alike, _TRIP), rows], _TRIP) if earlier else rows)
+
+    def joined(self, axis: int, new_axis: bool) -> Tensor:
+        if new_axis:
+            return _placed(self.items, axis)
+        names = self.items.axes.names[1:]
+        name = names[position(axis, len(names))]
+        return af.merge(self.items, (_TRIP, name), name).order(names)
 
 
 def _placed(stack: Tensor, axis: int) -> Tensor:
@@ -189,11 +250,17 @@ def _or_zeros(values: Sequence[int]) -> Any:
 def _stacked(parts: Sequence[Any], axis: int, declared: ValueInfo) -> Tensor:
     if parts:
         return stack(parts, axis)
+    extents, dtype = empty_stack(declared, axis)
+    return af.full(make_axes(usual_names(len(extents)), extents), 0, dtype)
+
+
+def empty_stack(declared: ValueInfo, axis: int) -> tuple[list[int], DType]:
+    """The shape and the type of what a loop stacks in no trips."""
     if declared.dtype is None:
         raise af.Error(f'it makes no trips, and the type of "{declared.name}" is not declared.')
     extents = [length if isinstance(length, int) else 0 for length in declared.shape]
     extents.insert(position(axis, len(extents) + 1), 0)
-    return af.full(make_axes(usual_names(len(extents)), extents), 0, declared.dtype)
+    return extents, declared.dtype
 
 
 def stack(parts: Sequence[Tensor], axis: int) -> Tensor:

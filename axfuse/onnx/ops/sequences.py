@@ -2,17 +2,18 @@
 
 from __future__ import annotations
 
+from collections.abc import Sized
+
 import axfuse as af
 from axfuse._assumptions import fixed
 from axfuse._positional import axis_at
 from axfuse.graph.tensor import Tensor
-from axfuse.onnx.ops.control import stack
+from axfuse.onnx.ops.control import Stacked, stack
 from axfuse.onnx.ops.shapes import concat, pieces
 from axfuse.onnx.registry import Call, Value, converts
 
 
-def _place(call: Call, sequence: list[Tensor], position: Tensor, past_end: bool = False) -> int:
-    place = call.integer(position)
+def place_in(sequence: Sized, place: int, past_end: bool = False) -> int:
     if not -len(sequence) <= place < len(sequence) + past_end:
         raise af.Error(f"position {place} is out of range in a sequence of {len(sequence)}.")
     return place + len(sequence) if place < 0 else place
@@ -30,18 +31,18 @@ def _length(call: Call, sequence: list[Tensor]) -> Tensor:
 
 @converts("SequenceAt")
 def _at(call: Call, sequence: list[Tensor], position: Tensor) -> Tensor:
-    return sequence[_place(call, sequence, position)]
+    return sequence[place_in(sequence, call.integer(position))]
 
 
 @converts("SequenceInsert")
 def _insert(call: Call, sequence: list[Tensor], item: Tensor, position: Tensor | None = None) -> list[Tensor]:
-    place = len(sequence) if position is None else _place(call, sequence, position, past_end=True)
+    place = len(sequence) if position is None else place_in(sequence, call.integer(position), past_end=True)
     return [*sequence[:place], item, *sequence[place:]]
 
 
 @converts("SequenceErase")
 def _erase(call: Call, sequence: list[Tensor], position: Tensor | None = None) -> list[Tensor]:
-    place = _place(call, sequence, af.full((), -1, "int64") if position is None else position)
+    place = place_in(sequence, -1 if position is None else call.integer(position))
     return sequence[:place] + sequence[place + 1 :]
 
 
@@ -60,7 +61,9 @@ def _split(call: Call, x: Tensor, split: Tensor | None = None, *, axis: int, kee
 
 
 @converts("ConcatFromSequence")
-def _concat(call: Call, sequence: list[Tensor], *, axis: int, new_axis: int) -> Tensor:
+def _concat(call: Call, sequence: list[Tensor] | Stacked, *, axis: int, new_axis: int) -> Tensor:
+    if isinstance(sequence, Stacked):
+        return sequence.joined(axis, bool(new_axis))
     return stack(sequence, axis) if new_axis else concat(call, *sequence, axis=axis)
 
 
