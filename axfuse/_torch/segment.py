@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import contextlib
 from collections.abc import Callable, Mapping
+from operator import getitem
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -16,8 +17,8 @@ from axfuse._torch import residence
 from axfuse._torch.aliasing import base_of, is_view
 from axfuse._torch.conversion import Conversion, example
 from axfuse._torch.results import Results
-from axfuse._torch.symbols import Bindings, evaluate, expression, is_dense
-from axfuse._torch.tensors import graph_dtype, inverse, memory_order, packed, shared_array, shared_tensor
+from axfuse._torch.symbols import SYMBOLIC, Bindings, evaluate, expression, is_dense
+from axfuse._torch.tensors import Unsupported, graph_dtype, inverse, memory_order, packed, shared_array, shared_tensor
 from axfuse._torch.weights import Weight
 from axfuse.graph.dtypes import DType
 from axfuse.graph.tensor import Tensor
@@ -47,6 +48,8 @@ class Segment:
 
     def add(self, node: Node) -> None:
         """Raises `af.Error` if the node cannot be converted."""
+        if any(user.users and isinstance(example(user), SYMBOLIC) for user in node.users if user.target is getitem):
+            raise Unsupported("PyTorch needs a number that it computes")
         self._conversion.values[node] = self._conversion.convert(node)
         self.computed.append(node)
 

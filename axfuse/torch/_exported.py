@@ -14,7 +14,7 @@ from torch.fx import Node
 
 import axfuse as af
 from axfuse._positional import leaf, make_axes, named, usual_names
-from axfuse._torch.conversion import Conversion, example, is_formula
+from axfuse._torch.conversion import Conversion, computes, example
 from axfuse._torch.decompositions import decompositions
 from axfuse._torch.registry import as_tensor
 from axfuse._torch.tensors import graph_dtype, shared_array
@@ -23,9 +23,6 @@ from axfuse.graph.dtypes import INT64
 from axfuse.graph.primitives.leaves import Variable
 from axfuse.graph.tensor import Tensor
 
-aten = torch.ops.aten
-
-_CHECKS = (aten._assert_tensor_metadata.default, aten._assert_scalar.default)
 _STORED = (InputKind.PARAMETER, InputKind.BUFFER, InputKind.CONSTANT_TENSOR)
 
 
@@ -76,7 +73,7 @@ def load(program: ExportedProgram, *, trainable: bool | Collection[str] = False,
         elif spec.kind != OutputKind.USER_OUTPUT:
             raise af.Error(f'the program changes "{spec.target}" in place, and only a buffer can be changed.')
         elif isinstance(like := example(result), int | torch.SymInt):
-            outputs.append(as_tensor(conversion.lengths.of(like), INT64))
+            outputs.append(as_tensor(conversion.number(like, INT64), INT64))
         elif like is not None:
             outputs.append(conversion.value(result) if isinstance(result, Node) else af.full((), like))
     return Imported(inputs, outputs, weights, updates)
@@ -108,7 +105,7 @@ def _convert_all(program: ExportedProgram, conversion: Conversion) -> None:
     """One error lists all the ops that are missing."""
     missing: dict[str, af.Error] = {}
     for node in program.graph.nodes:
-        if node.op != "call_function" or is_formula(node) or node.target in _CHECKS:
+        if not computes(node):
             continue
         try:
             conversion.values[node] = conversion.convert(node)

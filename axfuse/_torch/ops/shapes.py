@@ -129,8 +129,10 @@ def _slice(call: Call, x: Tensor, dim: int, start: Size | None, end: Any, step: 
 
 
 @converts("select.int")
-def _select(call: Call, x: Tensor, dim: int, place: Size) -> Tensor:
+def _select(call: Call, x: Tensor, dim: int, place: Size | Tensor) -> Tensor:
     axis = x.axes[name_at(x, dim)]
+    if isinstance(place, Tensor):
+        return x[{axis.name: place}]
     return view_by_name(x, x.axes.without(axis.name), {axis.name: _from_start(place, axis.extent)})
 
 
@@ -155,7 +157,10 @@ def _write_slice(call: Call, x: Tensor, part: Tensor, dim: int, start: Size | No
 
 
 @converts("select_scatter")
-def _write_one(call: Call, x: Tensor, part: Tensor, dim: int, place: Size) -> Tensor:
+def _write_one(call: Call, x: Tensor, part: Tensor, dim: int, place: Size | Tensor) -> Tensor:
+    if isinstance(place, Tensor):
+        name = name_at(x, dim)
+        return af.set_slice(x, {name: place}, named(part, x.axes.without(name).names))
     index = list(counters(x.axes.extents))
     offset = index.pop(dim) - _from_start(place, x.axes[dim].extent)
     return _written(x, part, index, [Guard(offset, 1)])
