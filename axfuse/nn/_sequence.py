@@ -2,12 +2,13 @@
 
 from __future__ import annotations
 
-from abc import ABC, abstractmethod
+from collections.abc import Callable
 
 import numpy as np
 
 import axfuse as af
 from axfuse.graph.axes import Axes
+from axfuse.graph.ops.cells import gru_cell, lstm_cell
 from axfuse.graph.ops.windows import positive
 from axfuse.graph.tensor import Tensor
 from axfuse.nn._initializers import Initializer, Seed, fan_in_uniform, generator
@@ -69,11 +70,12 @@ def _hide(mask: Tensor, visible: Tensor) -> Tensor:
     return af.where(visible, af.broadcast(mask, visible.axes), False if mask.dtype == bool else -float("inf"))
 
 
-class _Recurrent(Module, ABC):
+class _Recurrent(Module):
     """A scan along `time`. The inputs' share of every gate is one product."""
 
     _gates: int
     _carried: int
+    _advance: Callable[[Tensor, Tensor, State], State]
 
     def __init__(
         self,
@@ -125,30 +127,14 @@ class _Recurrent(Module, ABC):
         }
         return renamed(arrays, names)
 
-    @abstractmethod
-    def _advance(self, driven: Tensor, recalled: Tensor, state: State) -> State: ...
-
-    def _each_gate(self, gates: Tensor) -> list[Tensor]:
-        return [gates[{"gate": number}] for number in range(self._gates)]
-
 
 class LSTM(_Recurrent):
     """Long short-term memory, with PyTorch's formulas and order of gates. The state is `(hidden, cell)`."""
 
-    _gates, _carried = 4, 2
-
-    def _advance(self, driven: Tensor, recalled: Tensor, state: State) -> State:
-        write, keep, candidate, read = self._each_gate(driven + recalled)
-        cell = af.sigmoid(keep) * state[1] + af.sigmoid(write) * af.tanh(candidate)
-        return af.sigmoid(read) * af.tanh(cell), cell
+    _gates, _carried, _advance = 4, 2, staticmethod(lstm_cell)
 
 
 class GRU(_Recurrent):
     """Gated recurrent units, with PyTorch's formulas and order of gates. The state is `(hidden,)`."""
 
-    _gates, _carried = 3, 1
-
-    def _advance(self, driven: Tensor, recalled: Tensor, state: State) -> State:
-        reset, keep, _ = self._each_gate(af.sigmoid(driven + recalled))
-        candidate = af.tanh(driven[{"gate": 2}] + reset * recalled[{"gate": 2}])
-        return (candidate + keep * (state[0] - candidate),)
+    _gates, _carried, _advance = 3, 1, staticmethod(gru_cell)

@@ -15,7 +15,7 @@ from axfuse._torch import residence
 from axfuse._torch.registry import converter_for
 from axfuse._torch.residence import METADATA_ONLY, is_resident
 from axfuse._torch.tensors import DEVICE_TYPE
-from axfuse.torch import _above_autograd, _eager, _lists, _optimisers
+from axfuse.torch import _above_autograd, _eager, _lists, _optimisers, _recurrent
 
 aten = torch.ops.aten
 
@@ -158,6 +158,9 @@ def register() -> None:
     for op, kernel in (kernels | _lists.kernels() | _optimisers.kernels()).items():
         ops.impl(op, torch.compiler.disable(kernel), _KEY)
     _above_autograd.register(ops, others)
+    for op, kernel in _recurrent.kernels().items():
+        for key in (_KEY, f"Autograd{_KEY}"):  # inference mode skips the latter
+            ops.impl(op, torch.compiler.disable(kernel), key)
     ops.impl(aten._pin_memory.default, lambda x, device=None: x.clone(), "CPU")  # so that a DataLoader may ask for it
     others.fallback(torch.compiler.disable(_eager.run), _KEY)
     torch.serialization.register_package(_LOADER_PRIORITY, lambda storage: None, _restored)

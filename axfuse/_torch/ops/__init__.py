@@ -8,6 +8,7 @@ from axfuse._torch.ops import (  # noqa: F401
     normalization,
     ordering,
     products,
+    recurrent,
     reductions,
     sampling,
     shapes,
