@@ -22,6 +22,10 @@ _SLIGHT = 2**16  # operations, which take less time than reading a branch's cond
 
 
 def trim_loops(roots: list[Tensor], context: Context) -> tuple[list[Tensor], int]:
+    return trimmed(roots)
+
+
+def trimmed(roots: list[Tensor]) -> tuple[list[Tensor], int]:
     if not any(isinstance(node.op, Repeat) for node in in_order(roots)):
         return roots, 0
     roots, written_out = unrolled(roots, _brief_loops(in_order(roots)))
@@ -51,8 +55,8 @@ def trim_loops(roots: list[Tensor], context: Context) -> tuple[list[Tensor], int
         kept = [new for new, old in own if old in live and old not in idle]
         return Tensor(replace(node.op, handovers=len(kept)), kept, node.axes, node.dtype)
 
-    roots, trimmed = rewrite(roots, rule)
-    return roots, written_out + trimmed
+    roots, changed = rewrite(roots, rule)
+    return roots, written_out + changed
 
 
 def _brief_loops(nodes: Sequence[Tensor]) -> set[Trip]:

@@ -19,7 +19,6 @@ from axfuse.graph.computation import Computation, Shape
 from axfuse.graph.errors import AxisError, Error
 from axfuse.graph.primitives.leaves import Variable
 from axfuse.graph.size_classes import class_key
-from axfuse.graph.unrolling import without_counted_loops
 from axfuse.graph.walk import in_order
 from axfuse.passes.sharding.collectives import Tangled
 from axfuse.passes.sharding.shard import shard
@@ -249,7 +248,7 @@ class _RankCompiler(Compiler):
         graph = bind_graph(computation.roots, computation.inputs, lengths)
         refuse_measures(graph)
         try:
-            roots, inputs = without_counted_loops(graph.roots, "shard="), graph.inputs
+            roots, inputs = graph.roots, graph.inputs
             outputs = roots[: len(computation.outputs)]
             wanted = [partition.by_name(output.axes) if local_slices else None for output in outputs]
             wanted += map(partition.of_variable, computation.updates)

@@ -64,6 +64,21 @@ def loops():
     follows_one_process(f, reference, [], [(normal(size, size, 3),) for size in (5, 4)])
 
 
+def recurrence():
+    """A scan stays a loop of any length, unless its body needs the other ranks' rows."""
+    x, layer = af.placeholder({"N": None, "T": None, "C": 3}), nn.LSTM(3, 4, rng=0)
+    parameters, y = list(layer.parameters().values()), layer(x)[0]
+    _, losses = af.scan(lambda _, row: (0, af.mean(row * row, ("N", "C"))), 0, y, "T")
+    updates = momentum_updates(af.mean(losses, "T"), parameters)
+    step = af.executor([losses, y], x, updates=updates, shard="N")
+    batches = [(normal(length, size, length, 3),) for size, length in ((5, 9), (5, 30), (5, 6), (2, 7))]
+    follows_one_process(step, af.reference([losses, y, *updates], x, updates=updates), updates, batches)
+    assert step.compilations == 2
+
+    last, _ = af.scan(lambda h, row: (af.softmax(h + row, "N"), None), x[{"T": 0}], x, "T")
+    follows_one_process(af.executor([last], x, shard="N"), af.reference([last], x), [], batches[2:])
+
+
 def cnn():
     """Batch norm, dropout and a strided convolution, from weights that start out different on each rank."""
     x = af.placeholder({"N": None, "C": 3, "H": 8, "W": 8}, name="x")

@@ -9,6 +9,7 @@ CHECKS = {
         "mlp",
         "ops",
         "loops",
+        "recurrence",
         "embedding",
         "local_slices",
         "refusals",
