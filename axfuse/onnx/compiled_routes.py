@@ -87,7 +87,7 @@ class CompiledRoutes:
     def _step(self, names: Sequence[str], feeds: Mapping[str, Feed], request: Request, stepped: int) -> list[Any]:
         from axfuse.onnx.stepping import Stepper
 
-        stepper = Stepper(self._answer, request, self._stages, resident=not self.device.is_cpu)
+        stepper = Stepper(self._answer, request, self._stages, gpu=None if self.device.is_cpu else self.device)
         opened = [] if self._specialize else self.lengths(feeds, general=False)
         return stepper.answer(self._model().graph, names, feeds, opened, stepped)
 

@@ -6,6 +6,7 @@ The host steps through it. What lies before it, inside it and after it is compil
 from __future__ import annotations
 
 import itertools
+import math
 from collections.abc import Callable, Hashable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import replace
@@ -21,12 +22,16 @@ from axfuse.onnx.host_sequences import SEQUENCE_OPS, Held, joined
 from axfuse.onnx.interface import Feed, ValueInfo, flatten
 from axfuse.onnx.model import Graph, Node, default_attributes
 from axfuse.onnx.ops.control import empty_stack
+from axfuse.onnx.resident import Resident
 from axfuse.onnx.route import Request, Route
 from axfuse.onnx.stages import Part, Stages
+from axfuse.runtime.device.devices import Device
+from axfuse.runtime.device.memory import upload
 
 Values: TypeAlias = dict[str, Any]  # each is a `Held`, a list of them, or None
 
 _TRUE = Held(np.array(True))
+_LARGE = 2**15  # elements
 _DRAWS_APART = 2**64  # from one run of a part to the next, in the random stream
 
 
@@ -65,11 +70,11 @@ Answer: TypeAlias = Callable[[Sequence[str], Mapping[str, Feed], tuple[Any, ...]
 class Stepper:
     """For one call. `kept` lasts from call to call, and has the graphs' stages and the values of constant parts.
 
-    With `resident`, values stay on the device between parts.
+    Large values stay on `gpu` between parts. Small ones get through the host sooner.
     """
 
-    def __init__(self, answer: Answer, request: Request, kept: dict[Hashable, Any], resident: bool) -> None:
-        self._answer, self._request, self._kept, self._resident = answer, request, kept, resident or request.resident
+    def __init__(self, answer: Answer, request: Request, kept: dict[Hashable, Any], gpu: Device | None) -> None:
+        self._answer, self._request, self._kept, self._gpu = answer, request, kept, gpu
         self._draws = itertools.count(request.number, _DRAWS_APART)
 
     def answer(
@@ -110,8 +115,9 @@ class Stepper:
         if part in self._kept:
             return self._kept[part]
         given = {info.name: values[info.name] for info in part.graph.inputs}
-        feeds = {name: _each(_bits, x) for name, x in given.items()}
-        arrays, request, resident = flatten(feeds.values()), self._request, self._resident and not part.is_constant
+        resident = any(map(self._is_large, flatten(given.values())))
+        feeds = {name: _each(partial(_fed, resident), x) for name, x in given.items()}
+        arrays, request = flatten(feeds.values()), self._request
         call = arrays, tuple([x.shape for x in arrays]), request.draws, request.seed, next(self._draws), resident
         route, outputs = self._answer(tuple([x.name for x in part.graph.outputs]), feeds, call, FedPart(part, given))
         if route.last is None:
@@ -125,6 +131,15 @@ class Stepper:
             self._kept[part] = found
         return found
 
+    def _is_large(self, x: Held) -> bool:
+        return self._gpu is not None and math.prod(x.array.shape) >= _LARGE
+
+    def _placed(self, x: Held) -> Held:
+        """What every trip reads goes to the device once."""
+        if self._gpu is None or not isinstance(x.array, np.ndarray) or not self._is_large(x):
+            return x
+        return x._replace(array=Resident(self._gpu, upload(self._gpu, x.array), x.array.shape, x.array.dtype))
+
     def _node(self, node: Node, stages: Stages, turn: int, values: Values) -> Sequence[Any]:
         def runner(attribute: str, arguments: int) -> Callable[..., list[Any]]:
             body, path = node.attributes[attribute], f"{stages.path}/{turn}.{attribute}"
@@ -133,7 +148,7 @@ class Stepper:
                 graph, passed = stages.body_of(body)
                 self._kept[path] = Stages(graph, [*names, *passed.values()], None, path), passed
             inner, passed = self._kept[path]
-            outer = {there: values[here] for here, there in passed.items()}
+            outer = {there: _each(self._placed, values[here]) for here, there in passed.items()}
             return lambda *given: self._outputs(inner, outer | dict(zip(names, given, strict=True)))
 
         inputs: list[Any] = [values[name] if name else None for name in node.inputs]
@@ -165,8 +180,9 @@ def _each(function: Callable[[Any], Any], value: Any) -> Any:
     return list(map(function, value)) if isinstance(value, list) else None if value is None else function(value)
 
 
-def _bits(x: Held) -> Any:
-    return x.array.view(np.dtype("uint8")) if x.array.dtype in TINY_BITS else x.array
+def _fed(resident: bool, x: Held) -> Any:
+    array = x.array if resident else np.asarray(x.array)
+    return array.view(np.dtype("uint8")) if array.dtype in TINY_BITS else array
 
 
 def _loop(

@@ -70,6 +70,8 @@ def test_an_exported_program_takes_any_length(function):
 @pytest.mark.slow
 @pytest.mark.parametrize("function", [branches, recurrence])
 def test_training_needs_no_fallback(function):
+    if function is recurrence and torch.__version__ < "2.13":
+        pytest.skip("this PyTorch cannot trace that gradient")
     model = Model(function)
     sides = [torch.compile(model, backend="axfuse", options={"fallback": False}), torch.compile(model, backend="eager")]
     for x in inputs():

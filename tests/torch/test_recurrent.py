@@ -53,5 +53,6 @@ def test_dropout_lies_between_layers_and_only_in_training():
 def test_an_exported_layer_is_not_written_out(name):
     layer, x = LAYERS[name](), torch.randn(12, 12, 3)
     run = axfuse.torch.load(torch.export.export(layer, (x,))).executor()
-    close(list(map(torch.from_numpy, run(x.numpy()))), torch.utils._pytree.tree_leaves(layer(x)))
+    for found, wanted in zip(run(x.numpy()), torch.utils._pytree.tree_leaves(layer(x)), strict=True):
+        close(torch.from_numpy(found).squeeze(), wanted.squeeze())
     assert len(run.plan.kernels) < 12 * layer.num_layers * (1 + layer.bidirectional)

@@ -82,7 +82,10 @@ def _layers(
         own = [state[{"D": slice(number * directions, (number + 1) * directions)}] for state in states]
         x, *last = layer(kind, x, own, weights[number * each :][:each])
         lasts.append(last)
-    return [x.order(*("NTH" if batch_first else "TNH")), *(af.concat(parts, "D") for parts in zip(*lasts))]
+    finals = [af.concat(parts, "D") for parts in zip(*lasts)]
+    if call.results[1].dim() == 4:  # PyTorch 2.11 traces an LSTM's last states with one more axis
+        finals = [af.stack([each], "S").order(*"DSNH") for each in finals]
+    return [x.order(*("NTH" if batch_first else "TNH")), *finals]
 
 
 for _kind in CELLS:
