@@ -53,10 +53,16 @@ class GpuAttention(AttentionKernel):
         """The test that a C variable has not run past its end."""
         return f"{name} < {self.writer.size(self.lengths[name])}" if name in self.ragged else "1"
 
-    def score(self) -> str:
+    def is_plain(self) -> str:
+        """The test that this turn's keys all exist, and that the surveyed mask leaves their scores alone."""
+        is_whole = f"(turn + 1) * {self.tile.keys} <= {self.writer.size(self.lengths['key'])}"
+        return f"plain && {is_whole}" if "key" in self.ragged else "plain"
+
+    def score(self, plain: bool = False) -> str:
         """Sets `score`."""
-        block = self._in_row("key", self.score_width, [self._score])
-        score = block.widened(self._score, self.score_width)
+        value = self.survey.plain_score if plain else self._score
+        block = self._in_row("key", self.score_width, [value])
+        score = block.widened(value, self.score_width)
         return f"{block}\nscore = {score};"
 
 
