@@ -16,8 +16,9 @@ from axfuse.graph.dtypes import FLOAT64, is_float
 from axfuse.graph.errors import Error
 from axfuse.graph.index import assign, counters
 from axfuse.graph.lengths import Length, Size
-from axfuse.graph.measured import Measured
+from axfuse.graph.measured import Measured, with_measures
 from axfuse.graph.primitives import scalar
+from axfuse.graph.primitives.contraction import Contract
 from axfuse.graph.primitives.indexing import Gather
 from axfuse.graph.primitives.joining import Concat
 from axfuse.graph.primitives.leaves import Fill, Iota, Placeholder, State
@@ -26,12 +27,18 @@ from axfuse.graph.primitives.reductions import Reduce
 from axfuse.graph.primitives.scalar import Map
 from axfuse.graph.primitives.views import View, view
 from axfuse.graph.tensor import Tensor, fixed_shape, is_open, sizes, typical_count
+from axfuse.onnx.model import Node
 from axfuse.runtime.reference import RULES
 
 Probe: TypeAlias = Callable[[Tensor], np.ndarray]
 
 _MOST_ON_HOST = 2**20  # elements
 _LONGEST_SHAPE = 64
+_FEW_PROGRAMS = 2
+
+
+class Stepped(Exception):
+    """Ends an import at its argument, a node of the main graph at which the host has to take over: see stepping.py."""
 
 
 class Folder:
@@ -40,10 +47,13 @@ class Folder:
     What the data decides is measured while the program runs, if it is a length. For all else it asks `probe`.
     """
 
-    def __init__(self, probe: Probe, measures: bool = True, is_part: bool = False) -> None:
+    def __init__(
+        self, probe: Probe, measures: bool = True, can_step: Callable[[Node], bool] | None = None, is_part: bool = False
+    ) -> None:
         """The inputs of a part of a model count as computed."""
-        self._is_part = is_part
-        self._probe, self.measures, self._in_body = probe, measures, False
+        self._can_step, self._is_part, self._programs = can_step, is_part, 0
+        self.outermost: Node | None = None  # the main graph's node that is being imported
+        self._probe, self._measures, self._in_body = probe, measures, False
         self._values: dict[Tensor, np.ndarray] = {}
         self._on_device: dict[Tensor, bool] = {}
         self._twins: dict[Tensor, Tensor] = {}
@@ -53,33 +63,21 @@ class Folder:
     @property
     def keeps_loops(self) -> bool:
         """Whether loops and branches may stay such. Otherwise they are written out for the call at hand."""
-        return self.measures or self._in_body
+        return self._measures or self._in_body
 
     @contextmanager
     def in_body(self) -> Iterator[None]:
         """A loop's body is compiled once, so no shape in it may depend on the data."""
-        before = self._probe, self.measures, self._in_body
-        self._probe, self.measures, self._in_body = _refuse, False, True
+        before = self._probe, self._measures, self._in_body
+        self._probe, self._measures, self._in_body = _refuse, False, True
         try:
             yield
         finally:
-            self._probe, self.measures, self._in_body = before
+            self._probe, self._measures, self._in_body = before
 
-    @contextmanager
-    def raising(self, refusal: type[Exception]) -> Iterator[None]:
-        """In place of running a program for a value."""
-        before = self._probe
-
-        def probe(x: Tensor) -> np.ndarray:
-            if not self.is_fed(x):
-                raise refusal
-            return before(x)
-
-        self._probe = probe
-        try:
-            yield
-        finally:
-            self._probe = before
+    def step_if_possible(self) -> None:
+        if self._measures and self.outermost and self._can_step and self._can_step(self.outermost):
+            raise Stepped(self.outermost)
 
     def is_computed(self, x: Tensor) -> bool:
         """Whether only the device can tell its values."""
@@ -103,13 +101,21 @@ class Folder:
             elif (twin := self._first_twin(node)) in self._values:
                 found = self._values[twin]
             else:
-                found = self._values[twin] = _widened(self._probe(node), node)
+                found = self._values[twin] = _widened(self._probed(node), node)
             self._values[node] = _widened(found, node)
         return self._values[x]
 
+    def _probed(self, x: Tensor) -> np.ndarray:
+        """A program for it would run all that leads to it once more in each call."""
+        if not isinstance(x.op, Placeholder):
+            if self._programs >= _FEW_PROGRAMS or any(isinstance(node.op, Contract) for node in with_measures([x])):
+                self.step_if_possible()
+            self._programs += not self._in_body
+        return self._probe(x)
+
     def lengths(self, x: Tensor) -> list[Size]:
         """The values of `x`, flat, as lengths. An input is not measured, since it may say -1 as well."""
-        if not self.measures or not _is_shape_like(x):
+        if not self._measures or not _is_shape_like(x):
             return list(map(_as_length, self.value(x).flat))
         found = []
         for source, at in (_entry(x, at) for at in np.ndindex(fixed_shape(x))):
@@ -118,7 +124,7 @@ class Folder:
 
     def length(self, x: Tensor) -> Size:
         """The value of an integer without axes, which is not negative."""
-        return self._length(x, ()) if self.measures else _as_length(self.value(x).item())
+        return self._length(x, ()) if self._measures else _as_length(self.value(x).item())
 
     def _length(self, x: Tensor, at: tuple[int, ...]) -> Size:
         if (found := self.formulas(x)) is not None:

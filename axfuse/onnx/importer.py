@@ -12,6 +12,7 @@ from typing import Any, NamedTuple
 
 import onnx
 
+from axfuse._assumptions import NeedsShapes
 from axfuse.graph.errors import Error
 from axfuse.graph.ops.randomness import RandomState
 from axfuse.graph.origin import Origin, inheriting
@@ -20,7 +21,7 @@ from axfuse.onnx.converters import CONVERTERS
 from axfuse.onnx.element_types import CODES
 from axfuse.onnx.folding import Folder
 from axfuse.onnx.model import Graph, Inherited, Model, Node, default_attributes, find_schema, parse_function
-from axfuse.onnx.registry import NEWEST_OPSET, Call, Converter, Stepped, Value
+from axfuse.onnx.registry import NEWEST_OPSET, Call, Converter, Value
 from axfuse.onnx.support import check_size, problems
 from axfuse.onnx.tiny import Tiny, codes_of
 
@@ -39,20 +40,19 @@ class _Scope(NamedTuple):
     values: ChainMap[str, Any]
     attributes: Mapping[str, Any]  # of the function that is being expanded
     standard: bool  # in the expansion of a standard op, whose own node is the one to name in errors
-    may_step: bool = False  # only loops and branches lie around it, and the caller can step through those
 
 
 class _NodeError(Exception):
     """Carries an error that already names its node out through the enclosing nodes."""
 
 
-def import_graph(
-    model: Model, given: Mapping[str, Value], folder: Folder, random: RandomState, may_step: bool = False
-) -> Mapping[str, Value]:
+def import_graph(model: Model, given: Mapping[str, Value], folder: Folder, random: RandomState) -> Mapping[str, Value]:
     """Every value of the main graph by name. `given` has the inputs, and may stand in for weights."""
     try:
-        return _Importer(model, folder, random).run(model.graph, given, _Scope(ChainMap(), {}, False, may_step))
+        return _Importer(model, folder, random).run(model.graph, given, _Scope(ChainMap(), {}, False))
     except _NodeError as carrier:
+        if isinstance(carrier.args[0], NeedsShapes):  # in a later part, the length would be that of an input
+            folder.step_if_possible()
         raise carrier.args[0] from carrier.__cause__
 
 
@@ -68,6 +68,8 @@ class _Importer:
         self._steps += len(graph.nodes) + 1
         self._reserve(0)
         for node in graph.nodes:
+            if graph is self._model.graph:
+                self._folder.outermost = node
             with nullcontext() if scope.standard else _blaming(node):
                 results = self._convert(node, graph, scope)
                 if any(node.outputs[len(results) :]):
@@ -99,9 +101,8 @@ class _Importer:
             raise Error(f"it needs {problem}, which is not supported.")
         attributes = default_attributes(node.op, node.domain, node.opset) | attributes
         if converter := CONVERTERS.get(node.full_op):
-            may_step = scope.may_step and self._folder.measures and node.full_op in ("Loop", "If")
-            run = partial(self._call, scope._replace(may_step=may_step))
-            call = Call(node, graph, self._folder, run, self._reserve, self._random, self._attempt, may_step)
+            run = partial(self._call, scope)
+            call = Call(node, graph, self._folder, run, self._reserve, self._random, self._attempt)
             understood = {name: value for name, value in attributes.items() if name in converter.attributes}
             return _applied(converter, call, inputs, understood)
         body = _expansion(node.op, node.domain, node.opset, _with_attributes(node, attributes), _types(node, inputs))
@@ -143,9 +144,6 @@ def _blaming(node: Node) -> Iterator[None]:
     try:
         with inheriting(Origin(subject)):
             yield
-    except Stepped as stepped:
-        stepped.node = node
-        raise
     except Error as error:
         raise _NodeError(type(error)(f"cannot import {subject}: {error}")) from None
     except _INVALID as error:

@@ -55,12 +55,6 @@ def converts(*ops: str, also: Sequence[str] = (), tiny: bool = False) -> Callabl
     return register
 
 
-class Stepped(Exception):
-    """Ends an import at a loop that the host has to step through."""
-
-    node: Node  # the outermost one that it lies in
-
-
 @dataclass(frozen=True)
 class Call:
     node: Node
@@ -70,7 +64,6 @@ class Call:
     reserve: Callable[[int], None]  # refuses at once if that many more nodes would be too many
     random: RandomState
     attempt: Callable[[Callable[[], Any]], Any]  # builds a loop or a branch, or gives None if that is not possible
-    may_step: bool  # whether it may raise `Stepped`
 
     @property
     def opset(self) -> int:

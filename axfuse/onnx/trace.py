@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace
+from functools import partial
 from itertools import takewhile
 from typing import NamedTuple
 
@@ -21,14 +22,15 @@ from axfuse.graph.primitives.leaves import Constant, Placeholder, placeholder
 from axfuse.graph.size_classes import Given
 from axfuse.graph.tensor import Tensor
 from axfuse.onnx.element_types import TINY_TENSORS
-from axfuse.onnx.folding import Folder
+from axfuse.onnx.folding import Folder, Stepped
 from axfuse.onnx.importer import import_graph
 from axfuse.onnx.interface import Feed, ValueInfo, flatten
 from axfuse.onnx.model import Model
 from axfuse.onnx.naming import input_axes
 from axfuse.onnx.narrowing import without_float64
-from axfuse.onnx.registry import Stepped, Value
+from axfuse.onnx.registry import Value
 from axfuse.onnx.route import Probe, Request, Route
+from axfuse.onnx.stages import is_steppable
 from axfuse.onnx.tiny import Tiny, codes_of
 from axfuse.passes.context import Context
 from axfuse.passes.pipeline import check_disabled
@@ -73,12 +75,13 @@ class Trace:
         declared = {info.name: info for info in model.graph.inputs}
         given = {name: self._stand_in(declared[name], feed) for name, feed in feeds.items()}
         self._stepped: int | None = None
+        can_step = partial(is_steppable, model.graph, given) if options.may_step else None
+        folder = Folder(self._probe, measures, can_step, model.is_part)
         try:
             with assuming(self._assumptions):
-                folder = Folder(self._probe, measures, model.is_part)
-                self.values = import_graph(model, given, folder, RandomState(0), options.may_step)
+                self.values = import_graph(model, given, folder, RandomState(0))
         except Stepped as stepped:
-            self._stepped = model.graph.nodes.index(stepped.node)
+            self._stepped = model.graph.nodes.index(stepped.args[0])
 
     def route(self, names: Sequence[str]) -> Route:
         if self._stepped is not None:

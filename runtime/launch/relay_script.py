@@ -24,6 +24,7 @@ from axfuse.codegen.program import (
 from axfuse.runtime.build.relay_kernel import BUILT_IN, OWN, RelayKind
 
 DEEPEST_FORMULA = 32
+_BEYOND_A_WORD = 2**62  # so such a number, as ONNX's for no limit, is a parameter
 
 
 def _fixed(number: int) -> int:
@@ -176,7 +177,7 @@ class Script:
         return _at(self._parameter(START, number, number))
 
     def _number(self, quantity: Quantity) -> int:
-        if isinstance(quantity, int):
+        if isinstance(quantity, int) and abs(quantity) < _BEYOND_A_WORD:
             return _fixed(quantity)
         if quantity not in self._own_numbers and (formula := self._formulas.get(quantity)):
             left, right = map(self._number, formula[2:])

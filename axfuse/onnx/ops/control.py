@@ -8,7 +8,6 @@ from __future__ import annotations
 
 import itertools
 from collections.abc import Mapping, Sequence
-from contextlib import nullcontext
 from dataclasses import dataclass
 from typing import Any
 
@@ -22,7 +21,7 @@ from axfuse.graph.primitives.loops import Carried
 from axfuse.graph.tensor import Tensor, typical_count
 from axfuse.graph.walk import in_order
 from axfuse.onnx.model import Graph, ValueInfo
-from axfuse.onnx.registry import Call, Stepped, Value, converts
+from axfuse.onnx.registry import Call, Value, converts
 
 _MOST_TRIPS = 2**24
 _TRIP = "trip"
@@ -69,8 +68,8 @@ def _loop(
         return kept
 
     def settled(x: Tensor) -> int:
-        if call.may_step and call.folder.literal(x) is None and not call.folder.is_fed(x):
-            raise Stepped
+        if call.folder.literal(x) is None and not call.folder.is_fed(x):
+            call.folder.step_if_possible()
         return call.integer(x)
 
     count = None if trips is None else settled(trips)
@@ -81,9 +80,7 @@ def _loop(
             break
         if count is not None and trip == 1 and (condition is None or _passes_condition_on(body)):
             call.reserve((count - 1) * (len(body.nodes) + 1))
-        # What a later trip needs of the data is another value than the first trip needed.
-        with call.folder.raising(Stepped) if call.may_step and trip else nullcontext():
-            going, *results = call.run(body, [af.full((), trip, INT64), going, *carried])
+        going, *results = call.run(body, [af.full((), trip, INT64), going, *carried])
         carried = tuple(results[: len(carried)])
         scanned.append(results[len(carried) :])
     declared = body.outputs[1 + len(carried) :]

@@ -5,7 +5,7 @@ from __future__ import annotations
 import math
 from collections.abc import Callable
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, TypeAlias
 
 import numpy as np
 
@@ -24,11 +24,12 @@ _LONGEST_TABLE = 2**24
 _LONGEST_PERIOD = 256
 _PERIODIC = ("half_pixel", "asymmetric", "tf_half_pixel_for_nn")  # transformations that do not look at the lengths
 
-_ROUNDINGS: dict[str, Callable[[np.ndarray], np.ndarray]] = {
-    "round_prefer_floor": lambda at: np.ceil(at - 0.5),
-    "round_prefer_ceil": lambda at: np.floor(at + 0.5),
-    "floor": np.floor,
-    "ceil": np.ceil,
+Rounding: TypeAlias = Callable[..., Any]  # of an array, or with `af` as its second argument of a tensor
+_ROUNDINGS: dict[str, Rounding] = {
+    "round_prefer_floor": lambda at, ops=np: ops.ceil(at - 0.5),
+    "round_prefer_ceil": lambda at, ops=np: ops.floor(at + 0.5),
+    "floor": lambda at, ops=np: ops.floor(at),
+    "ceil": lambda at, ops=np: ops.ceil(at),
 }
 
 
@@ -74,7 +75,7 @@ class _Stretch:
         }
         return choose(formulas, transformation, "the coordinate transformation")()
 
-    def repeats(self, transformation: str, rounding: Callable[[np.ndarray], np.ndarray]) -> int:
+    def repeats(self, transformation: str, rounding: Rounding) -> int:
         """How often the nearest positions repeat each old one, whatever the length; 0 if they do not."""
         times = int(self.scale or 0)
         if not times or times != self.scale or transformation in ("align_corners", "tf_crop_and_resize"):
@@ -82,7 +83,7 @@ class _Stretch:
         picks = rounding(_Stretch(3, 3 * times, times).pinned().table(transformation, np.float32))
         return times * np.array_equal(np.clip(picks, 0, 2), np.arange(3 * times) // times)
 
-    def periodic(self, transformation: str, rounding: Callable[[np.ndarray], np.ndarray], name: str) -> Tensor | None:
+    def periodic(self, transformation: str, rounding: Rounding, name: str) -> Tensor | None:
         """The nearest positions on an open length, if a short pattern of them repeats."""
         above, below = float(self.scale or 0).as_integer_ratio()
         is_short = above > 0 and max(above, below) <= _LONGEST_PERIOD
@@ -137,7 +138,12 @@ def _resize(
         if not radius and (picks := stretch.periodic(transformation, rounding, name)) is not None:
             y = af.take(y, picks, name)
             continue
-        if radius and not (crops or antialias) and not (isinstance(stretch.old, int) and isinstance(stretch.new, int)):
+        is_open = not (isinstance(stretch.old, int) and isinstance(stretch.new, int))
+        if not radius and not crops and is_open:
+            at = rounding(stretch.computed(transformation, name, FLOAT32), af)
+            y = af.take(y, af.clip(at, 0, formula(stretch.old - 1, (), FLOAT32)).astype(INT32), name)
+            continue
+        if radius and not (crops or antialias) and is_open:
             sources = stretch.computed(transformation, name, y.dtype if is_float(y.dtype) else FLOAT32)
             y = _interpolate(y, name, sources, radius, cubic_coeff_a, bool(exclude_outside))
             continue
