@@ -76,7 +76,7 @@ class Route:
     probes: Sequence[Probe] = ()
     last: Runnable | None = None  # without it or `stepped`, these calls need programs for their exact shapes
     layout: Sequence[int | bool | str] = ()  # for each output: a sequence's length, whether it is there, or a tiny type
-    stepped: int | None = None  # the number of a node that the host has to step through
+    stepped: int | None = None  # the number of a node at which the host has to take over
 
     @property
     def runnables(self) -> list[Runnable]:

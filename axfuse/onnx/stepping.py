@@ -1,6 +1,7 @@
-"""A loop that no one program can hold, since its shapes change or it carries a sequence, and whose trips are not known.
+"""A model that no one program can hold: a loop's shapes change, say, or the data chooses between unlike branches.
 
-The host steps through it. What lies before it, inside it and after it is compiled in parts, with open lengths.
+The host steps through such loops and branches. What lies before, inside and after them is compiled in parts, with open
+lengths.
 """
 
 from __future__ import annotations
@@ -80,7 +81,7 @@ class Stepper:
     def answer(
         self, graph: Graph, names: Sequence[str], feeds: Mapping[str, Feed], opened: Sequence[Given], stepped: int
     ) -> list[Any]:
-        """The outputs of a model that has such a loop in its node number `stepped`."""
+        """The outputs of a model whose import has ended at its node number `stepped`."""
         numbers, types = itertools.count(), {info.name: info.type for info in graph.inputs}
 
         def held(name: str, array: Any) -> Held:
@@ -92,8 +93,9 @@ class Stepper:
             return x.array if self._request.resident and not isinstance(x.array, np.ndarray) else np.array(x.array)
 
         given = {name: _each(partial(held, name), feed) for name, feed in feeds.items()}
-        whole = Part(replace(graph, outputs=[ValueInfo(name, [], "") for name in names]), repr([names, *feeds]))
-        return [_each(own, x) for x in self._through(whole, given, stepped)]
+        if (path := repr([names, *feeds])) not in self._kept:
+            self._kept[path] = Part(replace(graph, outputs=[ValueInfo(name, [], "") for name in names]), path)
+        return [_each(own, x) for x in self._through(self._kept[path], given, stepped)]
 
     def _through(self, part: Part, given: Values, stepped: int) -> list[Any]:
         path = f"{part.path}@{stepped}"
