@@ -178,12 +178,12 @@ def bounds(size: Size) -> tuple[float, float]:
 
 
 def as_extent(size: Size) -> Size:
-    """`size`, which is not negative, as a single term."""
-    if not isinstance(size, Length) or _is_term(size):
-        return size
-    total = opened(size)
-    if not isinstance(total, Length) or _is_term(total):
+    """`size`, which is not negative, as a single term whose typical value is not either."""
+    total = opened(size) if isinstance(size, Length) and not _is_term(size) else size
+    if not isinstance(total, Length):
         return total
+    if _is_term(total):
+        return total if total.typical > 0 else Extent(total)
     factor = common_factor(total)
     rest = exact_quotient(total, factor)
     return Extent(rest) * factor if isinstance(rest, Length) else total
@@ -449,6 +449,8 @@ def _divide_by_number(size: Size, divisor: int) -> Size:
     more, rest = _split(opened(rest), divisor)
     if not isinstance(rest, Length):
         return whole + more + rest // divisor
+    if all(coefficient < 0 for _, coefficient in rest.terms):  # rounding up, for which the atom should be positive
+        return whole + more - (divisor - 1 - rest) // divisor
     whole = whole + more + rest.constant // divisor
     factor = math.gcd(divisor, *(coefficient for _, coefficient in rest.terms))
     rest = Length(tuple((atoms, c // factor) for atoms, c in rest.terms), rest.constant % divisor // factor)

@@ -49,7 +49,7 @@ def test_suppression_of_any_number_of_boxes_without_a_limit(model, agrees, norma
             then_branch = t () => (empty) { empty = Constant <value = int64[1, 0] {}> () },
             else_branch = e () => (again) { positive = Greater (kept, nothing) again = NonZero (positive) }
         >""",
-        'y = Pad <mode = "edge"> (scores, amounts)',
+        'sizes = Add (count, one) y = Resize <mode = "linear", antialias = 1> (scores, , , sizes)',
     ],
     ids=["branch", "pinned"],
 )
@@ -60,7 +60,6 @@ def test_a_new_count_does_not_compile_the_network_again(tail, model, agrees, nor
             high = Greater (scores, least)
             kept = Compress (scores, high)
             count = Shape (kept)
-            amounts = Concat <axis = 0> (count, count)
             none = Equal (count, zero)
             {tail}
         }}""",
@@ -68,6 +67,7 @@ def test_a_new_count_does_not_compile_the_network_again(tail, model, agrees, nor
         least=np.array(1, "float32"),
         nothing=np.array(2, "float32"),
         zero=np.array(0),
+        one=np.array(1),
     )
     session = agrees(proto, *({"x": x} for x in (normal(30, 8), -abs(normal(20, 8)), normal(50, 8))))
     assert sum('tensor "w"' in str(made().program.origins) for made in compiled) == 1

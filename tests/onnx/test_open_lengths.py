@@ -24,6 +24,17 @@ GRAPHS = {
         (5, 2, 7, 12, 3),
     ),
     "Pad": ('y = Pad (x, pads, half)  z = Pad <mode = "edge"> (x, pads)', ROWS),
+    "Pad by a length": (
+        """s = Shape <end = 1> (x)  more = Div (s, two)  amounts = Concat <axis = 0> (more, zero, more, back)
+        y = Pad <mode = "reflect"> (x, amounts)  z = Pad <mode = "edge"> (x, amounts)""",
+        (5, 2, 7, 12, 3),
+    ),
+    "Pad to whole windows": (
+        """s = Shape <end = 1> (x)  less = Neg (s)  more = Mod (less, two)
+        amounts = Concat <axis = 0> (zero, zero, more, zero)  y = Pad (x, amounts)
+        turned = Transpose (y)  z = MatMul (y, turned)""",
+        ROWS,
+    ),
     "Split": ("y, z = Split <num_outputs = 2> (x)", (5, 2, 7, 12, 3)),
     "Slice": ("y = Slice (x, one, far, zero, two)  z = Slice (x, far, zero, zero, back)", ROWS),
     "Slice back from the start": (

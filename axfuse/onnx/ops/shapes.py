@@ -6,7 +6,7 @@ import itertools
 from collections.abc import Sequence
 
 import axfuse as af
-from axfuse._assumptions import fixed, greater, is_at_least, is_equal, is_known, smaller
+from axfuse._assumptions import greater, is_at_least, is_equal, is_known, smaller
 from axfuse._positional import (
     axis_at,
     broadcast_extents,
@@ -156,7 +156,7 @@ def _pad(
     choose(dict.fromkeys(("constant", "edge", "reflect", "wrap")), mode, "the mode")
     for axis, before, after in sides:
         if before or after:
-            x = _pad_from_itself(x, axis, fixed(before), fixed(after), mode)
+            x = _pad_from_itself(x, axis, before, after, mode)
     return x
 
 
@@ -172,16 +172,18 @@ def _pad_with(call: Call, x: Tensor, sides: list[tuple[Axis, Size, Size]], value
     return af.where(inside, view_by_name(x, axes, index), scalar(value))
 
 
-def _pad_from_itself(x: Tensor, axis: Axis, before: int, after: int, mode: str) -> Tensor:
+def _pad_from_itself(x: Tensor, axis: Axis, before: Size, after: Size, mode: str) -> Tensor:
     """A negative amount crops first."""
-    start, length = max(-before, 0), axis.extent + min(before, 0) + min(after, 0)
+    ahead = greater(before, 0)
+    start, length = ahead - before, axis.extent + before - ahead + smaller(after, 0)
     if is_known(length) and not is_at_least(length, 1):
         raise af.AxisError(f'nothing is left of {axis} to fill the padding with in the mode "{mode}".')
-    at = af.iota({axis.name: length + max(before, 0) + max(after, 0)}, axis.name) - max(before, 0)
+    at = af.iota({axis.name: axis.extent + before + after}, axis.name) - formula(ahead)
     last = formula(length - 1, (), at.dtype)
     if mode == "reflect":
         at = last - af.abs(at % af.maximum(2 * last, 1) - last)
-    return af.take(x, (at % (last + 1) if mode == "wrap" else af.clip(at, 0, last)) + start, axis.name)
+    at = at % (last + 1) if mode == "wrap" else af.clip(at, 0, last)
+    return af.take(x, at + formula(start), axis.name)
 
 
 @converts("DepthToSpace")
