@@ -8,7 +8,7 @@ import numpy as np
 import pytest
 
 from axfuse.graph.index import Guard, assign, counters, flatten, unflatten, without_implied
-from axfuse.graph.lengths import Unknown, bind, greatest, least
+from axfuse.graph.lengths import Unknown, as_extent, bind, greatest, least
 from axfuse.runtime.reference import index_values
 
 
@@ -102,3 +102,9 @@ def test_guards_that_are_left_out_follow_from_the_others():
             holds = {guard: guard.substitute(assign(loops, at)).always for guard in guards}
             assert all(holds.values()) == all(holds[guard] for guard in kept)
     assert dropped > 30
+
+
+def test_an_extent_is_typically_positive_however_it_is_spelt():
+    n, m = Unknown("n", 128), Unknown("m", 512)
+    assert as_extent(n + (7 - n % 7) % 7).typical == 133
+    assert as_extent(-least(n - m, 5)).typical > 0

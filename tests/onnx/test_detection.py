@@ -49,7 +49,7 @@ def test_suppression_of_any_number_of_boxes_without_a_limit(model, agrees, norma
             then_branch = t () => (empty) { empty = Constant <value = int64[1, 0] {}> () },
             else_branch = e () => (again) { positive = Greater (kept, nothing) again = NonZero (positive) }
         >""",
-        'sizes = Add (count, one) y = Resize <mode = "linear", antialias = 1> (scores, , , sizes)',
+        'sizes = Add (count, one) y = Resize <keep_aspect_ratio_policy = "not_larger"> (scores, , , sizes)',
     ],
     ids=["branch", "pinned"],
 )

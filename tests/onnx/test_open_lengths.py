@@ -29,12 +29,6 @@ GRAPHS = {
         y = Pad <mode = "reflect"> (x, amounts)  z = Pad <mode = "edge"> (x, amounts)""",
         (5, 2, 7, 12, 3),
     ),
-    "Pad to whole windows": (
-        """s = Shape <end = 1> (x)  less = Neg (s)  more = Mod (less, two)
-        amounts = Concat <axis = 0> (zero, zero, more, zero)  y = Pad (x, amounts)
-        turned = Transpose (y)  z = MatMul (y, turned)""",
-        ROWS,
-    ),
     "Split": ("y, z = Split <num_outputs = 2> (x)", (5, 2, 7, 12, 3)),
     "Slice": ("y = Slice (x, one, far, zero, two)  z = Slice (x, far, zero, zero, back)", ROWS),
     "Slice back from the start": (

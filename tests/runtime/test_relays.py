@@ -96,7 +96,7 @@ def test_loops_run_inside_a_relay_for_any_number_of_trips(relaying, units):
     zeros, nothing = af.full({"C": 70}, 0.0), af.full({}, 0, "int32")
     (a, b), stack = af.scan(lambda h, x: ((af.tanh(h[1] + x), h[0]), h[0] * x), (zeros, zeros + 1), xs, "T", True)
     count, c = af.while_loop(lambda s: s[0] < goal, lambda s: (s[0] + 1, af.sin(s[1]) + b), (nothing, a))
-    outputs = [stack, count, af.cond(goal % 2 == 0, lambda: c * 2, lambda: af.softmax(c, "C"))]
+    outputs = [stack, count, af.cond(goal % 2 == 0, lambda: af.sort(c, "C"), lambda: c * c[{"C": goal % 70}])]
     devices = relaying.imitating(units=units), one_by_one(relaying.imitating(units=units))
     f, plain = (af.executor(outputs, xs, goal, device=each) for each in devices)
     for steps, trips in [(9, 0), (2, 1), (0, 2), (1501, 1024), (40, 1025), (7, 2051)]:
