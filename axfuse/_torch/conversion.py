@@ -7,24 +7,22 @@ import math
 import operator
 import re
 from collections.abc import Callable, Sequence
-from contextlib import suppress
 from functools import partial
 from typing import Any
 
-import sympy
 import torch
 from torch.fx import GraphModule, Node
-from torch.fx.experimental.symbolic_shapes import free_unbacked_symbols
 
 import axfuse as af
 from axfuse._assumptions import NeedsShapes
 from axfuse._positional import expand, leaf, make_axes, scalar
 from axfuse._torch import ops  # noqa: F401  (it fills the table of converters)
 from axfuse._torch.control import CONTROL_FLOW
-from axfuse._torch.registry import Call, as_tensor, converter_for
-from axfuse._torch.symbols import SYMBOLIC, Lengths, evaluate, expression
+from axfuse._torch.numbers import Numbers
+from axfuse._torch.registry import Call, converter_for
+from axfuse._torch.symbols import SYMBOLIC, Lengths
 from axfuse._torch.tensors import Unsupported, graph_dtype, shared_array
-from axfuse.graph.dtypes import BOOL, FLOAT32, FLOAT64, INT64, DType
+from axfuse.graph.dtypes import FLOAT32, FLOAT64
 from axfuse.graph.origin import Origin, inheriting
 from axfuse.graph.tensor import Tensor
 
@@ -34,7 +32,6 @@ _CHECKS = (aten._assert_tensor_metadata.default, aten._assert_scalar.default, at
 _TAKE_TENSOR_PLACES = (aten.select.int, aten.select_scatter.default)
 # The example of the result already shows what these ask for.
 _SHOWN_BY_RESULT = {"dtype", "layout", "device", "pin_memory", "memory_format", "non_blocking", "requires_grad"}
-_NUMBER_TYPES: dict[type, tuple[type, DType]] = {torch.SymInt: (int, INT64), torch.SymBool: (bool, BOOL)}
 _FRAME = re.compile(r'File "(.+)", line (\d+)')
 
 
@@ -73,8 +70,7 @@ class Conversion:
     def __init__(self, outside: Callable[[Node], Any]) -> None:
         self.values: dict[Node, Any] = {}
         self.lengths = Lengths()
-        self.scalars: dict[tuple[sympy.Expr, DType], Tensor] = {}  # placeholders for numbers that vary
-        self._on_device: dict[sympy.Expr, Tensor] = {}  # the numbers that the graph itself computes
+        self.numbers = Numbers(self.lengths)
         self.random: af.RandomState | None = None
         self._outside = outside
 
@@ -88,7 +84,7 @@ class Conversion:
         if node.target is operator.getitem:
             return self.value(node.args[0])[node.args[1]]
         if node.target is aten._local_scalar_dense.default:
-            return self._bound(scalar(self.value(node.args[0])), example(node))
+            return self.numbers.bound(scalar(self.value(node.args[0])), example(node))
         if isinstance(node.target, torch._ops.HigherOrderOperator) and node.target.name() in CONTROL_FLOW:
             return self._control_flow(node)
         converter = converter_for(node.target) or converter_for(_view_copied_by(node.target))
@@ -112,35 +108,27 @@ class Conversion:
         return conformed if several else conformed[0]
 
     def _control_flow(self, node: Node) -> list[Any]:
-        """No call could bring a number that only the device knows, so nothing may have asked for one."""
-        before = dict(self.lengths.unknowns), dict(self.scalars), dict(self._on_device)
-        try:
-            with inheriting(_origin(node)):
-                made = CONTROL_FLOW[node.target.name()](*torch.fx.node.map_arg(node.args, self._argument))
-                results = [
-                    self._bound(x, like) if isinstance(like, SYMBOLIC) else self._conform(x, like)
-                    for x, like in zip(made, example(node), strict=True)
-                ]
-            asked = {*self.lengths.unknowns, *(expr for expr, _ in self.scalars)} - {*before[0]}
-            own = {*self._on_device, *node.meta.get("unbacked_bindings", ())}
-            if any(expr.free_symbols & own for expr in asked):
-                raise Unsupported("its data decides a shape")
-        except af.Error:
-            self.lengths.unknowns, self.scalars, self._on_device = before
-            raise
-        return results
+        if any(node.kwargs.values()):
+            raise Unsupported("axfuse does not take these arguments")
+        with inheriting(_origin(node)), self.numbers.in_control_flow(node.meta.get("unbacked_bindings", ())):
+            made = CONTROL_FLOW[node.target.name()](*torch.fx.node.map_arg(node.args, self._argument))
+            return [
+                self.numbers.bound(x, like) if isinstance(like, SYMBOLIC) else self._conform(x, like)
+                for x, like in zip(made, example(node), strict=True)
+            ]
 
     def _argument(self, node: Node) -> Any:
         if node.op == "get_attr":
             found = operator.attrgetter(node.target)(node.graph.owning_module)
             if isinstance(found, GraphModule):
                 return partial(self._inner, found)
-        return self.value(node) if isinstance(example(node), torch.Tensor) else self.number(example(node), FLOAT64)
+        like = example(node)
+        return self.value(node) if isinstance(like, torch.Tensor) else self.numbers.operand(like, FLOAT64)
 
     def _inner(self, module: GraphModule, given: Sequence[Any]) -> list[Any]:
         """The results of a branch's or a body's graph."""
         for node, x in zip(module.graph.find_nodes(op="placeholder"), given, strict=True):
-            self.values[node] = self._bound(x, like) if isinstance(like := example(node), SYMBOLIC) else x
+            self.values[node] = self.numbers.bound(x, example(node))
         for node in module.graph.nodes:
             if node.op == "get_attr" and isinstance(x := operator.attrgetter(node.target)(module), torch.Tensor):
                 self.values[node] = leaf(shared_array(x.detach().cpu().contiguous()).copy())
@@ -151,12 +139,6 @@ class Conversion:
                     raise Unsupported(f"it holds {node.target}, and {reason}") from None
         results = torch.fx.node.map_arg(module.graph.output_node().args[0], self._argument)
         return list(results) if isinstance(results, list | tuple) else [results]
-
-    def _bound(self, x: Any, like: Any) -> Any:
-        """From here on `x` is the value of `like`, if that is a symbol for a number that the data decides."""
-        if isinstance(x, Tensor) and free_unbacked_symbols(like) and expression(like).is_Symbol:
-            self._on_device[expression(like)] = x.astype(_NUMBER_TYPES.get(type(like), (float, x.dtype))[1])
-        return x
 
     def _random(self) -> af.RandomState:
         self.random = self.random or af.RandomState(0)
@@ -181,33 +163,12 @@ class Conversion:
                 return number
             if not isinstance(number, SYMBOLIC):
                 return self.value(value)
-            if "int" in kind and not (node.target in _TAKE_TENSOR_PLACES and self._is_on_device(expression(number))):
+            if "int" in kind and not (node.target in _TAKE_TENSOR_PLACES and self.numbers.is_computed(number)):
                 return self.lengths.of(number)
-            return self.number(number, FLOAT64 if double else FLOAT32)
+            return self.numbers.operand(number, FLOAT64 if double else FLOAT32)
 
         named = {name: operand(value, kinds[name]) for name, value in named.items() if name not in _SHOWN_BY_RESULT}
         return [operand(value, kind) for value, kind in zip(positional, kinds.values())], named
-
-    def number(self, number: Any, float_type: DType) -> Tensor | bool | int | float:
-        """A number that takes part in arithmetic. If it varies, each call passes it in."""
-        expr = expression(number)
-        python_type, dtype = (
-            _NUMBER_TYPES.get(type(number), (float, float_type))
-            if isinstance(number, SYMBOLIC)
-            else (type(number), float_type)
-        )
-        if not expr.free_symbols:
-            return python_type(expr)
-        if python_type is int and expr.free_symbols <= self.lengths.unknowns.keys():  # made of lengths alone
-            return as_tensor(self.lengths.of(number), dtype)
-        known = {each: as_tensor(length, INT64) for each, length in self.lengths.unknowns.items()} | self._on_device
-        if (python_type is bool or self._is_on_device(expr)) and expr.free_symbols <= known.keys():
-            with suppress(af.Error):  # PyTorch's formula is Python, which works on tensors as far as their operators go
-                return as_tensor(evaluate(expr, {str(symbol): x for symbol, x in known.items()}), dtype)
-        return self.scalars.setdefault((expr, dtype), af.placeholder({}, dtype, str(expr)))
-
-    def _is_on_device(self, expr: sympy.Expr) -> bool:
-        return not expr.free_symbols.isdisjoint(self._on_device)
 
     def _conform(self, x: Tensor | None, like: torch.Tensor | None) -> Tensor | None:
         if like is None:

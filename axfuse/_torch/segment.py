@@ -88,7 +88,7 @@ class Segment:
         conversion, roots = self._conversion, [port.tensor for port in self.outputs]
         used = set(in_order(roots))
         self.inputs = [port for port in self.inputs if port.tensor in used]
-        self._scalars = {key: tensor for key, tensor in conversion.scalars.items() if tensor in used}
+        self._scalars = {key: tensor for key, tensor in conversion.numbers.fed.items() if tensor in used}
         # A length need not be that of any input. An empty array brings it in.
         shown = {extent for port in self.inputs for extent in port.tensor.axes.extents}
         self._lengths = {expr: length for expr, length in conversion.lengths.unknowns.items() if length not in shown}

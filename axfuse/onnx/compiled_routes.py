@@ -26,6 +26,7 @@ if TYPE_CHECKING:
     from axfuse.onnx.stepping import FedPart
 
 _MEMORY_SHARE = 0.25  # of the device's, for the kept programs; each may hold its own packed copy of the weights
+_MOST_PARTS = 256  # programs, of a model that runs in parts
 
 
 class CompiledRoutes:
@@ -46,9 +47,11 @@ class CompiledRoutes:
         self._precision, self._disable, self._specialize = precision, disable, specialize
         self._concessions = Concessions(self.device.target.max_group)
         room = self.device.memory * _MEMORY_SHARE
-        self._routes: Recent[Route] = Recent(
-            lambda kept: len(kept) > cache_size or sum(x.own_bytes for x in kept) > room
-        )
+
+        def at_most(count: int) -> Recent[Route]:
+            return Recent(lambda kept: len(kept) > count or sum(x.own_bytes for x in kept) > room)
+
+        self._routes, self._of_parts = at_most(cache_size), at_most(_MOST_PARTS)
         self._latest: tuple[Hashable, Route] | None = None
         self._stages: dict[Hashable, Any] = {}
 
@@ -69,6 +72,7 @@ class CompiledRoutes:
     def close(self) -> None:
         self._latest = None
         self._routes.clear()
+        self._of_parts.clear()
         self._stages = {}
 
     def _answer(
@@ -120,16 +124,15 @@ class CompiledRoutes:
             route = next((x for x in self._store.routes(entry, self.device) if x.serving(request)), None)
             if route is None:
                 with Progress("Compiling", "optimising the graph") as progress:
-                    self._store.save_route(
-                        entry, route := self.traced(names, feeds, request, lengths, general, True, part)
-                    )
+                    route = self.traced(names, feeds, request, lengths, general, may_step=True, part=part)
+                    self._store.save_route(entry, route)
                     if route.last is not None:
                         progress.stage = f"building {len(route.last.program.kernels)} kernels"
                         request.build(route.last)
             self.compilations += len(route.runnables)
             return route
 
-        found = self._routes.find(key, lambda route: route.serving(request), make)
+        found = (self._of_parts if part else self._routes).find(key, lambda route: route.serving(request), make)
         self._latest = (signature, request.shapes), found
         return found
 

@@ -22,7 +22,7 @@ from axfuse.onnx.element_types import NAMES, TINY_BITS, TINY_TENSORS
 from axfuse.onnx.host_sequences import SEQUENCE_OPS, Held, joined
 from axfuse.onnx.interface import Feed, ValueInfo, flatten
 from axfuse.onnx.model import Graph, Node, default_attributes
-from axfuse.onnx.ops.control import empty_stack
+from axfuse.onnx.ops.stacks import empty_stack
 from axfuse.onnx.resident import Resident
 from axfuse.onnx.route import Request, Route
 from axfuse.onnx.stages import Part, Stages

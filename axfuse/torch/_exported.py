@@ -73,7 +73,7 @@ def load(program: ExportedProgram, *, trainable: bool | Collection[str] = False,
         elif spec.kind != OutputKind.USER_OUTPUT:
             raise af.Error(f'the program changes "{spec.target}" in place, and only a buffer can be changed.')
         elif isinstance(like := example(result), int | torch.SymInt):
-            outputs.append(as_tensor(conversion.number(like, INT64), INT64))
+            outputs.append(as_tensor(conversion.numbers.operand(like, INT64), INT64))
         elif like is not None:
             outputs.append(conversion.value(result) if isinstance(result, Node) else af.full((), like))
     return Imported(inputs, outputs, weights, updates)
@@ -127,5 +127,5 @@ def _stand_in(like: torch.Tensor, conversion: Conversion) -> Tensor:
 def _check_numbers(conversion: Conversion, inputs: Collection[Tensor]) -> None:
     shown = {extent for x in inputs for extent in x.axes.extents}
     hidden = [expr for expr, length in conversion.lengths.unknowns.items() if length not in shown]
-    if numbers := [*hidden, *(expr for expr, _ in conversion.scalars)]:
+    if numbers := [*hidden, *(expr for expr, _ in conversion.numbers.fed)]:
         raise af.Error(f"cannot load the program: it computes with {numbers[0]}, which is no length of an input.")

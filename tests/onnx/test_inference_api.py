@@ -145,10 +145,10 @@ def test_an_op_that_is_newer_than_its_opset_says_so(model):
 def test_a_long_compile_shows_progress_only_on_a_terminal(session, monkeypatch, terminal):
     screen, traced = io.StringIO(), session._routes.traced
 
-    def slowly(*arguments):
+    def slowly(*arguments, **options):
         for _ in range(2000 if terminal else 5):
             time.sleep(0 if "optimising" in screen.getvalue() else 0.01)
-        return traced(*arguments)
+        return traced(*arguments, **options)
 
     screen.isatty = lambda: terminal
     monkeypatch.setattr(sys, "stderr", screen)

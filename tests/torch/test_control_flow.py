@@ -40,6 +40,10 @@ def decoding(layer, x):
     return while_loop(goes_on, step, (torch.tensor(0), torch.zeros(4), torch.zeros_like(x)))[2]
 
 
+def switching(layer, x):
+    return map_rows(lambda row: layer(row) * (row[0] > 0).item() + row[1].item(), x)
+
+
 def counting(layer, x):
     return while_loop(lambda at, y: at < x.shape[0], lambda at, y: (at + 2, layer(y).sin() + at), (0, -x))[1]
 
@@ -57,7 +61,7 @@ def inputs():
     return torch.randn(6, 4), torch.rand(3, 4), -torch.rand(9, 4)
 
 
-@pytest.mark.parametrize("function", [branches, recurrence, decoding, counting])
+@pytest.mark.parametrize("function", [branches, recurrence, decoding, switching, counting])
 @torch.no_grad()
 def test_an_exported_program_takes_any_length(function):
     model = Model(function)

@@ -8,23 +8,22 @@ from __future__ import annotations
 
 import itertools
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
 from typing import Any
 
 import axfuse as af
 from axfuse._assumptions import fixed
-from axfuse._positional import axis_at, make_axes, named, position, scalar, usual_names
-from axfuse.graph.dtypes import BOOL, INT64, DType, is_float
+from axfuse._positional import axis_at, scalar
+from axfuse.graph.dtypes import BOOL, INT64, is_float
 from axfuse.graph.lengths import Size, typical
 from axfuse.graph.primitives.leaves import Placeholder
 from axfuse.graph.primitives.loops import Carried
 from axfuse.graph.tensor import Tensor, typical_count
 from axfuse.graph.walk import in_order
-from axfuse.onnx.model import Graph, ValueInfo
+from axfuse.onnx.model import Graph
+from axfuse.onnx.ops.stacks import TRIP, Stacked, alike, placed, stack, stacked
 from axfuse.onnx.registry import Call, Value, converts
 
 _MOST_TRIPS = 2**24
-_TRIP = "trip"
 _SCAN_LAYOUT = ("scan_input_axes", "scan_input_directions", "scan_output_axes", "scan_output_directions")
 
 
@@ -37,7 +36,7 @@ def _if(call: Call, condition: Tensor, *, then_branch: Graph, else_branch: Graph
             taken.extend(call.run(then_branch, []))
             return taken
 
-        found: list[Tensor] = af.cond(scalar(condition), if_true, lambda: _alike(call.run(else_branch, []), taken))
+        found: list[Tensor] = af.cond(scalar(condition), if_true, lambda: alike(call.run(else_branch, []), taken))
         return found
 
     # A condition that is fed, such as a sample rate, seldom changes, and its branches often take other shapes.
@@ -49,13 +48,6 @@ def _if(call: Call, condition: Tensor, *, then_branch: Graph, else_branch: Graph
 def _is_worked_out(call: Call, x: Tensor) -> bool:
     fed = [node for node in in_order([x]) if isinstance(node.op, Placeholder | Carried)]
     return call.folder.is_computed(x) and any(is_float(node.dtype) or typical_count(node) > 1 for node in fed)
-
-
-def _alike(values: Sequence[Any], models: Sequence[Tensor]) -> list[Tensor]:
-    """Under the names of `models`, whose shapes they must have in every call."""
-    if [x.axes.extents for x in values] != [x.axes.extents for x in models]:
-        raise af.AxisError("the shapes differ.")
-    return [named(x, model.axes.names) for x, model in zip(values, models)]
 
 
 @converts("Loop", tiny=True)
@@ -84,7 +76,7 @@ def _loop(
         carried = tuple(results[: len(carried)])
         scanned.append(results[len(carried) :])
     declared = body.outputs[1 + len(carried) :]
-    return *carried, *(_stacked([row[number] for row in scanned], 0, info) for number, info in enumerate(declared))
+    return *carried, *(stacked([row[number] for row in scanned], 0, info) for number, info in enumerate(declared))
 
 
 def _kept_loop(
@@ -103,14 +95,14 @@ def _kept_loop(
         results: list[Any] = call.run(body, [trip, going, *arguments])
         again = results.pop(0)
         may_stop = condition is not None and again is not going and not _is_true(call, again)
-        kept = _alike([x for number, x in enumerate(results[: len(carried)]) if number not in collected], values)
+        kept = alike([x for number, x in enumerate(results[: len(carried)]) if number not in collected], values)
         items = [results[number][0] for number in collected]
         return (trip + 1, scalar(again) if may_stop else going, kept), [*items, *results[len(carried) :]]
 
     def scanned(count: Size) -> tuple[Any, ...]:
-        (_, _, lasts), stacks = af.scan(step, first, af.iota({_TRIP: count}, _TRIP), _TRIP)
+        (_, _, lasts), stacks = af.scan(step, first, af.iota({TRIP: count}, TRIP), TRIP)
         sequences = {number: Stacked.after(carried[number], rows) for number, rows in zip(collected, stacks)}
-        return *_with_others(lasts, sequences), *(_placed(stack, 0) for stack in stacks[len(collected) :])
+        return *_with_others(lasts, sequences), *(placed(stack, 0) for stack in stacks[len(collected) :])
 
     def goes_on(state: Any) -> Any:
         return state[1] if trips is None else state[1] & (state[0] < scalar(trips))
@@ -153,32 +145,6 @@ def _collects(call: Call, body: Graph, number: int) -> bool:
     )
 
 
-@dataclass(frozen=True)
-class Stacked:
-    """The sequence that a loop has collected, with its items along a first axis."""
-
-    items: Tensor
-
-    @classmethod
-    def after(cls, earlier: Sequence[Tensor], rows: Tensor) -> Stacked:
-        alike = _alike(earlier, [af.full(rows.axes[1:], 0)] * len(earlier))
-        return cls(af.concat([af.stack(alike, _TRIP), rows], _TRIP) if earlier else rows)
-
-    def joined(self, axis: int, new_axis: bool) -> Tensor:
-        if new_axis:
-            return _placed(self.items, axis)
-        names = self.items.axes.names[1:]
-        name = names[position(axis, len(names))]
-        return af.merge(self.items, (_TRIP, name), name).order(names)
-
-
-def _placed(stack: Tensor, axis: int) -> Tensor:
-    """With the trips at the position `axis`."""
-    names, time = list(stack.axes.names[1:]), stack.axes.fresh_name("T")
-    names.insert(position(axis, len(names) + 1), time)
-    return stack.rename({_TRIP: time}).order(names)
-
-
 def _passes_condition_on(body: Graph) -> bool:
     given, returned = body.inputs[1].name, body.outputs[0].name
     copies = (node for node in body.nodes if node.op == "Identity" and node.inputs == [given])
@@ -214,16 +180,16 @@ def _scan(
 
     def step(before: list[Any], rows: list[Any]) -> tuple[list[Tensor], list[Any]]:
         results = call.run(body, [*before, *rows])
-        return _alike(results[: len(before)], before), results[len(before) :]
+        return alike(results[: len(before)], before), results[len(before) :]
 
     def kept() -> Any:
         ordered = zip(sequences, times, _or_zeros(scan_input_directions))
-        rows = [(af.flip(x, time.name) if back else x).rename({time.name: _TRIP}) for x, time, back in ordered]
-        return af.scan(step, states, rows, _TRIP)
+        rows = [(af.flip(x, time.name) if back else x).rename({time.name: TRIP}) for x, time, back in ordered]
+        return af.scan(step, states, rows, TRIP)
 
     if call.folder.keeps_loops and (found := call.attempt(kept)):
         placings = zip(found[1], _or_zeros(scan_output_axes), _or_zeros(scan_output_directions))
-        return *found[0], *(_placed(af.flip(x, _TRIP) if back else x, axis) for x, axis, back in placings)
+        return *found[0], *(placed(af.flip(x, TRIP) if back else x, axis) for x, axis, back in placings)
     (count,) = {fixed(time.extent) for time in times}
     call.reserve(count * (len(body.nodes) + 1))
     scanned = []
@@ -235,34 +201,10 @@ def _scan(
         scanned.append(results[len(states) :])
     outputs = zip(body.outputs[len(states) :], _or_zeros(scan_output_axes), _or_zeros(scan_output_directions))
     return *states, *(
-        _stacked([row[number] for row in (scanned[::-1] if back else scanned)], axis, info)
+        stacked([row[number] for row in (scanned[::-1] if back else scanned)], axis, info)
         for number, (info, axis, back) in enumerate(outputs)
     )
 
 
 def _or_zeros(values: Sequence[int]) -> Any:
     return values or itertools.repeat(0)
-
-
-def _stacked(parts: Sequence[Any], axis: int, declared: ValueInfo) -> Tensor:
-    if parts:
-        return stack(parts, axis)
-    extents, dtype = empty_stack(declared, axis)
-    return af.full(make_axes(usual_names(len(extents)), extents), 0, dtype)
-
-
-def empty_stack(declared: ValueInfo, axis: int) -> tuple[list[int], DType]:
-    """The shape and the type of what a loop stacks in no trips."""
-    if declared.dtype is None:
-        raise af.Error(f'it makes no trips, and the type of "{declared.name}" is not declared.')
-    extents = [length if isinstance(length, int) else 0 for length in declared.shape]
-    extents.insert(position(axis, len(extents) + 1), 0)
-    return extents, declared.dtype
-
-
-def stack(parts: Sequence[Tensor], axis: int) -> Tensor:
-    """`parts` along a new axis at the position `axis`."""
-    names, time = list(parts[0].axes.names), parts[0].axes.fresh_name("T")
-    whole = af.stack([named(part, names) for part in parts], time)
-    names.insert(position(axis, len(names) + 1), time)
-    return whole.order(names)

@@ -8,8 +8,8 @@ import axfuse as af
 from axfuse._assumptions import fixed
 from axfuse._positional import axis_at
 from axfuse.graph.tensor import Tensor
-from axfuse.onnx.ops.control import Stacked, stack
 from axfuse.onnx.ops.shapes import concat, pieces
+from axfuse.onnx.ops.stacks import Stacked, stack
 from axfuse.onnx.registry import Call, Value, converts
 
 
