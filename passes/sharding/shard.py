@@ -41,7 +41,7 @@ def shard(
     """The rank's graph. Each root is whole, or the piece that `wanted` gives. Inputs that have the axis are pieces."""
 
     def share_of(roots: Sequence[Tensor]) -> Share:
-        roots = _without_repeats(roots)
+        roots = _without_repeats(trimmed(list(roots))[0])
         nodes = in_order([*inputs, *roots])
         uses = Counter([*roots, *(source for node in nodes for source in set(node.inputs))])
         enough = wanted_pieces(roots, [partition.state.get(variable) for variable in updated])
@@ -53,12 +53,11 @@ def shard(
         return Share(with_rounds(local), [sharder.fed[node] for node in inputs])
 
     loops = [node.op for node in in_order(roots) if isinstance(node.op, Repeat) and node.op.trip.limit is not None]
-    kept = trimmed(unrolled(roots, {loop.trip for loop in loops if loop.guarded})[0] if loops else list(roots))[0]
-    if not loops:
-        return share_of(kept)
-    with suppress(ExchangeInLoop, AxisError):
-        return share_of(kept)
-    return share_of(trimmed(without_counted_loops(roots, "shard="))[0])
+    if loops:
+        without_branches, _ = unrolled(roots, {loop.trip for loop in loops if loop.guarded})
+        with suppress(ExchangeInLoop, AxisError):
+            return share_of(without_branches)
+    return share_of(without_counted_loops(roots, "shard="))
 
 
 def _without_repeats(roots: Sequence[Tensor]) -> list[Tensor]:

@@ -136,13 +136,12 @@ def _is_true(call: Call, x: Tensor) -> bool:
 
 def _collects(call: Call, body: Graph, number: int) -> bool:
     """Whether each trip only appends to the carried sequence, whose items are joined after the loop."""
-    grown = body.outputs[1 + number].name
-    appender, joiner = body.only_reader(body.inputs[2 + number].name), call.graph.only_reader(call.node.outputs[number])
+    grown, result = body.outputs[1 + number].name, "".join(call.node.outputs[number : number + 1])
+    appender, joiner = body.only_reader(body.inputs[2 + number].name), call.graph.only_reader(result)
     if not appender or not joiner or (appender.full_op, joiner.full_op) != ("SequenceInsert", "ConcatFromSequence"):
         return False
-    return (
-        appender.outputs == [grown] and not any(appender.inputs[2:]) and all(grown not in x.reads for x in body.nodes)
-    )
+    at_the_end = not any(appender.inputs[2:])
+    return at_the_end and appender.outputs == [grown] and all(grown not in node.reads for node in body.nodes)
 
 
 def _passes_condition_on(body: Graph) -> bool:
