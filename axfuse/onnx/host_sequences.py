@@ -9,7 +9,7 @@ import numpy as np
 
 from axfuse._positional import position
 from axfuse.graph.errors import AxisError, Error
-from axfuse.onnx.ops.sequences import place_in
+from axfuse.onnx.ops.sequences import erased, inserted, place_in
 from axfuse.onnx.resident import Resident
 
 
@@ -53,23 +53,13 @@ def _split(x: Held, split: Held | None = None, *, axis: int, keepdims: int) -> l
     return [Held(piece.copy(), open_axes) for piece in np.split(whole, np.cumsum(lengths, dtype=int), axis)[:-1]]
 
 
-def _insert(items: list[Held], item: Held, at: Held | None = None) -> list[Held]:
-    place = len(items) if at is None else place_in(items, at.number(), past_end=True)
-    return [*items[:place], item, *items[place:]]
-
-
-def _erase(items: list[Held], at: Held | None = None) -> list[Held]:
-    place = place_in(items, -1 if at is None else at.number())
-    return items[:place] + items[place + 1 :]
-
-
 SEQUENCE_OPS: dict[str, Callable[..., Any]] = {
     "SequenceEmpty": lambda dtype=None: [],
     "SequenceConstruct": lambda *items: list(items),
     "SequenceLength": lambda items: Held(np.array(len(items), np.int64)),
     "SequenceAt": lambda items, at: items[place_in(items, at.number())],
-    "SequenceInsert": _insert,
-    "SequenceErase": _erase,
+    "SequenceInsert": lambda items, item, at=None: inserted(items, item, None if at is None else at.number()),
+    "SequenceErase": lambda items, at=None: erased(items, None if at is None else at.number()),
     "SplitToSequence": _split,
     "ConcatFromSequence": joined,
 }

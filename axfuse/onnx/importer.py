@@ -20,7 +20,16 @@ from axfuse.graph.tensor import Tensor
 from axfuse.onnx.converters import CONVERTERS
 from axfuse.onnx.element_types import CODES
 from axfuse.onnx.folding import Folder
-from axfuse.onnx.model import Graph, Inherited, Model, Node, default_attributes, find_schema, parse_function
+from axfuse.onnx.model import (
+    MEASURING_OPS,
+    Graph,
+    Inherited,
+    Model,
+    Node,
+    default_attributes,
+    find_schema,
+    parse_function,
+)
 from axfuse.onnx.registry import NEWEST_OPSET, Call, Converter, Value
 from axfuse.onnx.support import check_size, problems
 from axfuse.onnx.tiny import Tiny, codes_of
@@ -29,7 +38,6 @@ _MOST_ELEMENTS = 2**33  # in one tensor: a few bytes of file can declare any siz
 _MOST_AXES = 32
 _INVALID = (ValueError, TypeError, LookupError, AttributeError, ArithmeticError, onnx.shape_inference.InferenceError)
 # These never look at a value, so they work on the bits of a tiny type.
-_MEASURING = {"Shape", "Size"}
 _MOVING = {
     *("Concat", "Constant", "ConstantOfShape", "Expand", "Flatten", "Gather", "Pad", "Reshape", "Slice", "Split"),
     *("Squeeze", "TensorScatter", "Tile", "Transpose", "Unsqueeze"),
@@ -131,7 +139,7 @@ def _applied(converter: Converter, call: Call, inputs: Sequence[Value], attribut
     if tiny is None or converter.tiny:
         results = converter.function(call, *inputs, **attributes)
         return results if isinstance(results, tuple) else (results,)
-    if op not in _MOVING | _MEASURING:
+    if op not in _MOVING | MEASURING_OPS:
         raise Error(f"it does not take the type {tiny.dtype}. Cast or dequantise that first.")
     bits = _applied(converter, call, list(map(codes_of, inputs)), {name: codes_of(x) for name, x in attributes.items()})
     return [Tiny(codes, tiny.dtype) for codes in bits] if op in _MOVING else bits

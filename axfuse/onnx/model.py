@@ -25,6 +25,8 @@ from axfuse.onnx.reading import read_array, read_model, read_packed, read_sparse
 from axfuse.onnx.source import ModelFiles
 from axfuse.onnx.tiny import Tiny, unpacked
 
+MEASURING_OPS = {"Shape", "Size"}  # they never look at a value
+
 
 class Unreadable(NamedTuple):
     """Stands for a tensor of a type that is not supported, so that one error can list them all."""

@@ -8,10 +8,9 @@ from typing import NamedTuple
 
 from axfuse.onnx.host_sequences import SEQUENCE_OPS
 from axfuse.onnx.interface import ValueInfo
-from axfuse.onnx.model import Graph, Node
+from axfuse.onnx.model import MEASURING_OPS, Graph, Node
 
 _CONTROL = {"Loop", "If"}
-_MEASURING = {"Shape", "Size"}
 _DRAWING = ("Random", "Bernoulli", "Multinomial", "Dropout")
 
 
@@ -40,7 +39,7 @@ class _Settled:
         self.weights = {name: weight for name, weight in graph.weights.items() if name not in given}
         self._makers: dict[str, Node] = {}
         for node in graph.nodes:
-            if _may_settle(node) and (node.op in _MEASURING or all(map(self.has, node.reads))):
+            if _may_settle(node) and (node.op in MEASURING_OPS or all(map(self.has, node.reads))):
                 self._makers |= dict.fromkeys(node.outputs, node)
 
     def has(self, name: str) -> bool:

@@ -89,10 +89,7 @@ class BulkAttention(AttentionKernel):
 
     def score(self, plain: bool) -> str:
         """Sets `score`."""
-        value = self.survey.plain_score if plain else self.survey.score
-        block = self._in_row("key", self.score_width, [value])
-        score = block.widened(value, self.score_width)
-        return f"{block}\nscore = {score};"
+        return self._set_score(self.survey.plain_score if plain else self.survey.score, self.score_width)
 
 
 def deal_out(

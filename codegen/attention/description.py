@@ -98,6 +98,11 @@ class AttentionKernel(ScoresKernel):
         at = self.position(m=self._counter("m"), **{along: self._vector(along, width)})
         return self._with_product(at, width, values)
 
+    def _set_score(self, value: Value, width: int) -> str:
+        block = self._in_row("key", width, [value])
+        score = block.widened(value, width)
+        return f"{block}\nscore = {score};"
+
     def _widest_store(self, most: int) -> int:
         return next((width for width in (16, 8, 4, 2) if width <= most and self._stores_vectors(width)), 1)
 

@@ -60,10 +60,7 @@ class GpuAttention(AttentionKernel):
 
     def score(self, plain: bool = False) -> str:
         """Sets `score`."""
-        value = self.survey.plain_score if plain else self._score
-        block = self._in_row("key", self.score_width, [value])
-        score = block.widened(value, self.score_width)
-        return f"{block}\nscore = {score};"
+        return self._set_score(self.survey.plain_score if plain else self._score, self.score_width)
 
 
 class Side(NamedTuple):

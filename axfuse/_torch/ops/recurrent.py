@@ -71,11 +71,8 @@ def _layers(
     bidirectional: bool,
     batch_first: bool,
 ) -> list[Tensor]:
-    x, each, directions = (
-        named(x, "NTC" if batch_first else "TNC").order(*"TNC"),
-        len(weights) // layers,
-        1 + bidirectional,
-    )
+    x = named(x, "NTC" if batch_first else "TNC").order(*"TNC")
+    each, directions = len(weights) // layers, 1 + bidirectional
     states, lasts = [named(state, "DNH") for state in (first if isinstance(first, list) else [first])], []
     for number in range(layers):
         x = af.dropout(x, dropout, call.random()) if number and training and dropout else x

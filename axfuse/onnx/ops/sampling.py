@@ -9,12 +9,12 @@ from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 import axfuse as af
+from axfuse._assumptions import fixed
 from axfuse._positional import along, expand, make_axes, named
-from axfuse.graph.dtypes import INT32, DType
+from axfuse.graph.dtypes import INT32
 from axfuse.graph.ops.windows import make_windows, slide
 from axfuse.graph.primitives import scalar
 from axfuse.graph.primitives.elementwise import narrow, widen
-from axfuse.graph.primitives.leaves import formula
 from axfuse.graph.primitives.reductions import reduce
 from axfuse.graph.tensor import Tensor
 from axfuse.onnx.ops.resizing import cubic
@@ -39,19 +39,15 @@ def _taps(at: Tensor, count: int) -> list[_Tap]:
     return [_Tap(below + step, cubic(af.abs(at - below - step), -0.75, af.where)) for step in (-1, 0, 1, 2)]
 
 
-def _length(axis: af.Axis, dtype: DType) -> Any:
-    """As an operand."""
-    return formula(axis.extent, (), dtype) if axis.length is None else axis.length
-
-
 def _corners(x: Tensor, spatial: af.Axes, taps: Sequence[Sequence[_Tap]]) -> list[Tensor]:
     """The weighted value of `x` at each combination of taps. Outside it is zero."""
     flat, terms = af.merge(widen(x), spatial.names, "pixel"), []
     for corner in itertools.product(*taps):
         index, inside = af.full((), 0, INT32), af.full((), True, "bool")
         for axis, tap in zip(spatial, corner):
-            within = (tap.at >= 0) & (tap.at < _length(axis, tap.at.dtype))
-            index, inside = index * _length(axis, INT32) + af.where(within, tap.at, 0).astype(INT32), inside & within
+            within = (tap.at >= 0) & (tap.at < af.size(x, axis.name, tap.at.dtype))
+            index = index * af.size(x, axis.name, INT32) + af.where(within, tap.at, 0).astype(INT32)
+            inside &= within
         weight = functools.reduce(operator.mul, (tap.weight for tap in corner))
         terms.append(af.where(inside, af.take(flat, index, "pixel") * weight, 0))
     return terms
@@ -72,16 +68,15 @@ def _grid_sample(
         raise af.Error(f'the mode "{mode}" is not supported in {rank} dimensions.')
     image, grid = named(x, ["N", "C", *"S" * rank]), widen(named(grid, ["N", *"P" * rank, "XY"]))
 
-    def padded(at: Tensor, length: Any) -> Tensor:
-        low, span = (0, length - 1) if align_corners else (-0.5, length)
+    def padded(at: Tensor, length: Tensor) -> Tensor:
         if padding_mode == "reflection":
-            span = af.maximum(span, 1) if isinstance(span, Tensor) else max(span, 1)
+            low, span = (0, af.maximum(length - 1, 1)) if align_corners else (-0.5, af.maximum(length, 1))
             at = low + span - af.abs((at - low) % (2 * span) - span)
         return at if padding_mode == "zeros" else af.clip(at, 0, length - 1)
 
     taps = []
     for number, axis in enumerate(image.axes[2:]):
-        unit, length = grid[{"XY": rank - 1 - number}] + 1, _length(axis, grid.dtype)
+        unit, length = grid[{"XY": rank - 1 - number}] + 1, af.size(image, axis.name, grid.dtype)
         at = unit / 2 * (length - 1) if align_corners else (unit * length - 1) / 2
         found = _taps(at if count == 4 else padded(at, length), count)
         taps.append([_Tap(padded(tap.at, length), tap.weight) for tap in found] if count == 4 else found)
@@ -158,9 +153,9 @@ def _roi_align(
     samples = af.Axes([boxes.axes[0], *af.Axes({"P": output_height, "Q": output_width})])
     taps, counts = [], []
     for side, axis, cell, sample in ((1, image.axes[2], samples[1], "U"), (0, image.axes[3], samples[2], "V")):
-        start, length = boxes[{"side": side}], _length(axis, boxes.dtype)
+        start, length = boxes[{"side": side}], af.size(image, axis.name, boxes.dtype)
         extent = boxes[{"side": side + 2}] - start
-        step = (extent if shift else af.maximum(extent, 1)) / _length(cell, boxes.dtype)
+        step = (extent if shift else af.maximum(extent, 1)) / fixed(cell.extent)
         count = af.full(step.axes, sampling_ratio, step.dtype) if sampling_ratio else af.maximum(af.ceil(step), 0)
         most = sampling_ratio or call.folder.length(af.maximum(reduce(scalar.MAXIMUM, count.astype(INT32), "box"), 1))
         samples = af.Axes([*samples, *af.Axes({sample: most})])
@@ -171,7 +166,7 @@ def _roi_align(
         counts.append(count)
     # The images stand one above the other, so that each box reads its own without a copy.
     stacked = af.merge(image, ("N", "H"), "H")
-    height = _length(image.axes[2], boxes.dtype)
+    height = af.size(image, "H", boxes.dtype)
     top = af.take(af.iota(image.axes[:1], "N", boxes.dtype), named(batch_indices, ["box"]), "N") * height
     taps[0] = [_Tap(af.where((at < 0) | (at >= height), -1, at + top), weight) for at, weight in taps[0]]
     taps = [[_Tap(*(af.broadcast(part, samples) for part in tap)) for tap in each] for each in taps]

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Sized
+from typing import TypeVar
 
 import axfuse as af
 from axfuse._assumptions import fixed
@@ -12,11 +13,23 @@ from axfuse.onnx.ops.shapes import concat, pieces
 from axfuse.onnx.ops.stacks import Stacked, stack
 from axfuse.onnx.registry import Call, Value, converts
 
+Item = TypeVar("Item")
+
 
 def place_in(sequence: Sized, place: int, past_end: bool = False) -> int:
     if not -len(sequence) <= place < len(sequence) + past_end:
         raise af.Error(f"position {place} is out of range in a sequence of {len(sequence)}.")
     return place + len(sequence) if place < 0 else place
+
+
+def inserted(sequence: list[Item], item: Item, at: int | None) -> list[Item]:
+    place = len(sequence) if at is None else place_in(sequence, at, past_end=True)
+    return [*sequence[:place], item, *sequence[place:]]
+
+
+def erased(sequence: list[Item], at: int | None) -> list[Item]:
+    place = place_in(sequence, -1 if at is None else at)
+    return sequence[:place] + sequence[place + 1 :]
 
 
 @converts("SequenceConstruct", "SequenceEmpty")
@@ -36,14 +49,12 @@ def _at(call: Call, sequence: list[Tensor], position: Tensor) -> Tensor:
 
 @converts("SequenceInsert")
 def _insert(call: Call, sequence: list[Tensor], item: Tensor, position: Tensor | None = None) -> list[Tensor]:
-    place = len(sequence) if position is None else place_in(sequence, call.integer(position), past_end=True)
-    return [*sequence[:place], item, *sequence[place:]]
+    return inserted(sequence, item, None if position is None else call.integer(position))
 
 
 @converts("SequenceErase")
 def _erase(call: Call, sequence: list[Tensor], position: Tensor | None = None) -> list[Tensor]:
-    place = place_in(sequence, -1 if position is None else call.integer(position))
-    return sequence[:place] + sequence[place + 1 :]
+    return erased(sequence, None if position is None else call.integer(position))
 
 
 @converts("SplitToSequence")
