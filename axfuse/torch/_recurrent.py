@@ -68,14 +68,14 @@ class _Layer(torch.autograd.Function):
 def _step_by_step(kind: str, states: int, x: torch.Tensor, *others: torch.Tensor) -> Any:
     first, weights, directions = others[:states], others[states:], len(others[0])
     given = x, first if states > 1 else first[0], weights, len(weights) // directions > 3
-    return _op(kind).decompose(*given, 1, 0.0, False, directions > 1, False)
+    return _in_pytorch(kind, *given, 1, 0.0, False, directions > 1, False)
 
 
 def _layers(kind: str, x: torch.Tensor, first: Any, weights: Sequence[torch.Tensor], *settings: Any) -> Any:
     _, layers, dropout, training, bidirectional, batch_first = settings
     states = list(first) if isinstance(first, list | tuple) else [first]
     if not _is_plain([x, *states, *weights]):
-        return _op(kind).decompose(x, first, weights, *settings)
+        return _in_pytorch(kind, x, first, weights, *settings)
     x, each, directions, lasts = x.transpose(0, 1) if batch_first else x, len(weights) // layers, 1 + bidirectional, []
     for number in range(layers):
         x = torch.dropout(x, dropout, training) if number else x
@@ -92,6 +92,11 @@ def _is_plain(tensors: Sequence[torch.Tensor]) -> bool:
         return False
     real = all(type(x) in (torch.Tensor, torch.nn.Parameter) and residence.is_resident(x) for x in tensors)
     return real and all(x.numel() and x.dtype == tensors[0].dtype for x in tensors)
+
+
+def _in_pytorch(kind: str, *arguments: Any) -> Any:
+    """Its own kernel. `decompose` prefers a rule in Python, which in 2.11 gives an LSTM's states one axis too many."""
+    return _op(kind)._op_dk(torch._C.DispatchKey.CompositeImplicitAutograd, *arguments)
 
 
 def _op(kind: str) -> Any:

@@ -64,6 +64,8 @@ def inputs():
 @pytest.mark.parametrize("function", [branches, recurrence, decoding, switching, counting])
 @torch.no_grad()
 def test_an_exported_program_takes_any_length(function):
+    if function is switching and torch.__version__ < "2.13":
+        pytest.skip("this PyTorch cannot export `item` inside a map")
     model = Model(function)
     program = torch.export.export(model, inputs()[:1], dynamic_shapes=[{0: torch.export.Dim.AUTO}])
     run = axfuse.torch.load(program).executor()

@@ -40,6 +40,14 @@ def test_on_the_device(name, order):
         close(results_and_gradients(ours, x.to("axfuse"), order), results_and_gradients(theirs, x, order))
 
 
+@pytest.mark.slow
+def test_under_autocast_it_goes_step_by_step():
+    theirs, x = nn.LSTM(3, 5), torch.randn(2, 2, 3)
+    with torch.autocast("axfuse", torch.bfloat16):
+        found = copy.deepcopy(theirs).to("axfuse")(x.to("axfuse"))
+    torch.testing.assert_close(found, theirs(x), rtol=0, atol=0.02, check_device=False, check_dtype=False)
+
+
 def test_dropout_lies_between_layers_and_only_in_training():
     theirs, x = nn.GRU(3, 5, 2, dropout=0.5), torch.randn(4, 2, 3)
     ours = copy.deepcopy(theirs).to("axfuse")
