@@ -38,6 +38,7 @@ from axfuse.passes.rewrites.pack_weights import pack_weights
 from axfuse.passes.rewrites.recompute_activations import recompute_activations
 from axfuse.passes.rewrites.round_operands import round_operands
 from axfuse.passes.rewrites.simplify import simplify
+from axfuse.passes.rewrites.sort_boxes import sort_boxes
 from axfuse.passes.rewrites.sort_picks import sort_picks
 from axfuse.passes.rewrites.sparse_updates import sparse_updates
 from axfuse.passes.rewrites.split_sums import split_sums
@@ -84,6 +85,7 @@ PIPELINE: tuple[Pass, ...] = (
     simplify,
     insert_contiguous,
     sort_picks,
+    sort_boxes,
     split_sums,
     simplify,
     tabulate,

@@ -26,6 +26,7 @@ from axfuse.graph.primitives.loops import Carried, Handover, Repeat, Result, Rol
 from axfuse.graph.primitives.reductions import Reduce
 from axfuse.graph.primitives.scalar import Map
 from axfuse.graph.primitives.sorting import MergeRuns
+from axfuse.graph.primitives.suppression import NO_RANK, Suppress
 from axfuse.graph.primitives.views import Fold, IndexMap, View
 from axfuse.graph.tensor import Tensor, fixed_shape, is_open
 from axfuse.graph.trees import Tree
@@ -144,6 +145,25 @@ def _merge_runs(op: MergeRuns, node: Tensor, keys: np.ndarray) -> np.ndarray:
     pair = min(max(2 << typical(op.level), 2**op.block_levels), length or 1)
     padded = np.pad(keys, [(0, 0)] * (keys.ndim - 1) + [(0, -length % pair)], constant_values=np.uint64(2**64 - 1))
     return np.sort(padded.reshape(-1, pair)).reshape(padded.shape)[..., :length]
+
+
+def _suppress(op: Suppress, node: Tensor, ranks: np.ndarray, *others: np.ndarray) -> np.ndarray:
+    if ranks.dtype.itemsize == 8:
+        ranks = np.take_along_axis(ranks >> 32, np.argsort(ranks & NO_RANK), -1)
+    *sides, limit, wanted = others
+    boxes, kept = np.stack(sides, -1).astype(np.float32), np.full(fixed_shape(node), -1)
+    for image, kind in np.ndindex(ranks.shape[:2]):
+        starts, ends = np.split(boxes[image], 2, -1)
+        areas, waiting = np.prod(ends - starts, -1), np.argsort(ranks[image, kind], kind="stable")
+        waiting, slot = waiting[ranks[image, kind, waiting] != NO_RANK], 0
+        while waiting.size and slot < min(int(wanted), kept.shape[-1]):
+            best, waiting = waiting[0], waiting[1:]
+            shared = (
+                (np.minimum(ends[waiting], ends[best]) - np.maximum(starts[waiting], starts[best])).clip(0).prod(-1)
+            )
+            waiting = waiting[~(shared / (areas[best] + areas[waiting] - shared) > np.float32(limit))]
+            kept[image, kind, slot], slot = best, slot + 1
+    return kept
 
 
 def _wide(dtype: DType) -> DType:
@@ -312,6 +332,7 @@ RULES: dict[type, Callable[..., Any]] = {
     Concat: lambda op, node, *parts: np.concatenate(parts, op.axis),
     Gather: lambda op, node, table, indices: table[_pick_rows(op, node, table, indices)],
     MergeRuns: _merge_runs,
+    Suppress: _suppress,
     Scatter: _scatter,
     ScatterInPlace: _scatter,
 }

@@ -9,6 +9,7 @@ import numpy as np
 
 import axfuse as af
 from axfuse.graph.measured import Measured
+from axfuse.graph.primitives.suppression import suppress
 from axfuse.graph.primitives.views import view_by_name
 
 
@@ -218,6 +219,12 @@ def _sorting(new: Inputs) -> list[af.Tensor]:
     ]
 
 
+def _suppression(new: Inputs) -> list[af.Tensor]:
+    top, left, height, width = (new.integers(below, N=2, T=701).astype("float32") for below in (99, 99, 15, 15))
+    ranks, limits = new.integers(50, N=2, K=3, T=701).astype("uint32"), (af.full({}, 0.3), af.full({}, 500, "int32"))
+    return [suppress(ranks, [top, left, top + height, left + width], *limits, af.Axis("S", 601))]
+
+
 def _scattering(new: Inputs) -> list[af.Tensor]:
     rows = (abs(new.floats(P=4211)) * 997).astype("int32")
     return [af.scatter(new.floats(R=n, C=12), rows % n, new.floats(P=4211, C=12), "R", add=True) for n in (7, 701)]
@@ -293,6 +300,7 @@ CASES = (
     Case("measured lengths", _measured_lengths),
     Case("scans and while loops", _loops),
     Case("sorting", _sorting),
+    Case("suppressing boxes", _suppression),
     Case("scattering", _scattering),
     Case("attention", _attention("float32", 67, 131, 40)),
     Case("attention of one query", _attention("float32", 1, 203, 32)),

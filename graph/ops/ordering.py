@@ -31,7 +31,7 @@ _WORTH_TWO_SORTS = 2**17  # keys
 
 def argsort(x: Tensor, over: str, descending: bool = False) -> Tensor:
     """The positions, as int32, that put `x` in order along `over`. Equal values keep their order."""
-    ranks = _ranks(_along_last(x, over, "sort"), descending)
+    ranks = ranks_of(_along_last(x, over, "sort"), descending)
     if ranks.dtype == _UINT32:
         return order(_places(sorted_keys(keys_of(ranks))), x.axes.names)
     by_low_half = _places(sorted_keys(keys_of(cast(ranks, _UINT32))))
@@ -55,7 +55,7 @@ def top_k(x: Tensor, k: int, over: str) -> tuple[Tensor, Tensor]:
 def first_in_order(x: Tensor, k: Size, over: str, descending: bool) -> Tensor:
     """The first `k` of `argsort`. They lie in the `k` blocks that have the best keys, so only those are sorted."""
     last = _along_last(x, over, "take the top of")
-    length, ranks = last.axes[over].extent, _ranks(last, descending)
+    length, ranks = last.axes[over].extent, ranks_of(last, descending)
     enough = Requirement(length, k, f'cannot take {{right}} values along "{over}", which has {{left}}.', at_least=True)
     if ranks.dtype == _UINT32 and isinstance(k, int) and k and (size := _block_size(last, k)):
         block, lane = last.axes.fresh_name("block"), last.axes.fresh_name("lane")
@@ -107,7 +107,7 @@ def median(x: Tensor, over: str) -> Tensor:
 def cummax(x: Tensor, over: str) -> Tensor:
     """The greatest value so far, at each position along `over`. The gradient goes to the last that had it."""
     last = _along_last(x, over, "accumulate")
-    ranks, here = _ranks(last, False), iota(last.axes, over)
+    ranks, here = ranks_of(last, False), iota(last.axes, over)
     loop = Loop(doublings(last.axes[over].extent))
     best, places, reach = loop.carry(ranks), loop.carry(here), loop.carry(full((), 1, INT32))
     earlier = maximum(iota([last.axes[over]], over) - reach, 0)
@@ -124,7 +124,7 @@ def searchsorted(table: Tensor, values: Tensor, over: str, side: str = "left") -
     if side not in ("left", "right"):
         raise Error(f'side is "left" or "right", but got {side!r}.')
     dtype = promote([table.dtype, values.dtype])
-    ranked, wanted = (_ranks(cast(x, dtype), False) for x in (_along_last(table, over, "search"), values))
+    ranked, wanted = (ranks_of(cast(x, dtype), False) for x in (_along_last(table, over, "search"), values))
     length = ranked.axes[over].extent
     axes = Axes([*ranked.axes.without([over, *values.axes.names]), *values.axes])
     padded = view_by_name(ranked, ranked.axes.resized({over: length + 1}), {})
@@ -155,7 +155,7 @@ def _along_last(x: Tensor, over: str, action: str) -> Tensor:
     return order(x, [*x.axes.without(over).names, over])
 
 
-def _ranks(x: Tensor, descending: bool) -> Tensor:
+def ranks_of(x: Tensor, descending: bool) -> Tensor:
     """Unsigned integers that have the order of `x`."""
     unsigned, signed = (_UINT64, INT64) if x.dtype.itemsize == 8 else (_UINT32, INT32)
     sign = 1 << 8 * unsigned.itemsize - 1

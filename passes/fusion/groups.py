@@ -18,6 +18,7 @@ from axfuse.graph.primitives.loops import Handover, Repeat, Scope, Within
 from axfuse.graph.primitives.reductions import Reduce
 from axfuse.graph.primitives.scalar import Map
 from axfuse.graph.primitives.sorting import MergeRuns
+from axfuse.graph.primitives.suppression import Suppress
 from axfuse.graph.primitives.views import View
 from axfuse.graph.tensor import Tensor, sizes
 from axfuse.passes.analysis.access import Contiguous, own_loops
@@ -122,7 +123,7 @@ class Lowering:
         if isinstance(op, Attention):
             nest = AttentionLoopNest(node)
             return Group(variables(loops), (), [nest.store], [], node, nest.values(self._value))
-        if isinstance(op, PackedProduct | Winograd | MergeRuns):
+        if isinstance(op, PackedProduct | Winograd | MergeRuns | Suppress):
             operands = tuple(self._value(x, own_loops(x)) for x in node.inputs)
             return Group(variables(loops), (), [Store(node, loops, Product(node.dtype, ()))], [], node, operands)
         if isinstance(op, AttentionGradient):

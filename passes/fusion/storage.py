@@ -12,6 +12,7 @@ from axfuse.graph.primitives.loops import Carried, Handover, Repeat, Result, Sco
 from axfuse.graph.primitives.reductions import Reduce
 from axfuse.graph.primitives.scalar import CAST, Map, applies
 from axfuse.graph.primitives.sorting import MergeRuns
+from axfuse.graph.primitives.suppression import Suppress
 from axfuse.graph.primitives.views import View
 from axfuse.graph.records import record
 from axfuse.graph.tensor import Tensor, is_open, sizes, typical_count
@@ -34,7 +35,8 @@ _OF_LOOPS = Carried | Handover | Repeat | Result
 _OF_ATTENTION = Attention | AttentionGradient | FurtherResult
 _PRODUCTS = Contract | PackedProduct | Winograd
 _COPIES = Contiguous | Packed | Exchange
-_ALWAYS_STORED = Leaf | Reduce | _PRODUCTS | _OF_ATTENTION | BiasGradient | Scatter | MergeRuns | _COPIES | _OF_LOOPS
+_OF_ORDER = MergeRuns | Suppress
+_ALWAYS_STORED = Leaf | Reduce | _PRODUCTS | _OF_ATTENTION | BiasGradient | Scatter | _OF_ORDER | _COPIES | _OF_LOOPS
 _MOST_OPS = 48
 _MOST_BUFFERS = 24
 _SHORT_FORMULA, _WORTH_A_KERNEL, _LARGEST_TABLE = 8, 2048, 2**20  # work, work for each element, and elements
@@ -80,6 +82,8 @@ def stored_nodes(
             stored.add(node.inputs[1])
         elif isinstance(node.op, MergeRuns) and node.op.level != 0:  # a sort's first step reads each key once
             stored.update(node.inputs)
+        elif isinstance(node.op, Suppress):
+            stored.add(node.inputs[0])
         elif isinstance(node.op, Transform):
             # Two mixes in a row are one transform. It reads each element many times, so its operand is stored.
             if isinstance(node.inputs[0].op, Transform):

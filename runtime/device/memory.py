@@ -63,14 +63,26 @@ def with_headroom(size: int, device: Device) -> int:
     return min(size + size // 4, device.largest_buffer)
 
 
-def allocate_visible(device: Device, size: int) -> tuple[cl.Buffer, np.ndarray]:
-    """A buffer on a device that shares memory, and the same bytes as an array.
+class Visible(cl.Buffer):
+    """On a device that shares memory. The host may use its bytes whenever the queue is idle."""
 
-    It takes whole aligned blocks, as the buffer over a host array does. Intel's runtime refuses one that overlaps it.
-    """
+    host: np.ndarray
+
+
+def allocate_visible(device: Device, size: int) -> Visible:
+    """It takes whole aligned blocks, as the buffer over a host array does. Intel's runtime refuses an overlap."""
     flags = cl.svm_mem_flags.READ_WRITE | cl.svm_mem_flags.SVM_FINE_GRAIN_BUFFER
-    shared = cl.svm_empty(device.context, flags, (size // ALIGNMENT + 1) * ALIGNMENT, np.uint8, alignment=ALIGNMENT)
-    return cl.Buffer(device.context, cl.mem_flags.USE_HOST_PTR, hostbuf=shared), np.asarray(shared)[:size]
+    blocks = (size // ALIGNMENT + 1) * ALIGNMENT
+    # With the queue, it is freed only after the launches that may still use it.
+    shared = cl.svm_empty(device.context, flags, blocks, np.uint8, alignment=ALIGNMENT, queue=device.queue)
+    buffer = Visible(device.context, cl.mem_flags.USE_HOST_PTR, hostbuf=shared)
+    buffer.host = np.asarray(shared)[:size]
+    return buffer
+
+
+def allocate_watched(device: Device, size: int) -> cl.Buffer:
+    """For what the host reads in each call. A queued copy would cost as much as a launch."""
+    return (allocate_visible if device.shares_memory else allocate)(device, size)
 
 
 def upload(device: Device, array: np.ndarray, buffer: cl.Buffer | None = None) -> cl.Buffer:

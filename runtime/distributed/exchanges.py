@@ -74,7 +74,8 @@ class _Transit:
         own = {number: size for number, size in zip(message.buffers, sizes) if number not in results}
         self.in_place = device.shares_memory and len(sizes) == len(own) == 1 and sizes[0] > 0
         if self.in_place:
-            shared, whole = memory.allocate_visible(device, sizes[0])
+            shared = memory.allocate_visible(device, sizes[0])
+            whole = shared.host
             replay.arguments.bind(message.buffers[0], shared)
         else:
             whole = np.zeros(sum(sizes), np.uint8)

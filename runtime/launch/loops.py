@@ -8,7 +8,6 @@ from typing import Any, NamedTuple
 
 from axfuse.codegen.program import Loop, Program
 from axfuse.graph.dtypes import BOOL
-from axfuse.runtime.device import memory
 from axfuse.runtime.device.devices import Device
 from axfuse.runtime.launch.arguments import Arguments
 from axfuse.runtime.launch.quantities import Values
@@ -28,6 +27,7 @@ class BoundLoop(NamedTuple):
         arguments: Arguments,
         device: Device,
         run: Callable[[Sequence[Any]], None],
+        download: Callable[..., Any],
     ) -> None:
         loop, bind, buffers = self.loop, arguments.bind, program.buffers
         limit = None if loop.limit is None else values[loop.limit]
@@ -39,7 +39,7 @@ class BoundLoop(NamedTuple):
             for carry, place in zip(loop.carries, places):
                 for alias in carry.current:
                     bind(alias, *place)
-            if position is None or (loop.guarded and not memory.download(device, places[0][0], (), BOOL, places[0][1])):
+            if position is None or (loop.guarded and not download(places[0][0], (), BOOL, places[0][1])):
                 return
             values[loop.trip] = position
             values.compute(loop.scalars)

@@ -13,7 +13,6 @@ import pyopencl as cl
 from axfuse.codegen.program import (
     CONSTANT,
     FAULTS,
-    TEMPORARY,
     VARIABLE,
     ZEROS,
     Launch,
@@ -24,6 +23,7 @@ from axfuse.codegen.program import (
     Send,
     Step,
 )
+from axfuse.graph.dtypes import DType
 from axfuse.graph.errors import DeviceError, Error
 from axfuse.runtime.device import group_limit, memory, pocl
 from axfuse.runtime.device.devices import Device
@@ -36,6 +36,7 @@ from axfuse.runtime.launch.loops import BoundLoop
 from axfuse.runtime.launch.prepared import Prepared
 from axfuse.runtime.launch.quantities import Values, split_scalars
 from axfuse.runtime.launch.result_pool import Layout, ResultPool
+from axfuse.runtime.launch.slots import Slots
 from axfuse.runtime.launch.watchdog import Pacer
 
 _POLLING_SECONDS = 1e-4
@@ -79,11 +80,8 @@ class Replay:
             if program.buffers[number].role == VARIABLE
         ]
         self._updated: list[memory.DeviceVariable] = []
-        self._slots: dict[int, memory.Allocation] = {}
-        self._tenants: list[list[int]] = [[] for _ in program.slots]
-        for number, buffer in enumerate(program.buffers):
-            if buffer.role == TEMPORARY:
-                self._tenants[buffer.place].append(number)
+        self._slots = Slots(program, arguments, device)
+        self._measured: dict[int, tuple[Values, list[int], Values]] = {}  # by step: what was known, found, and follows
         self.results = ResultPool(program, device)
         self._leases = Leases(program, arguments, self.results)
         self._latest: cl.Event | None = None
@@ -103,10 +101,12 @@ class Replay:
         return BoundLoop(step, steps, self.arguments.setter_of(changing))
 
     def _bind_fixed_buffers(self) -> None:
-        self._fault_flags = np.zeros((len(self.program.lookups), 2), np.int64)
+        self._no_faults = np.zeros((len(self.program.lookups), 2), np.int64)
         for number, buffer in enumerate(self.program.buffers):
             if buffer.role in (ZEROS, FAULTS):
-                self.arguments.bind(number, memory.upload(self.device, np.zeros(int(buffer.size), np.uint8)))
+                allocate, size = memory.allocate if buffer.role == ZEROS else memory.allocate_watched, int(buffer.size)
+                zeros = memory.upload(self.device, np.zeros(size, np.uint8), allocate(self.device, size))
+                self.arguments.bind(number, zeros)
             elif buffer.role == CONSTANT and number not in self._prepared.passing:
                 self.arguments.bind(number, memory.constant_buffer(self.leaves[buffer.place], self.device))
 
@@ -118,6 +118,7 @@ class Replay:
     def resize(self, values: Values) -> None:
         """Make ready for a call with these lengths."""
         self.values = None
+        self._measured.clear()
         values.compute(self._launch_scalars)
         self._take(values)
         self._brief = hasattr(os, "sched_yield") and all(each.work_items[0] == 1 for each in self.launches)
@@ -125,14 +126,19 @@ class Replay:
 
     def _take(self, values: Values) -> None:
         self.arguments.set_scalars(values)
-        self._grow_slots(values)
+        self._slots.grow(values)
         if self._pacer:
             self._pacer.resize(values)
         self.known = values
 
     def _measure(self, step: Measure) -> None:
-        lengths = {name: self.read(buffer) for name, buffer in step.lengths.items()}
-        values = Values(self.known | {name: int(length) for name, length in lengths.items()})
+        lengths = [int(self.read(buffer)) for buffer in step.lengths.values()]
+        latest = self._measured.pop(id(step), None)
+        if latest and latest[0] is self.known and latest[1] == lengths:  # so the later launches are still ready
+            self._measured[id(step)], self.known = latest, latest[2]
+            return
+        known, values = self.known, Values(self.known)
+        values.update(zip(step.lengths, lengths))
         values.compute(step.scalars)
         try:
             values.require(step.checks)
@@ -141,24 +147,7 @@ class Replay:
             self.check_indices()  # which may be the cause. Otherwise the end of the call asks, and that spares a wait.
             raise
         self._take(values)
-
-    def _grow_slots(self, values: Values) -> None:
-        wanted = {}
-        for number, size in enumerate(self.program.slots):
-            if isinstance(size, str) and size not in values:
-                continue
-            if number not in self._slots:
-                wanted[number] = values[size]
-            elif values[size] > self._slots[number].size:
-                wanted[number] = memory.with_headroom(values[size], self.device)
-                del self._slots[number]
-                for tenant in self._tenants[number]:
-                    self.arguments.release(tenant)
-        allocations = memory.scratch(self.device, wanted.values(), self._slots.values()) if wanted else []
-        for number, allocation in zip(wanted, allocations):
-            for tenant in self._tenants[number]:
-                self.arguments.bind(tenant, allocation.buffer, self.program.buffers[tenant].offset)
-            self._slots[number] = allocation
+        self._measured[id(step)] = known, lengths, values
 
     def enqueue(self) -> None:
         """Launch everything. The inputs and outputs are bound already."""
@@ -194,7 +183,7 @@ class Replay:
                 if step.work_items[0]:
                     self.launch(step)
             elif type(step) is BoundLoop:
-                step.run(self.program, self.known, self.arguments, self.device, self.run)
+                step.run(self.program, self.known, self.arguments, self.device, self.run, self._download)
             elif type(step) is Measure:
                 self._measure(step)
             elif type(step) is Send:
@@ -244,7 +233,13 @@ class Replay:
         if 0 in shape:
             return np.empty(shape, dtype)
         source, offset = self.arguments.memory(number)
-        return memory.download(self.device, source, shape, dtype, offset)
+        return self._download(source, shape, dtype, offset)
+
+    def _download(self, source: cl.Buffer, shape: tuple[int, ...], dtype: DType, offset: int) -> np.ndarray:
+        if not isinstance(source, memory.Visible):
+            return memory.download(self.device, source, shape, dtype, offset)
+        self.wait()
+        return np.ndarray(shape, dtype, source.host, offset).copy()
 
     def check_indices(self) -> None:
         """Raise if a kernel met an index out of range. Waits for the queue, if any kernel looks indices up."""
@@ -252,10 +247,10 @@ class Replay:
             self.device.loop_flag.check()
         if not self.program.lookups:
             return
-        cl.enqueue_copy(self.device.queue, self._fault_flags, self.arguments.memory(0)[0])
-        if self._fault_flags.any():
-            slot = int(self._fault_flags[:, 0].argmax())
-            lookup, position = self.program.lookups[slot], self._fault_flags[slot, 1]
+        flags = self._download(self.arguments.memory(0)[0], self._no_faults.shape, self._no_faults.dtype, 0)
+        if flags.tobytes() != self._no_faults.tobytes():
+            slot = int(flags[:, 0].argmax())
+            lookup, position = self.program.lookups[slot], flags[slot, 1]
             self.forget_faults()
             raise Error(
                 f'index {position} is out of range on "{lookup.axis}", which has length {self.known[lookup.length]}. '
@@ -264,7 +259,7 @@ class Replay:
 
     def forget_faults(self) -> None:
         if self.program.lookups:
-            memory.upload(self.device, np.zeros_like(self._fault_flags), self.arguments.memory(0)[0])
+            memory.upload(self.device, self._no_faults, self.arguments.memory(0)[0])
         self.forget_prepared()
 
     def forget_prepared(self) -> None:

@@ -125,7 +125,8 @@ class Transfer:
             if self._sees_buffers and port.size < _WORTH_SHARING:
                 if port.host is None or port.capacity < port.size:
                     capacity = buffer.size if isinstance(buffer.size, int) else _WORTH_SHARING
-                    (port.kept, port.host), port.capacity = memory.allocate_visible(self.device, capacity), capacity
+                    kept = memory.allocate_visible(self.device, capacity)
+                    port.kept, port.host, port.capacity = kept, kept.host, capacity
                 port.visible = port.host[: port.size].view(port.dtype).reshape(port.shape)
         self._values = values
 

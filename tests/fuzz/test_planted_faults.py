@@ -46,6 +46,7 @@ UNREACHED = (
     "tabulate",
     "lengthen_runs",
     "sort_picks",
+    "sort_boxes",
 )
 # Only to save time: seeds at which the rarer passes fired when these were noted.
 FIRST_SEED = {
