@@ -4,6 +4,7 @@ import numpy as np
 from compiling import WINDOW, Leaves
 
 import axfuse as af
+from axfuse.graph.primitives.suppression import suppress
 
 
 def with_gradients(make, y, *targets):
@@ -65,4 +66,12 @@ def contractions():
     ]
 
 
-EVERY_TEMPLATE = (maps, reductions, stencils, lookups, contractions)
+def suppressions():
+    make, rng = Leaves(), np.random.default_rng(0)
+    top, left = (make.given(rng.integers(0, 30, (1, 150)).astype("float32"), "N", "T") for _ in range(2))
+    ranks = make.given(rng.integers(0, 9, (1, 2, 150)).astype("uint32"), "N", "K", "T")
+    limits = af.full({}, 0.3), af.full({}, 140, "int32")
+    return [suppress(ranks, [top, left, top + 4, left + 4], *limits, af.Axis("S", 150))]
+
+
+EVERY_TEMPLATE = (maps, reductions, stencils, lookups, contractions, suppressions)
