@@ -24,14 +24,14 @@ from axfuse.codegen.loop.scatter import ScatterKernel
 from axfuse.codegen.loop.sorted_scatter import SortedScatterKernel
 from axfuse.codegen.program import INT_REACH
 from axfuse.codegen.signature import signature
+from axfuse.codegen.sorting.choosing import LowestKernel, SuppressionKernel
 from axfuse.codegen.sorting.kernels import SortingKernel
-from axfuse.codegen.sorting.suppression import SuppressionKernel
 from axfuse.graph.errors import Error
 from axfuse.graph.lengths import Size, greatest, least, typical
 from axfuse.graph.primitives.contraction import Contract
 from axfuse.graph.primitives.indexing import Scatter, is_sorted_scatter
 from axfuse.graph.primitives.leaves import Leaf, Placeholder
-from axfuse.graph.primitives.sorting import MergeRuns
+from axfuse.graph.primitives.sorting import Lowest, MergeRuns
 from axfuse.graph.primitives.suppression import Suppress
 from axfuse.graph.tensor import Tensor
 from axfuse.passes.fusion.groups import Group
@@ -169,8 +169,8 @@ def _skeleton(group: Group, writer: Writer) -> Skeleton:
         return gpu_attention_gradient(group, writer, op.tile)
     if isinstance(op, MergeRuns):
         return SortingKernel(group, writer, op)
-    if isinstance(op, Suppress):
-        return SuppressionKernel(group, writer)
+    if isinstance(op, Lowest | Suppress):
+        return (LowestKernel if isinstance(op, Lowest) else SuppressionKernel)(group, writer)
     if isinstance(op, Scatter):
         return (SortedScatterKernel if is_sorted_scatter(group.anchor) else ScatterKernel)(group, writer, op)
     return LoopKernel(group, writer)

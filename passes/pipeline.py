@@ -35,13 +35,15 @@ from axfuse.passes.rewrites.lower_folds import lower_folds
 from axfuse.passes.rewrites.pack_floats import pack_floats
 from axfuse.passes.rewrites.pack_pairs import pack_pairs
 from axfuse.passes.rewrites.pack_weights import pack_weights
+from axfuse.passes.rewrites.pad_windows import pad_windows
 from axfuse.passes.rewrites.recompute_activations import recompute_activations
 from axfuse.passes.rewrites.round_operands import round_operands
 from axfuse.passes.rewrites.simplify import simplify
-from axfuse.passes.rewrites.sort_boxes import sort_boxes
 from axfuse.passes.rewrites.sort_picks import sort_picks
+from axfuse.passes.rewrites.sort_ranks import sort_ranks
 from axfuse.passes.rewrites.sparse_updates import sparse_updates
 from axfuse.passes.rewrites.split_sums import split_sums
+from axfuse.passes.rewrites.split_windows import split_windows
 from axfuse.passes.rewrites.store_live_parts import store_live_parts
 from axfuse.passes.rewrites.survey_masks import survey_masks
 from axfuse.passes.rewrites.tabulate import tabulate
@@ -54,6 +56,7 @@ from axfuse.passes.rewrites.winograd import winograd
 Pass = Callable[[list[Tensor], Context], tuple[list[Tensor], int]]
 
 PIPELINE: tuple[Pass, ...] = (
+    sort_ranks,
     trim_loops,
     sparse_updates,
     lower_folds,
@@ -85,9 +88,10 @@ PIPELINE: tuple[Pass, ...] = (
     simplify,
     insert_contiguous,
     sort_picks,
-    sort_boxes,
     split_sums,
     simplify,
+    split_windows,
+    pad_windows,
     tabulate,
     lengthen_runs,
     trim_loops,  # a stack that has lost its readers since has no memory for its rows

@@ -25,7 +25,7 @@ from axfuse.graph.primitives.leaves import Constant, Fill, Iota, State, Variable
 from axfuse.graph.primitives.loops import Carried, Handover, Repeat, Result, Role, Scope, Within, handovers, scopes
 from axfuse.graph.primitives.reductions import Reduce
 from axfuse.graph.primitives.scalar import Map
-from axfuse.graph.primitives.sorting import MergeRuns
+from axfuse.graph.primitives.sorting import Lowest, MergeRuns
 from axfuse.graph.primitives.suppression import NO_RANK, Suppress
 from axfuse.graph.primitives.views import Fold, IndexMap, View
 from axfuse.graph.tensor import Tensor, fixed_shape, is_open
@@ -332,6 +332,7 @@ RULES: dict[type, Callable[..., Any]] = {
     Concat: lambda op, node, *parts: np.concatenate(parts, op.axis),
     Gather: lambda op, node, table, indices: table[_pick_rows(op, node, table, indices)],
     MergeRuns: _merge_runs,
+    Lowest: lambda op, node, ranks: np.argsort(ranks, kind="stable")[..., : fixed_shape(node)[-1]],
     Suppress: _suppress,
     Scatter: _scatter,
     ScatterInPlace: _scatter,

@@ -216,6 +216,7 @@ def _sorting(new: Inputs) -> list[af.Tensor]:
     return [
         *(af.argsort(new.floats(N=3, C=length), "C") for length in (3001, 4211)),
         *af.top_k(new.open("C", N=3, C=301), 5, "C"),
+        *af.top_k(new.floats(N=3, C=9), 5, "C"),
     ]
 
 
@@ -223,6 +224,10 @@ def _suppression(new: Inputs) -> list[af.Tensor]:
     top, left, height, width = (new.integers(below, N=2, T=701).astype("float32") for below in (99, 99, 15, 15))
     ranks, limits = new.integers(50, N=2, K=3, T=701).astype("uint32"), (af.full({}, 0.3), af.full({}, 500, "int32"))
     return [suppress(ranks, [top, left, top + height, left + width], *limits, af.Axis("S", 601))]
+
+
+def _large_windows(new: Inputs) -> list[af.Tensor]:
+    return [af.max_pool(new.floats(C=5, H=131, W=147), {"H": 15, "W": 15}, 1, 7)]
 
 
 def _scattering(new: Inputs) -> list[af.Tensor]:
@@ -284,6 +289,7 @@ CASES = (
     Case("reductions", _reductions),
     Case("softmax and norms", _norms),
     Case("pooling", _pooling),
+    Case("large windows", _large_windows),
     Case("gather and scatter", _lookups),
     Case("long loops", _long_loops),
     Case("matrix products", _products),

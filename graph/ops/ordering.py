@@ -7,26 +7,22 @@ from numbers import Real
 
 import numpy as np
 
-from axfuse.graph.axes import Axes, Axis, Requirement
+from axfuse.graph.axes import Axes, Requirement
 from axfuse.graph.dtypes import BOOL, FLOAT32, FLOAT64, INT32, INT64, carried, is_float, promote
 from axfuse.graph.errors import Error
-from axfuse.graph.lengths import Length, Size, ceil_div, doublings
+from axfuse.graph.lengths import Size, doublings
 from axfuse.graph.ops.numbers import isinf
 from axfuse.graph.primitives import scalar
 from axfuse.graph.primitives.elementwise import cast, floor, isnan, maximum, minimum, where
 from axfuse.graph.primitives.indexing import scatter, take
 from axfuse.graph.primitives.leaves import formula, full, iota
 from axfuse.graph.primitives.loops import Loop
-from axfuse.graph.primitives.reductions import min as lowest
 from axfuse.graph.primitives.scalar import Map
-from axfuse.graph.primitives.sorting import keys_of, sorted_keys
-from axfuse.graph.primitives.views import align, order, positions, view_by_name
-from axfuse.graph.tensor import Tensor, check_tensors, typical_count
+from axfuse.graph.primitives.sorting import Lowest, keys_of, sorted_keys
+from axfuse.graph.primitives.views import align, order, view_by_name
+from axfuse.graph.tensor import Tensor, check_tensors
 
 _UINT32, _UINT64 = np.dtype("uint32"), np.dtype("uint64")
-_LAST_KEY = 2**64 - 1
-_BLOCK = 64
-_WORTH_TWO_SORTS = 2**17  # keys
 
 
 def argsort(x: Tensor, over: str, descending: bool = False) -> Tensor:
@@ -53,35 +49,15 @@ def top_k(x: Tensor, k: int, over: str) -> tuple[Tensor, Tensor]:
 
 
 def first_in_order(x: Tensor, k: Size, over: str, descending: bool) -> Tensor:
-    """The first `k` of `argsort`. They lie in the `k` blocks that have the best keys, so only those are sorted."""
-    last = _along_last(x, over, "take the top of")
-    length, ranks = last.axes[over].extent, ranks_of(last, descending)
-    enough = Requirement(length, k, f'cannot take {{right}} values along "{over}", which has {{left}}.', at_least=True)
-    if ranks.dtype == _UINT32 and isinstance(k, int) and k and (size := _block_size(last, k)):
-        block, lane = last.axes.fresh_name("block"), last.axes.fresh_name("lane")
-        axes = Axes([*last.axes[:-1], Axis(block, ceil_div(length, size)), Axis(lane, size)])
-        at = positions(axes)
-        blocks = view_by_name(keys_of(ranks), axes, {over: at[block] * size + at[lane]}, _LAST_KEY)
-        best = sorted_keys(lowest(blocks, lane))
-        best = view_by_name(best, best.axes.resized({block: k}), {}, _LAST_KEY)
-        found = where(
-            best == _LAST_KEY, _LAST_KEY, take(blocks, where(best == _LAST_KEY, 0, _places(best) // size), block)
-        )
-        axes = last.axes.resized({over: k * size})
-        flat = positions(axes)[over]
-        places = _places(sorted_keys(view_by_name(found, axes, {block: flat // size, lane: flat % size})))
+    """The first `k` of `argsort`."""
+    ranks = ranks_of(_along_last(x, over, "take the top of"), descending)
+    message = f'cannot take {{right}} values along "{over}", which has {{left}}.'
+    enough = Requirement(ranks.axes[over].extent, k, message, at_least=True)
+    if ranks.dtype == _UINT32:
+        places = Tensor(Lowest(), [ranks], ranks.axes.resized({over: k}), INT32)
     else:
         places = argsort(x, over, descending)
     return view_by_name(places, x.axes.resized({over: k}), {}, requirements=[enough])
-
-
-def _block_size(rows: Tensor, k: int) -> int:
-    """The two sorts are least work where they are equally long. 0 if one whole sort is as quick."""
-    length = rows.axes[-1].extent
-    if isinstance(length, Length) or length > 4 * k * _BLOCK:
-        return _BLOCK
-    size = 1 << ((length // k).bit_length() - 1) // 2 if length >= k else 0
-    return size if size >= 4 and typical_count(rows) >= _WORTH_TWO_SORTS else 0
 
 
 def quantile(x: Tensor, q: float | Tensor, over: str) -> Tensor:

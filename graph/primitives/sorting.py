@@ -1,4 +1,4 @@
-"""Merging sorted runs, the one step from which all sorting is built."""
+"""Merging sorted runs, the one step from which all sorting is built, and finding only the first of an order."""
 
 from __future__ import annotations
 
@@ -38,6 +38,11 @@ class MergeRuns(Op):
 
     def open_lengths(self) -> Iterable[Size]:
         return (self.level,)
+
+
+@dataclass(frozen=True)
+class Lowest(Op):
+    """The int32 positions of the lowest uint32 ranks along the last axis, in order. Of equals, the earlier is first."""
 
 
 def keys_of(ranks: Tensor) -> Tensor:

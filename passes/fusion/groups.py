@@ -17,7 +17,7 @@ from axfuse.graph.primitives.leaves import Fill, Iota
 from axfuse.graph.primitives.loops import Handover, Repeat, Scope, Within
 from axfuse.graph.primitives.reductions import Reduce
 from axfuse.graph.primitives.scalar import Map
-from axfuse.graph.primitives.sorting import MergeRuns
+from axfuse.graph.primitives.sorting import Lowest, MergeRuns
 from axfuse.graph.primitives.suppression import Suppress
 from axfuse.graph.primitives.views import View
 from axfuse.graph.tensor import Tensor, sizes
@@ -123,7 +123,7 @@ class Lowering:
         if isinstance(op, Attention):
             nest = AttentionLoopNest(node)
             return Group(variables(loops), (), [nest.store], [], node, nest.values(self._value))
-        if isinstance(op, PackedProduct | Winograd | MergeRuns | Suppress):
+        if isinstance(op, PackedProduct | Winograd | MergeRuns | Lowest | Suppress):
             operands = tuple(self._value(x, own_loops(x)) for x in node.inputs)
             return Group(variables(loops), (), [Store(node, loops, Product(node.dtype, ()))], [], node, operands)
         if isinstance(op, AttentionGradient):

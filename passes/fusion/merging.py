@@ -9,7 +9,7 @@ from axfuse.graph.dtypes import HALVES
 from axfuse.graph.index import Index, Var, needed
 from axfuse.graph.primitives.contraction import Contract
 from axfuse.graph.primitives.loops import Repeat
-from axfuse.graph.primitives.sorting import MergeRuns
+from axfuse.graph.primitives.sorting import Lowest, MergeRuns
 from axfuse.graph.primitives.suppression import Suppress
 from axfuse.graph.tensor import typical_count
 from axfuse.passes.analysis.access import LONGEST_INDEX
@@ -81,6 +81,7 @@ def _kind(tiled: Group) -> str:
         AttentionGradient: "an attention's gradient",
         Repeat: "a loop",
         MergeRuns: "a step of a sort",
+        Lowest: "a search for the lowest ranks",
         Suppress: "a suppression of boxes",
     }
     return kinds.get(type(tiled.anchor.op), "a scatter")

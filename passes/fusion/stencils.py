@@ -14,7 +14,7 @@ from axfuse.graph.index import Index, Var, assign
 from axfuse.graph.lengths import product, typical
 from axfuse.graph.primitives import scalar
 from axfuse.graph.tensor import Tensor, sizes, typical_count
-from axfuse.passes.analysis.access import own_loops
+from axfuse.passes.analysis.access import Contiguous, own_loops
 from axfuse.passes.analysis.inverse import divisions, extent, invert
 from axfuse.passes.fusion.groups import Group
 from axfuse.passes.lowered.exchange import Exchange
@@ -32,7 +32,7 @@ from axfuse.passes.lowered.values import (
     walk,
 )
 
-_MOST_TERMS = 49
+MOST_TERMS = 49
 _MOST_VALUES = 400
 _DEEPEST = 64
 _LONGEST_STRIDE = 4
@@ -43,7 +43,7 @@ def as_stencil(group: Group) -> Group:
     """`group` without its inner loops, if they are a short window."""
     terms = extent(group.inner)
     total = group.stores[0].value if group.stores else None
-    if not isinstance(total, Total) or not group.outer or not isinstance(terms, int) or not 1 < terms <= _MOST_TERMS:
+    if not isinstance(total, Total) or not group.outer or not isinstance(terms, int) or not 1 < terms <= MOST_TERMS:
         return group
     values = walk(total.operands)
     if terms * len(values) > _MOST_VALUES or any(isinstance(value, Lookup) for value in values):
@@ -105,6 +105,8 @@ def recomputing(group: Group, producer: Group) -> Group:
 def _is_cheaper_again(store: Store, taken: Sequence[Read], group: Group) -> bool:
     tensor, values = store.tensor, walk([store.value])
     if store.guards or isinstance(tensor.op, Exchange) or any(isinstance(value, Lookup) for value in values):
+        return False
+    if isinstance(tensor.op, Contiguous) and tensor.op.purpose:
         return False
     if _bytes({read.tensor for read in reads(values)}) > 2 * _bytes([tensor]):
         return False

@@ -11,7 +11,7 @@ from axfuse.graph.primitives.leaves import Leaf
 from axfuse.graph.primitives.loops import Carried, Handover, Repeat, Result, Scope
 from axfuse.graph.primitives.reductions import Reduce
 from axfuse.graph.primitives.scalar import CAST, Map, applies
-from axfuse.graph.primitives.sorting import MergeRuns
+from axfuse.graph.primitives.sorting import Lowest, MergeRuns
 from axfuse.graph.primitives.suppression import Suppress
 from axfuse.graph.primitives.views import View
 from axfuse.graph.records import record
@@ -35,7 +35,7 @@ _OF_LOOPS = Carried | Handover | Repeat | Result
 _OF_ATTENTION = Attention | AttentionGradient | FurtherResult
 _PRODUCTS = Contract | PackedProduct | Winograd
 _COPIES = Contiguous | Packed | Exchange
-_OF_ORDER = MergeRuns | Suppress
+_OF_ORDER = MergeRuns | Lowest | Suppress
 _ALWAYS_STORED = Leaf | Reduce | _PRODUCTS | _OF_ATTENTION | BiasGradient | Scatter | _OF_ORDER | _COPIES | _OF_LOOPS
 _MOST_OPS = 48
 _MOST_BUFFERS = 24
@@ -82,7 +82,7 @@ def stored_nodes(
             stored.add(node.inputs[1])
         elif isinstance(node.op, MergeRuns) and node.op.level != 0:  # a sort's first step reads each key once
             stored.update(node.inputs)
-        elif isinstance(node.op, Suppress):
+        elif isinstance(node.op, Lowest | Suppress):
             stored.add(node.inputs[0])
         elif isinstance(node.op, Transform):
             # Two mixes in a row are one transform. It reads each element many times, so its operand is stored.

@@ -24,6 +24,8 @@ from axfuse.graph.primitives.joining import Concat
 from axfuse.graph.primitives.leaves import Constant, Leaf, Placeholder, Variable, zeros_like
 from axfuse.graph.primitives.reductions import Reduce
 from axfuse.graph.primitives.scalar import Map, applies
+from axfuse.graph.primitives.sorting import Lowest, MergeRuns
+from axfuse.graph.primitives.suppression import Suppress
 from axfuse.graph.primitives.views import Fold, View, align, order, view
 from axfuse.graph.tensor import Op, Tensor, count, typical_count, with_inputs, with_op
 from axfuse.passes.sharding.collectives import AllGather, AllReduce, Collective, ReduceScatter
@@ -50,6 +52,10 @@ def _loops(node: Tensor) -> _Loops:
         return _Loops([loop for loop in every if loop not in op.over], [every])
     if isinstance(op, Concat):
         return _Loops(own, [[None if loop == op.axis else loop for loop in own]] * len(node.inputs))
+    if isinstance(op, MergeRuns | Lowest):
+        return _Loops(own, [[*own[:-1], None]])
+    if isinstance(op, Suppress):
+        return _Loops(own, [[0, 1, None], *[[0, None]] * 4, [], []])
     assert isinstance(op, (Gather, Scatter)), op
     indexed = len(node.inputs[1].axes)
     picked = range(len((node if isinstance(op, Gather) else node.inputs[2]).axes))

@@ -46,7 +46,9 @@ UNREACHED = (
     "tabulate",
     "lengthen_runs",
     "sort_picks",
-    "sort_boxes",
+    "sort_ranks",
+    "split_windows",
+    "pad_windows",
 )
 # Only to save time: seeds at which the rarer passes fired when these were noted.
 FIRST_SEED = {

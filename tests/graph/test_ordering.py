@@ -46,6 +46,17 @@ def test_top_k(declared):
         run(np.zeros((2, 4)))
 
 
+@pytest.mark.parametrize("disable", [(), "sort_ranks"])
+@pytest.mark.parametrize(("k", "lengths"), [(1, (1, 7, 16, 33)), (40, (40, 47, 1100, 70_001))])
+def test_top_k_with_ties_and_the_last_rank(k, lengths, disable, each_skeleton):
+    x = af.placeholder({"N": 3, "V": None}, "int32")
+    run, least = af.executor(af.top_k(x, k, "V")[1], x, disable=disable, device=each_skeleton), -(2**31)
+    for length in lengths:
+        data = RNG.integers(-9, 9, (3, length), "int32")
+        data[1, RNG.random(length) > 9 / length] = data[2] = least
+        np.testing.assert_array_equal(run(data), np.argsort(-data.astype(int), 1, kind="stable")[:, :k])
+
+
 def test_ops_that_stand_on_order():
     x, wanted = af.placeholder({"N": 2, "T": None}), af.placeholder({"Q": 6})
     table, bins = af.sort(x, "T"), af.abs(x).astype("int32")

@@ -26,7 +26,7 @@ def check_call(f, graph, label):
 def check(seed):
     """Whether the graph could be sharded."""
     choices, device = random.Random(seed), af.device()
-    graph = random_graph(choices, fp64=device.target.fp64, stretches=seed % 2 == 1)
+    graph = random_graph(choices, fp64=device.target.fp64, stretches=seed % 2 == 1, closing=0.5)
     names = sorted({name for leaf in [*graph.feeds, *graph.variables] for name in leaf.axes.names})
     setting = random_setting(random.Random(seed * 64 + MPI.COMM_WORLD.rank), device.target)
     options = {"updates": graph.updates, "device": device.imitating(**setting.limits), "disable": setting.disable}
