@@ -284,6 +284,14 @@ def refusals():
         af.executor(x, x, shard="NC"[RANK % 2])
 
 
+def order():
+    """A sort along another axis stays cut, and one along the sharded axis gathers its rows."""
+    x, data = af.placeholder({"N": 5, "C": 2500}), normal(0, 5, 2500)
+    outputs = [af.sort(x, "C"), *af.top_k(x, 3, "C"), af.median(x, "N")]
+    for axis in "NC":
+        follows_one_process(af.executor(outputs, x, shard=axis), af.reference(outputs, x), [], [(data,)])
+
+
 def brief_calls():
     """A result whose last step is an exchange is complete when the call returns."""
     x = af.placeholder({"N": 4, "K": 64})

@@ -10,6 +10,7 @@ CHECKS = {
         "ops",
         "loops",
         "recurrence",
+        "order",
         "embedding",
         "local_slices",
         "refusals",
