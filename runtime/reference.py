@@ -161,7 +161,7 @@ def _suppress(op: Suppress, node: Tensor, ranks: np.ndarray, *others: np.ndarray
             shared = (
                 (np.minimum(ends[waiting], ends[best]) - np.maximum(starts[waiting], starts[best])).clip(0).prod(-1)
             )
-            waiting = waiting[~(shared / (areas[best] + areas[waiting] - shared) > np.float32(limit))]
+            waiting = waiting[~((shared > 0) & (shared / (areas[best] + areas[waiting] - shared) > np.float32(limit)))]
             kept[image, kind, slot], slot = best, slot + 1
     return kept
 

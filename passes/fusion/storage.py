@@ -36,7 +36,7 @@ _OF_ATTENTION = Attention | AttentionGradient | FurtherResult
 _PRODUCTS = Contract | PackedProduct | Winograd
 _COPIES = Contiguous | Packed | Exchange
 _OF_ORDER = MergeRuns | Lowest | Suppress
-_ALWAYS_STORED = Leaf | Reduce | _PRODUCTS | _OF_ATTENTION | BiasGradient | Scatter | _OF_ORDER | _COPIES | _OF_LOOPS
+ALWAYS_STORED = Leaf | Reduce | _PRODUCTS | _OF_ATTENTION | BiasGradient | Scatter | _OF_ORDER | _COPIES | _OF_LOOPS
 _MOST_OPS = 48
 _MOST_BUFFERS = 24
 _SHORT_FORMULA, _WORTH_A_KERNEL, _LARGEST_TABLE = 8, 2048, 2**20  # work, work for each element, and elements
@@ -66,7 +66,7 @@ def stored_nodes(
     fuse: bool,
 ) -> set[Tensor]:
     """The nodes that are not inlined. Fusion may still keep them out of memory."""
-    stored = {node for node in nodes if isinstance(node.op, _ALWAYS_STORED)}
+    stored = {node for node in nodes if isinstance(node.op, ALWAYS_STORED)}
     stored.update(needed)
     for node in nodes:
         if isinstance(node.op, Contract):

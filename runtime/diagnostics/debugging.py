@@ -46,7 +46,7 @@ class _Stepping(Replay):
     def launch(self, step: BoundLaunch) -> None:
         number, kernel = self._kernels[id(step.launch)]
         parts = KernelSummary(kernel)
-        inputs = self.read_tensors(parts.inputs)
+        inputs = self.read_tensors(parts.inputs) | {x: np.zeros(fixed_shape(x), x.dtype) for x in parts.unread}
         super().launch(step)
         if kernel.lookups:
             self.check_indices()

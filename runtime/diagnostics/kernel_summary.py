@@ -11,23 +11,36 @@ from axfuse.graph.lengths import Size, value_of
 from axfuse.graph.primitives.indexing import Gather
 from axfuse.graph.primitives.views import View
 from axfuse.graph.tensor import Tensor, count
-from axfuse.graph.walk import in_order, readers
+from axfuse.graph.walk import post_order, readers
 from axfuse.passes.fusion.groups import Boundary
+from axfuse.passes.fusion.storage import ALWAYS_STORED
 from axfuse.passes.lowered.work import flops
 from axfuse.passes.pipeline import operations
 from axfuse.passes.rewrites.sparse_updates import ScatterInPlace
 
 
 class KernelSummary:
-    """`nodes` lead from a kernel's `inputs` to its `outputs`, in order, and `operations` are those that compute."""
+    """`nodes` lead from a kernel's `inputs` to its `outputs`, in order, and `operations` are those that compute.
+
+    They also rest on the `unread`, of which the kernel needs no element, such as the other parts of a join.
+    """
 
     def __init__(self, kernel: GroupKernel, lengths: Mapping[Any, int] | None = None) -> None:
         self._value = partial(value_of, values=lengths or {})
         arguments = set(kernel.arguments)  # a template may add some of its own, which are not in the graph
         self.outputs = [tensor for group in kernel.groups for tensor in group.outputs if tensor in arguments]
-        self.nodes = in_order(self.outputs, known=arguments - kernel.outputs)
+        own = {*kernel.outputs, *(node for group in kernel.groups for node in group.nodes)}
+
+        def is_outside(x: Tensor) -> bool:
+            return x not in own and isinstance(x.op, ALWAYS_STORED) and not x.op.transparent
+
+        def sources(node: Tensor) -> list[Tensor]:
+            return [x for x in node.inputs if not is_outside(x)]
+
+        self.nodes = post_order(self.outputs, sources, known=arguments - kernel.outputs)
         read = {source for node in self.nodes for source in node.inputs} - set(self.nodes)
         self.inputs = [tensor for tensor in kernel.arguments if tensor in read]
+        self.unread = read - arguments
         self.operations = operations(self.nodes)
         self._groups = kernel.groups
 

@@ -25,6 +25,7 @@ from axfuse.runtime.diagnostics.kernel_summary import KernelSummary
 from axfuse.runtime.diagnostics.report_text import counted, printable, shortened, table, tallied, time_text, write_text
 from axfuse.runtime.diagnostics.roofline import Limits, limits, timing_queue
 from axfuse.runtime.diagnostics.roofline_plot import Point, plot
+from axfuse.runtime.launch.arguments import BoundLaunch
 from axfuse.runtime.launch.quantities import Values
 from axfuse.runtime.launch.replay import Replay
 
@@ -147,9 +148,29 @@ def profile(compiler: Compiler, arrays: Sequence[np.ndarray], device: Device, re
     return Profile(device.name, gflops, gbytes, cached, repeats, seconds, kernels, tensor_gflops)
 
 
+class _Noting(Replay):
+    """Its `launches` are only those that ran. A branch that was not taken has no memory to work on."""
+
+    def __init__(self, *arguments: Any) -> None:
+        super().__init__(*arguments)
+        self._skipped: set[BoundLaunch] = set()
+
+    @property
+    def launches(self) -> list[BoundLaunch]:
+        return [each for each in super().launches if each not in self._skipped]
+
+    def enqueue(self) -> None:
+        self._skipped = set(self._launches) - set(self._commit)
+        super().enqueue()
+
+    def launch(self, step: BoundLaunch) -> None:
+        self._skipped.discard(step)
+        super().launch(step)
+
+
 def warmed_up(compiler: Compiler, arrays: Sequence[np.ndarray], device: Device) -> Replay:
     """A replay with its data on the device, after one call that exchanged nothing with other ranks."""
-    runnable = compiler.runnable(device)
+    runnable = compiler.runnable(device, _Noting)
     program, values = runnable.program, runnable.values_for(tuple(array.shape for array in arrays))
     assert values is not None
     replay = runnable.ready(values).replay

@@ -142,3 +142,13 @@ def test_an_op_of_a_gradient_says_so(x):
     model = nn.Sequential(af.sin, af.sqrt)
     with pytest.raises(af.Error, match=r"in the gradient of sqrt in layers.1 at test_debug.py:\d+ made a NaN"):
         af.executor(af.grad(model(x), x, x), x, debug="nan")([0, 1, 2])
+
+
+@pytest.mark.parametrize("debug", ["nan", "compare"])
+def test_a_kernel_that_reads_one_part_of_a_join(x, debug):
+    joined = af.stack([af.broadcast(af.sum(x, "N"), x.axes), af.softmax(x, "N")], "P")
+    y = af.max((joined + joined)[{"P": 1}] - 1, "N")
+    np.testing.assert_allclose(af.executor(y, x, debug=debug)([0, 0, 0]), -1 / 3, rtol=1e-6)
+    root = af.sqrt((joined + joined)[{"P": 1}] - 1)
+    with pytest.raises(af.Error, match=f"sqrt at test_debug.py:{root.origin.line}"):
+        af.executor(root, x, debug="nan")([0, 0, 0])

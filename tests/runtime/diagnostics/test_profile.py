@@ -58,3 +58,10 @@ def test_a_plan_without_kernels(tmp_path):
     profile = af.executor(empty + 1, empty).profile([])
     profile.save_roofline(tmp_path / "roofline.svg")
     assert "0 kernels" in str(profile)
+
+
+def test_a_loop_of_no_trips_is_left_out():
+    x = af.placeholder({"T": None})
+    f = af.executor(af.sort(x, "T"), x)
+    short, long = (len(f.profile(np.zeros(length), repeats=1).kernels) for length in (1000, 5000))
+    assert 0 < short < long
