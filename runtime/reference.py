@@ -147,9 +147,13 @@ def _merge_runs(op: MergeRuns, node: Tensor, keys: np.ndarray) -> np.ndarray:
     return np.sort(padded.reshape(-1, pair)).reshape(padded.shape)[..., :length]
 
 
+def _in_first_order(keys: np.ndarray) -> np.ndarray:
+    """The ranks that sorted `keys` were made of."""
+    return np.take_along_axis(keys >> 32, np.argsort(keys.astype(np.uint32)), -1)
+
+
 def _suppress(op: Suppress, node: Tensor, ranks: np.ndarray, *others: np.ndarray) -> np.ndarray:
-    if ranks.dtype.itemsize == 8:
-        ranks = np.take_along_axis(ranks >> 32, np.argsort(ranks & NO_RANK), -1)
+    ranks = _in_first_order(ranks) if ranks.dtype.itemsize == 8 else ranks
     *sides, limit, wanted = others
     boxes, kept = np.stack(sides, -1).astype(np.float32), np.full(fixed_shape(node), -1)
     for image, kind in np.ndindex(ranks.shape[:2]):
@@ -271,8 +275,10 @@ def _pick_rows(op: Gather | Scatter, node: Tensor, table: np.ndarray, indices: n
 
 
 def _scatter(
-    op: Scatter, node: Tensor, base: np.ndarray, indices: np.ndarray, updates: np.ndarray, *_: Any
+    op: Scatter, node: Tensor, base: np.ndarray, indices: np.ndarray, updates: np.ndarray, keys: Any = None
 ) -> np.ndarray:
+    if keys is not None:  # as the kernel does, which reads no indices then
+        indices = _in_first_order(keys).reshape(indices.shape)
     result, rows = base.copy(), _pick_rows(op, node, base, indices)
     if op.combine:
         combine: Any = op.combine.numpy  # a ufunc

@@ -35,6 +35,13 @@ def test_many_picks_give_the_same_table(how, dtype, rows, features, each_skeleto
     check(table, each_skeleton)
 
 
+def test_comparing_a_sorted_scatter(gpu_skeleton):
+    at = af.placeholder({"P": 4000}, "int64")
+    counts = af.executor(af.bincount(at, "P", 7), at, debug="compare", device=gpu_skeleton)
+    assert counts.plan.rewrites["sort_picks"]
+    np.testing.assert_array_equal(counts(picks(7, 4000)), np.bincount(picks(7, 4000), minlength=7))
+
+
 def test_few_picks_are_left_alone():
     make = Leaves()
     table = af.scatter(make.data(R=500, F=64), make.given(picks(500, 30), "P"), make.data(P=30, F=64), "R", add=True)
