@@ -70,6 +70,14 @@ def bind_graph(
     )
 
 
+def with_lengths(nodes: Sequence[Tensor], resolve: Resolve) -> dict[Tensor, Tensor]:
+    """Each of `nodes`, given in order, with other lengths."""
+    bound: dict[Tensor, Tensor] = {}
+    for node in nodes:
+        bound[node] = _bound(node, [bound[source] for source in node.inputs], resolve)
+    return bound
+
+
 def refuse_measures(graph: BoundGraph) -> None:
     if graph.measures:
         made = next(iter(graph.measures.values())).origin

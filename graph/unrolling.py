@@ -34,15 +34,15 @@ def unrolled(roots: Sequence[Tensor], chosen: Collection[Trip]) -> tuple[list[Te
     return rewrite(roots, rule)
 
 
-def without_counted_loops(roots: Sequence[Tensor], option: str) -> list[Tensor]:
-    """For the options that work best on straight-line graphs. Only the loops that the data ends are left."""
+def without_counted_loops(roots: Sequence[Tensor]) -> list[Tensor]:
+    """For ranks that exchange values between trips. Only the loops that the data ends are left."""
     trips = {node.op.trip for node in in_order(roots) if isinstance(node.op, Repeat)}
     if not trips:
         return list(roots)
     straight = unrolled(roots, {trip for trip in trips if isinstance(trip.limit, int)})[0]
     for node in in_order(straight):
         if isinstance(node.op, Repeat) and node.op.trip.limit is not None:
-            raise Error(f"{option} writes a scan out, but the length of the one made at {node.origin} is not known.")
+            raise Error(f"shard= writes a scan out, but the length of the one made at {node.origin} is not known.")
     return straight
 
 

@@ -17,7 +17,6 @@ from axfuse.graph.errors import DeviceError, Error
 from axfuse.graph.lengths import Unknown
 from axfuse.graph.size_classes import Given, class_key, classed
 from axfuse.graph.tensor import METHODS
-from axfuse.graph.unrolling import without_counted_loops
 from axfuse.passes.context import Context
 from axfuse.runtime import fallbacks, tuning
 from axfuse.runtime.compiler import Compiler
@@ -208,15 +207,12 @@ class Executor:
         compiler = self._compiler(lengths, {})
         if self._stepping is None:
             return Compiled(compiler, compiler.cached_runnable(self.device))
-        self._computation.bind(shapes)  # refuses lengths that the data decides
         return Compiled(compiler, compiler.runnable(self.device, partial(self._stepping, compiler.assembly)))
 
     def _compiler(self, lengths: Lengths, tiles: Mapping[str, Any]) -> Compiler:
         computation, settings = self._computation, self._settings
         context = replace(settings.context, tiles={**settings.context.tiles, **tiles})
         graph = bind_graph(computation.roots, computation.inputs, lengths)
-        if settings.debug:
-            graph = replace(graph, roots=without_counted_loops(graph.roots, "debug="))
         return Compiler(graph, context, settings.disabled)
 
     def _search(self, shapes: Shapes, seconds: float) -> dict[str, list[tuning.Trial]]:

@@ -57,7 +57,7 @@ def shard(
         without_branches, _ = unrolled(roots, {loop.trip for loop in loops if loop.guarded})
         with suppress(ExchangeInLoop, AxisError):
             return share_of(without_branches)
-    return share_of(without_counted_loops(roots, "shard="))
+    return share_of(without_counted_loops(roots))
 
 
 def _without_repeats(roots: Sequence[Tensor]) -> list[Tensor]:

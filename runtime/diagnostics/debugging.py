@@ -10,14 +10,18 @@ import numpy as np
 
 from axfuse.codegen.assembly import Assembly
 from axfuse.codegen.emit.kernel import GroupKernel
+from axfuse.graph.binding import bind_graph
 from axfuse.graph.dtypes import is_float
 from axfuse.graph.errors import Error
+from axfuse.graph.lengths import value_of
 from axfuse.graph.primitives.contraction import BiasGradient, Contract
 from axfuse.graph.primitives.leaves import Leaf
 from axfuse.graph.primitives.scalar import Map, ScalarOp
-from axfuse.graph.tensor import Tensor, fixed_shape
+from axfuse.graph.size_classes import Given
+from axfuse.graph.tensor import Tensor, fixed_shape, sizes
 from axfuse.graph.walk import in_order, rewrite
 from axfuse.passes.fusion.tallies import wants_a_host
+from axfuse.passes.pipeline import Stage
 from axfuse.runtime.diagnostics.kernel_summary import KernelSummary
 from axfuse.runtime.diagnostics.nan_search import NanSearch, Values, cut_out, described, position
 from axfuse.runtime.diagnostics.report_text import tallied
@@ -46,7 +50,8 @@ class _Stepping(Replay):
     def launch(self, step: BoundLaunch) -> None:
         number, kernel = self._kernels[id(step.launch)]
         parts = KernelSummary(kernel)
-        inputs = self.read_tensors(parts.inputs) | {x: np.zeros(fixed_shape(x), x.dtype) for x in parts.unread}
+        inputs = self.read_tensors(parts.inputs)
+        inputs |= {x: np.zeros([value_of(n, self.known) for n in sizes(x)], x.dtype) for x in parts.unread}
         super().launch(step)
         if kernel.lookups:
             self.check_indices()
@@ -65,7 +70,7 @@ class _FindingNans(_Stepping):
         super().enqueue()
 
     def inspect(self, title: str, kernel: GroupKernel, inputs: Values, outputs: Values) -> None:
-        if report := self._search.report(inputs, outputs):
+        if report := self._search.report(inputs, outputs, self.known):
             raise Error(f"{report} The NaN was found in {title}.")
 
 
@@ -78,7 +83,7 @@ class _Comparing(_Stepping):
         self._check_passes(leaves)
 
     def inspect(self, title: str, kernel: GroupKernel, inputs: Values, outputs: Values) -> None:
-        roots, given = cut_out(list(outputs), inputs)
+        roots, given = cut_out(list(outputs), inputs, self.known)
         if found := _difference(roots, given, list(outputs.values()), self._tolerance(roots)):
             parts = KernelSummary(kernel)
             raise Error(
@@ -89,11 +94,17 @@ class _Comparing(_Stepping):
     def _check_passes(self, leaves: Values) -> None:
         first, *later = self.compilation.optimised.stages
         unread = {x: np.zeros(fixed_shape(x), x.dtype) for x in self.compilation.inputs if x not in leaves}
-        given, tolerance = {**unread, **leaves}, self._tolerance(first.roots)
-        if not later or not _difference(first.roots, given, evaluate(later[-1].roots, given), tolerance):
+        measured = {length: Given(self.known[length.name], 0, 0) for length in self.compilation.measures}
+
+        def bound(stage: Stage) -> Sequence[Tensor]:
+            return bind_graph(stage.roots, (), measured).roots if measured else stage.roots
+
+        roots, given = bound(first), {**unread, **leaves}
+        tolerance = self._tolerance(roots)
+        if not later or not _difference(roots, given, evaluate(bound(later[-1]), given), tolerance):
             return
         for stage in later:
-            if found := _difference(first.roots, given, evaluate(stage.roots, given), tolerance):
+            if found := _difference(roots, given, evaluate(bound(stage), given), tolerance):
                 raise Error(f"the pass {stage.name} changed the result: {found}")
 
     def _tolerance(self, roots: Sequence[Tensor]) -> float:

@@ -3,8 +3,10 @@ import pytest
 
 import axfuse as af
 from axfuse import nn
+from axfuse.graph.measured import Measured
 from axfuse.graph.primitives import scalar
 from axfuse.graph.primitives.elementwise import apply
+from axfuse.graph.primitives.views import view_by_name
 from axfuse.graph.walk import rewrite
 from axfuse.passes import pipeline
 
@@ -152,3 +154,28 @@ def test_a_kernel_that_reads_one_part_of_a_join(x, debug):
     root = af.sqrt((joined + joined)[{"P": 1}] - 1)
     with pytest.raises(af.Error, match=f"sqrt at test_debug.py:{root.origin.line}"):
         af.executor(root, x, debug="nan")([0, 0, 0])
+
+
+@pytest.mark.parametrize("later", [False, True])
+def test_an_infinity_is_followed_back_through_a_scan(later):
+    x, grown = af.placeholder({"T": None}), []
+
+    def step(total, value):
+        grown.append(af.exp(value))
+        return total + grown[0], total if later else total * 0
+
+    rows = af.scan(step, 0.0, x, "T")[1]
+    with pytest.raises(af.Error, match=f"comes from exp at test_debug.py:{grown[0].origin.line}"):
+        af.executor(rows * 0 if later else rows, x, debug="nan")([0, 1, 200, 0, 0, 0])
+
+
+@pytest.mark.parametrize("debug", ["nan", "compare"])
+def test_a_length_that_the_data_decides(debug):
+    x = af.placeholder({"N": None})
+    first = view_by_name(x, x.axes.resized({"N": Measured(af.sum(x > 0, "N"))}), {})
+    f = af.executor(af.sqrt(af.sort(first, "N")), x, debug=debug)
+    np.testing.assert_array_equal(f([9, 4, 1, 0, -1]), [1, 2, 3])
+    np.testing.assert_array_equal(f([4, 0, 0, 0, 0]), [2])
+    if debug == "nan":
+        with pytest.raises(af.Error, match=r"sqrt at .* 1 of 2 elements"):
+            f([-1, 4, 4, 0, 0])
