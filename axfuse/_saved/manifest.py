@@ -6,7 +6,6 @@ import mmap
 import os
 from collections import namedtuple
 from collections.abc import Iterator, Mapping
-from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
 from types import NoneType
 from typing import Any
@@ -28,6 +27,7 @@ from axfuse.codegen.program import from_json, to_json
 from axfuse.graph.errors import Error
 from axfuse.graph.size_classes import Limit
 from axfuse.graph.trees import Structure
+from axfuse.runtime.background import in_background
 from axfuse.runtime.device.memory import Mapped
 
 FORMAT_VERSION = 1
@@ -92,12 +92,11 @@ def reading(source: Source) -> Iterator[tuple[Bundle, TensorFile]]:
         raise Error(f"{label} is not a saved program, or its start is damaged. `axfuse compile` and f.save write one.")
     try:
         file, bundle = _parsed(data, label)
-        with ThreadPoolExecutor(1) as background:
-            verified = background.submit(file.verify)
-            try:
-                yield bundle, file
-            finally:
-                verified.result()
+        verified = in_background(file.verify)
+        try:
+            yield bundle, file
+        finally:
+            verified.result()
     except Damaged as error:
         raise Error(f"{label} is damaged: {error}. Copy or save it again.") from None
 

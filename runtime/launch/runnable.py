@@ -5,8 +5,7 @@ from __future__ import annotations
 import threading
 import warnings
 from collections.abc import Callable, Mapping, Sequence
-from concurrent import futures
-from functools import cache, cached_property
+from functools import cached_property, partial
 from typing import Any, TypeVar
 
 import numpy as np
@@ -15,6 +14,7 @@ import pyopencl as cl
 from axfuse.codegen.program import Program
 from axfuse.graph.errors import DeviceError
 from axfuse.passes.target import Target
+from axfuse.runtime.background import in_background
 from axfuse.runtime.build.binaries import binaries_for
 from axfuse.runtime.device.devices import Device, check_process
 from axfuse.runtime.launch.footprint import Footprint
@@ -29,11 +29,6 @@ MakeReplay = Callable[[Program, Sequence[Any], Mapping[str, cl.Program], Device]
 
 FAILURES = (cl.Error, MemoryError)
 _OUT_OF_MEMORY = (cl.status_code.MEM_OBJECT_ALLOCATION_FAILURE, cl.status_code.OUT_OF_HOST_MEMORY)
-
-
-@cache
-def _background() -> futures.Executor:
-    return futures.ThreadPoolExecutor(2)  # for a forward and a backward pass
 
 
 def as_launched(program: Program, target: Target) -> Program:
@@ -80,7 +75,7 @@ class Runnable:
         return self._binaries
 
     def build_ahead(self, values: Values) -> None:
-        _background().submit(self.build, values)
+        in_background(partial(self.build, values))
 
     def _built(self) -> Mapping[str, cl.Program]:
         try:

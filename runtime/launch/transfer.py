@@ -19,12 +19,11 @@ from axfuse.runtime.device.memory import ALIGNMENT, as_bytes
 from axfuse.runtime.launch.host_arrays import buffers_over
 from axfuse.runtime.launch.quantities import Values
 from axfuse.runtime.launch.replay import Replay
+from axfuse.runtime.launch.staging import MOST_BYTES, WORTH_THREADS, Staging
 
 _WORTH_SHARING = 2**16  # bytes, below which a copy is cheaper than a new buffer
 _WORTH_KEEPING = 2**20
 _WORTH_PINNING = 2**18
-_MOST_PINNED = 2**29
-_PIECE = 2**21
 
 
 @dataclass(eq=False)
@@ -37,8 +36,9 @@ class _Port:
     size: int = 0
     kept: cl.Buffer | None = None
     capacity: int = -1
-    host: np.ndarray | None = None  # the kept bytes themselves if the device shares them, or else pinned ones
+    host: np.ndarray | None = None  # the kept bytes themselves if the device shares them
     visible: np.ndarray | None = None  # those of them that this call reads or writes directly
+    staging: Staging | None = None
     lent: list[np.ndarray] = field(default_factory=list)  # the memory of the latest results
 
 
@@ -68,7 +68,7 @@ class Transfer:
         replay, queue, bind = self.replay, self.device.queue, self.replay.arguments.bind
         if replay.values is not self._values:
             self._resize()
-        pending, results, reads = [], [], []  # pyopencl waits for a copy when its event is dropped
+        pending, results, reads, staged = [], [], [], []  # pyopencl waits for a copy when its event is dropped
         shared: dict[int, np.ndarray] = {}
         looks_up = bool(replay.program.lookups)
         try:
@@ -88,16 +88,23 @@ class Transfer:
                     bind(port.number, port.kept)
                     results.append(port.visible)
                     continue
-                if port.size >= self._shared_from:
+                if port.size < min(self._shared_from, _WORTH_KEEPING):
+                    results.append(np.empty(port.shape, port.dtype))
+                else:
                     results.append(self._result_bytes(port).view(port.dtype).reshape(port.shape))
+                if port.size >= self._shared_from:
                     shared[port.number] = results[-1]
                     self._share({port.number: results[-1]}, cl.mem_flags.READ_WRITE)
                 else:
-                    results.append(np.empty(port.shape, port.dtype))
-                    self._keep(port)
+                    buffer = self._keep(port)
+                    if staging := self._staging(port, WORTH_THREADS):
+                        staged.append((staging, as_bytes(results[-1]), buffer))
+                        continue
                 # Reading a shared buffer into its own memory copies nothing, but makes that memory current.
                 reads += [(as_bytes(results[-1]), replay.arguments.memory(port.number)[0])] if port.size else []
             replay.enqueue()
+            for staging, data, buffer in staged:
+                staging.download(data, buffer)
             for read in reads:  # looking for faults waits too
                 pending.append(cl.enqueue_copy(queue, *read, is_blocking=read is reads[-1] and not looks_up))
             if not reads and not looks_up:
@@ -153,27 +160,21 @@ class Transfer:
             self.replay.arguments.bind(number, buffer, offset)
 
     def _upload(self, port: _Port, array: np.ndarray) -> list[cl.Event]:
-        """A GPU reads pinned memory several times as fast, and takes one piece while the next is put there."""
-        queue, buffer, data = self.device.queue, self._keep(port), as_bytes(array)
-        if self.device.is_cpu or not _WORTH_PINNING <= data.size <= _MOST_PINNED:
-            return [cl.enqueue_copy(queue, buffer, data, is_blocking=False)] if data.size else []
-        pinned, events = self._pin(port)[: data.size], []
-        for start in range(0, data.size, _PIECE):
-            piece = slice(start, start + _PIECE)
-            pinned[piece] = data[piece]
-            events.append(cl.enqueue_copy(queue, buffer, pinned[piece], dst_offset=start, is_blocking=False))
-        return events
+        buffer, data = self._keep(port), as_bytes(array)
+        if staging := self._staging(port, _WORTH_PINNING):
+            return staging.upload(data, buffer)
+        return [cl.enqueue_copy(self.device.queue, buffer, data, is_blocking=False)] if data.size else []
 
-    def _pin(self, port: _Port) -> np.ndarray:
-        if port.host is None:
-            flags = cl.map_flags.READ | cl.map_flags.WRITE
-            buffer = cl.Buffer(self.device.context, cl.mem_flags.ALLOC_HOST_PTR, port.capacity)
-            port.host, _ = cl.enqueue_map_buffer(self.device.queue, buffer, flags, 0, (port.capacity,), np.uint8)
-        return port.host
+    def _staging(self, port: _Port, least: int) -> Staging | None:
+        if self.device.is_cpu or not least <= port.size <= MOST_BYTES:
+            return None
+        port.staging = port.staging or Staging(self.device, port.capacity)
+        return port.staging
 
     def _keep(self, port: _Port) -> cl.Buffer:
         if port.capacity < port.size:
             capacity = port.size if port.kept is None else memory.with_headroom(port.size, self.device)
-            port.kept, port.host, port.capacity = memory.allocate(self.device, capacity), None, capacity
+            port.kept, port.capacity = memory.allocate(self.device, capacity), capacity
+            port.host = port.staging = None
         self.replay.arguments.bind(port.number, port.kept)
         return port.kept

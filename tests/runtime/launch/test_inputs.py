@@ -2,6 +2,7 @@
 
 import numpy as np
 import pytest
+from compiling import output_of, start_python
 from numpy.testing import assert_array_equal
 
 import axfuse as af
@@ -112,3 +113,20 @@ def test_a_transposed_shape_is_recognised():
     x = af.placeholder({"N": None, "C": 3, "H": 8, "W": 8}, name="image")
     with pytest.raises(af.AxisError, match=r'input "image".*"C".*another order'):
         af.executor(x, x)(np.zeros((2, 8, 8, 3)))
+
+
+def test_a_thread_may_outlive_the_main_one(tmp_path):
+    script = f"""
+        import threading
+
+        def work():
+            threading.main_thread().join()
+            import axfuse as af
+
+            x = af.placeholder({{"N": 2}})
+            af.executor(x + 1, x).save({str(tmp_path / "f.axf")!r})
+            print(af.load({str(tmp_path / "f.axf")!r})([1, 2]))
+
+        threading.Thread(target=work).start()
+    """
+    assert "[2. 3.]" in output_of(start_python(script))
