@@ -35,6 +35,7 @@ class RowVectors:
 
 class CpuAttention(AttentionKernel):
     group_size = 1
+    rows_fetched_early = 256  # of the next head. More would push this one's out of the cache
 
     def __init__(self, group: Group, writer: Writer, tile: CpuAttentionTile) -> None:
         super().__init__(group, writer)
@@ -91,6 +92,17 @@ class CpuAttention(AttentionKernel):
         if self.tile.in_pairs or self.copies_values:
             return f"{destination} = ((float *)values[key - first])[n{number}];"
         return self._read(2, destination, 1, key=self._counter("key"), n=self._counter("n", number))
+
+    def fetch_ahead(self) -> str:
+        """The key `later`, and the values of the key `soon`."""
+        later, soon = (counter(name, self.lengths["key"]) for name in ("later", "soon"))
+        key = self._fetch_line(1, "feature", "prefetch_near_x", key=later)
+        return f"{key}\n{self._fetch_line(2, 'n', 'prefetch_near_x', key=soon)}"
+
+    def fetch_next_head(self) -> str:
+        """The query "m", and the "key" with its values."""
+        lines = (0, "feature", "m"), (1, "feature", "key"), (2, "n", "key")
+        return "\n".join(self._fetch_line(x, side, "prefetch_x", **{row: self._counter(row)}) for x, side, row in lines)
 
     def values(self, destination: str) -> str:
         width = self.widths["n"]

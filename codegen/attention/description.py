@@ -25,6 +25,7 @@ from axfuse.passes.lowered.attention import TOP, TOTAL, AttentionLoopNest, Atten
 from axfuse.passes.lowered.attention_gradient import TO_QUERIES, TO_VALUES, GradientLoopNest, UpstreamProduct
 from axfuse.passes.lowered.values import Apply, Product, Read, Store, Value, walk
 
+_CACHE_LINE = 64  # bytes
 _GENTLE = scalar.ADD, scalar.MULTIPLY, scalar.CAST, scalar.WHERE, scalar.KEEP
 
 
@@ -67,6 +68,16 @@ class ScoresKernel:
         block = Block(self.writer, width=width)
         value = block.widened(self._operands[operand].at(self.position(**at)).value, width)
         return f"{block}\n{destination} = {value};"
+
+    def _fetch_line(self, operand: int, side: str, helper: str, **at: Index) -> str:
+        """Asks a CPU's cache for one row of an operand. Rows lie too far apart for its own prefetcher."""
+        block, along, length = Block(self.writer), self._counter(side), self.lengths[side]
+        tensor, offset, *_ = self._operands[operand].at(self.position(**at, **{side: along}))
+        if isinstance(length, int) and along.terms and offset.stride(along) == 1:
+            for start in range(0, length, _CACHE_LINE // tensor.dtype.itemsize):
+                address = block.address(tensor, offset.substitute({along: start}))
+                block.lines.append(f"{self.writer.helper(helper, 1)}({address});")
+        return str(block)
 
 
 class AttentionKernel(ScoresKernel):
