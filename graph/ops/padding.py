@@ -59,8 +59,13 @@ def _wrap(x: Tensor, name: str, before: int, after: int) -> Tensor:
 
 
 def _reflect(x: Tensor, name: str, before: int, after: int) -> Tensor:
-    there_and_back = concat([x, x[{name: slice(-2, 0, -1)}]], name)
-    return _repeated(there_and_back, _longer(x, name, before + after), name, before)
+    def beyond(inwards: Tensor, count: int) -> Tensor:
+        """Going outwards from an end. The mirror image turns round if the axis is shorter than the padding."""
+        there_and_back = concat([inwards, inwards[{name: slice(-2, 0, -1)}]], name)
+        return _repeated(there_and_back, x.axes.resized({name: count}), name, -1)
+
+    head = views.flip(beyond(x[{name: slice(before + 1)}], before), name)
+    return concat([head, x, beyond(views.flip(x, name)[{name: slice(after + 1)}], after)], name)
 
 
 def _edge(x: Tensor, name: str, before: int, after: int) -> Tensor:

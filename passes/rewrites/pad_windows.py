@@ -16,6 +16,7 @@ from axfuse.passes.context import Context
 from axfuse.passes.fusion.stencils import MOST_TERMS
 
 _FEWEST_READS = 4  # of each element of the copy
+_DEEPEST = 4  # nodes between the window and the reduction
 _A_KERNEL = 2**16  # terms
 
 
@@ -29,14 +30,15 @@ def pad_windows(roots: list[Tensor], context: Context) -> tuple[list[Tensor], in
             return None
         if typical_count(terms) <= MOST_TERMS * typical_count(node) and not sizes(node)[-1] % 4:
             return None  # a stencil blends its padding in
-        if isinstance(terms.op, Map):
-            return with_inputs(node, [with_inputs(terms, list(map(_from_padded_copy, terms.inputs)))])
-        return with_inputs(node, [_from_padded_copy(terms)])
+        return with_inputs(node, [_from_padded_copies(terms, _DEEPEST)])
 
     return rewrite(roots, rule, only=Reduce)
 
 
-def _from_padded_copy(patches: Tensor) -> Tensor:
+def _from_padded_copies(patches: Tensor, depth: int) -> Tensor:
+    cut_in_parts = isinstance(patches.op, View) and typical_count(patches) < 2 * typical_count(patches.inputs[0])
+    if (isinstance(patches.op, Map) or cut_in_parts) and depth:
+        return with_inputs(patches, [_from_padded_copies(x, depth - 1) for x in patches.inputs])
     if not isinstance(window := patches.op, View) or not window.index:
         return patches
     (source,), form = patches.inputs, window.index[-1]
