@@ -111,6 +111,7 @@ _WGMMA_TILES = tuple(
     )
 )
 _NVIDIA_PATCH = 128
+_MOST_PARTIAL_SUMS = 2**26
 _LAUNCH_CYCLES, _NVIDIA_LAUNCH_CYCLES = 14000, 7000
 
 
@@ -172,7 +173,8 @@ def _with_parts(tiles: Iterable[AnyTile], extents: Extents, target: Target) -> I
 def _part_counts(tile: GpuTile | TensorTile | BulkTile, extents: Extents, target: Target) -> list[int]:
     batch, m, n, k = extents
     groups: int = batch * ceil_div(m, tile.rows) * ceil_div(n, tile.columns)
-    least = ceil_div(k, 2**14)  # a longer serial sum would lose precision
+    # A longer serial sum would lose precision. But several open lengths make `k` huge, whatever the call has.
+    least = min(ceil_div(k, 2**14), max(_MOST_PARTIAL_SUMS // (batch * m * n), 64))
     filling = {1, 2, 3, 4, *(max(waves * target.units // groups, 1) for waves in (1, 2, 3, 4, 6, 8))}
     return sorted({max(parts, least) for parts in filling if parts == 1 or 64 * parts <= k})
 
