@@ -6,6 +6,7 @@ from dataclasses import replace
 
 from axfuse.graph.axes import numbered
 from axfuse.graph.index import Guard, counters
+from axfuse.graph.lengths import Trip
 from axfuse.graph.primitives.reductions import Reduce
 from axfuse.graph.primitives.scalar import Map
 from axfuse.graph.primitives.views import View
@@ -45,6 +46,8 @@ def _from_padded_copies(patches: Tensor, depth: int) -> Tensor:
     slides = [form.stride(loop) for loop in own_loops(patches) if loop in form.variables]
     if len(slides) != 2 or 1 not in slides or Guard(form, sizes(source)[-1]) not in window.conditions(source.axes):
         return patches
+    if any(isinstance(x, Trip) for size in form.open for x in size.unknowns):
+        return patches  # the copy would have another length in each trip
     start, length = covering(form, sizes(source)[-1])
     axes = numbered([*sizes(source)[:-1], length])
     *outer, along = counters(axes.extents)

@@ -85,9 +85,8 @@ class NanSearch:
 
     def _first_infinity(self, rerun: _Rerun, node: Tensor, place: Place) -> str:
         """Follows an infinite element back, through earlier kernels too, to an op that read none."""
-        writers = (
-            self._writers | self._first_handed
-        )  # each is followed once, as a loop's kernel may have written what it reads
+        # Each is followed once, as a loop's kernel may have written what it reads.
+        writers = self._writers | self._first_handed
         while True:
             while source := _infinite_source(node, place, rerun.values):
                 node, place = source

@@ -44,3 +44,13 @@ def test_a_window_along_the_vectors_reads_a_padded_copy(taps, width, device):
     y = af.conv(x, w, "C", {"H": "R", "W": "S"}, pad=taps // 2, groups=3)
     assert planned(y).rewrites["pad_windows"] and not planned(y, target=GPU).rewrites["pad_windows"]
     check([y, af.grad(af.sum(y * y, y.axes.names), x)], device)
+
+
+def test_windows_in_each_piece_of_a_scan(device):
+    x = Leaves().data(C=8, H=20, W=5 * 301)
+
+    def step(total, piece):
+        return total + af.max_pool(piece, {"W": 61}, 1, 30) + af.avg_pool(piece, {"H": 13, "W": 13}, 1, 6), None
+
+    first = af.full({"C": 8, "H": 20, "W": 301}, 0.0)
+    check(af.scan(step, first, af.split(x, "W", {"T": 5, "W": 301}), "T")[0], device)
