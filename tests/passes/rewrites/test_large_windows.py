@@ -22,11 +22,11 @@ def test_pooling_takes_one_axis_at_a_time(pool, lengths, window, options, each_s
 
 
 def test_open_lengths_and_nans():
-    x = af.placeholder({"H": None, "W": None, "C": 1})
+    x = af.placeholder({"C": 1, "H": None, "W": None})
     y = af.max_pool(x, {"H": 11, "W": 11}, 1, 5)
     run, reference = af.executor(y, x), af.reference(y, x)
-    assert run.plan_for((300, 301, 1)).rewrites["split_windows"]
-    for shape in [(300, 301, 1), (300, 3, 1), (2, 517, 1)]:
+    assert run.plan_for((1, 300, 301)).rewrites["split_windows"]
+    for shape in [(1, 300, 301), (1, 300, 3), (1, 2, 517)]:
         data = np.random.default_rng(0).choice([*range(-999, 0), np.nan], shape).astype("float32")
         np.testing.assert_array_equal(run(data), reference(data))
 
