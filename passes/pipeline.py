@@ -19,6 +19,7 @@ from axfuse.passes.fusion.groups import Group
 from axfuse.passes.fusion.schedule import schedule
 from axfuse.passes.layout.insert_contiguous import insert_contiguous
 from axfuse.passes.rewrites.align_operands import align_operands
+from axfuse.passes.rewrites.batch_trips import batch_trips
 from axfuse.passes.rewrites.bytes_in_floats import bytes_in_floats
 from axfuse.passes.rewrites.detect_dbias import detect_dbias
 from axfuse.passes.rewrites.fold_batch_norm import fold_batch_norm
@@ -38,6 +39,7 @@ from axfuse.passes.rewrites.pack_weights import pack_weights
 from axfuse.passes.rewrites.pad_windows import pad_windows
 from axfuse.passes.rewrites.recompute_activations import recompute_activations
 from axfuse.passes.rewrites.round_operands import round_operands
+from axfuse.passes.rewrites.settle_carries import settle_carries
 from axfuse.passes.rewrites.simplify import simplify
 from axfuse.passes.rewrites.sort_picks import sort_picks
 from axfuse.passes.rewrites.sort_ranks import sort_ranks
@@ -58,6 +60,8 @@ Pass = Callable[[list[Tensor], Context], tuple[list[Tensor], int]]
 PIPELINE: tuple[Pass, ...] = (
     sort_ranks,
     trim_loops,
+    settle_carries,
+    batch_trips,
     sparse_updates,
     lower_folds,
     pack_weights,

@@ -9,7 +9,8 @@ from axfuse.runtime.device.group_limit import GroupTooLarge
 from axfuse.runtime.launch.footprint import DoesNotFit
 
 RECOVERABLE = (GroupTooLarge, DoesNotFit)  # both are raised before any variable changes
-_WITH_WORKSPACE = frozenset({"winograd", "unfold_channels", "widen_filters"})  # they make tensors beyond the user's
+# These passes make tensors beyond the user's.
+_WITH_WORKSPACE = frozenset({"winograd", "unfold_channels", "widen_filters", "batch_trips"})
 
 
 class Concessions(NamedTuple):

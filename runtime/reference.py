@@ -129,7 +129,8 @@ def _repeat(
     limit, step = op.trip.limit, -1 if op.trip.reverse else 1
     for position in itertools.count() if limit is None else range(typical(limit))[::step]:
         if op.guarded and not state[0]:
-            stacks = {key: [np.zeros(fixed_shape(x), _wide(x.dtype))] for key, x in rows.items()}
+            for key, x in rows.items():
+                stacks[key] += [np.zeros(fixed_shape(x), _wide(x.dtype))] * (typical(limit or 0) - position)
             break
         own, here = ChainMap({}, values), {**at, op.trip: position}
         for x in body:

@@ -48,10 +48,16 @@ class Folder:
     """
 
     def __init__(
-        self, probe: Probe, measures: bool = True, can_step: Callable[[Node], bool] | None = None, is_part: bool = False
+        self,
+        probe: Probe,
+        measures: bool = True,
+        can_step: Callable[[Node], bool] | None = None,
+        is_part: bool = False,
+        keeps_gradients: bool = False,
     ) -> None:
         """The inputs of a part of a model count as computed."""
         self._can_step, self._is_part, self._programs = can_step, is_part, 0
+        self.keeps_gradients = keeps_gradients  # whether the graph goes to a user, who may ask for them
         self.outermost: Node | None = None  # the main graph's node that is being imported
         self._probe, self._measures, self._in_body = probe, measures, False
         self._values: dict[Tensor, np.ndarray] = {}
@@ -59,11 +65,6 @@ class Folder:
         self._twins: dict[Tensor, Tensor] = {}
         self._by_recipe: dict[Hashable, Tensor] = {}
         self._measured: dict[Hashable, Size] = {}
-
-    @property
-    def keeps_loops(self) -> bool:
-        """Whether loops and branches may stay such. Otherwise they are written out for the call at hand."""
-        return self._measures or self._in_body
 
     @contextmanager
     def in_body(self) -> Iterator[None]:
@@ -218,7 +219,7 @@ def _widened(values: np.ndarray, x: Tensor) -> np.ndarray:
 def _may_fold(x: Tensor) -> bool:
     return (
         not isinstance(x.op, Placeholder | State | InLoop | Result)
-        and not scopes([x])[x]
+        and (not scopes([x])[x] or (isinstance(x.op, Iota) and not x.op.formula.terms))
         and None not in x.shape
         and typical_count(x) <= _MOST_ON_HOST
     )

@@ -79,7 +79,8 @@ def load(
         if info.name not in inputs
     }
     weights = {name: _variable(name, graph) for name in _trainable_names(graph, trainable) if name not in inputs}
-    found = import_graph(parsed, {**made, **inputs, **weights}, Folder(_refuse_probe), RandomState(seed))
+    folder = Folder(_refuse_probe, keeps_gradients=True)
+    found = import_graph(parsed, {**made, **inputs, **weights}, folder, RandomState(seed))
     values = {name: value for name, value in found.items() if isinstance(value, Tensor)}
     if others := [info.name for info in graph.outputs if info.name not in values]:
         raise Error(f'the output "{others[0]}" is not a tensor of an ordinary type. Run the model with a Session.')

@@ -47,13 +47,25 @@ def scan(
 
 def while_loop(condition: Callable[[Tree], Tensor], body: Callable[[Tree], Tree], state: Tree) -> Tree:
     """Replace `state` by `body(state)` while `condition(state)` holds, and give the last. It has no gradient."""
+    return repeat_while(condition, lambda current: (body(current), []), state, None)[0]
+
+
+def repeat_while(
+    condition: Callable[[Tree], Tensor],
+    step: Callable[[Tree], tuple[Tree, list[Tensor]]],
+    state: Tree,
+    limit: int | None,
+) -> tuple[Tree, list[Tensor]]:
+    """With a `limit` to its trips, `step` may also give rows to stack. Those of trips that it never made are unset."""
     firsts, structure = _leaves(state)
     going = _predicate(condition(structure.rebuild(firsts)), "the condition of a while_loop")
-    loop = Loop(None)
+    loop = Loop(limit)
     loop.carry(going)
-    nexts = _matching(body(structure.rebuild(map(loop.carry, firsts))), firsts, structure, "the state")
+    following, rows = step(structure.rebuild(map(loop.carry, firsts)))
+    nexts = _matching(following, firsts, structure, "the state")
     going = _predicate(condition(structure.rebuild(nexts)), "the condition of a while_loop")
-    return structure.rebuild(_closed(loop, [going, *nexts], guarded=True)[0][1:])
+    lasts, stacks = _closed(loop, [going, *nexts], rows, guarded=True)
+    return structure.rebuild(lasts[1:]), stacks
 
 
 def cond(predicate: Tensor, if_true: Callable[[], Tree], if_false: Callable[[], Tree]) -> Tree:

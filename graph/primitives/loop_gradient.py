@@ -40,7 +40,7 @@ def loop_gradients(
     """To the inputs of a loop at `positions`, given those of its results."""
     op = node.op
     assert isinstance(op, Repeat)
-    if op.trip.limit is None:
+    if op.trip.limit is None or (op.guarded and op.trip.limit != 1):
         raise Error(f"the while_loop made at {node.origin} has no gradient. Use scan, or stop_gradient on its results.")
     firsts, nexts, rows = (handovers(node, role) for role in Role)
     outer, back = outer_values(node), Loop(op.trip.limit, not op.trip.reverse)

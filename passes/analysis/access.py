@@ -111,6 +111,13 @@ def beneath_views(node: Tensor, stored: Collection[Tensor] = ()) -> Tensor:
     return node
 
 
+def unchanged_source(node: Tensor) -> Tensor:
+    """Beneath views that together change nothing. A single element may have lost or gained axes."""
+    seen = access(node)
+    alike = count(seen.base) == count(node) == 1 or (sizes(seen.base), seen.index) == (sizes(node), own_loops(node))
+    return seen.base if alike and not seen.guards else node
+
+
 def reindex(x: Tensor, axes: Axes, index: Iterable[IndexLike], guards: Iterable[Guard] = ()) -> Tensor:
     """A view of `x` that pads with zero. Views compose, and one that changes nothing is left out."""
     forms = tuple(map(as_index, index))

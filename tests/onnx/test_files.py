@@ -141,7 +141,7 @@ LOOP = "b (int64 i, bool c, v) => (bool c, w) { w = Neg (v) }"
     ("text", "message"),
     [
         ("g () => (y) { y = ConstantOfShape (huge) }", "over 8,589,934,592 elements"),
-        (f"g () => (y) {{ y = Loop (huge, , huge) <body = {LOOP}> }}", "over 200,000 nodes"),
+        (f"g () => (y) {{ y = Loop (huge, , huge) <body = {LOOP}> }}", "the limit is 16,777,216"),
         (f"g () => (y) {{ y = Loop (, , huge) <body = {LOOP}> }}".replace("(, ,", '("", "",'), "never ends"),
         (CALL + function("F0", "b = local.F0 (a)"), "calls itself"),
         (CALL + "".join(DOUBLING) + function("F30", "b = Neg (a)"), "over 200,000 nodes"),

@@ -7,23 +7,22 @@ out and the branch is chosen while importing. If such a loop's trips differ from
 from __future__ import annotations
 
 import itertools
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from typing import Any
 
 import axfuse as af
 from axfuse._assumptions import fixed
 from axfuse._positional import axis_at, scalar
 from axfuse.graph.dtypes import BOOL, INT64, is_float
-from axfuse.graph.lengths import Size, typical
 from axfuse.graph.primitives.leaves import Placeholder
-from axfuse.graph.primitives.loops import Carried
+from axfuse.graph.primitives.loops import scopes
 from axfuse.graph.tensor import Tensor, typical_count
 from axfuse.graph.walk import in_order
 from axfuse.onnx.model import Graph
-from axfuse.onnx.ops.stacks import TRIP, Stacked, alike, placed, stack, stacked
+from axfuse.onnx.ops.kept_loop import KeptLoop
+from axfuse.onnx.ops.stacks import TRIP, alike, placed, stack, stacked
 from axfuse.onnx.registry import Call, Value, converts
 
-_MOST_TRIPS = 2**24
 _SCAN_LAYOUT = ("scan_input_axes", "scan_input_directions", "scan_output_axes", "scan_output_directions")
 
 
@@ -40,14 +39,15 @@ def _if(call: Call, condition: Tensor, *, then_branch: Graph, else_branch: Graph
         return found
 
     # A condition that is fed, such as a sample rate, seldom changes, and its branches often take other shapes.
-    if call.folder.keeps_loops and _is_worked_out(call, condition) and (results := call.attempt(branches)):
+    if _is_worked_out(call, condition) and (results := call.attempt(branches)):
         return tuple(results)
     return tuple(call.run(then_branch if call.integer(condition) else else_branch, []))
 
 
 def _is_worked_out(call: Call, x: Tensor) -> bool:
-    fed = [node for node in in_order([x]) if isinstance(node.op, Placeholder | Carried)]
-    return call.folder.is_computed(x) and any(is_float(node.dtype) or typical_count(node) > 1 for node in fed)
+    nodes = in_order([x])
+    fed = any(isinstance(node.op, Placeholder) and (is_float(node.dtype) or typical_count(node) > 1) for node in nodes)
+    return call.folder.literal(x) is None if scopes(nodes)[x] else fed and call.folder.is_computed(x)
 
 
 @converts("Loop", tiny=True)
@@ -56,7 +56,7 @@ def _loop(
 ) -> tuple[Value, ...]:
     if trips is None and condition is None:
         raise af.Error("it has neither a trip count nor a condition, so it never ends.")
-    if call.folder.keeps_loops and (kept := _kept_loop(call, trips, condition, carried, body)) is not None:
+    if (kept := KeptLoop(call, trips, condition, carried, body).results()) is not None:
         return kept
 
     def settled(x: Tensor) -> int:
@@ -77,71 +77,6 @@ def _loop(
         scanned.append(results[len(carried) :])
     declared = body.outputs[1 + len(carried) :]
     return *carried, *(stacked([row[number] for row in scanned], 0, info) for number, info in enumerate(declared))
-
-
-def _kept_loop(
-    call: Call, trips: Tensor | None, condition: Tensor | None, carried: Sequence[Any], body: Graph
-) -> tuple[Any, ...] | None:
-    """A stack needs its length first, so a loop that ends itself and stacks values is run twice."""
-    going = af.full((), True, BOOL) if condition is None else scalar(condition)
-    collected = [number for number, x in enumerate(carried) if isinstance(x, list) and _collects(call, body, number)]
-    first = af.full((), 0, INT64), going, [x for number, x in enumerate(carried) if number not in collected]
-    may_stop = False
-
-    def step(state: Any, _: object = None) -> tuple[Any, list[Any]]:
-        nonlocal may_stop
-        trip, going, values = state
-        arguments = _with_others(values, {number: [] for number in collected})
-        results: list[Any] = call.run(body, [trip, going, *arguments])
-        again = results.pop(0)
-        may_stop = condition is not None and again is not going and not _is_true(call, again)
-        kept = alike([x for number, x in enumerate(results[: len(carried)]) if number not in collected], values)
-        items = [results[number][0] for number in collected]
-        return (trip + 1, scalar(again) if may_stop else going, kept), [*items, *results[len(carried) :]]
-
-    def scanned(count: Size) -> tuple[Any, ...]:
-        (_, _, lasts), stacks = af.scan(step, first, af.iota({TRIP: count}, TRIP), TRIP)
-        sequences = {number: Stacked.after(carried[number], rows) for number, rows in zip(collected, stacks)}
-        return *_with_others(lasts, sequences), *(placed(stack, 0) for stack in stacks[len(collected) :])
-
-    def goes_on(state: Any) -> Any:
-        return state[1] if trips is None else state[1] & (state[0] < scalar(trips))
-
-    # Trying a short scan first spares a loop that cannot be kept the measuring of its length.
-    if call.attempt(lambda: scanned(1)) is None:
-        return None
-    if trips is not None and not may_stop:
-        total = af.where(going, af.maximum(scalar(trips), 0), 0)
-    elif ended := call.attempt(lambda: af.while_loop(goes_on, lambda state: step(state)[0], first)):
-        total, _, lasts = ended
-        if len(lasts) == len(body.outputs) - 1:
-            return tuple(lasts)
-    else:
-        return None
-    if typical(count := call.folder.length(total)) > _MOST_TRIPS:
-        raise af.Error(f"it makes {count:,} trips, and the limit is {_MOST_TRIPS:,}.")
-    found: tuple[Any, ...] | None = call.attempt(lambda: scanned(count))
-    return found
-
-
-def _with_others(values: Sequence[Any], others: Mapping[int, Any]) -> list[Any]:
-    """`others` go at their positions, and `values` fill the rest."""
-    rest = iter(values)
-    return [others[at] if at in others else next(rest) for at in range(len(values) + len(others))]
-
-
-def _is_true(call: Call, x: Tensor) -> bool:
-    return (known := call.folder.literal(x)) is not None and bool(known.all())
-
-
-def _collects(call: Call, body: Graph, number: int) -> bool:
-    """Whether each trip only appends to the carried sequence, whose items are joined after the loop."""
-    grown, result = body.outputs[1 + number].name, "".join(call.node.outputs[number : number + 1])
-    appender, joiner = body.only_reader(body.inputs[2 + number].name), call.graph.only_reader(result)
-    if not appender or not joiner or (appender.full_op, joiner.full_op) != ("SequenceInsert", "ConcatFromSequence"):
-        return False
-    at_the_end = not any(appender.inputs[2:])
-    return at_the_end and appender.outputs == [grown] and all(grown not in node.reads for node in body.nodes)
 
 
 def _passes_condition_on(body: Graph) -> bool:
@@ -186,7 +121,7 @@ def _scan(
         rows = [(af.flip(x, time.name) if back else x).rename({time.name: TRIP}) for x, time, back in ordered]
         return af.scan(step, states, rows, TRIP)
 
-    if call.folder.keeps_loops and (found := call.attempt(kept)):
+    if found := call.attempt(kept):
         placings = zip(found[1], _or_zeros(scan_output_axes), _or_zeros(scan_output_directions))
         return *found[0], *(placed(af.flip(x, TRIP) if back else x, axis) for x, axis, back in placings)
     (count,) = {fixed(time.extent) for time in times}
