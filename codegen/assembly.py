@@ -40,6 +40,7 @@ from axfuse.graph.primitives.indexing import Gather, Scatter
 from axfuse.graph.primitives.leaves import Constant, Placeholder, State
 from axfuse.graph.primitives.loops import Carried, Handover, Repeat, Result, Role, handovers
 from axfuse.graph.tensor import Op, Tensor, sizes
+from axfuse.graph.walk import post_order
 from axfuse.passes.sharding.collectives import Collective, InParts, ReduceScatter
 
 _BUCKET_BYTES = 2**21  # a message is closed once it has this many, and a tensor that has travels alone
@@ -160,7 +161,7 @@ class Assembly:
             return program.TEMPORARY, *self._places[x]
         if (isinstance(x.op, Handover) and x.op.role is Role.FIRST) or (isinstance(x.op, Result) and x.op.stacked):
             return program.TEMPORARY, self._own_slot(byte_size(x)), 0
-        if isinstance(x.op, (Handover, Carried, Result)):
+        if isinstance(x.op, (Handover, Carried, Result)) or x in self.compilation.in_carries:
             return program.ALIAS, 0, 0
         if isinstance(x.op, (State, Constant)):
             return program.VARIABLE if isinstance(x.op, State) else program.CONSTANT, self._leaf(x.op), 0
@@ -195,8 +196,12 @@ class Assembly:
             readers = [
                 x for x in (*self._carried, *body.loop.results) if x.op in (Carried(op.trip, key), Result(key, False))
             ]
-            current = list(dict.fromkeys(map(self._buffer, readers)))
-            carries.append(Carry(self._buffer(first), self._halves(first), current, self._buffer(nexts[key])))
+            written = post_order(nexts[key].inputs, lambda x: x.inputs[:1] if x in self.compilation.in_carries else ())[
+                1:
+            ]
+            current = list(dict.fromkeys(map(self._buffer, [*readers, *written])))
+            halves = self._no_halves(first) if written else self._halves(first)
+            carries.append(Carry(self._buffer(first), halves, current, self._buffer(nexts[key])))
         stacked = [(x, x.op.key) for x in body.loop.results if isinstance(x.op, Result) and x.op.stacked]
         stacks = [Stack(self._buffer(whole), self._buffer(rows[key])) for whole, key in stacked]
         limit = None if op.trip.limit is None else self._scalars.quantity(op.trip.limit)
@@ -207,6 +212,10 @@ class Assembly:
         size = ceil_div(byte_size(carry), _ALIGNMENT) * (2 * _ALIGNMENT)
         quantity, named = self._scalars.quantity(size), ("carries", ["byte"], self._origin(carry))
         self._buffers.append(Buffer(program.TEMPORARY, "uint8", [quantity], quantity, *named, self._own_slot(size)))
+        return len(self._buffers) - 1
+
+    def _no_halves(self, carry: Tensor) -> int:
+        self._buffers.append(self._buffers[self._buffer(carry)]._replace(shape=[0], size=0, axes=["byte"]))
         return len(self._buffers) - 1
 
     def _messages(self, exchanges: Sequence[tuple[Tensor, Collective]]) -> list[Message]:

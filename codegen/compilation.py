@@ -69,7 +69,10 @@ class Compilation:
         read_each_call = {tensor for kernel in self.kernels for tensor in kernel.arguments}
         self.prepared = [x for k in self.setup_kernels for x in k.arguments if x in k.outputs and x in read_each_call]
         written = {tensor for kernel in self.launches for tensor in kernel.outputs}
-        temporary = {x for x in written - {*self.roots, *self.prepared} if not isinstance(x.op, Handover)}
+        self.in_carries = {group.anchor for group in groups if group.overwrites_carry}
+        temporary = {
+            x for x in written - {*self.roots, *self.prepared, *self.in_carries} if not isinstance(x.op, Handover)
+        }
         self.lifetimes = lifetimes(self.launches, temporary, [kernels_in(body.items) for body in bodies_in(self.items)])
         # A caller cannot supply the memory of a result whose size is not known yet.
         late = [*self.measures.values(), *(x for x in self.outputs if any(map(last_round, sizes(x))))]

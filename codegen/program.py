@@ -112,7 +112,10 @@ class Measure(NamedTuple):
 
 
 class Carry(NamedTuple):
-    """Its first value lies in one buffer, and the later ones take turns in the two halves of another."""
+    """Its first value lies in one buffer, and the later ones take turns in the two halves of another.
+
+    One that is updated in place has halves of no size, which lie where its first value does.
+    """
 
     first: int
     halves: int

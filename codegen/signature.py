@@ -41,7 +41,15 @@ def signature(groups: Sequence[Group]) -> tuple[Hashable, list[Tensor]]:
         shared = [(number(old), number(new), bool(old.inputs)) for old, new in in_place]
         labels = [node.op.label for node in operations(group.nodes)]
         parts += (tuple(stores), tuple(further), tuple(shared), tuple(labels), *map(values.__getitem__, group.operands))
-        parts += (group.outer, group.inner, group.stencil, group.run, group.late, len(group.overwrites))
+        parts += (
+            group.outer,
+            group.inner,
+            group.stencil,
+            group.run,
+            group.late,
+            len(group.overwrites),
+            group.overwrites_carry,
+        )
         if (anchor := group.anchor) is not None:
             parts += (anchor.op, number(anchor), *[(sizes(x), x.dtype) for x in anchor.inputs])
     return (*parts, *[(sizes(x), x.dtype) for x in tensors]), list(tensors)

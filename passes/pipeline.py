@@ -43,6 +43,7 @@ from axfuse.passes.rewrites.settle_carries import settle_carries
 from axfuse.passes.rewrites.simplify import simplify
 from axfuse.passes.rewrites.sort_picks import sort_picks
 from axfuse.passes.rewrites.sort_ranks import sort_ranks
+from axfuse.passes.rewrites.sparse_carries import sparse_carries
 from axfuse.passes.rewrites.sparse_updates import sparse_updates
 from axfuse.passes.rewrites.split_sums import split_sums
 from axfuse.passes.rewrites.split_windows import split_windows
@@ -62,6 +63,7 @@ PIPELINE: tuple[Pass, ...] = (
     trim_loops,
     settle_carries,
     batch_trips,
+    sparse_carries,
     sparse_updates,
     lower_folds,
     pack_weights,

@@ -38,7 +38,7 @@ from axfuse.passes.lowered.packed import GROUP, Packed, PackedProduct, unpack_co
 from axfuse.passes.lowered.table import FromTable
 from axfuse.passes.lowered.transform import Transform
 from axfuse.passes.lowered.winograd import Winograd
-from axfuse.passes.rewrites.sparse_updates import ScatterInPlace
+from axfuse.passes.rewrites.sparse_updates import ScatterInPlace, ScatterOver
 
 Trips = Mapping[Atom, int]  # the positions of the loops that are running
 
@@ -342,5 +342,6 @@ RULES: dict[type, Callable[..., Any]] = {
     Lowest: lambda op, node, ranks: np.argsort(ranks, kind="stable")[..., : fixed_shape(node)[-1]],
     Suppress: _suppress,
     Scatter: _scatter,
+    ScatterOver: _scatter,
     ScatterInPlace: _scatter,
 }

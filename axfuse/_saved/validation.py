@@ -191,7 +191,8 @@ class _Validator:
         _require(bool(loop.carries) if loop.guarded else loop.limit is not None, "a loop has no end")
         for first, halves, current, following in loop.carries:
             size, room = (_item(self._program.buffers, number).size for number in (first, halves))
-            _require(isinstance(size, str) or isinstance(room, str) or 2 * size <= room, "a carry has no room")
+            stays = room == 0 and self._program.buffers[first].place == self._program.buffers[halves].place
+            _require(stays or isinstance(size, str) or isinstance(room, str) or 2 * size <= room, "a carry has no room")
             _require(all(self._role(x) == kinds.ALIAS for x in (*current, following)), "a carry is not an alias")
         for whole, row in loop.stacks:
             room, size = (_item(self._program.buffers, number).size for number in (whole, row))

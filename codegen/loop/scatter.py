@@ -27,7 +27,7 @@ class ScatterLoops:
         (self._store,) = flat_stores(group.stores)
         self._where, self._update = with_offsets(group.operands)
         self._old = Read(self.node.dtype, (), self.node, self._store.index)
-        self.in_place = isinstance(op, ScatterInPlace)
+        self.in_place = isinstance(op, ScatterInPlace) or group.overwrites_carry
         loops = own_loops(self.node)
         batch, features = variables(loops[: op.batch]), variables(loops[op.batch + 1 :])
         self.rows, self.picks = sizes(self.node)[op.batch], extent(group.inner) if count(self.node.inputs[1]) else 0

@@ -7,7 +7,7 @@ from dataclasses import dataclass
 from functools import lru_cache
 
 from axfuse.graph.axes import Axes, numbered
-from axfuse.graph.index import Guard, Index, IndexLike, Substitution, Var, as_index, assign, counters, needed
+from axfuse.graph.index import Guard, Index, IndexLike, Substitution, Var, as_index, assign, counters, flatten, needed
 from axfuse.graph.lengths import Size, greatest, least
 from axfuse.graph.primitives.views import View, conditions
 from axfuse.graph.records import record
@@ -111,11 +111,11 @@ def beneath_views(node: Tensor, stored: Collection[Tensor] = ()) -> Tensor:
     return node
 
 
-def unchanged_source(node: Tensor) -> Tensor:
-    """Beneath views that together change nothing. A single element may have lost or gained axes."""
+def beneath_reshapes(node: Tensor) -> Tensor:
+    """Beneath views that together only reshape."""
     seen = access(node)
-    alike = count(seen.base) == count(node) == 1 or (sizes(seen.base), seen.index) == (sizes(node), own_loops(node))
-    return seen.base if alike and not seen.guards else node
+    in_order = flatten(seen.index, sizes(seen.base)) == flatten(own_loops(node), sizes(node))
+    return seen.base if in_order and count(seen.base) == count(node) and not seen.guards else node
 
 
 def reindex(x: Tensor, axes: Axes, index: Iterable[IndexLike], guards: Iterable[Guard] = ()) -> Tensor:

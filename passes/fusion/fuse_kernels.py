@@ -17,6 +17,7 @@ from axfuse.graph.walk import in_order, post_order
 from axfuse.passes.analysis.access import Contiguous
 from axfuse.passes.analysis.inverse import typical_extent
 from axfuse.passes.context import Context
+from axfuse.passes.fusion.carries import mark_carries
 from axfuse.passes.fusion.fewer_reads import read_fewer
 from axfuse.passes.fusion.groups import Boundary, Group, Lowering
 from axfuse.passes.fusion.in_place import late_updates, mark_overwrites
@@ -121,6 +122,7 @@ def fuse_kernels(
     if fuse and in_place:
         mark_reuses(groups, roots)
         mark_donations(groups, roots)
+        groups = mark_carries(groups)
     return groups
 
 

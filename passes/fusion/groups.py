@@ -78,6 +78,8 @@ class Group:
     late: bool = False  # it runs once the call has succeeded
     overwrites: dict[Tensor, Tensor] = field(default_factory=dict)  # variables, each with the result in its memory
     reuses: dict[Tensor, Tensor] = field(default_factory=dict)  # the same for a temporary that it is the last to read
+    overwrites_carry: bool = False  # a scatter, whose base and result are the memory of a loop's carry
+    follows: list[Tensor] = field(default_factory=list)  # results that it does not read, but has to wait for
     round: int = 0  # of the last measured length that it needs
     scope: Scope = frozenset()
     results: list[Tensor] = field(default_factory=list)  # the anchor's further ones. A loop's group has no kernel
@@ -93,7 +95,7 @@ class Group:
     def inputs(self) -> list[Tensor]:
         if (values := self.values) != self._inputs[0]:
             self._inputs = values, list({read.tensor: None for read in reads(values)})
-        return self._inputs[1]
+        return [*self._inputs[1], *self.follows] if self.follows else self._inputs[1]
 
     @property
     def outputs(self) -> list[Tensor]:

@@ -29,6 +29,7 @@ from axfuse.passes.lowered.packed import Packed, PackedProduct
 from axfuse.passes.lowered.table import TABLE_COST, FromTable
 from axfuse.passes.lowered.transform import Transform
 from axfuse.passes.lowered.winograd import Winograd
+from axfuse.passes.rewrites.sparse_updates import ScatterOver
 from axfuse.passes.tiling.choice import TensorTile
 
 _OF_LOOPS = Carried | Handover | Repeat | Result
@@ -67,7 +68,7 @@ def stored_nodes(
 ) -> set[Tensor]:
     """The nodes that are not inlined. Fusion may still keep them out of memory."""
     stored = {node for node in nodes if isinstance(node.op, ALWAYS_STORED)}
-    stored.update(needed)
+    stored.update(needed, _read_before_overwriting(nodes))
     for node in nodes:
         if isinstance(node.op, Contract):
             left, right = (access(operand).base for operand in node.inputs[:2])
@@ -97,6 +98,16 @@ def stored_nodes(
     settled.update(beneath_views(x) for node in nodes if inside[node] for x in node.inputs)
     decided = cheaper_to_save(nodes, chosen, settled)
     return _with_worthwhile(nodes, stored, hoisted, decoded, inside, decided) if decided else chosen
+
+
+def _read_before_overwriting(nodes: Sequence[Tensor]) -> list[Tensor]:
+    """What is taken from a loop's carry that a scatter writes into. A later kernel could not look it up again."""
+    scatters = [node for node in nodes if type(node.op) is ScatterOver]
+    bases = {node.inputs[0] for node in scatters}
+    lookups = (
+        node for node in nodes if bases and isinstance(node.op, Gather) and beneath_views(node.inputs[0]) in bases
+    )
+    return [*lookups, *(node.inputs[2] for node in scatters)]
 
 
 def _with_worthwhile(

@@ -28,7 +28,7 @@ from axfuse.passes.lowered.attention_gradient import AttentionGradient
 from axfuse.passes.lowered.packed import PackedProduct
 from axfuse.passes.lowered.transform import Transform
 from axfuse.passes.lowered.winograd import Winograd
-from axfuse.passes.rewrites.sparse_updates import ScatterInPlace
+from axfuse.passes.rewrites.sparse_updates import ScatterOver
 from axfuse.passes.target import Target
 from axfuse.passes.tiling.choice import uses_tensor_cores
 
@@ -132,7 +132,7 @@ class Layouts:
 
     def _resampled(self, node: Tensor, op: Gather | Scatter) -> Tensor | None:
         """What a lookup along one axis, as in resizing, has the order of. A table of weights says nothing."""
-        if len(node.inputs[1].axes) != op.batch + 1 or isinstance(op, ScatterInPlace):
+        if len(node.inputs[1].axes) != op.batch + 1 or isinstance(op, ScatterOver):
             return None
         if isinstance(op, Gather):
             return None if node.inputs[0] in self._fixed or node.inputs[0] in self._decoded else node.inputs[0]

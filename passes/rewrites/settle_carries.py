@@ -13,7 +13,7 @@ from axfuse.graph.primitives.loops import Carried, Repeat, Result, Role, handove
 from axfuse.graph.primitives.scalar import Map, applies
 from axfuse.graph.tensor import Op, Tensor
 from axfuse.graph.walk import in_order, replace_nodes
-from axfuse.passes.analysis.access import access, unchanged_source
+from axfuse.passes.analysis.access import access, beneath_reshapes
 from axfuse.passes.context import Context
 from axfuse.passes.rewrites.trim_loops import trimmed
 
@@ -39,7 +39,7 @@ def _value(loop: Tensor, key: int, last: bool) -> Tensor | None:
     assert isinstance(op, Repeat)
     first, following = (handovers(loop, role)[key].inputs[0] for role in (Role.FIRST, Role.NEXT))
     carried, trip = Carried(op.trip, key), op.trip
-    if unchanged_source(following).op == carried:
+    if beneath_reshapes(following).op == carried:
         return None if op.guarded and key == 0 else first
     if op.guarded or trip.limit is None or (step := _step(following, carried)) is None:
         return None
@@ -51,9 +51,9 @@ def _value(loop: Tensor, key: int, last: bool) -> Tensor | None:
 
 def _step(following: Tensor, carried: Op) -> Fill | None:
     """The number that each trip adds to an integer."""
-    if following.dtype in (INT32, INT64) and applies(total := unchanged_source(following), scalar.ADD):
+    if following.dtype in (INT32, INT64) and applies(total := beneath_reshapes(following), scalar.ADD):
         for counter, step in (total.inputs, total.inputs[::-1]):
             seen = access(step)
-            if unchanged_source(counter).op == carried and isinstance(seen.base.op, Fill) and not seen.guards:
+            if beneath_reshapes(counter).op == carried and isinstance(seen.base.op, Fill) and not seen.guards:
                 return seen.base.op
     return None

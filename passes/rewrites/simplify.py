@@ -106,6 +106,8 @@ def _map(node: Tensor, op: Map) -> Tensor:
     known = [source.op.value if isinstance(source.op, Fill) else None for source in node.inputs]
     if None not in known and is_float(node.dtype) and (op.scalar in _FOLDED or op.scalar is scalar.CAST):
         return full(node.axes, _fold(op, node), node.dtype)
+    if op.scalar is scalar.WHERE and known[0] is not None and known[place := 1 if known[0] else 2] is None:
+        return node.inputs[place]
     if op.scalar is scalar.CAST and applies(first, scalar.CAST):
         original = first.inputs[0]
         if original.dtype == node.dtype and node.dtype in HALVES and first.dtype in (FLOAT32, FLOAT64):

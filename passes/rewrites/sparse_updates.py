@@ -21,7 +21,16 @@ from axfuse.passes.context import Context
 
 
 @dataclass(frozen=True)
-class ScatterInPlace(Scatter):
+class ScatterOver(Scatter):
+    """A scatter that may be written over its base, and so keeps the order of that."""
+
+    @property
+    def label(self) -> str:
+        return "scatter"
+
+
+@dataclass(frozen=True)
+class ScatterInPlace(ScatterOver):
     """A scatter into a variable's own buffer. The runtime launches it last, once the call has succeeded."""
 
     @property

@@ -98,7 +98,8 @@ class Script:
             halves, size = self._pointer(carry.halves), self._number(buffers[carry.first].size)
             half = self._compute("divide", self._number(buffers[carry.halves].size), _TWO)
             carries.append((carry, halves, half, size))
-            self._line(BUILT_IN["copy"], is_first, halves, self._pointer(carry.first), size)
+            if buffers[carry.halves].size:
+                self._line(BUILT_IN["copy"], is_first, halves, self._pointer(carry.first), size)
 
         top = len(self._words)
         odd = self._minus(turn, self._compute("multiply", self._compute("divide", turn, _TWO), _TWO))
@@ -125,8 +126,9 @@ class Script:
 
         for place in exits:
             self._words[place + 2] = len(self._words) - place
-        for current, (_, halves, _, size) in zip(currents, carries):
-            self._line(BUILT_IN["copy"], odd, halves, current, size)
+        for current, (carry, halves, _, size) in zip(currents, carries):
+            if buffers[carry.halves].size:
+                self._line(BUILT_IN["copy"], odd, halves, current, size)
         return self._fits()
 
     def _fits(self) -> bool:

@@ -10,6 +10,7 @@ from typing import Any, NamedTuple
 
 import axfuse as af
 from axfuse._assumptions import greater, smaller
+from axfuse._positional import reshape
 from axfuse.graph.dtypes import BOOL, INT32, INT64
 from axfuse.graph.lengths import Length, Size, ceil_div, typical
 from axfuse.graph.primitives import scalar
@@ -19,7 +20,7 @@ from axfuse.graph.tensor import Tensor, count
 from axfuse.graph.walk import in_order, post_order
 from axfuse.onnx.model import Graph
 from axfuse.onnx.registry import Call
-from axfuse.passes.analysis.access import unchanged_source
+from axfuse.passes.analysis.access import beneath_reshapes
 
 _EXACT_IN_FLOATS = 2**23
 
@@ -114,6 +115,12 @@ class Counting:
         return value if isinstance(value, Length) else _whole(value)
 
 
+def without_copies(x: Tensor) -> Tensor:
+    """Paddle hands each value to the next trip as a sum with 0."""
+    base, offset, converted = _shifted(x)
+    return x if offset or converted or base is beneath_reshapes(x) else reshape(base, x.axes.extents, x.axes.names)
+
+
 def fewest(limits: Sequence[Size]) -> Size:
     least, *others = limits
     for other in others:
@@ -128,8 +135,8 @@ def _whole(number: Any) -> int | None:
 def _shifted(x: Tensor, is_truth: bool = False) -> _Shifted:
     offset, converted = 0, False
     while True:
-        x = unchanged_source(x)
-        operands = [unchanged_source(each) for each in x.inputs]
+        x = beneath_reshapes(x)
+        operands = [beneath_reshapes(each) for each in x.inputs]
         numbers = [_whole(each.op.value) if isinstance(each.op, Fill) else None for each in operands]
         if applies(x, scalar.CAST) and (x.dtype.itemsize >= 4 or (is_truth and x.dtype == BOOL)):
             x, converted = operands[0], True

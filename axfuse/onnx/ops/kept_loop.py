@@ -19,7 +19,7 @@ from axfuse.graph.primitives.views import IndexMap, view
 from axfuse.graph.tensor import Tensor, open_lengths, sizes, typical_bytes
 from axfuse.graph.walk import in_order
 from axfuse.onnx.model import Graph
-from axfuse.onnx.ops.counting import Counting, fewest
+from axfuse.onnx.ops.counting import Counting, fewest, without_copies
 from axfuse.onnx.ops.stacks import TRIP, Stacked, alike, placed
 from axfuse.onnx.registry import Call
 
@@ -117,7 +117,7 @@ class KeptLoop:
             {1: af.full((), True, BOOL)} | {place: [] for place in self._collected} | self._counted(number) | carries
         )
         again, *results = self._call.run(self._body, [given[place] for place in range(len(self._firsts))])
-        following = alike([results[place - 2] for place in carries], [*carries.values()])
+        following = map(without_copies, alike([results[place - 2] for place in carries], [*carries.values()]))
         items = [results[place - 2][0] for place in self._collected]  # type: ignore[index]
         return again, dict(zip(carries, following)), [*items, *results[len(self._firsts) - 2 :]]
 
