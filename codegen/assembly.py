@@ -40,7 +40,6 @@ from axfuse.graph.primitives.indexing import Gather, Scatter
 from axfuse.graph.primitives.leaves import Constant, Placeholder, State
 from axfuse.graph.primitives.loops import Carried, Handover, Repeat, Result, Role, handovers
 from axfuse.graph.tensor import Op, Tensor, sizes
-from axfuse.graph.walk import post_order
 from axfuse.passes.sharding.collectives import Collective, InParts, ReduceScatter
 
 _BUCKET_BYTES = 2**21  # a message is closed once it has this many, and a tensor that has travels alone
@@ -68,6 +67,7 @@ class Assembly:
         self._places = {
             x: (n, offset) for n, slot in enumerate(compilation.slots) for x, offset in slot.offsets.items()
         }
+        self._in_place = {x for group in compilation.optimised.groups if group.overwrites_carry for x in group.results}
         self._prepared = set(compilation.prepared)
         self._turns = {x: turn for turn, x in enumerate(compilation.inputs)}
         self._add_faults_buffer()
@@ -148,7 +148,9 @@ class Assembly:
         return self.leaves.setdefault(op, len(self.leaves))
 
     def _buffer(self, x: Tensor) -> int:
-        if x not in self.numbers:
+        if x in self.compilation.in_carries:
+            self.numbers[x] = self._buffer(self.compilation.in_carries[x])
+        elif x not in self.numbers:
             role, place, offset = self._role(x)
             shape, size = list(map(self._scalars.quantity, sizes(x))), self._scalars.quantity(byte_size(x))
             self.numbers[x] = len(self._buffers)
@@ -161,7 +163,7 @@ class Assembly:
             return program.TEMPORARY, *self._places[x]
         if (isinstance(x.op, Handover) and x.op.role is Role.FIRST) or (isinstance(x.op, Result) and x.op.stacked):
             return program.TEMPORARY, self._own_slot(byte_size(x)), 0
-        if isinstance(x.op, (Handover, Carried, Result)) or x in self.compilation.in_carries:
+        if isinstance(x.op, (Handover, Carried, Result)):
             return program.ALIAS, 0, 0
         if isinstance(x.op, (State, Constant)):
             return program.VARIABLE if isinstance(x.op, State) else program.CONSTANT, self._leaf(x.op), 0
@@ -196,11 +198,8 @@ class Assembly:
             readers = [
                 x for x in (*self._carried, *body.loop.results) if x.op in (Carried(op.trip, key), Result(key, False))
             ]
-            written = post_order(nexts[key].inputs, lambda x: x.inputs[:1] if x in self.compilation.in_carries else ())[
-                1:
-            ]
-            current = list(dict.fromkeys(map(self._buffer, [*readers, *written])))
-            halves = self._no_halves(first) if written else self._halves(first)
+            current = list(dict.fromkeys(map(self._buffer, readers)))
+            halves = self._no_halves(first) if nexts[key] in self._in_place else self._halves(first)
             carries.append(Carry(self._buffer(first), halves, current, self._buffer(nexts[key])))
         stacked = [(x, x.op.key) for x in body.loop.results if isinstance(x.op, Result) and x.op.stacked]
         stacks = [Stack(self._buffer(whole), self._buffer(rows[key])) for whole, key in stacked]

@@ -19,6 +19,7 @@ from axfuse.graph.tensor import sizes
 from axfuse.graph.walk import in_order, walks_remembered
 from axfuse.passes.context import Context
 from axfuse.passes.fusion.bundles import bundle
+from axfuse.passes.fusion.carries import scattered_versions
 from axfuse.passes.fusion.groups import Group
 from axfuse.passes.pipeline import operations, optimise
 from axfuse.passes.rewrites.sparse_updates import ScatterInPlace
@@ -69,7 +70,13 @@ class Compilation:
         read_each_call = {tensor for kernel in self.kernels for tensor in kernel.arguments}
         self.prepared = [x for k in self.setup_kernels for x in k.arguments if x in k.outputs and x in read_each_call]
         written = {tensor for kernel in self.launches for tensor in kernel.outputs}
-        self.in_carries = {group.anchor for group in groups if group.overwrites_carry}
+        # What a scatter writes in the place of a loop's next value, with that value
+        self.in_carries = {
+            x: end
+            for group in groups
+            for end in group.results
+            for x in scattered_versions(end)[1 if group.overwrites_carry else -1 :]
+        }
         temporary = {
             x for x in written - {*self.roots, *self.prepared, *self.in_carries} if not isinstance(x.op, Handover)
         }

@@ -30,6 +30,7 @@ from axfuse.passes.rewrites.fuse_conv_bias import fuse_conv_bias
 from axfuse.passes.rewrites.fuse_decoding import fuse_decoding
 from axfuse.passes.rewrites.join_gradients import join_gradients
 from axfuse.passes.rewrites.join_groups import join_groups
+from axfuse.passes.rewrites.join_loops import join_loops
 from axfuse.passes.rewrites.join_products import join_products
 from axfuse.passes.rewrites.lengthen_runs import lengthen_runs
 from axfuse.passes.rewrites.lower_folds import lower_folds
@@ -63,6 +64,7 @@ PIPELINE: tuple[Pass, ...] = (
     trim_loops,
     settle_carries,
     batch_trips,
+    join_loops,
     sparse_carries,
     sparse_updates,
     lower_folds,

@@ -207,6 +207,20 @@ def _loops(new: Inputs) -> list[af.Tensor]:
     return [*new.with_gradients(last, xs, w), doubled]
 
 
+def _recurrent_pairs(new: Inputs) -> list[af.Tensor]:
+    """Both directions of a layer, each of which counts its trips and keeps a cache."""
+    xs, w, u = new.floats(T=11, N=3, C=19), new.weights(C=19, K=19), new.weights(C=19, K=19)
+
+    def step(carry: list[af.Tensor], x: af.Tensor) -> tuple[list[af.Tensor], af.Tensor]:
+        position, state, cache = carry
+        state = af.tanh(0.2 * (af.dot(state, w, "C") + af.dot(x, u, "C")).rename(K="C"))
+        return [position + 2, state, af.set_slice(cache, {"L": position}, state)], state
+
+    lasts, _ = af.scan(step, [0, new.floats(N=3, C=19), new.floats(L=203, N=3, C=19)], xs, "T")
+    both = (af.scan(step, [0, lasts[1], new.floats(L=23, N=3, C=19)], xs, "T", back)[1] for back in (False, True))
+    return [lasts[2], *both]
+
+
 def _narrow_groups(new: Inputs) -> list[af.Tensor]:
     x, w = new.floats(N=2, H=9, W=9, C=128), new.weights(K=128, R=3, S=3, C=4)
     return [af.conv(x.astype("float16"), w.astype("float16"), "C", {"H": "R", "W": "S"}, pad=1, groups=32)]
@@ -305,6 +319,7 @@ CASES = (
     Case("open lengths", _open_lengths),
     Case("measured lengths", _measured_lengths),
     Case("scans and while loops", _loops),
+    Case("caches and pairs of scans", _recurrent_pairs),
     Case("sorting", _sorting),
     Case("suppressing boxes", _suppression),
     Case("scattering", _scattering),

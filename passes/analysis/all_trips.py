@@ -14,7 +14,7 @@ from axfuse.graph.primitives.joining import Concat
 from axfuse.graph.primitives.leaves import Iota
 from axfuse.graph.primitives.reductions import Reduce
 from axfuse.graph.primitives.scalar import Map
-from axfuse.graph.primitives.views import View
+from axfuse.graph.primitives.views import Fold, IndexMap, View
 from axfuse.graph.tensor import Op, Tensor, open_lengths
 from axfuse.passes.analysis.access import own_loops
 
@@ -29,9 +29,13 @@ def for_all_trips(node: Tensor, trip: Trip, stacks: Mapping[Tensor, Tensor]) -> 
     op, axes = node.op, _with_trips(node.axes, trip)
     if op.transparent:
         return _stack(node.inputs[0], trip, stacks)
-    if isinstance(op, View | Iota):
-        inputs = [stacks.get(x, x) for x in node.inputs]
-        moved = Tensor(_at_first_axis(node, trip, axes, stacks), inputs, axes, node.dtype, node.origin)
+    if isinstance(op, IndexMap | Iota):
+        counted = node.inputs[0] if isinstance(op, Fold) else node
+        inputs = [_stack(x, trip, stacks) if x is counted else stacks.get(x, x) for x in node.inputs]
+        op = _along_first_axis(
+            op, counted, trip, indexes_trips=not stacks.keys().isdisjoint(node.inputs) or isinstance(op, Fold)
+        )
+        moved = Tensor(op, inputs, axes, node.dtype, node.origin)
         return None if any(trip in size.unknowns for size in open_lengths(moved)) else moved
     if isinstance(op, Contract):
         left, right = ((0,) * (x in stacks) + _later(own) for x, own in zip(node.inputs, (op.left, op.right)))
@@ -63,17 +67,16 @@ def _later(places: Sequence[int]) -> tuple[int, ...]:
     return tuple(place + 1 for place in places)
 
 
-def _at_first_axis(node: Tensor, trip: Trip, axes: Axes, stacks: Mapping[Tensor, Tensor]) -> Op:
-    """With that axis's counter wherever a multiple of the trip is added."""
-    position, *others = counters(axes.extents)
-    shifted = assign(own_loops(node), others)
+def _along_first_axis(op: IndexMap | Iota, counted: Tensor, trip: Trip, indexes_trips: bool) -> Op:
+    """With that axis's counter wherever a multiple of the trip is added. `op` has the counters of `counted`."""
+    position, *others = counters(_with_trips(counted.axes, trip).extents)
+    shifted = assign(own_loops(counted), others)
 
     def moved(form: Index) -> Index:
         times = separate(form.constant, trip)[0] if trip in unknowns_in(form.constant) else 0
         return form.substitute(shifted) - times * trip + position * times
 
-    if isinstance(op := node.op, Iota):
+    if isinstance(op, Iota):
         return Iota(moved(op.formula))
-    assert isinstance(op, View)
-    index = (*[position] * (node.inputs[0] in stacks), *map(moved, op.index))
+    index = (*[position] * indexes_trips, *map(moved, op.index))
     return replace(op, index=index, guards=tuple(Guard(moved(at), length) for at, length in op.guards))

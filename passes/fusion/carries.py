@@ -5,16 +5,27 @@ from __future__ import annotations
 from collections import defaultdict
 from collections.abc import Sequence
 
-from axfuse.graph.primitives.loops import Carried, Repeat, Role, Scope, handovers
-from axfuse.graph.tensor import Op, Tensor
+from axfuse.graph.primitives.loops import Carried, Handover, Repeat, Role, Scope, handovers
+from axfuse.graph.tensor import Tensor
 from axfuse.graph.walk import post_order
 from axfuse.passes.fusion.groups import Group
 from axfuse.passes.lowered.values import reads
 from axfuse.passes.rewrites.sparse_updates import ScatterOver
 
 
+def scattered_versions(end: Tensor) -> list[Tensor]:
+    """If `end` is a next value that only scatters lead to: the carry, and then those. The last is written as `end`."""
+    op = end.op
+    if not isinstance(op, Handover) or op.role is not Role.NEXT or op.trip is None:
+        return []
+    versions = [end.inputs[0]]
+    while isinstance(versions[0].op, ScatterOver):
+        versions.insert(0, versions[0].inputs[0])
+    return versions if len(versions) > 1 and versions[0].op == Carried(op.trip, op.key) else []
+
+
 def mark_carries(groups: Sequence[Group]) -> list[Group]:
-    """Gives the groups that are still needed. Where a carry has to stay as it is, the scatters copy it."""
+    """Gives the groups in an order in which they can still run. Where a carry has to stay, the scatters copy it."""
     if not any(group.anchor is not None and type(group.anchor.op) is ScatterOver for group in groups):
         return list(groups)
     flow = _Flow(groups)
@@ -24,18 +35,10 @@ def mark_carries(groups: Sequence[Group]) -> list[Group]:
         firsts = handovers(loop.anchor, Role.FIRST)
         for key, end in handovers(loop.anchor, Role.NEXT).items():
             # The first value is overwritten too, so each run of the loop needs its own.
-            owns_first = flow.read_by[firsts[key]] == [loop] and flow.made_by[firsts[key]].scope == loop.scope
-            if owns_first and (chain := _chain(end, Carried(op.trip, key))):
-                flow.overwrite(chain, end, loop.scope | {op.trip})
-    return [group for group in groups if group.outputs]
-
-
-def _chain(end: Tensor, carried: Op) -> list[Tensor]:
-    """The carry and the scatters that lead from it to `end`, or nothing."""
-    chain = [end.inputs[0]]
-    while isinstance(chain[0].op, ScatterOver):
-        chain.insert(0, chain[0].inputs[0])
-    return chain if len(chain) > 1 and chain[0].op == carried else []
+            first, versions = firsts[key], scattered_versions(end)
+            if versions and flow.read_by[first] == [loop] and flow.made_by[first].scope == loop.scope:
+                flow.overwrite(versions, loop.scope | {op.trip})
+    return post_order(groups, flow.sources)
 
 
 class _Flow:
@@ -46,19 +49,19 @@ class _Flow:
             for x in group.inputs:
                 self.read_by[x].append(group)
 
-    def overwrite(self, chain: Sequence[Tensor], end: Tensor, scope: Scope) -> None:
-        writers, copier = [self.made_by[x] for x in chain[1:]], self.made_by[end]
-        for writer, old in zip(writers, chain):
-            others = [group for group in self.read_by[old] if group is not writer]
-            before = post_order(others, lambda group: [self.made_by[x] for x in group.inputs if x in self.made_by])
-            in_inner_loop = not all(group.scope <= scope for group in others)
-            if in_inner_loop or writer in before or any(read.tensor is old for read in reads(writer.operands)):
-                for undone in writers:
-                    undone.follows = []
-                return
-            writer.follows = [x for group in others for x in group.outputs]
+    def sources(self, group: Group) -> list[Group]:
+        return [self.made_by[x] for x in group.inputs if x in self.made_by]
+
+    def overwrite(self, versions: Sequence[Tensor], scope: Scope) -> None:
+        writers = [self.made_by[x] for x in versions[1:]]
+        is_safe = all(self._waits_for_readers(writer, old, scope) for writer, old in zip(writers, versions))
         for writer in writers:
-            writer.overwrites_carry = True
-        copier.stores = [store for store in copier.stores if store.tensor is not end]
-        writers[-1].results.append(end)
-        self.made_by[end] = writers[-1]
+            writer.overwrites_carry, writer.follows = is_safe, writer.follows * is_safe
+
+    def _waits_for_readers(self, writer: Group, old: Tensor, scope: Scope) -> bool:
+        """Makes it do so, unless one of them is itself, needs its result, or lies in an inner loop."""
+        others = [group for group in self.read_by[old] if group is not writer]
+        if any(read.tensor is old for read in reads(writer.operands)) or writer in post_order(others, self.sources):
+            return False
+        writer.follows = [x for group in others for x in group.outputs]
+        return all(group.scope <= scope for group in others)

@@ -17,7 +17,7 @@ from axfuse.graph.walk import in_order, post_order
 from axfuse.passes.analysis.access import Contiguous
 from axfuse.passes.analysis.inverse import typical_extent
 from axfuse.passes.context import Context
-from axfuse.passes.fusion.carries import mark_carries
+from axfuse.passes.fusion.carries import mark_carries, scattered_versions
 from axfuse.passes.fusion.fewer_reads import read_fewer
 from axfuse.passes.fusion.groups import Boundary, Group, Lowering
 from axfuse.passes.fusion.in_place import late_updates, mark_overwrites
@@ -76,7 +76,7 @@ def fuse_kernels(
             made_by[node] = made_by[node.inputs[0]]
             made_by[node].group.bias_gradient = node
             continue
-        if isinstance(node.op, (Result, FurtherResult)):
+        if isinstance(node.op, (Result, FurtherResult)) or scattered_versions(node):
             made_by[node] = made_by[node.inputs[0]]
             made_by[node].group.results.append(node)
             continue
@@ -205,6 +205,7 @@ def _is_slight(slot: _Slot, host: _Slot) -> bool:
 def _without_unread_stores(groups: Sequence[Group], roots: Sequence[Tensor]) -> list[Group]:
     wanted, kept = set(roots), []
     for group in reversed(groups):
+        wanted.update(x for end in group.results for x in scattered_versions(end))
         group.stores = [store for store in group.stores if store.tensor in wanted]
         if wanted.intersection(group.outputs):
             wanted.update(group.inputs)

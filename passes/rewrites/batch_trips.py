@@ -36,7 +36,7 @@ def batch_trips(roots: list[Tensor], context: Context) -> tuple[list[Tensor], in
     for scan in (_Scan(loop, inside, context.target) for loop in scans):
         moved = scan.ahead() | scan.behind([x for x in read_by[scan.loop] if isinstance(x.op, Result)])
         instead, count = instead | moved, count + len(scan.batched)
-    return (trimmed(replace_nodes(roots, instead))[0], count) if instead else (roots, 0)
+    return (trimmed(replace_nodes(roots, instead))[0], count or 1) if instead else (roots, 0)
 
 
 class _Scan:
@@ -57,7 +57,7 @@ class _Scan:
         return {x: view(self._free[x], x.axes, [self._trip, *counters(sizes(x))]) for x in products}
 
     def behind(self, results: Sequence[Tensor]) -> dict[Tensor, Tensor]:
-        """The loop stacks what those products read instead."""
+        """The loop stacks what those products read instead. Nor does it stack rows that it read from a stack."""
         rows, nexts = (handovers(self.loop, role) for role in (Role.ROW, Role.NEXT))
         carried = (x for x in self._under(self.loop.inputs) if isinstance(x.op, Carried))
         waited_for = {*self._under([*nexts.values()]), *carried} - self._free.keys()
@@ -77,7 +77,10 @@ class _Scan:
         for result in results:
             assert isinstance(result.op, Result)
             value = rows[result.op.key].inputs[0] if result.op.stacked else None
-            if value is not None and value in stacks and self._is_worth_moving(value, waited_for):
+            if value is None or value not in stacks:
+                continue
+            only_copies = value in self._free and all(isinstance(x.op, View) for x in self._under([value]))
+            if only_copies or self._is_worth_moving(value, waited_for):
                 self.batched.update(filter(self._is_thin, self._under([value], waited_for)))
                 moved[result] = view(stacks[value], result.axes, counters(sizes(result)))
         return moved and moved | {self.loop: loop}

@@ -9,13 +9,14 @@ from __future__ import annotations
 from collections.abc import Sequence
 from string import Template
 
-from axfuse.codegen.program import Kernel
+from axfuse.codegen.program import Kernel, Launch
 from axfuse.runtime.build.entry_points import as_functions
-from axfuse.runtime.build.relay_kernel import BUILT_IN, RelayKind, arguments_of
+from axfuse.runtime.build.relay_kernel import BUILT_IN, OWN, RelayKind, arguments_of
 
 _SOURCE = Template("""$functions
 $shared
 #ifndef HAS_STOPPED
+#define BESIDE
 #define HAS_STOPPED (__atomic_load_n(STOPPED_AT, __ATOMIC_RELAXED) == awaited)
 // PoCL 5 aborts at assembly in the body of a kernel.
 static __attribute__((noinline)) void give_way(void) {
@@ -55,7 +56,10 @@ kernel void relay_MARK($parameters) {
             }
             continue;
         }
-        const long items = NUMBER(2);
+        const long each = NUMBER(2);
+        long items = each;
+        for (; next < script_MARK + end && next[1] == $beside; next += 2 + line[0]) items += each;
+        constant $word *const first_line = line;
         if (items <= 0) continue;
         const int shares = min(items, (long)members), pieces = min((items + shares - 1) / shares, 8L);
         awaited += shares * pieces;
@@ -71,7 +75,10 @@ kernel void relay_MARK($parameters) {
                     continue;
                 const long first = items * share / shares, length = items * (share + 1) / shares - first;
                 const long last = first + piece_start(piece + 1, pieces, length);
-                for (long item = first + piece_start(piece, pieces, length); item < last; item++) {
+                for (long number = first + piece_start(piece, pieces, length); number < last; number++) {
+                    constant $word *line = first_line;
+                    long item = number;
+                    for (; item >= each; item -= each) line += 2 + line[0];
                     switch (line[1]) {
                         case 0: copy_bytes(POINTER(3), POINTER(4), NUMBER(5)); break;
                         case 1:
@@ -102,6 +109,10 @@ class CpuRelay(RelayKind):
     def can_call(self, kernel: Kernel) -> bool:
         return kernel.lone_items
 
+    def gains_beside(self, first: Launch, second: Launch) -> bool:
+        """Their work-items are shared out as if of one stage, so they have to be alike."""
+        return (first.kernel, first.work_items) == (second.kernel, second.work_items)
+
     def _group_size(self, functions: Sequence[Kernel]) -> int:
         return 1
 
@@ -109,5 +120,9 @@ class CpuRelay(RelayKind):
         calls = enumerate((f"{each.name}_MARK(item{arguments_of(each)})" for each in functions), len(BUILT_IN))
         stages = "\n".join(f"case {number}: {call}; break;" for number, call in calls)
         return _SOURCE.substitute(
-            parts, functions=as_functions(functions, "_MARK"), tables=" ".join(tables), stages=stages
+            parts,
+            functions=as_functions(functions, "_MARK"),
+            tables=" ".join(tables),
+            stages=stages,
+            beside=OWN["beside"],
         )

@@ -14,7 +14,7 @@ from functools import lru_cache
 from string import Template
 from typing import NamedTuple
 
-from axfuse.codegen.program import RELAY_FLOATS, RELAY_GROUP, RELAY_TABLE_BYTES, Kernel
+from axfuse.codegen.program import RELAY_FLOATS, RELAY_GROUP, RELAY_TABLE_BYTES, Kernel, Launch
 from axfuse.runtime.build.hidden_ptx import HIDDEN
 from axfuse.runtime.build.relay_kernel import BUILT_IN, OWN, RelayKind, arguments_of
 
@@ -53,6 +53,7 @@ static inline void await_pieces(global long *counters, const long awaited) {
         if (tries == 0x4000000) asm volatile("trap;");
     }
 }
+#define BESIDE needed = needed_before
 #define HAS_STOPPED (await_pieces(counters, awaited), *(volatile global long *)STOPPED_AT == awaited)
 // Work-items that are left over take no part. `call` may use its local memory again once all have left it.
 // `local_id` seems to change with `group`. Otherwise what all the functions derive from it is kept, and spills.
@@ -75,7 +76,7 @@ kernel void relay_MARK($parameters) {
     asm volatile("//^.minnctapersm 1");
     local uint4 memory[$memory];
     global void *local pointers[$table];
-    local long numbers[$table], turn_awaits;
+    local long numbers[$table], turn_follows, turn_awaits;
     local uint turn[4];
     const uint me = get_local_id(0);
     uint warp;
@@ -91,11 +92,12 @@ kernel void relay_MARK($parameters) {
             }
         }
     }
-    if (me == 0) turn[0] = first - script_MARK, turn_awaits = 0;
+    if (me == 0) turn[0] = first - script_MARK, turn_follows = turn_awaits = 0;
     barrier(CLK_LOCAL_MEM_FENCE);
     for (;;) {
         if (me == 0) {
-            long ticket, awaited = turn_awaits;
+            // Of the pieces before a stage, it needs those before the stages that it runs beside.
+            long ticket, awaited = turn_follows, needed = turn_awaits, needed_before = 0;
             asm volatile("atom.relaxed.gpu.global.add.u64 %0, [%1], 1;" : "=l"(ticket) : "l"(CLAIMS(0)) : "memory");
             constant $word *line = script_MARK + turn[0], *next;
             for (; line < script_MARK + end; line = next) {
@@ -113,10 +115,10 @@ kernel void relay_MARK($parameters) {
                     turn[1] = ticket - awaited, turn[2] = pieces, turn[3] = groups;
                     break;
                 }
-                awaited += pieces;
+                needed_before = needed, needed = awaited += pieces;
             }
-            turn[0] = line - script_MARK, turn_awaits = awaited;
-            if (line < script_MARK + end && !shapes_MARK[line[1]][1]) await_pieces(counters, awaited);
+            turn[0] = line - script_MARK, turn_follows = awaited, turn_awaits = needed;
+            if (line < script_MARK + end && !shapes_MARK[line[1]][1]) await_pieces(counters, needed);
         }
         barrier(CLK_LOCAL_MEM_FENCE);
         if (turn[0] >= end) break;
@@ -128,7 +130,7 @@ kernel void relay_MARK($parameters) {
                     ((global char *)POINTER(3))[at] = ((global char *)POINTER(4))[at];
                 break;
             case 1:
-                if (me == 0 && !*(global char *)POINTER(3)) *STOPPED_AT = turn_awaits + 1;
+                if (me == 0 && !*(global char *)POINTER(3)) *STOPPED_AT = turn_follows + 1;
                 break;
             $stages
         }
@@ -162,6 +164,9 @@ class GpuRelay(RelayKind):
         function = _function(kernel)
         fits &= held <= RELAY_FLOATS and function.local_bytes <= self._room
         return fits and not _LOCAL_VARIABLE.search(function.source)  # the seats would share it
+
+    def gains_beside(self, first: Launch, second: Launch) -> bool:
+        return True
 
     @property
     def _room(self) -> int:

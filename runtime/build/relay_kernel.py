@@ -13,7 +13,7 @@ import re
 from abc import ABC, abstractmethod
 from collections.abc import Mapping, Sequence
 
-from axfuse.codegen.program import INT, LONG, READ, START, WRITTEN, Kernel
+from axfuse.codegen.program import INT, LONG, READ, START, WRITTEN, Kernel, Launch
 from axfuse.graph.digest import digest
 from axfuse.passes.target import Target
 
@@ -31,6 +31,7 @@ _ARITHMETIC = {
 _OWN = {
     **_ARITHMETIC,
     "round": "",  # so many words after it are arithmetic in any order, which a work-group shares out
+    "beside": "BESIDE",  # the stage after this line need not wait for those that the one before it runs with
     "point": "POINTER(2) = (global char *)POINTER(3) + NUMBER(4)",
     "jump_if_equal": "if (NUMBER(3) == NUMBER(4)) next = line + line[2]",
     "jump_if_stopped": "if (HAS_STOPPED) next = line + line[2]",
@@ -80,6 +81,10 @@ class RelayKind(ABC):
 
     @abstractmethod
     def can_call(self, kernel: Kernel) -> bool: ...
+
+    @abstractmethod
+    def gains_beside(self, first: Launch, second: Launch) -> bool:
+        """Whether two stages that need not wait for each other should run together."""
 
     @abstractmethod
     def _group_size(self, functions: Sequence[Kernel]) -> int: ...

@@ -22,6 +22,7 @@ from axfuse.codegen.program import (
     Scalar,
 )
 from axfuse.runtime.build.relay_kernel import BUILT_IN, OWN, RelayKind
+from axfuse.runtime.launch.overlap import phases
 
 DEEPEST_FORMULA = 32
 _BEYOND_A_WORD = 2**62  # so such a number, as ONNX's for no limit, is a parameter
@@ -56,6 +57,7 @@ class Script:
         self._own_numbers: dict[Quantity, int] = {}
         self._aliases: dict[int, int] = {}
         self._next_places = dict(kind.first_own)
+        self.widest = 1  # the most stages that run together
 
     @property
     def most_words(self) -> int:
@@ -119,8 +121,12 @@ class Script:
         for whole, row in loop.stacks:
             offset = self._compute("multiply", position, self._number(buffers[row].size))
             self._point([row], self._pointer(whole), offset)
-        for launch in launches:
-            self._launch(launch)
+        for stages in phases(self._program, loop, launches, self._kind.gains_beside):
+            self.widest = max(self.widest, len(stages))
+            for number, launch in enumerate(stages):
+                if number:
+                    self._line(OWN["beside"])
+                self._launch(launch)
         self._line(OWN["add"], turn, turn, _ONE)
         self._line(OWN["jump_if_equal"], top - len(self._words), _ZERO, _ZERO)
 

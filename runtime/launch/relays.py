@@ -139,7 +139,7 @@ class _Relayer:
         """With an empty script, in a relay that has their kernels. A loop's would work out its scalars in each trip."""
         formulas = {} if repeats else self._formulas
         needed = dict.fromkeys(launch.kernel for launch in launches)
-        words = sum(len(each.arguments) + 3 for each in launches)
+        words = sum(len(each.arguments) + 3 + 2 * repeats for each in launches)
         room = MOST_WORDS - words - _LINE_WORDS * self._kind.table_length * bool(repeats or formulas)
         candidates = [each for each in (preferred, *self._relays) if each and each.words <= room]
         newest = self._relays[-1] if self._relays and self._relays[-1] in candidates else None
@@ -176,7 +176,7 @@ class _Relayer:
         if any(isinstance(each.work_items, str) for each in run.launches):
             return units
         groups = [int(each.work_items) // self._program.kernels[each.kernel].group_size for each in run.launches]
-        return min(max(1, *groups) * self._kind.stages_at_once, units)
+        return min(max(1, *groups) * self._kind.stages_at_once * run.script.widest, units)
 
     def _number(self, kernel: Kernel) -> int:
         return self._kernels.setdefault(kernel, len(self._kernels))

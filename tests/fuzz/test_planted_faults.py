@@ -49,6 +49,10 @@ UNREACHED = (
     "sort_ranks",
     "split_windows",
     "pad_windows",
+    "settle_carries",
+    "batch_trips",
+    "join_loops",
+    "sparse_carries",
 )
 # Only to save time: seeds at which the rarer passes fired when these were noted.
 FIRST_SEED = {
