@@ -23,7 +23,7 @@ def normal(*shape):
 
 
 def recurrent(**options):
-    """Open lengths, a loop, a loop with a condition, a lookup and packed weights."""
+    """Open lengths, a loop, a loop with a condition and a cache, a lookup and packed weights."""
     ids = af.placeholder({"T": None}, "int32", name="ids")
     scale = af.placeholder({}, name="scale")
     table, w = af.constant(normal(11, 8), ("V", "C")), af.variable(normal(8, 8) / 3, ("K", "C"))
@@ -32,7 +32,11 @@ def recurrent(**options):
         return (new := af.tanh(af.dot(w, h + x, over="C")).rename(K="C")), new
 
     last, states = af.scan(step, af.full({"C": 8}, 0.0), af.take(table, ids, over="V"), over="T", reverse=True)
-    power = af.while_loop(lambda x: x < 100, lambda x: x * 2, af.abs(scale) + 1)
+
+    def doubled(state):
+        return state[0] * 2, af.set_slice(state[1], {"L": state[0].astype("int32")}, last)
+
+    power = af.while_loop(lambda x: x[0] < 100, doubled, (af.abs(scale) + 1, af.full({"L": 1100, "C": 8}, 0)))
     f = af.executor({"states": af.dot(states, w, over="C"), "rest": (last, power)}, ids, scale, **options)
     return f, [(np.arange(n, dtype="int32") % 11, np.float32(n)) for n in (5, 1, 0, 3000, 7)]
 
