@@ -23,7 +23,7 @@ def normal(*shape):
 
 
 def recurrent(**options):
-    """Open lengths, a loop, a loop with a condition and a cache, a lookup and packed weights."""
+    """Open lengths, a loop, a loop with a condition, a lookup and packed weights."""
     ids = af.placeholder({"T": None}, "int32", name="ids")
     scale = af.placeholder({}, name="scale")
     table, w = af.constant(normal(11, 8), ("V", "C")), af.variable(normal(8, 8) / 3, ("K", "C"))
@@ -32,13 +32,20 @@ def recurrent(**options):
         return (new := af.tanh(af.dot(w, h + x, over="C")).rename(K="C")), new
 
     last, states = af.scan(step, af.full({"C": 8}, 0.0), af.take(table, ids, over="V"), over="T", reverse=True)
-
-    def doubled(state):
-        return state[0] * 2, af.set_slice(state[1], {"L": state[0].astype("int32")}, last)
-
-    power = af.while_loop(lambda x: x[0] < 100, doubled, (af.abs(scale) + 1, af.full({"L": 1100, "C": 8}, 0)))
+    power = af.while_loop(lambda x: x < 100, lambda x: x * 2, af.abs(scale) + 1)
     f = af.executor({"states": af.dot(states, w, over="C"), "rest": (last, power)}, ids, scale, **options)
     return f, [(np.arange(n, dtype="int32") % 11, np.float32(n)) for n in (5, 1, 0, 3000, 7)]
+
+
+def cached(**options):
+    """A loop that writes into its carry."""
+    trips, row = af.placeholder({}, "int32", name="trips"), af.constant(normal(8), "C")
+
+    def body(state):
+        return state[0] + 1, af.set_slice(state[1], {"L": state[0]}, af.sin(af.sum(state[1], "L") + row))
+
+    _, cache = af.while_loop(lambda state: state[0] < trips, body, (0, af.full({"L": 1100, "C": 8}, 0)))
+    return af.executor(cache, trips, **options), [(np.int32(n),) for n in (5, 0, 1050, 2)]
 
 
 def training(**options):

@@ -34,6 +34,16 @@ _OWN = {
     "beside": "BESIDE",  # the stage after this line need not wait for those that the one before it runs with
     "point": "POINTER(2) = (global char *)POINTER(3) + NUMBER(4)",
     "jump_if_equal": "if (NUMBER(3) == NUMBER(4)) next = line + line[2]",
+    # After their count come pairs of pointers that change places. The rest are pointers, each with its step.
+    "move_on": """{
+        int at = 3;
+        for (; at < 3 + line[2]; at += 2) {
+            global void *const first = POINTER(at);
+            POINTER(at) = POINTER(at + 1), POINTER(at + 1) = first;
+        }
+        for (; at < line[0]; at += 2) POINTER(at) = (global char *)POINTER(at) + NUMBER(at + 1);
+    }""",
+    "count_and_repeat": "if (++numbers[line[3] >> 1] != NUMBER(4)) next = line + line[2]",
     "jump_if_stopped": "if (HAS_STOPPED) next = line + line[2]",
 }
 OWN = {name: -1 - number for number, name in enumerate(_OWN)}

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections import Counter, defaultdict
 from collections.abc import Callable, Hashable, Mapping, Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -37,6 +37,13 @@ def _at(place: int) -> int:
 
 
 _ZERO, _ONE, _TWO = map(_fixed, range(3))
+
+
+class _Carry(NamedTuple):
+    current: int
+    next: int
+    halves: int
+    size: int
 
 
 class Script:
@@ -95,47 +102,55 @@ class Script:
         end = self._compute("add", turn, _fixed(trips))
         limit = end if loop.limit is None else self._number(loop.limit)
         end, is_first = self._compute("least", end, limit), self._minus(_ONE, self._compute("differ", batch, _ZERO))
-        carries = []
+        moving = self._place_carries(loop, is_first)
+        position = self._minus(self._minus(limit, _ONE), turn) if loop.reverse else turn
+        rows = []
+        for whole, row in loop.stacks:
+            size = self._number(buffers[row].size)
+            place = self._point([row], self._pointer(whole), self._compute("multiply", position, size))
+            rows += [place, self._compute("multiply", size, _fixed(-1)) if loop.reverse else size]
+        exits = [self._line(OWN["jump_if_equal"], 0, turn, end)]
+
+        # Every member reads every line of every trip, and on a GPU a dozen take as long as a stage.
+        top = len(self._words)
+        if loop.guarded:
+            self._line(BUILT_IN["stop_unless"], _ONE, moving[0].current)
+            exits.append(self._line(OWN["jump_if_stopped"], 0))
+        self._trip(loop, launches, position)
+        self._line(OWN["move_on"], 2 * len(moving), *(place for own in moving for place in own[:2]), *rows)
+        if loop.reverse:
+            self._line(OWN["add"], position, position, _fixed(-1))
+        self._line(OWN["count_and_repeat"], top - len(self._words), turn, end)
+
+        for place in exits:
+            self._words[place + 2] = len(self._words) - place
+        odd = self._minus(turn, self._compute("multiply", self._compute("divide", turn, _TWO), _TWO))
+        for current, _, halves, size in moving:
+            self._line(BUILT_IN["copy"], odd, halves, current, size)
+        return self._fits()
+
+    def _place_carries(self, loop: Loop, is_first: int) -> list[_Carry]:
+        """Those that take turns in two halves."""
+        buffers, moving = self._program.buffers, []
         for carry in loop.carries:
             halves, size = self._pointer(carry.halves), self._number(buffers[carry.first].size)
             half = self._compute("divide", self._number(buffers[carry.halves].size), _TWO)
-            carries.append((carry, halves, half, size))
+            places = self._point(carry.current, halves, _ZERO), self._point([carry.next], halves, half)
             if buffers[carry.halves].size:
                 self._line(BUILT_IN["copy"], is_first, halves, self._pointer(carry.first), size)
+                moving.append(_Carry(*places, halves, size))
+        return moving
 
-        top = len(self._words)
-        odd = self._minus(turn, self._compute("multiply", self._compute("divide", turn, _TWO), _TWO))
-        currents = []
-        for carry, halves, half, _ in carries:
-            offset = self._compute("multiply", odd, half)
-            currents.append(self._point(carry.current, halves, offset))
-            self._point([carry.next], halves, self._minus(half, offset))
-        exits = [self._line(OWN["jump_if_equal"], 0, turn, end)]
-        if loop.guarded:
-            self._line(BUILT_IN["stop_unless"], _ONE, currents[0])
-            exits.append(self._line(OWN["jump_if_stopped"], 0))
-        position = self._minus(self._minus(limit, _ONE), turn) if loop.reverse else turn
+    def _trip(self, loop: Loop, launches: Sequence[Launch], position: int) -> None:
         self._own_numbers[loop.trip] = position
         for name, operation, left, right in loop.scalars:
             self._own_numbers[name] = self._compute(operation, self._number(left), self._number(right))
-        for whole, row in loop.stacks:
-            offset = self._compute("multiply", position, self._number(buffers[row].size))
-            self._point([row], self._pointer(whole), offset)
         for stages in phases(self._program, loop, launches, self._kind.gains_beside):
             self.widest = max(self.widest, len(stages))
             for number, launch in enumerate(stages):
                 if number:
                     self._line(OWN["beside"])
                 self._launch(launch)
-        self._line(OWN["add"], turn, turn, _ONE)
-        self._line(OWN["jump_if_equal"], top - len(self._words), _ZERO, _ZERO)
-
-        for place in exits:
-            self._words[place + 2] = len(self._words) - place
-        for current, (carry, halves, _, size) in zip(currents, carries):
-            if buffers[carry.halves].size:
-                self._line(BUILT_IN["copy"], odd, halves, current, size)
-        return self._fits()
 
     def _fits(self) -> bool:
         has_parameters = all(len(self.given[kind]) <= most for kind, most in self._kind.most.items())

@@ -15,6 +15,7 @@ from saved_cases import (
     RESHAPE,
     arrays_in,
     assert_same_bits,
+    cached,
     measured,
     normal,
     quantised,
@@ -91,7 +92,7 @@ def test_open_lengths_loops_and_refusals(make):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("case", [recurrent, measured, quantised])
+@pytest.mark.parametrize("case", [recurrent, cached, measured, quantised])
 def test_every_size_class_on_each_skeleton(case, each_skeleton, make):
     f, calls = case(device=each_skeleton)
     project_of(f)

@@ -9,7 +9,7 @@ import pyopencl.array
 import pytest
 import safetensors.numpy
 from marks import slow
-from saved_cases import assert_same_bits, measured, normal, quantised, recurrent, training
+from saved_cases import assert_same_bits, cached, measured, normal, quantised, recurrent, training
 
 import axfuse as af
 
@@ -24,7 +24,7 @@ def layer(length=4, **options):
     return af.executor(af.relu(af.dot(x, af.variable(normal(16, 32), ("K", "C")), over="C")), x, **options)
 
 
-@pytest.mark.parametrize("case", [slow(recurrent), training, slow(measured), slow(quantised)])
+@pytest.mark.parametrize("case", [slow(recurrent), cached, training, slow(measured), slow(quantised)])
 def test_a_loaded_program_gives_the_same_bits(case, path, each_skeleton):
     f, calls = case(device=each_skeleton)
     f.save(path)
