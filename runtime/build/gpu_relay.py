@@ -76,7 +76,7 @@ kernel void relay_MARK($parameters) {
     asm volatile("//^.minnctapersm 1");
     local uint4 memory[$memory];
     global void *local pointers[$table];
-    local long numbers[$table], turn_follows, turn_awaits;
+    local long numbers[$table], pieces_before[1 + $overlaps];
     local uint turn[4];
     const uint me = get_local_id(0);
     uint warp;
@@ -92,12 +92,12 @@ kernel void relay_MARK($parameters) {
             }
         }
     }
-    if (me == 0) turn[0] = first - script_MARK, turn_follows = turn_awaits = 0;
+    if (me == 0) turn[0] = first - script_MARK, pieces_before[0] = pieces_before[$overlaps] = 0;
     barrier(CLK_LOCAL_MEM_FENCE);
     for (;;) {
         if (me == 0) {
             // Of the pieces before a stage, it needs those before the stages that it runs beside.
-            long ticket, awaited = turn_follows, needed = turn_awaits, needed_before = 0;
+            long ticket, awaited = pieces_before[0], needed = pieces_before[$overlaps], needed_before = 0;
             asm volatile("atom.relaxed.gpu.global.add.u64 %0, [%1], 1;" : "=l"(ticket) : "l"(CLAIMS(0)) : "memory");
             constant $word *line = script_MARK + turn[0], *next;
             for (; line < script_MARK + end; line = next) {
@@ -117,7 +117,7 @@ kernel void relay_MARK($parameters) {
                 }
                 needed_before = needed, needed = awaited += pieces;
             }
-            turn[0] = line - script_MARK, turn_follows = awaited, turn_awaits = needed;
+            turn[0] = line - script_MARK, pieces_before[0] = awaited, pieces_before[$overlaps] = needed;
             if (line < script_MARK + end && !shapes_MARK[line[1]][1]) await_pieces(counters, needed);
         }
         barrier(CLK_LOCAL_MEM_FENCE);
@@ -130,7 +130,7 @@ kernel void relay_MARK($parameters) {
                     ((global char *)POINTER(3))[at] = ((global char *)POINTER(4))[at];
                 break;
             case 1:
-                if (me == 0 && !*(global char *)POINTER(3)) *STOPPED_AT = turn_follows + 1;
+                if (me == 0 && !*(global char *)POINTER(3)) *STOPPED_AT = pieces_before[0] + 1;
                 break;
             $stages
         }
@@ -180,6 +180,7 @@ class GpuRelay(RelayKind):
     def _source(self, functions: Sequence[Kernel], tables: Sequence[str], **parts: str) -> str:
         whole = self._group_size(functions)
         texts = [f"#define {macro} {text}" for macro, text in _AS_FUNCTIONS.items()]
+        awaited = f"pieces_before[{parts['overlaps']}]"
         shapes, stages, memory = ["{1, 0, 1}"] * len(BUILT_IN), [], 16
         for number, kernel in enumerate(functions, len(BUILT_IN)):
             (source, own, starts_late), size = _function(kernel), kernel.group_size
@@ -188,7 +189,7 @@ class GpuRelay(RelayKind):
             texts += [f"#define GROUP_SIZE {size}", source, "#undef GROUP_SIZE"]
             together = 1 if "mma" in source else min(max(_FEWEST_IN_PIECE // size, 1), seats)
             shapes.append(f"{{{size}, {starts_late:d}, {together}}}")
-            hidden = f"local_id, group, seat, (local char *)memory + seat * {own}, counters, turn_awaits"
+            hidden = f"local_id, group, seat, (local char *)memory + seat * {own}, counters, {awaited}"
             call = f"{kernel.name}_MARK({hidden}{arguments_of(kernel)})"
             stages.append(f"case {number}: STAGE({size}, {seats}, {own > 0:d}, {call}); break;")
         texts += [f"#undef {macro.partition('(')[0]}" for macro in _AS_FUNCTIONS]

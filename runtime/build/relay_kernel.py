@@ -109,6 +109,7 @@ class RelayKind(ABC):
         parameters = [f"{'global void *' if kind == WRITTEN else 'long '}{name}" for kind, name, _ in given]
         parameters += ["global long *counters", "const int start", "const int end", "const int members"]
         word = "int" if max(map(abs, script)) < 2**31 else "long"
+        used = _operations(script)  # on a GPU, even the cases that never run slow every stage
         text = self._source(
             functions,
             [f"{'pointers' if kind == WRITTEN else 'numbers'}[{at}] = {name};" for kind, name, at in given],
@@ -116,16 +117,25 @@ class RelayKind(ABC):
             word=word,
             parameters=", ".join(parameters),
             table=str(self.table_length),
-            own=_cases(_OWN),
-            arithmetic=_cases(_ARITHMETIC),
+            own=_cases(_OWN, used),
+            arithmetic=_cases(_ARITHMETIC, used),
+            overlaps=f"{OWN['beside'] in used:d}",
         )
         mark, kinds = digest(text)[:12], "".join(kind for kind, _, _ in given) + WRITTEN + INT * 3
         source = text.replace("_MARK", f"_{mark}")
         return Kernel(f"relay_{mark}", source, kinds, self._group_size(functions), lone_items=False)
 
 
-def _cases(statements: Mapping[str, str]) -> str:
-    return "\n".join(f"case {OWN[name]}: {text}; break;" for name, text in statements.items())
+def _operations(script: Sequence[int]) -> set[int]:
+    found, at = set(), 0
+    while at < len(script):
+        found.add(script[at + 1])
+        at += script[at]
+    return found
+
+
+def _cases(statements: Mapping[str, str], used: set[int]) -> str:
+    return "\n".join(f"case {OWN[name]}: {text}; break;" for name, text in statements.items() if OWN[name] in used)
 
 
 def arguments_of(function: Kernel) -> str:
