@@ -29,15 +29,16 @@ Shape = tuple[int, ...]
 class Updating(Op):
     """Its first input. An executor that computes it also gives its second input, a variable, its third."""
 
+    suits_loops: bool  # one update in a call will do, however many trips read it
     transparent = True
 
     def gradient(self, node: Tensor, upstream: Tensor, position: int) -> Tensor | None:
         return upstream if position == 0 else None
 
 
-def updating(value: Tensor, variable: Variable, new: Tensor) -> Tensor:
+def updating(value: Tensor, variable: Variable, new: Tensor, suits_loops: bool = False) -> Tensor:
     """`value`, with the side effect that `variable` becomes `new`: for running statistics and random state."""
-    return Tensor(Updating(), [value, variable, _as_update(variable, new)], value.axes, value.dtype)
+    return Tensor(Updating(suits_loops), [value, variable, _as_update(variable, new)], value.axes, value.dtype)
 
 
 class Computation:

@@ -33,7 +33,8 @@ def scan(
     time = sequences[0].axes[over]
     sequences = [align(x, Axes([time, *x.axes.without(over)]), "scan over") for x in sequences]
     loop = Loop(time.extent, bool(reverse))
-    given = step(structure.rebuild(map(loop.carry, firsts)), layout.rebuild(map(loop.row, sequences)))
+    with loop.body():
+        given = step(structure.rebuild(map(loop.carry, firsts)), layout.rebuild(map(loop.row, sequences)))
     if not isinstance(given, (tuple, list)) or len(given) != 2:
         raise Error(f"the step of a scan must give (carry, y), but gave {given!r}. y may be None.")
     nexts, (rows, shape) = _matching(given[0], firsts, structure, "the carry"), _leaves(given[1])
@@ -61,9 +62,10 @@ def repeat_while(
     going = _predicate(condition(structure.rebuild(firsts)), "the condition of a while_loop")
     loop = Loop(limit)
     loop.carry(going)
-    following, rows = step(structure.rebuild(map(loop.carry, firsts)))
-    nexts = _matching(following, firsts, structure, "the state")
-    going = _predicate(condition(structure.rebuild(nexts)), "the condition of a while_loop")
+    with loop.body():
+        following, rows = step(structure.rebuild(map(loop.carry, firsts)))
+        nexts = _matching(following, firsts, structure, "the state")
+        going = _predicate(condition(structure.rebuild(nexts)), "the condition of a while_loop")
     lasts, stacks = _closed(loop, [going, *nexts], rows, guarded=True)
     return structure.rebuild(lasts[1:]), stacks
 
@@ -106,10 +108,10 @@ def _closed(
     loop: Loop, nexts: Sequence[Tensor], rows: Sequence[Tensor] = (), guarded: bool = False
 ) -> tuple[list[Tensor], list[Tensor]]:
     for node in loop.made_since([*nexts, *rows]):
-        if isinstance(node.op, Updating):
+        if isinstance(node.op, Updating) and not node.op.suits_loops:
             raise Error(
-                f"the op made at {node.origin} draws random numbers or updates a variable, which happens once in a "
-                "call and not in each trip of a loop. Make it before the loop, for all trips."
+                f"the op made at {node.origin} updates a variable, which happens once in a call and not in each trip "
+                "of a loop. Make it before the loop, for all trips."
             )
     return loop.close(nexts, rows, guarded)
 

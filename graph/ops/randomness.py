@@ -1,8 +1,10 @@
-"""Random tensors, made on the device: each element is a hash of its position, its draw and the call's state."""
+"""Random tensors, made on the device: each element is a hash of its position, its draw, its trip and the state."""
 
 from __future__ import annotations
 
 import math
+from collections.abc import Callable
+from functools import partial
 from numbers import Integral, Real
 from typing import Any
 
@@ -15,6 +17,7 @@ from axfuse.graph.errors import Error
 from axfuse.graph.index import counters, flatten
 from axfuse.graph.primitives.elementwise import cast, clip, cos, log, sqrt, where
 from axfuse.graph.primitives.leaves import Variable, formula, full, iota, variable
+from axfuse.graph.primitives.loops import enclosing_trips
 from axfuse.graph.primitives.reductions import argmax
 from axfuse.graph.tensor import Operand, Tensor, check_tensors
 
@@ -33,13 +36,15 @@ class RandomState:
         self.state: Variable = variable(_two_words(int(seed), 0), "word", name="random state")
         self._draws: int = 0
         steps = where(iota(self.state.axes, "word") == 0, full({}, _STEPS[0], _WORD), _STEPS[1])
-        self._current: Tensor = updating(self.state, self.state, self.state + steps)
+        self._current: Tensor = updating(self.state, self.state, self.state + steps, suits_loops=True)
 
     def _bits(self, axes: Axes) -> Tensor:
         """32 random bits at each position of `axes`."""
         self._draws += 1
         offset, key = _two_words(0, self._draws).tolist()
         first, second = (self._current[{"word": word}] for word in range(2))
+        for trip in enclosing_trips.get():
+            second = _mix(_mix(second) + formula(trip, (), _WORD))
         flat = flatten(counters(axes.extents), axes.extents)
         if not flat.is_below(2**32):
             second = formula(flat // 2**32, axes, _WORD) * _STEPS[0] + second
@@ -49,6 +54,11 @@ class RandomState:
         """Uniform in [0, 1), with as many random bits as `dtype`, float32 or float64, holds."""
         coarse = cast(cast(self._bits(axes) >> 8, INT32), dtype) * 2.0**-24
         return coarse + cast(self._bits(axes) >> 3, dtype) * 2.0**-53 if dtype == FLOAT64 else coarse
+
+
+def rewinder(source: RandomState) -> Callable[[], None]:
+    """After each call of the result, `source` repeats the draws that it would make next."""
+    return partial(setattr, source, "_draws", source._draws)
 
 
 def random_uniform(

@@ -5,7 +5,9 @@ So what does not depend on the trip runs once, before the loop, and every pass w
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
+from contextvars import ContextVar
 from dataclasses import dataclass, replace
 from enum import Enum
 from typing import Self, cast
@@ -20,6 +22,7 @@ from axfuse.graph.tensor import Op, Tensor, next_serial, open_lengths, with_inpu
 from axfuse.graph.walk import in_order, post_order
 
 Scope = frozenset[Trip]  # the loops that a node is in
+enclosing_trips: ContextVar[tuple[Trip, ...]] = ContextVar("enclosing_trips", default=())  # of the bodies being built
 
 
 @dataclass(frozen=True)
@@ -99,6 +102,15 @@ class Loop:
         self.trip, self._started = Trip(limit, reverse), next_serial()
         self._firsts: list[Tensor] = []
         self._carried: list[Tensor] = []
+
+    @contextmanager
+    def body(self) -> Iterator[None]:
+        """Random ops that are made meanwhile draw afresh in each trip."""
+        token = enclosing_trips.set((*enclosing_trips.get(), self.trip))
+        try:
+            yield
+        finally:
+            enclosing_trips.reset(token)
 
     def carry(self, first: Tensor) -> Tensor:
         key = len(self._firsts)

@@ -156,11 +156,46 @@ def test_errors_name_their_cause():
         af.while_loop(lambda n: n < 3, lambda n: n + 0.5, 0)
     with pytest.raises(af.Error, match="has no gradient"):
         af.grad(af.while_loop(lambda x: x < 3, lambda x: x * 2, af.sum(xs, ("T", "C"))), xs)
-    with pytest.raises(af.Error, match="random numbers"):
-        af.scan(lambda h, x: (h, af.dropout(x, 0.5, 0)), 0.0, xs, "T")
+    with pytest.raises(af.Error, match="updates a variable"):
+        af.scan(lambda h, x: (h, nn.BatchNorm({"C": 2})(af.stack([x, -x], "N"))), 0.0, xs, "T")
     af.scan(lambda h, x: (h, escaped.append(x)), 0.0, xs, "T")
     with pytest.raises(af.Error, match="inside a loop"):
         af.executor(escaped, xs)
+
+
+@pytest.mark.parametrize("length", [5, 1500, None])
+@pytest.mark.parametrize("source", [af.RandomState, int])
+def test_each_trip_draws_afresh_and_the_gradient_sees_the_same_draws(length, source):
+    xs, rng = af.placeholder({"T": length, "C": 64}), source(3)
+    _, ys = af.scan(lambda h, x: (h, af.dropout(x, 0.5, rng)), 0.0, xs, "T")
+    run, ones = af.executor([ys, af.grad(af.sum(ys, ("T", "C")), xs)], xs), np.ones((length or 40, 64))
+    (first, gradient), (second, _) = run(ones), run(ones)
+    assert len(np.unique([*first, *second], axis=0)) == 2 * len(ones) and abs(first.mean() - 1) < 0.2
+    np.testing.assert_array_equal(gradient, first)
+
+
+def test_nested_loops_draw_what_the_reference_draws():
+    def draws():
+        rng = af.RandomState(1)
+
+        def inner(h, _):
+            return h, af.random_uniform({}, rng, dtype="float64")
+
+        def outer(state):
+            rows = af.scan(inner, 0.0, af.iota({"T": 30}, "T"), "T")[1]
+            return state[0] + 1, af.where(af.iota({"N": 30}, "N") == state[0], rows, state[1])
+
+        return af.while_loop(lambda state: state[0] < 30, outer, (0, af.full({"N": 30, "T": 30}, 0, "float64")))[1]
+
+    found = af.executor(draws())()
+    assert len(np.unique(found)) == 900 and abs(found.mean() - 0.5) < 0.05
+    np.testing.assert_allclose(found, af.reference(draws())())
+
+
+def test_a_random_condition_is_drawn_for_each_trip():
+    rng = af.RandomState(0)
+    run = af.executor(af.while_loop(lambda n: (af.random_uniform({}, rng) > 0.25) & (n < 99), lambda n: n + 1, 0))
+    assert abs(np.mean([run() for _ in range(400)]) - 3) < 0.6
 
 
 @pytest.mark.parametrize("length", [7, 700])

@@ -6,7 +6,7 @@ import pytest
 import axfuse as af
 from axfuse.graph.measured import with_measures
 from axfuse.graph.primitives.loops import Repeat
-from axfuse.onnx import load
+from axfuse.onnx import Session, load
 
 NUMBERS = {"yes": np.array(True), "zero": np.array(0), "one": np.array(1), "unit": np.array(1, "float32")}
 
@@ -140,3 +140,18 @@ def test_a_loaded_loop_that_ends_itself_has_gradients(model):
     x, rows = loaded.inputs["x"], loaded.outputs["rows"]
     gradient = af.executor(af.grad(af.sum(rows * rows, rows.axes.names), x), x, loaded.inputs["limit"])
     np.testing.assert_allclose(gradient(np.ones(4), 18), 4, rtol=1e-5)
+
+
+@pytest.mark.parametrize("most", ["", "most"])
+def test_a_loop_that_draws_until_it_ends_gives_the_draws_that_ended_it(model, most):
+    text = f"""g (float bar) => (rows) {{
+        rows = Loop ({most or '""'}, yes) <body = b (int64 trip, bool c) => (bool going, float drawn) {{
+            some = RandomUniform <shape = [1]> ()
+            drawn = Squeeze (some)
+            going = Greater (drawn, bar)
+        }}>
+    }}"""
+    session = Session(model(text, most=np.array(500), **NUMBERS).SerializeToString())
+    runs = [session.run(None, {"bar": np.array(0.1, "float32")})[0] for _ in range(30)]
+    assert all((rows[:-1] > 0.1).all() and rows[-1] <= 0.1 for rows in runs)
+    assert 100 < len(np.unique(np.concatenate(runs))) == sum(map(len, runs))

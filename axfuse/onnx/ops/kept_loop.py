@@ -13,6 +13,7 @@ from axfuse.graph.dtypes import BOOL, INT64
 from axfuse.graph.index import counters
 from axfuse.graph.lengths import Size, Trip, typical, unknowns_in
 from axfuse.graph.ops.control import repeat_while
+from axfuse.graph.ops.randomness import rewinder
 from axfuse.graph.primitives.elementwise import cast
 from axfuse.graph.primitives.leaves import formula
 from axfuse.graph.primitives.views import IndexMap, view
@@ -41,6 +42,7 @@ class KeptLoop:
         others = {place: x for place, x in enumerate(carried, 2) if place not in self._counting.steps}
         self._collected = [place for place, x in others.items() if isinstance(x, list) and self._collects(place)]
         self._carries = {place: x for place, x in others.items() if place not in self._collected}
+        self._rewind = rewinder(call.random)  # a loop that is counted first must draw the same when it runs again
 
     def results(self) -> tuple[Any, ...] | None:
         """None if it cannot be kept."""
@@ -116,6 +118,7 @@ class KeptLoop:
         given: Carries = (
             {1: af.full((), True, BOOL)} | {place: [] for place in self._collected} | self._counted(number) | carries
         )
+        self._rewind()
         again, *results = self._call.run(self._body, [given[place] for place in range(len(self._firsts))])
         following = map(without_copies, alike([results[place - 2] for place in carries], [*carries.values()]))
         items = [results[place - 2][0] for place in self._collected]  # type: ignore[index]
