@@ -15,7 +15,6 @@ from axfuse.graph.ops.classes import cross_entropy, one_hot
 from axfuse.graph.ops.control import cond, scan, while_loop
 from axfuse.graph.ops.convolution import conv, conv_transpose
 from axfuse.graph.ops.ctc import ctc_loss
-from axfuse.graph.ops.cumulative import cumsum
 from axfuse.graph.ops.differentiation import custom_gradient, grad
 from axfuse.graph.ops.fourier import fft, rfft
 from axfuse.graph.ops.losses import mse_loss, svm_loss
@@ -32,6 +31,7 @@ from axfuse.graph.ops.resampling import upsample
 from axfuse.graph.ops.rotary import rotary_embedding
 from axfuse.graph.ops.statistics import all, any, logsumexp, norm, std
 from axfuse.graph.ops.trigonometry import tan
+from axfuse.graph.primitives.accumulation import cumsum
 from axfuse.graph.primitives.contraction import dot
 from axfuse.graph.primitives.elementwise import absolute as abs
 from axfuse.graph.primitives.elementwise import (

@@ -20,6 +20,7 @@ from axfuse.codegen.contraction.packed_gpu import gpu_packed
 from axfuse.codegen.contraction.winograd import WinogradKernel
 from axfuse.codegen.emit.kernel import GroupKernel, Writer, Zeros, render
 from axfuse.codegen.loop.loop_kernel import LoopKernel
+from axfuse.codegen.loop.running import RunningKernel
 from axfuse.codegen.loop.scatter import ScatterKernel
 from axfuse.codegen.loop.sorted_scatter import SortedScatterKernel
 from axfuse.codegen.program import INT_REACH
@@ -28,6 +29,7 @@ from axfuse.codegen.sorting.choosing import LowestKernel, SuppressionKernel
 from axfuse.codegen.sorting.kernels import SortingKernel
 from axfuse.graph.errors import Error
 from axfuse.graph.lengths import Size, greatest, least, typical
+from axfuse.graph.primitives.accumulation import Accumulate
 from axfuse.graph.primitives.contraction import Contract
 from axfuse.graph.primitives.indexing import Scatter, is_sorted_scatter
 from axfuse.graph.primitives.leaves import Leaf, Placeholder
@@ -167,6 +169,8 @@ def _skeleton(group: Group, writer: Writer) -> Skeleton:
         if isinstance(op.tile, CpuGradientTile):
             return CpuAttentionGradient(group, writer, op.tile)
         return gpu_attention_gradient(group, writer, op.tile)
+    if isinstance(op, Accumulate):
+        return RunningKernel(group, writer, op)
     if isinstance(op, MergeRuns):
         return SortingKernel(group, writer, op)
     if isinstance(op, Lowest | Suppress):

@@ -46,6 +46,7 @@ from axfuse.passes.rewrites.sort_picks import sort_picks
 from axfuse.passes.rewrites.sort_ranks import sort_ranks
 from axfuse.passes.rewrites.sparse_carries import sparse_carries
 from axfuse.passes.rewrites.sparse_updates import sparse_updates
+from axfuse.passes.rewrites.split_running_totals import split_running_totals
 from axfuse.passes.rewrites.split_sums import split_sums
 from axfuse.passes.rewrites.split_windows import split_windows
 from axfuse.passes.rewrites.store_live_parts import store_live_parts
@@ -96,6 +97,7 @@ PIPELINE: tuple[Pass, ...] = (
     simplify,
     insert_contiguous,
     sort_picks,
+    split_running_totals,
     split_sums,
     simplify,
     split_windows,

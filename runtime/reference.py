@@ -18,6 +18,7 @@ from axfuse.graph.errors import Error
 from axfuse.graph.index import Index, Quotient, Remainder, counters
 from axfuse.graph.lengths import Atom, bind, typical
 from axfuse.graph.primitives import scalar
+from axfuse.graph.primitives.accumulation import Accumulate
 from axfuse.graph.primitives.contraction import BiasGradient, Contract
 from axfuse.graph.primitives.indexing import Gather, Scatter
 from axfuse.graph.primitives.joining import Concat
@@ -247,6 +248,11 @@ def _reduce(op: Reduce, node: Tensor, x: np.ndarray) -> Any:
     return function.reduce(x, axis=over, dtype=x.dtype, initial=op.identity(node.dtype))
 
 
+def accumulated(op: Accumulate, function: Any, x: np.ndarray) -> np.ndarray:
+    turned = op.axis if op.reverse else ()
+    return np.flip(function.accumulate(np.flip(x, turned), op.axis, x.dtype), turned)
+
+
 def _contract(op: Contract, node: Tensor, left: np.ndarray, right: np.ndarray, bias: Any = 0) -> Any:
     rank = len(node.axes) - (op.parts > 1)
     result = np.einsum(left, list(op.left), right, list(op.right), list(range(rank)), optimize=True) + bias
@@ -341,6 +347,7 @@ RULES: dict[type, Callable[..., Any]] = {
     MergeRuns: _merge_runs,
     Lowest: lambda op, node, ranks: np.argsort(ranks, kind="stable")[..., : fixed_shape(node)[-1]],
     Suppress: _suppress,
+    Accumulate: lambda op, node, x: accumulated(op, op.combine.numpy, x),
     Scatter: _scatter,
     ScatterOver: _scatter,
     ScatterInPlace: _scatter,

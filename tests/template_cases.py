@@ -74,4 +74,10 @@ def suppressions():
     return [suppress(ranks, [top, left, top + 4, left + 4], *limits, af.Axis("S", 150))]
 
 
-EVERY_TEMPLATE = (maps, reductions, stencils, lookups, contractions, suppressions)
+def running_totals():
+    make = Leaves()
+    rows, image = make.data(N=2, L=301), make.data(N=2, H=70, W=19)
+    return [af.cumsum(rows, "L", reverse=True), af.cummax(rows, "L"), af.cumsum(image, "H", exclusive=True)]
+
+
+EVERY_TEMPLATE = (maps, reductions, running_totals, stencils, lookups, contractions, suppressions)

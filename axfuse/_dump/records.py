@@ -13,6 +13,7 @@ from axfuse.codegen.emit.kernel import GroupKernel
 from axfuse.codegen.memory_plan import byte_size
 from axfuse.graph.axes import Axis
 from axfuse.graph.lengths import last_round, value_of
+from axfuse.graph.primitives.accumulation import Accumulate
 from axfuse.graph.primitives.contraction import BiasGradient, Contract
 from axfuse.graph.primitives.joining import Concat
 from axfuse.graph.primitives.leaves import Fill, Iota, Leaf
@@ -249,7 +250,7 @@ def _detail(tensor: Tensor) -> str:
         return f"into {_named(list(op.index), tensor.inputs[0])}"
     if isinstance(op, Iota):
         return _named(op.formula, tensor)
-    if isinstance(op, Concat):
+    if isinstance(op, Concat | Accumulate):
         return f"along {tensor.axes.names[op.axis]}"
     if isinstance(op, Reduce):
         return _over([tensor.inputs[0].axes.names[axis] for axis in op.over])

@@ -18,6 +18,7 @@ from axfuse.graph.index import assign, counters
 from axfuse.graph.lengths import Length, Size
 from axfuse.graph.measured import Measured, with_measures
 from axfuse.graph.primitives import scalar
+from axfuse.graph.primitives.accumulation import Accumulate
 from axfuse.graph.primitives.contraction import Contract
 from axfuse.graph.primitives.indexing import Gather
 from axfuse.graph.primitives.joining import Concat
@@ -28,7 +29,7 @@ from axfuse.graph.primitives.scalar import Map
 from axfuse.graph.primitives.views import View, view
 from axfuse.graph.tensor import Tensor, fixed_shape, is_open, sizes, typical_count
 from axfuse.onnx.model import Node
-from axfuse.runtime.reference import RULES
+from axfuse.runtime.reference import RULES, accumulated
 
 Probe: TypeAlias = Callable[[Tensor], np.ndarray]
 
@@ -266,6 +267,8 @@ def _with_open_lengths(node: Tensor, inputs: list[np.ndarray]) -> Any:
         return np.frompyfunc(_ON_LENGTHS[op.scalar], len(operands), 1)(*operands)
     if isinstance(op, Reduce) and len(op.over) == 1 and holds_lengths:
         return np.frompyfunc(_ON_LENGTHS[op.combine], 2, 1).reduce(operands[0], op.over[0])
+    if isinstance(op, Accumulate) and op.combine in _ON_LENGTHS and holds_lengths:
+        return accumulated(op, np.frompyfunc(_ON_LENGTHS[op.combine], 2, 1), operands[0])
     raise NeedsShapes
 
 

@@ -13,9 +13,10 @@ from axfuse.graph.errors import Error
 from axfuse.graph.lengths import Size, doublings
 from axfuse.graph.ops.numbers import isinf
 from axfuse.graph.primitives import scalar
-from axfuse.graph.primitives.elementwise import cast, floor, isnan, maximum, minimum, where
+from axfuse.graph.primitives.accumulation import leaders
+from axfuse.graph.primitives.elementwise import cast, floor, isnan, minimum, where
 from axfuse.graph.primitives.indexing import scatter, take
-from axfuse.graph.primitives.leaves import formula, full, iota
+from axfuse.graph.primitives.leaves import formula, full
 from axfuse.graph.primitives.loops import Loop
 from axfuse.graph.primitives.scalar import Map
 from axfuse.graph.primitives.sorting import Lowest, keys_of, sorted_keys
@@ -82,16 +83,8 @@ def median(x: Tensor, over: str) -> Tensor:
 
 def cummax(x: Tensor, over: str) -> Tensor:
     """The greatest value so far, at each position along `over`. The gradient goes to the last that had it."""
-    last = _along_last(x, over, "accumulate")
-    ranks, here = ranks_of(last, False), iota(last.axes, over)
-    loop = Loop(doublings(last.axes[over].extent))
-    best, places, reach = loop.carry(ranks), loop.carry(here), loop.carry(full((), 1, INT32))
-    earlier = maximum(iota([last.axes[over]], over) - reach, 0)
-    rival = take(best, earlier, over)
-    nexts = [maximum(best, rival), where(rival > best, take(places, earlier, over), places), reach * 2]
-    return take(
-        x, loop.close([order(each, model.axes.names) for each, model in zip(nexts, (best, places, reach))])[0][1], over
-    )
+    check_tensors("accumulate", x)
+    return take(x, leaders(ranks_of(x, False), over), over)
 
 
 def searchsorted(table: Tensor, values: Tensor, over: str, side: str = "left") -> Tensor:

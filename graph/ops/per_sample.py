@@ -18,6 +18,7 @@ from axfuse.graph.index import counters
 from axfuse.graph.lengths import Size
 from axfuse.graph.origin import inheriting
 from axfuse.graph.primitives import scalar
+from axfuse.graph.primitives.accumulation import Accumulate
 from axfuse.graph.primitives.contraction import Contract, dot
 from axfuse.graph.primitives.elementwise import where
 from axfuse.graph.primitives.gradient import StopGradient, backpropagate, seed
@@ -112,7 +113,7 @@ class _Follower:
             self.widened[node] = self._rebuilt(node, signature)
         elif loop in signature.result:
             self.apart[node] = signature.result.index(loop)
-        elif isinstance(node.op, (View, Gather, Concat)):  # these move the samples, and do not sum them
+        elif isinstance(node.op, (View, Gather, Concat, Accumulate)):  # these move the samples, and do not sum them
             self.widened[node] = self._rebuilt(node, signature)
         else:
             self.widened[node] = self._unsummed(node, signature, loop)
@@ -191,7 +192,7 @@ def _signature(node: Tensor) -> _Signature:
     if isinstance(op, Reduce):
         loops = range(len(node.inputs[0].axes))
         return _Signature([loops], [loop for loop in loops if loop not in op.over])
-    if isinstance(op, Concat):
+    if isinstance(op, Concat | Accumulate):
         return _Signature([["part" if loop == op.axis else loop for loop in own]] * len(node.inputs), own)
     if isinstance(op, View):
         return _Signature([_mapped_loops(op, node.inputs[0].axes, node.axes)], own)
@@ -230,7 +231,7 @@ def _is_linear(node: Tensor, varying: set[int]) -> bool:
         linear_in = [{0, 2}] if op.adds else []  # one sample's zeros would overwrite another's values
     elif isinstance(op, Concat):
         linear_in = [set(range(len(node.inputs)))]
-    elif (isinstance(op, Reduce) and op.combine is not scalar.ADD) or (isinstance(op, View) and op.fill):
+    elif (isinstance(op, Reduce | Accumulate) and op.combine is not scalar.ADD) or (isinstance(op, View) and op.fill):
         linear_in = []
     else:
         linear_in = [{0}]

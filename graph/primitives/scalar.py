@@ -231,6 +231,13 @@ SOFTPLUS = _math(
     "fmax({0}, ({T})0) + log1p(exp(-fabs({0})))",
     cost=32,
 )
+LOG_ADD = _math(
+    "log_add",
+    np.logaddexp,
+    lambda g, y, a, b: tuple(g * _apply(SIGMOID, _only(a != b, gap)) for gap in (a - b, b - a)),
+    "fmax({0}, {1}) + log1p(exp({0} == {1} ? ({T})0 : -fabs({0} - {1})))",
+    cost=34,
+)
 GELU = _math(
     "gelu",
     lambda x: 0.5 * x * _erfc(x * -math.sqrt(0.5)),

@@ -8,6 +8,7 @@ from dataclasses import replace
 from axfuse.graph.axes import Axes, Axis
 from axfuse.graph.index import Guard, Index, assign, counters
 from axfuse.graph.lengths import Trip, separate, unknowns_in
+from axfuse.graph.primitives.accumulation import Accumulate
 from axfuse.graph.primitives.contraction import Contract
 from axfuse.graph.primitives.indexing import Gather
 from axfuse.graph.primitives.joining import Concat
@@ -43,7 +44,7 @@ def for_all_trips(node: Tensor, trip: Trip, stacks: Mapping[Tensor, Tensor]) -> 
         return Tensor(op, [stacks.get(x, x) for x in node.inputs], axes, node.dtype, node.origin)
     if isinstance(op, Reduce):
         op = replace(op, over=_later(op.over))
-    elif isinstance(op, Concat):
+    elif isinstance(op, Concat | Accumulate):
         op = replace(op, axis=op.axis + 1)
     elif isinstance(op, Gather):
         op = replace(op, batch=op.batch + 1)

@@ -10,6 +10,7 @@ from typing import NamedTuple
 from axfuse.graph.dtypes import as_scalar, carried
 from axfuse.graph.index import Guard, Index, Var, as_index, assign, counter, counters
 from axfuse.graph.primitives import scalar
+from axfuse.graph.primitives.accumulation import Accumulate
 from axfuse.graph.primitives.contraction import Contract
 from axfuse.graph.primitives.indexing import Gather, Scatter
 from axfuse.graph.primitives.joining import Concat
@@ -125,7 +126,7 @@ class Lowering:
         if isinstance(op, Attention):
             nest = AttentionLoopNest(node)
             return Group(variables(loops), (), [nest.store], [], node, nest.values(self._value))
-        if isinstance(op, PackedProduct | Winograd | MergeRuns | Lowest | Suppress):
+        if isinstance(op, PackedProduct | Winograd | MergeRuns | Lowest | Suppress | Accumulate):
             operands = tuple(self._value(x, own_loops(x)) for x in node.inputs)
             return Group(variables(loops), (), [Store(node, loops, Product(node.dtype, ()))], [], node, operands)
         if isinstance(op, AttentionGradient):

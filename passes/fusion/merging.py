@@ -7,6 +7,7 @@ from dataclasses import replace
 
 from axfuse.graph.dtypes import HALVES
 from axfuse.graph.index import Index, Var, needed
+from axfuse.graph.primitives.accumulation import Accumulate
 from axfuse.graph.primitives.contraction import Contract
 from axfuse.graph.primitives.loops import Repeat
 from axfuse.graph.primitives.sorting import Lowest, MergeRuns
@@ -39,7 +40,7 @@ from axfuse.passes.tiling.choice import TensorTile
 _DEEPEST = 80
 _MOST_NODES = 256
 _MOST_TOTALS = 6
-_WITH_EPILOGUES = Contract | PackedProduct | Winograd | Attention | MergeRuns
+_WITH_EPILOGUES = Contract | PackedProduct | Winograd | Attention | MergeRuns | Accumulate
 
 
 class Refusal(Exception):
@@ -80,6 +81,7 @@ def _kind(tiled: Group) -> str:
         Attention: "an attention",
         AttentionGradient: "an attention's gradient",
         Repeat: "a loop",
+        Accumulate: "a running total",
         MergeRuns: "a step of a sort",
         Lowest: "a search for the lowest ranks",
         Suppress: "a suppression of boxes",

@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections import defaultdict
 from collections.abc import Iterable, Mapping, Sequence
 
+from axfuse.graph.primitives.accumulation import Accumulate
 from axfuse.graph.primitives.contraction import BiasGradient, Contract
 from axfuse.graph.primitives.indexing import Gather, Scatter
 from axfuse.graph.primitives.leaves import Leaf
@@ -36,7 +37,7 @@ _OF_LOOPS = Carried | Handover | Repeat | Result
 _OF_ATTENTION = Attention | AttentionGradient | FurtherResult
 _PRODUCTS = Contract | PackedProduct | Winograd
 _COPIES = Contiguous | Packed | Exchange
-_OF_ORDER = MergeRuns | Lowest | Suppress
+_OF_ORDER = Accumulate | MergeRuns | Lowest | Suppress
 ALWAYS_STORED = Leaf | Reduce | _PRODUCTS | _OF_ATTENTION | BiasGradient | Scatter | _OF_ORDER | _COPIES | _OF_LOOPS
 _MOST_OPS = 48
 _MOST_BUFFERS = 24

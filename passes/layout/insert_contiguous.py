@@ -12,6 +12,7 @@ from functools import lru_cache
 from axfuse.graph.axes import Axes, numbered
 from axfuse.graph.index import Guard, Index, Var, assign, counter, counters, flatten, unflatten
 from axfuse.graph.lengths import ceil_div, product, typical
+from axfuse.graph.primitives.accumulation import Accumulate
 from axfuse.graph.primitives.contraction import BiasGradient, Contract
 from axfuse.graph.primitives.indexing import Gather, Scatter
 from axfuse.graph.primitives.joining import Concat
@@ -71,8 +72,8 @@ class _Arranger:
             stored = self._contraction(original, node.inputs[2:], order)
         elif isinstance(op, Reduce):
             stored = _ordered_reduce(node, op, order, self.layouts.operand_orders[original])
-        elif isinstance(op, (Map, Concat)):
-            op = replace(op, axis=order.index(op.axis)) if isinstance(op, Concat) else op
+        elif isinstance(op, (Map, Concat, Accumulate)):
+            op = op if isinstance(op, Map) else replace(op, axis=order.index(op.axis))
             operands = [
                 permute(x, order) if was in self._decoded else self._streaming(permute(x, order), was)
                 for x, was in zip(node.inputs, original.inputs)

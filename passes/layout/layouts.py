@@ -11,6 +11,7 @@ from typing import TypeAlias
 from axfuse.graph.dtypes import HALVES
 from axfuse.graph.index import Index, Var, flatten
 from axfuse.graph.lengths import Size, typical
+from axfuse.graph.primitives.accumulation import Accumulate
 from axfuse.graph.primitives.contraction import Contract
 from axfuse.graph.primitives.indexing import Gather, Scatter
 from axfuse.graph.primitives.joining import Concat
@@ -105,7 +106,7 @@ class Layouts:
             return (*range(op.batch), *(axis for axis in order if axis >= op.batch))
         if isinstance(op, Attention | AttentionGradient):
             self._order_masks(node)
-        return self._follow(node, node.inputs) if isinstance(op, (Map, Concat)) else natural
+        return self._follow(node, node.inputs) if isinstance(op, (Map, Concat, Accumulate)) else natural
 
     def _follow(self, node: Tensor, operands: Sequence[Tensor]) -> Order:
         """The order of the operand that matters most. Axes that it repeats along go by the next."""

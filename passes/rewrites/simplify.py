@@ -13,6 +13,7 @@ from axfuse.graph.dtypes import BOOL, FLOAT32, FLOAT64, HALVES, Scalar, as_scala
 from axfuse.graph.index import Guard, Var, assign, counters, needed
 from axfuse.graph.lengths import product
 from axfuse.graph.primitives import scalar
+from axfuse.graph.primitives.accumulation import Accumulate
 from axfuse.graph.primitives.contraction import Contract
 from axfuse.graph.primitives.joining import Concat
 from axfuse.graph.primitives.leaves import Fill, Iota, Leaf, coefficient, full
@@ -65,6 +66,8 @@ def _simplest(node: Tensor) -> Tensor:
         return _reduce(node, op)
     if isinstance(op, Contract) and not count(node.inputs[0]):
         return node.inputs[2] if op.biased else full(node.axes, 0, node.dtype)
+    if isinstance(op, Accumulate) and sizes(node)[op.axis] == 1:
+        return node.inputs[0]
     if isinstance(op, Concat):
         parts = [part for part in node.inputs if count(part)]
         return parts[0] if len(parts) == 1 else with_inputs(node, parts)

@@ -17,6 +17,7 @@ from axfuse.graph.errors import AxisError
 from axfuse.graph.index import Guard, as_index, counters
 from axfuse.graph.origin import inheriting
 from axfuse.graph.primitives import scalar
+from axfuse.graph.primitives.accumulation import Accumulate
 from axfuse.graph.primitives.contraction import Contract
 from axfuse.graph.primitives.elementwise import cast
 from axfuse.graph.primitives.indexing import Gather, Scatter
@@ -50,7 +51,7 @@ def _loops(node: Tensor) -> _Loops:
     if isinstance(op, Reduce):
         every = range(len(node.inputs[0].axes))
         return _Loops([loop for loop in every if loop not in op.over], [every])
-    if isinstance(op, Concat):
+    if isinstance(op, Concat | Accumulate):
         return _Loops(own, [[None if loop == op.axis else loop for loop in own]] * len(node.inputs))
     if isinstance(op, MergeRuns | Lowest):
         return _Loops(own, [[*own[:-1], None]])

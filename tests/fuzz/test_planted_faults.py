@@ -47,6 +47,7 @@ UNREACHED = (
     "lengthen_runs",
     "sort_picks",
     "sort_ranks",
+    "split_running_totals",
     "split_windows",
     "pad_windows",
     "settle_carries",

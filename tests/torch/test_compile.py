@@ -75,6 +75,18 @@ def test_one_graph_serves_every_length_forwards_and_backwards():
 
 
 @pytest.mark.slow
+def test_running_totals_and_searches_take_any_length():
+    def function(x):
+        found = torch.searchsorted(x.sort().values, x[:, :2].contiguous())
+        return x.cumprod(1), x.logcumsumexp(0), *x.round().cummax(1), *x.sqrt().cummin(1), found
+
+    ours = compiled(function, dynamic=True)
+    for shape in [(3, 7), (5, 40)]:
+        x = torch.randn(shape)
+        close(ours(x), function(x), equal_nan=True)
+
+
+@pytest.mark.slow
 def test_numbers_that_vary_are_lengths_positions_and_operands():
     def step(cache, x, place, factor):
         cache[:, place] = x * factor

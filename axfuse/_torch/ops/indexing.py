@@ -6,18 +6,18 @@ from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple
 
 import axfuse as af
-from axfuse._assumptions import fixed
 from axfuse._positional import expand, make_axes, named, reshape, stretch, together
 from axfuse._torch.registry import Call, as_tensor, converts, name_at
 from axfuse._torch.tensors import Unsupported
 from axfuse.graph.axes import Axes, Axis
 from axfuse.graph.dtypes import BOOL, INT32, INT64, is_float
 from axfuse.graph.index import counters
-from axfuse.graph.lengths import Size, product
+from axfuse.graph.lengths import Size, greatest, product
 from axfuse.graph.primitives import scalar
 from axfuse.graph.primitives.indexing import one_hot, scatter_with
+from axfuse.graph.primitives.leaves import formula
 from axfuse.graph.primitives.reductions import Reduce
-from axfuse.graph.primitives.views import view
+from axfuse.graph.primitives.views import view, view_by_name
 from axfuse.graph.tensor import Operand, Tensor
 
 _COMBINES = {"prod": scalar.MULTIPLY, "multiply": scalar.MULTIPLY, "amax": scalar.MAXIMUM, "amin": scalar.MINIMUM}
@@ -235,10 +235,11 @@ def _search(
     if not isinstance(values, Tensor):
         values = af.full((), values, ordered.dtype if is_float(ordered.dtype) or isinstance(values, int) else "float32")
     values = named(values, [*batch, *"V" * (len(values.axes) - len(batch))])
-    length, passed = fixed(ordered.axes["row"].extent), af.full(values.axes, 0, INT32)
-    for bit in reversed(range(length.bit_length())):
+    length, passed = ordered.axes["row"].extent, af.full(values.axes, 0, INT32)
+    padded, end = view_by_name(ordered, ordered.axes.resized({"row": greatest(length, 1)}), {}), formula(length)
+    for bit in reversed(range(length.bit_length() if isinstance(length, int) else 31)):
         further = passed + 2**bit
-        entry = af.take(ordered, af.minimum(further, length) - 1, "row")
+        entry = af.take(padded, af.maximum(af.minimum(further, end) - 1, 0), "row")
         stops = entry > values if right or side == "right" else entry >= values
-        passed = af.where((further > length) | stops, passed, further)
+        passed = af.where((further > end) | stops, passed, further)
     return passed

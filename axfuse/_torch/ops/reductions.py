@@ -11,10 +11,12 @@ from axfuse._assumptions import fixed
 from axfuse._positional import named, reshape, together, with_units
 from axfuse._torch.registry import Call, converts, name_at, names_at
 from axfuse._torch.tensors import Unsupported
-from axfuse.graph.dtypes import INT64, carried
+from axfuse.graph.dtypes import INT64, carried, is_float
 from axfuse.graph.ops.attention import _softmax_or_zeros
+from axfuse.graph.ops.ordering import ranks_of
+from axfuse.graph.primitives.accumulation import accumulate, leaders
 from axfuse.graph.primitives.elementwise import widen
-from axfuse.graph.primitives.views import positions, view_by_name
+from axfuse.graph.primitives.scalar import ADD, LOG_ADD, MULTIPLY, ScalarOp
 from axfuse.graph.tensor import Operand, Tensor
 
 Dims = int | Sequence[int] | None
@@ -98,52 +100,38 @@ def _safe_softmax(call: Call, x: Tensor, dim: int, dtype: Any) -> Tensor:
 
 @converts("cumsum")
 def _running_sum(call: Call, x: Tensor, dim: int) -> Tensor:
-    return af.cumsum(x.astype(call.dtype), name_at(x, dim)) if x.axes else x
-
-
-def _running(parts: list[Tensor], dim: int, join: Callable[..., list[Tensor]]) -> list[Tensor]:
-    """A running total by doubling. `join` takes the parts of an earlier total, then those of a later one."""
-    axes = parts[0].axes
-    if not axes:
-        return parts
-    name, reach = name_at(parts[0], dim), 1
-    while reach < fixed(axes[name].extent):
-        earlier = [view_by_name(part, axes, {name: positions(axes)[name] - reach}) for part in parts]
-        joined = join(*earlier, *parts)
-        parts = [af.where(af.iota(axes, name) >= reach, new, old) for new, old in zip(joined, parts)]
-        reach *= 2
-    return parts
+    return _running(ADD, x.astype(call.dtype), dim)
 
 
 @converts("cumprod")
 def _running_product(call: Call, x: Tensor, dim: int) -> Tensor:
-    return _running([x.astype(call.dtype).astype(call.wide)], dim, lambda a, b: [a * b])[0]
+    return _running(MULTIPLY, x.astype(call.dtype), dim)
 
 
 @converts("logcumsumexp")
 def _running_log_sum(call: Call, x: Tensor, dim: int) -> Tensor:
-    def join(a: Tensor, b: Tensor) -> list[Tensor]:
-        return [af.maximum(a, b) + af.log1p(af.exp(af.where(a == b, 0, -abs(a - b))))]
-
-    return _running([x.astype(call.wide)], dim, join)[0]
+    return _running(LOG_ADD, x.astype(call.wide), dim)
 
 
-def _running_extreme(x: Tensor, dim: int, wins: Callable[[Tensor, Tensor], Tensor]) -> list[Tensor]:
-    def join(a: Tensor, a_place: Tensor, b: Tensor, b_place: Tensor) -> list[Tensor]:
-        later = af.isnan(b) | wins(b, a)
-        return [af.where(later, b, a), af.where(later, b_place, a_place)]
-
-    return _running([x, af.iota(x.axes, name_at(x, dim)) if x.axes else af.full((), 0, INT64)], dim, join)
+def _running(combine: ScalarOp, x: Tensor, dim: int) -> Tensor:
+    return accumulate(combine, x, name_at(x, dim)) if x.axes else x
 
 
 @converts("cummax")
 def _running_max(call: Call, x: Tensor, dim: int) -> list[Tensor]:
-    return _running_extreme(x, dim, lambda b, a: b >= a)
+    return _running_extreme(x, ranks_of(x, False), dim)
 
 
 @converts("cummin")
 def _running_min(call: Call, x: Tensor, dim: int) -> list[Tensor]:
-    return _running_extreme(x, dim, lambda b, a: b <= a)
+    return _running_extreme(x, ranks_of(-x, False) if is_float(x.dtype) else ranks_of(x, True), dim)  # a NaN leads
+
+
+def _running_extreme(x: Tensor, ranks: Tensor, dim: int) -> list[Tensor]:
+    if not x.axes:
+        return [x, af.full((), 0, INT64)]
+    places = leaders(ranks, name := name_at(x, dim))
+    return [af.take(x, places, name).order(*x.axes.names), places]
 
 
 def _norm(x: Tensor, over: str, order: Operand) -> Tensor:

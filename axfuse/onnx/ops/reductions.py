@@ -6,12 +6,12 @@ import math
 from collections.abc import Callable
 
 import axfuse as af
-from axfuse._assumptions import fixed
 from axfuse._positional import axis_at, with_units
 from axfuse.graph.dtypes import INT64, carried, is_float
 from axfuse.graph.primitives import scalar
+from axfuse.graph.primitives.accumulation import accumulate
 from axfuse.graph.primitives.reductions import norm, peak, reduce
-from axfuse.graph.primitives.views import positions, view_by_name
+from axfuse.graph.primitives.scalar import MULTIPLY
 from axfuse.graph.tensor import Tensor
 from axfuse.onnx.ops.arithmetic import as_real, divide
 from axfuse.onnx.registry import Call, Numbers, converts
@@ -67,13 +67,4 @@ def _cumsum(call: Call, x: Tensor, axis: Tensor, *, exclusive: int, reverse: int
 
 @converts("CumProd")
 def _cumprod(call: Call, x: Tensor, axis: Tensor, *, exclusive: int, reverse: int) -> Tensor:
-    along = axis_at(x, call.integer(axis))
-    at = positions(x.axes)[along.name]
-
-    def earlier(y: Tensor, distance: int) -> Tensor:
-        return view_by_name(y, x.axes, {along.name: at + distance if reverse else at - distance}, fill=1)
-
-    result = earlier(x.astype(carried(x.dtype)), int(bool(exclusive)))
-    for doubling in range((fixed(along.extent) - 1).bit_length()):
-        result = result * earlier(result, 1 << doubling)
-    return result.astype(x.dtype)
+    return accumulate(MULTIPLY, x, axis_at(x, call.integer(axis)).name, bool(exclusive), bool(reverse))

@@ -67,7 +67,6 @@ CASES = {
     "small integers": lambda: [
         af.max_pool(make.given(np.arange(96, dtype="int8").reshape(6, 16) * 7, "H", "W"), POOL, 1, 1)
     ],
-    "cumulative sum": lambda: both_ways(lambda x: af.cumsum(x, "W"), H=3, W=100),
     "a mask": lambda: [af.max_pool(make.data(H=6, W=16) > 0.8, POOL, 2, 1)],
     "a flipped concatenation": lambda: [
         af.avg_pool(af.flip(af.concat([make.data(H=6, W=5), af.exp(make.data(H=6, W=11))], "W"), "W"), POOL, 1, 1)
