@@ -16,10 +16,8 @@ from axfuse.passes.analysis.inverse import variables
 from axfuse.passes.analysis.sweeps import sweep_of
 from axfuse.passes.fusion.groups import Group
 
-_NARROWEST_STRIP, _WIDEST_STRIP = (
-    64,
-    1024,
-)  # columns. Cores share few cache lines, and the totals stay in the first cache.
+# In columns. Cores then share few cache lines, and the totals stay in the first cache.
+_NARROWEST_STRIP, _WIDEST_STRIP = 64, 1024
 _CPU_SHARE = 4096  # elements that are worth a work-item
 _GPU_GROUP = 128
 
@@ -64,13 +62,9 @@ class RunningKernel:
     def columns_from(self, first: str) -> str:
         """How many its strip has."""
         index, columns = self.writer.index_type, self.writer.size(self.columns)
-        return (
-            columns
-            if self.strips == 1
-            else "1"
-            if self.strip == 1
-            else f"min({columns} - {first}, ({index}){self.strip})"
-        )
+        if self.strips == 1:
+            return columns
+        return "1" if self.strip == 1 else f"min({columns} - {first}, ({index}){self.strip})"
 
     def combined(self, earlier: str, later: str, width: int = 1) -> str:
         return scalar_expression(self._op.combine, [earlier, later], self._dtype, width)

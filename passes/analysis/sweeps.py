@@ -4,12 +4,13 @@ from __future__ import annotations
 
 from typing import NamedTuple
 
-from axfuse.graph.lengths import product, typical
+from axfuse.graph.lengths import bounds, product, typical
 from axfuse.graph.primitives.accumulation import Accumulate
-from axfuse.graph.tensor import Tensor, sizes
+from axfuse.graph.tensor import Tensor, sizes, typical_count
 from axfuse.passes.target import Target
 
 _GPU_LANES, _WARP, _LARGEST_TEAM = 4, 32, 256
+_FILLS_A_GPU_UNIT = 512  # work-items
 
 
 class Sweep(NamedTuple):
@@ -29,10 +30,21 @@ def sweep_of(node: Tensor, target: Target) -> Sweep:
     length, columns = typical(sizes(node)[node.op.axis]), typical(product(sizes(node)[node.op.axis + 1 :]))
     if not target.has.work_groups:
         return Sweep(columns == 1, min(target.vector_width, _power_within(length if columns == 1 else columns)), 1)
-    if columns > 1 or length < _WARP:
+    longest = length if _fills(node, 1, target) else bounds(sizes(node)[node.op.axis])[1]
+    if columns > 1 or longest < _WARP:
         return Sweep(False, 1, 1)
     team = min(max(_power_within(length // _GPU_LANES), _WARP), _LARGEST_TEAM, _power_within(target.max_group))
     return Sweep(True, _GPU_LANES, team)
+
+
+def leaves_a_gpu_idle(node: Tensor, target: Target) -> bool:
+    return target.has.work_groups and not _fills(node, sweep_of(node, target).team, target)
+
+
+def _fills(node: Tensor, team: int, target: Target) -> bool:
+    assert isinstance(node.op, Accumulate)
+    rows = typical_count(node) // max(typical(sizes(node)[node.op.axis]), 1)
+    return rows * team >= target.units * _FILLS_A_GPU_UNIT
 
 
 def _power_within(number: int) -> int:

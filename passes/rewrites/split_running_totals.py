@@ -9,35 +9,39 @@ from dataclasses import replace
 
 from axfuse.graph.axes import numbered
 from axfuse.graph.index import counters
-from axfuse.graph.lengths import ceil_div, typical
+from axfuse.graph.lengths import bounds, ceil_div, least, typical
 from axfuse.graph.primitives.accumulation import Accumulate
 from axfuse.graph.primitives.scalar import Map
 from axfuse.graph.primitives.views import view
 from axfuse.graph.tensor import Tensor, sizes, typical_count
 from axfuse.graph.walk import rewrite
-from axfuse.passes.analysis.sweeps import sweep_of
+from axfuse.passes.analysis.sweeps import leaves_a_gpu_idle, sweep_of
 from axfuse.passes.context import Context
 from axfuse.passes.target import Target
 
 _MOST_STEPS = 2**15
 _CPU_BLOCK, _REPAY_A_PASS = 2**17, 4  # elements, and the cores that make up for going over them twice
 _BRIEF_ALONG, _BRIEF_ACROSS = 4, 32  # steps that take a GPU about as long as one more kernel
-_FILLS_A_GPU_UNIT = 512  # work-items
 
 
 def split_running_totals(roots: list[Tensor], context: Context) -> tuple[list[Tensor], int]:
     return rewrite(roots, lambda node, original: _in_blocks(node, context.target), only=(Accumulate,))
 
 
-def _in_blocks(node: Tensor, target: Target) -> Tensor | None:
+def _in_blocks(node: Tensor, target: Target, cautious: bool = True) -> Tensor | None:
+    """An open length may be far above its typical value. Where one level more costs little, `cautious` adds it."""
     op, lengths = node.op, sizes(node)
     assert isinstance(op, Accumulate)
-    if not typical_count(node) or typical(lengths[op.axis]) <= 2 * (size := _block_size(node, op, target)):
+    if not typical_count(node):
         return None
     place, before, after = op.axis, lengths[: op.axis], lengths[op.axis + 1 :]
-    count = ceil_div(lengths[place], size)
+    length, size = lengths[place], _block_size(node, op, target)
+    is_long = typical(length) > 2 * size
+    if not is_long and not (cautious and leaves_a_gpu_idle(node, target) and bounds(length)[1] > 2 * size):
+        return None
+    count, width = ceil_div(length, size), size if is_long else least(length, size)
 
-    axes = numbered([*before, count, size, *after])
+    axes = numbered([*before, count, width, *after])
     at = counters(axes.extents)
     index = [*at[:place], at[place] * size + at[place + 1], *at[place + 2 :]]
     blocks = view(node.inputs[0], axes, index, op.identity(node.dtype))
@@ -45,9 +49,9 @@ def _in_blocks(node: Tensor, target: Target) -> Tensor | None:
 
     axes = numbered([*before, count, *after])
     at = counters(axes.extents)
-    totals = view(within, axes, [*at[: place + 1], 0 if op.reverse else size - 1, *at[place + 1 :]])
+    totals = view(within, axes, [*at[: place + 1], 0 if op.reverse else width - 1, *at[place + 1 :]])
     starts = Tensor(op, [op.preceding(totals)], axes, node.dtype)
-    if (split := _in_blocks(starts, target)) is not None:
+    if (split := _in_blocks(starts, target, cautious and is_long)) is not None:
         starts = split
 
     at = counters(lengths)
@@ -59,7 +63,7 @@ def _in_blocks(node: Tensor, target: Target) -> Tensor | None:
 
 def _block_size(node: Tensor, op: Accumulate, target: Target) -> int:
     sweep, rows = sweep_of(node, target), typical_count(node) // typical(sizes(node)[op.axis])
-    if target.has.work_groups and rows * sweep.team < target.units * _FILLS_A_GPU_UNIT:
+    if leaves_a_gpu_idle(node, target):
         return sweep.step * (_BRIEF_ALONG if sweep.along else _BRIEF_ACROSS)
     if not target.has.work_groups and sweep.along and rows * _REPAY_A_PASS <= target.units:
         return _CPU_BLOCK

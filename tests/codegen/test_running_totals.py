@@ -55,6 +55,15 @@ def test_long_ones_are_split(target, lengths):
     assert planned(y, target=target).rewrites["split_running_totals"] == 1
 
 
+@pytest.mark.parametrize("axes", [{"L": None}, {"N": None, "L": None}])
+def test_a_gpu_shares_out_a_row_that_is_far_longer_than_is_typical(axes, gpu_skeleton):
+    x = af.placeholder(axes, "int32")
+    data = np.ones([2] * (len(axes) - 1) + [50_000], "int32")
+    run = af.executor(af.cumsum(x, "L"), x, device=gpu_skeleton)
+    np.testing.assert_array_equal(run(data), data.cumsum(-1))
+    assert len(run.plan_for(data.shape).kernels) == 3
+
+
 def test_rounding_errors_do_not_pile_up(each_skeleton):
     found = af.executor(af.cumsum(af.full({"L": 2**22}, 0.1), "L"), device=each_skeleton)()
     np.testing.assert_allclose(found, np.arange(1, 2**22 + 1) * 0.1, rtol=4e-6)
