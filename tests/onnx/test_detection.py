@@ -49,7 +49,8 @@ def test_suppression_of_any_number_of_boxes_without_a_limit(model, agrees, norma
             then_branch = t () => (empty) { empty = Constant <value = int64[1, 0] {}> () },
             else_branch = e () => (again) { positive = Greater (kept, nothing) again = NonZero (positive) }
         >""",
-        'sizes = Add (count, one) y = Resize <keep_aspect_ratio_policy = "not_larger"> (scores, , , sizes)',
+        """sizes = Add (count, one)  region = Constant <value = float[2] {0.25, 0.75}> ()
+        y = Resize <coordinate_transformation_mode = "tf_crop_and_resize"> (scores, region, , sizes)""",
     ],
     ids=["branch", "pinned"],
 )

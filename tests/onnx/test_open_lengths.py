@@ -69,6 +69,24 @@ def test_two_programs_serve_all_lengths(name, model, agrees, normal):
     assert agrees(proto, *({"x": normal(n, 4)} for n in lengths)).compilations <= 2
 
 
+@pytest.mark.parametrize(
+    "mode, antialias, policy",
+    [("linear", 1, "not_smaller"), ("cubic", 1, "stretch"), ("linear", 0, "not_larger"), ("nearest", 0, "not_smaller")],
+)
+def test_one_program_resizes_photographs_of_any_size(mode, antialias, policy, model, agrees, normal):
+    resize = f'Resize <mode = "{mode}", antialias = {antialias}, keep_aspect_ratio_policy = "{policy}", axes = [2, 3]>'
+    proto = model(f"g (float[1, 2, h, w] x) => (y) {{ y = {resize} (x, , , sizes) }}", sizes=np.array([8, 12]))
+    feeds = ({"x": normal(1, 2, *shape)} for shape in ((37, 23), (8, 12), (5, 7), (16, 61), (3, 19)))
+    assert agrees(proto, *feeds).compilations == 1
+
+
+@pytest.mark.parametrize("scale", [0.3, 0.53, 1.4142])
+def test_one_program_resizes_by_a_scale_that_float32_rounds(scale, model, agrees, normal):
+    text = 'g (float[n, 2] x) => (y) { y = Resize <mode = "linear"> (x, , scales) }'
+    proto = model(text, scales=np.array([scale, 1], "float32"))
+    assert agrees(proto, *({"x": normal(n, 2)} for n in (100, 99, 300, 900, 70)), tolerance=1e-4).compilations == 1
+
+
 def test_a_computed_zero_in_a_shape_copies_the_length(model, agrees, normal):
     proto = model("g (float[n, 2] x, int64[2] given) => (y) { shape = Abs (given)  y = Reshape (x, shape) }")
     agrees(proto, *({"x": normal(n, 2), "given": np.array(shape)} for n, shape in ((3, [2, 3]), (0, [0, 0]))))
