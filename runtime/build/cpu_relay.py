@@ -102,7 +102,7 @@ kernel void relay_MARK($parameters) {
 
 
 class CpuRelay(RelayKind):
-    most_source, fewest_launches = 120_000, 2
+    most_source = 120_000
     table_length = 448
     most_pointers = 76  # with the others, they fit the 128 parameters that every device takes
 

@@ -80,7 +80,6 @@ class RelayKind(ABC):
     stages_at_once = 1  # for which there are members, since those of the next get ready meanwhile
     table_length: int  # of the pointers and of the numbers. A script may write to the places after the parameters
     worth_deriving = 0  # with more scalars than this, scripts work them out sooner than the host sets them
-    fewest_launches: int  # that are worth a relay
 
     def __init__(self, target: Target) -> None:
         self.target = target

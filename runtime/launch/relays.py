@@ -86,7 +86,7 @@ class _Relayer:
         program, size = self._program, self._kind.counter_bytes
         steps, commit = self._in_runs(program.steps), self._in_runs(program.commit)
         for relay in self._relays:
-            if any(run.repeats or len(run.launches) >= self._kind.fewest_launches for run in relay.runs):
+            if any(run.repeats or len(run.launches) > 1 for run in relay.runs):
                 self._write(relay, null=len(self._buffers), counters=len(self._buffers) + 1)
         if not self._launches:
             return program

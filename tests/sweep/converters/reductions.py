@@ -46,7 +46,6 @@ row(
     opset=29,
     floor=OF_THE_ROW,
     orders=1,
-    skip=("open",),
 )
 row("Softmax (a)", lambda x: x.softmax(1), "NC", floor=OF_THE_ROW)
 row("LogSoftmax (a)", lambda x: x.log_softmax(1), "NC", orders=0, floor=JUDGES_NOISE)
