@@ -234,6 +234,11 @@ def _sorting(new: Inputs) -> list[af.Tensor]:
     ]
 
 
+def _running_totals(new: Inputs) -> list[af.Tensor]:
+    x = new.floats(N=37, C=131)
+    return [af.cumsum(x, "C"), af.cumsum(x, "N", reverse=True), af.cummax(new.open("C", N=3, C=9001), "C")]
+
+
 def _suppression(new: Inputs) -> list[af.Tensor]:
     top, left, height, width = (new.integers(below, N=2, T=701).astype("float32") for below in (99, 99, 15, 15))
     ranks, limits = new.integers(50, N=2, K=3, T=701).astype("uint32"), (af.full({}, 0.3), af.full({}, 500, "int32"))
@@ -321,6 +326,7 @@ CASES = (
     Case("scans and while loops", _loops),
     Case("caches and pairs of scans", _recurrent_pairs),
     Case("sorting", _sorting),
+    Case("running totals", _running_totals),
     Case("suppressing boxes", _suppression),
     Case("scattering", _scattering),
     Case("attention", _attention("float32", 67, 131, 40)),

@@ -11,7 +11,7 @@ from axfuse.graph.dtypes import INT64, carried, is_float
 from axfuse.graph.primitives import scalar
 from axfuse.graph.primitives.accumulation import accumulate
 from axfuse.graph.primitives.reductions import norm, peak, reduce
-from axfuse.graph.primitives.scalar import MULTIPLY
+from axfuse.graph.primitives.scalar import LOG_ADD, MULTIPLY
 from axfuse.graph.tensor import Tensor
 from axfuse.onnx.ops.arithmetic import as_real, divide
 from axfuse.onnx.registry import Call, Numbers, converts
@@ -68,3 +68,8 @@ def _cumsum(call: Call, x: Tensor, axis: Tensor, *, exclusive: int, reverse: int
 @converts("CumProd")
 def _cumprod(call: Call, x: Tensor, axis: Tensor, *, exclusive: int, reverse: int) -> Tensor:
     return accumulate(MULTIPLY, x, axis_at(x, call.integer(axis)).name, bool(exclusive), bool(reverse))
+
+
+@converts("LogCumSumExp")
+def _log_cumsum_exp(call: Call, x: Tensor, *, axis: int) -> Tensor:
+    return accumulate(LOG_ADD, x, axis_at(x, axis).name)
