@@ -20,6 +20,8 @@ from axfuse.runtime.build.relay_kernel import BUILT_IN, OWN, RelayKind, argument
 
 _NAMED_BARRIERS = 15
 _WITH_TENSOR_CORES = 384
+_FEWEST_WITH_TILES = 4  # launches
+_SMALLEST_TILE = 4 * 4  # floats of one work-item
 _FEWEST_IN_PIECE = 256  # work-items of a light function. The units that this leaves free get ready for the next stage.
 _BYTES = {"char": 1, "short": 2, "half": 2, "int": 4, "float": 4, "long": 8, "double": 8}
 _LOCAL_ARRAYS = re.compile(r"(?m)^ *local (u?([a-z]+)(\d*)) (\w+\[.*\]);(?: *//.*)?$")
@@ -159,11 +161,14 @@ class GpuRelay(RelayKind):
 
     def can_call(self, kernel: Kernel) -> bool:
         fits = kernel.group_size <= RELAY_GROUP and kernel.group_size % 32 == 0
-        found = _FLOAT_ARRAYS.findall(kernel.source)
-        held = sum(int(lanes or 1) * _count(*array[1:]) for lanes, arrays in found for array in _ARRAY.findall(arrays))
         function = _function(kernel)
-        fits &= held <= RELAY_FLOATS and function.local_bytes <= self._room
+        fits &= _floats_held(kernel) <= RELAY_FLOATS and function.local_bytes <= self._room
         return fits and not _LOCAL_VARIABLE.search(function.source)  # the seats would share it
+
+    def is_worth(self, functions: Sequence[Kernel]) -> bool:
+        """A kernel that keeps a tile of sums is slower as a stage, which only several spared launches make up for."""
+        has_tiles = any(_floats_held(kernel) >= _SMALLEST_TILE or "mma" in kernel.source for kernel in functions)
+        return len(functions) >= (_FEWEST_WITH_TILES if has_tiles else 2)
 
     def gains_beside(self, first: Launch, second: Launch) -> bool:
         return True
@@ -229,6 +234,11 @@ def _function(kernel: Kernel) -> _Function:
         wait = f"if (local_id == 0) {{ await_pieces(counters, awaited); {fence} }}"
         source = source.replace(_LATE_START, wait).replace("*restrict ", "*")
     return _Function(source, used, starts_late)
+
+
+def _floats_held(kernel: Kernel) -> int:
+    found = _FLOAT_ARRAYS.findall(kernel.source)
+    return sum(int(lanes or 1) * _count(*array[1:]) for lanes, arrays in found for array in _ARRAY.findall(arrays))
 
 
 def _count(first: str, rest: str) -> int:

@@ -86,7 +86,7 @@ class _Relayer:
         program, size = self._program, self._kind.counter_bytes
         steps, commit = self._in_runs(program.steps), self._in_runs(program.commit)
         for relay in self._relays:
-            if any(run.repeats or len(run.launches) > 1 for run in relay.runs):
+            if any(map(self._is_worth, relay.runs)):
                 self._write(relay, null=len(self._buffers), counters=len(self._buffers) + 1)
         if not self._launches:
             return program
@@ -94,6 +94,9 @@ class _Relayer:
         buffers = [*self._buffers, own._replace(role=UNUSED, shape=[0], size=0), own]
         setup, steps, commit = map(self._final, (program.setup, steps, commit))
         return program._replace(buffers=buffers, kernels=list(self._kernels), setup=setup, steps=steps, commit=commit)
+
+    def _is_worth(self, run: _Run) -> bool:
+        return run.repeats or self._kind.is_worth([self._program.kernels[each.kernel] for each in run.launches])
 
     def _is_brief(self, step: Step) -> TypeGuard[Launch]:
         return isinstance(step, Launch) and step.brief and self._callable[step.kernel]

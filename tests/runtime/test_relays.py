@@ -160,6 +160,14 @@ def test_a_gpus_relay_holds_the_local_memory_of_all_its_functions():
     assert not re.search(r"(?m)^ *local \w+ \w+\[", functions)
 
 
+def test_a_gpu_joins_a_pair_of_launches_only_if_both_are_light():
+    x, w = af.placeholder({"N": 1024, "C": 256}), af.placeholder({"C": 256, "K": 1024})
+    for first, launches in ((af.cumsum(x, "C"), 1), (af.dot(x, w, "C"), 2)):
+        program = Compiler(BoundGraph([af.softmax(first, "N")], [x, w]), Context(NVIDIA)).assembly.program
+        assert [each.brief for each in program.launches()] == [True, True]
+        assert len(list(as_launched(program, NVIDIA).launches())) == launches
+
+
 def test_a_kernel_that_layers_share_does_not_end_each_run(monkeypatch):
     """As in a DenseNet, every other kernel is new, and they fill several relays."""
     monkeypatch.setattr(GpuRelay, "most_source", 20_000)
