@@ -30,6 +30,7 @@ from axfuse.passes.lowered.values import (
     transform,
     walk,
 )
+from axfuse.passes.powers import power_below
 from axfuse.passes.target import Target
 
 _MOST_UNROLLED = 400  # values
@@ -126,7 +127,7 @@ def _with_full_vectors(plain: Arrangement, target: Target) -> Arrangement:
     if steps == {1} and is_small and long.typical >= target.vector_width:  # the stores are then interleaved
         return Arrangement([*outer, long], [], [short], stores, Lanes(long, target.vector_width))
     joined = Var("joined", long.size * short.size)
-    width = min(target.vector_width, 1 << joined.typical.bit_length() - 1)
+    width = min(target.vector_width, power_below(joined.typical))
     if plain.lanes.loop != short or plain.lanes.across or any(map(is_conditional, values)):
         return plain
     if width <= short.typical or width % short.typical:

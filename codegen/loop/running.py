@@ -37,7 +37,7 @@ class RunningKernel:
         (self._operand,), self._stores = with_offsets(group.operands), flat_stores(group.stores)
         self._loops, self.length = own_loops(node), sizes(node)[op.axis]
         self.rows, self.columns = product(sizes(node)[: op.axis]), product(sizes(node)[op.axis + 1 :])
-        self._along, self.width, self.team = sweep_of(node, target)
+        self._along, self.width, self.team, _ = sweep_of(node, target)
         self.identity = literal(op.identity(node.dtype), node.dtype)
         self.ragged = (self.length if self._along else self.columns) % self.width != 0
         self.strip = self.share = 1  # the columns and the rows of a work-item

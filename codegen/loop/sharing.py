@@ -7,6 +7,7 @@ from collections.abc import Sequence
 from axfuse.graph.index import Var
 from axfuse.graph.lengths import Size, ceil_div, typical
 from axfuse.passes.analysis.inverse import extent, typical_extent
+from axfuse.passes.powers import power_below
 from axfuse.passes.target import Target
 
 _LEAST_WORK = 8192  # elements that repay a work-item of a CPU
@@ -83,7 +84,3 @@ class Teams:
             left //= count
             rounds.append((left, count))
         return rounds
-
-
-def power_below(number: int) -> int:
-    return 1 << number.bit_length() >> 1

@@ -9,12 +9,12 @@ from axfuse.codegen.emit.c_types import Term, literal, register_type
 from axfuse.codegen.emit.kernel import Writer, render
 from axfuse.codegen.emit.loops import declare
 from axfuse.codegen.loop.scatter import ScatterLoops
-from axfuse.codegen.loop.sharing import power_below
 from axfuse.graph.lengths import ceil_div, typical
 from axfuse.graph.primitives.indexing import Scatter
 from axfuse.graph.primitives.reductions import Reduce
 from axfuse.passes.fusion.groups import Group
 from axfuse.passes.lowered.values import Literal, Product, Value
+from axfuse.passes.powers import power_below
 
 
 class SortedScatterKernel(ScatterLoops):

@@ -11,6 +11,7 @@ from axfuse.graph.lengths import ceil_div, greatest, product, typical
 from axfuse.graph.tensor import count, sizes
 from axfuse.passes.analysis.access import own_loops
 from axfuse.passes.fusion.groups import Group
+from axfuse.passes.powers import power_below
 
 _LANES = 16
 _LARGEST_WINDOW = 256
@@ -54,7 +55,7 @@ class SuppressionKernel(LowestKernel):
         self._box = assign(own_loops(self._chosen.inputs[1]), [counter("image", images), counter("box", self._length)])
         if self._ranks.dtype.itemsize == 8:
             self.template = "suppress_together"
-            self.group_size = min(_LARGEST_WINDOW, 1 << writer.target.max_group.bit_length() - 1)
+            self.group_size = min(_LARGEST_WINDOW, power_below(writer.target.max_group))
             self.work_items *= self.group_size
 
     def declare_row(self) -> str:

@@ -12,6 +12,7 @@ from axfuse.graph.lengths import Size, ceil_div, doublings, least, product, typi
 from axfuse.graph.primitives.sorting import BLOCK, MergeRuns
 from axfuse.graph.tensor import count, sizes
 from axfuse.passes.fusion.groups import Group
+from axfuse.passes.powers import power_below
 from axfuse.passes.rewrites.lengthen_runs import MOST_KEYS_EACH, sorts_together
 
 _LONE_SHARE = 4096  # of a merge. Each work-item searches for its start, which a CPU's few cores should do seldom.
@@ -35,7 +36,7 @@ class SortingKernel:
         if self._together:
             has_idle_units = typical(blocks) <= target.units and self.block == BLOCK
             wanted = self.block // (MOST_KEYS_EACH // 2 if has_idle_units else MOST_KEYS_EACH)
-            self.group_size = min(wanted, 1 << target.max_group.bit_length() - 1)
+            self.group_size = min(wanted, power_below(target.max_group))
             self.share = self.block // self.group_size
         lone_merge = not (self._together or self._sorts)
         self.work_items: Size = ceil_div(self.total, self.share) if lone_merge else blocks * self.group_size

@@ -6,13 +6,13 @@ import math
 from dataclasses import dataclass, replace
 
 from axfuse.graph.axes import Axes
-from axfuse.graph.dtypes import BOOL, DType, Scalar, limits
+from axfuse.graph.dtypes import BOOL, DType, Scalar
 from axfuse.graph.index import counters
 from axfuse.graph.primitives import scalar
 from axfuse.graph.primitives.elementwise import cast, where
 from axfuse.graph.primitives.leaves import full, iota, ones_like
 from axfuse.graph.primitives.loops import Loop
-from axfuse.graph.primitives.reductions import reducible
+from axfuse.graph.primitives.reductions import Reduce, reducible
 from axfuse.graph.primitives.scalar import ScalarOp
 from axfuse.graph.primitives.views import align, positions, view, view_by_name
 from axfuse.graph.tensor import Op, Tensor, check_tensors
@@ -32,8 +32,7 @@ class Accumulate(Op):
         return names.get(self.combine, "logcumsumexp")
 
     def identity(self, dtype: DType) -> Scalar:
-        known = {scalar.ADD: 0, scalar.MULTIPLY: 1, scalar.MAXIMUM: limits(dtype)[0], scalar.LOG_ADD: -math.inf}
-        return known[self.combine]
+        return -math.inf if self.combine is scalar.LOG_ADD else Reduce(self.combine, ()).identity(dtype)
 
     def preceding(self, x: Tensor) -> Tensor:
         """At each position, the element that comes just before it."""

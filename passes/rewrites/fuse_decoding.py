@@ -10,6 +10,7 @@ from axfuse.graph.tensor import Tensor
 from axfuse.passes.analysis.scores import require
 from axfuse.passes.context import Context
 from axfuse.passes.lowered.attention import AnyTile, RowTile, Zeroed
+from axfuse.passes.powers import power_below
 from axfuse.passes.rewrites.fuse_attention import Forward, fuse
 from axfuse.passes.target import Target
 
@@ -42,4 +43,4 @@ def _row_tile(target: Target, forward: Forward) -> RowTile:
     lanes = 1 << (ceil_div(widest, 8) - 1).bit_length()
     most = min(_MOST_THREADS, target.max_group, target.local_bytes // 64, max(keys * lanes, 32))
     require(lanes <= most)
-    return RowTile(1 << most.bit_length() - 1, lanes)
+    return RowTile(power_below(most), lanes)

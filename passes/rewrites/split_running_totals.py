@@ -15,7 +15,7 @@ from axfuse.graph.primitives.scalar import Map
 from axfuse.graph.primitives.views import view
 from axfuse.graph.tensor import Tensor, sizes, typical_count
 from axfuse.graph.walk import rewrite
-from axfuse.passes.analysis.sweeps import leaves_a_gpu_idle, sweep_of
+from axfuse.passes.analysis.sweeps import Sweep, sweep_of
 from axfuse.passes.context import Context
 from axfuse.passes.target import Target
 
@@ -35,9 +35,10 @@ def _in_blocks(node: Tensor, target: Target, cautious: bool = True) -> Tensor | 
     if not typical_count(node):
         return None
     place, before, after = op.axis, lengths[: op.axis], lengths[op.axis + 1 :]
-    length, size = lengths[place], _block_size(node, op, target)
+    sweep = sweep_of(node, target)
+    length, size = lengths[place], _block_size(sweep, target)
     is_long = typical(length) > 2 * size
-    if not is_long and not (cautious and leaves_a_gpu_idle(node, target) and bounds(length)[1] > 2 * size):
+    if not is_long and not (cautious and sweep.leaves_a_gpu_idle(target) and bounds(length)[1] > 2 * size):
         return None
     count, width = ceil_div(length, size), size if is_long else least(length, size)
 
@@ -61,10 +62,9 @@ def _in_blocks(node: Tensor, target: Target, cautious: bool = True) -> Tensor | 
     return Tensor(Map(op.combine), [earlier, own], node.axes, node.dtype)
 
 
-def _block_size(node: Tensor, op: Accumulate, target: Target) -> int:
-    sweep, rows = sweep_of(node, target), typical_count(node) // typical(sizes(node)[op.axis])
-    if leaves_a_gpu_idle(node, target):
+def _block_size(sweep: Sweep, target: Target) -> int:
+    if sweep.leaves_a_gpu_idle(target):
         return sweep.step * (_BRIEF_ALONG if sweep.along else _BRIEF_ACROSS)
-    if not target.has.work_groups and sweep.along and rows * _REPAY_A_PASS <= target.units:
+    if not target.has.work_groups and sweep.along and sweep.totals * _REPAY_A_PASS <= target.units:
         return _CPU_BLOCK
     return sweep.step * _MOST_STEPS

@@ -27,6 +27,7 @@ from axfuse.passes.analysis.loop_nest import LoopNest
 from axfuse.passes.context import BEYOND_CACHE, Context
 from axfuse.passes.layout.layouts import WORTH_A_COPY
 from axfuse.passes.lowered.exchange import Exchange
+from axfuse.passes.powers import power_below
 from axfuse.passes.target import Target
 from axfuse.passes.tiling.choice import choose_tile
 from axfuse.passes.tiling.sum_parts import last_kept_axis, parts_of_sum, typical_lengths
@@ -194,7 +195,7 @@ def _cut(length: Size, parts: int, shortest: int) -> tuple[Size, Size]:
     if not isinstance(length, int):
         if parts == 1:
             return 1, length
-        run = max(1 << (length.typical // parts).bit_length() >> 1, shortest)
+        run = max(power_below(length.typical // parts), shortest)
         return ceil_div(length, run), run
     parts = min(parts, ceil_div(length, shortest))
     even = [n for n in range(ceil_div(parts, 2), 2 * parts) if length % n == 0 and length // n >= shortest]

@@ -6,6 +6,7 @@ from typing import NamedTuple
 
 from axfuse.graph.lengths import ceil_div
 from axfuse.passes.lowered.winograd import WinogradTile
+from axfuse.passes.powers import power_below
 from axfuse.passes.target import Target
 from axfuse.passes.tiling.cpu_tiles import register_shapes
 
@@ -21,7 +22,7 @@ class Layer(NamedTuple):
 
 
 def lanes_for(length: int, target: Target) -> int:
-    return min(1 << length.bit_length() - 1, target.vector_width)
+    return min(power_below(length), target.vector_width)
 
 
 def winograd_tile(layer: Layer, target: Target, open_patches: bool) -> WinogradTile | None:
