@@ -12,6 +12,7 @@ from typing import NamedTuple
 
 _OF_ONE_LENGTH = ((16, 8), (1024, 64), (math.inf, 8192))  # below a limit, this typical value
 _OF_BATCHES, _OF_OTHERS = (4, 16), (128, 512)  # of several lengths, in a small call and in a large one
+_BETWEEN = [math.isqrt(small * large) for small, large in (_OF_BATCHES, _OF_OTHERS)]
 _LEAST_LARGE = 2048  # positions
 
 
@@ -32,29 +33,37 @@ class Limit(NamedTuple):
     below: int
 
 
-def _typical_values(lengths: Sequence[Given]) -> tuple[int | None, ...]:
-    """For each length its typical value, or None if it is fixed at 1."""
+def _typical_values(lengths: Sequence[Given]) -> list[int | None]:
+    """For each length its typical value, or None if it is fixed at 1. Each new shape asks, so this is kept plain."""
     if len(lengths) == 1 and lengths[0].value != 1:
-        return (next(usual for limit, usual in _OF_ONE_LENGTH if lengths[0].value < limit),)
-    fixed = [length.value == 1 for length in lengths]
-    opened = [length for length, is_fixed in zip(lengths, fixed) if not is_fixed]
-    inputs = [[each for each in opened if each.input == number] for number in {each.input for each in opened}]
-    large = any(map(_is_large, inputs))
-    if large and all(len(own) == 1 for own in inputs):
-        return tuple(None if is_fixed else _OF_ONE_LENGTH[-1][1] for is_fixed in fixed)
-    return tuple(None if is_fixed else _choices(length)[large] for length, is_fixed in zip(lengths, fixed))
+        return [next(usual for limit, usual in _OF_ONE_LENGTH if lengths[0].value < limit)]
+    large, several = False, False
+    for own in _open_by_input(lengths):
+        large, several = large or _is_large(own), several or len(own) > 1
+    usual = (_OF_BATCHES[large], _OF_OTHERS[large]) if several or not large else (_OF_ONE_LENGTH[-1][1],) * 2
+    return [None if length.value == 1 else usual[length.axis > 0] for length in lengths]
 
 
-def _choices(length: Given) -> tuple[int, int]:
-    return _OF_OTHERS if length.axis else _OF_BATCHES
+def _open_by_input(lengths: Sequence[Given]) -> Iterable[list[Given]]:
+    found: dict[int, list[Given]] = {}
+    for length in lengths:
+        if length.value != 1:
+            found.setdefault(length.input, []).append(length)
+    return found.values()
 
 
 def _is_large(lengths: Sequence[Given]) -> bool:
-    return math.prod(length.value for length in lengths) >= _least_large(lengths)
+    positions = 1
+    for length in lengths:
+        positions *= length.value
+    return positions >= _least_large(lengths)
 
 
 def _least_large(lengths: Sequence[Given]) -> int:
-    return max(math.prod(math.isqrt(math.prod(_choices(length))) for length in lengths), _LEAST_LARGE)
+    positions = 1
+    for length in lengths:
+        positions *= _BETWEEN[length.axis > 0]
+    return max(positions, _LEAST_LARGE)
 
 
 def size_limits(lengths: Sequence[Given]) -> list[Limit]:
@@ -63,7 +72,7 @@ def size_limits(lengths: Sequence[Given]) -> list[Limit]:
     if len(lengths) == 1 and opened:
         limits = [limit for limit, usual in _OF_ONE_LENGTH[:-1] if usual == opened[0].typical]
         return [Limit(opened[0].input, [opened[0].axis], int(limit)) for limit in limits]
-    inputs = [[each for each in opened if each.input == number] for number in sorted({each.input for each in opened})]
+    inputs = sorted(_open_by_input(opened), key=lambda own: own[0].input)
     if any(map(_is_large, inputs)):
         return []
     return [Limit(own[0].input, [each.axis for each in own], _least_large(own)) for own in inputs]
@@ -76,4 +85,6 @@ def class_key(lengths: Iterable[Given]) -> tuple[int, ...]:
 
 def classed(lengths: Sequence[Given]) -> list[Given]:
     """`lengths`, with typical values for those that stay open."""
-    return [Given(*given[:3], usual) for given, usual in zip(lengths, _typical_values(lengths))]
+    return [
+        Given(given.value, given.input, given.axis, usual) for given, usual in zip(lengths, _typical_values(lengths))
+    ]
