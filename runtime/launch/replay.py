@@ -63,6 +63,7 @@ class Replay:
         self.program, self.leaves, self.device = program, leaves, device
         self.arguments = arguments = Arguments(program, binaries, device)
         self.values: Values | None = None
+        self._sized_for: Values | None = None
         self.known = Values()  # those, and what this call has measured so far
         self._setup = [arguments.add(launch) for launch in program.setup]
         self._launches: list[BoundLaunch] = []
@@ -113,23 +114,29 @@ class Replay:
     @property
     def launches(self) -> list[BoundLaunch]:
         """Those of each call that have work at the present lengths."""
+        self._size_launches()
         return [each for each in self._launches if each.work_items[0]]
 
     def resize(self, values: Values) -> None:
-        """Make ready for a call with these lengths."""
-        self.values = None
+        """Take the memory for a call with these lengths."""
+        self.values = self._sized_for = None
         self._measured.clear()
-        values.compute(self._launch_scalars)
-        self._take(values)
-        self._brief = hasattr(os, "sched_yield") and all(each.work_items[0] == 1 for each in self.launches)
-        self.values = values
-
-    def _take(self, values: Values) -> None:
-        self.arguments.set_scalars(values)
         self._slots.grow(values)
+        self.values = self.known = values
+
+    def _size_launches(self) -> None:
+        """This waits until the call is enqueued, since a GPU then has the inputs to copy meanwhile."""
+        if (values := self.values) is self._sized_for or values is None:
+            return
+        values.compute(self._launch_scalars)
+        self._set_scalars(values)
+        self._brief = hasattr(os, "sched_yield") and all(each.work_items[0] <= 1 for each in self._launches)
+        self._sized_for = values
+
+    def _set_scalars(self, values: Values) -> None:
+        self.arguments.set_scalars(values)
         if self._pacer:
             self._pacer.resize(values)
-        self.known = values
 
     def _measure(self, step: Measure) -> None:
         lengths = [int(self.read(buffer)) for buffer in step.lengths.values()]
@@ -146,11 +153,13 @@ class Replay:
         except Error:
             self.check_indices()  # which may be the cause. Otherwise the end of the call asks, and that spares a wait.
             raise
-        self._take(values)
-        self._measured[id(step)] = known, lengths, values
+        self._set_scalars(values)
+        self._slots.grow(values)
+        self._measured[id(step)], self.known = (known, lengths, values), values
 
     def enqueue(self) -> None:
         """Launch everything. The inputs and outputs are bound already."""
+        self._size_launches()
         if "crowded_threads" in self.device.target.quirks:
             pocl.WORKERS.keep_apart(not self._brief)
         assert self.values is not None
