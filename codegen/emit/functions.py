@@ -8,7 +8,7 @@ from collections.abc import Sequence
 from axfuse.codegen.emit.kernel import Writer
 from axfuse.graph.dtypes import FLOAT64, HALVES
 from axfuse.graph.primitives import scalar
-from axfuse.passes.lowered.values import Apply, Value
+from axfuse.passes.lowered.values import Apply, Literal, Value
 
 _SLOW_BUILTINS = re.compile(r"\b(exp|expm1|erf|erfc)\(")
 _ALWAYS_INLINED = re.compile(r"\b(erfc)\(")
@@ -39,6 +39,8 @@ def faster_form(writer: Writer, value: Apply, plain: str, operands: Sequence[str
             return f"{helper(f'half_{op.name}')}({operands[0]})"
         if op is scalar.EXP and _is_shifted_half(value.operands[0]):
             return f"{helper('quick_exp')}({operands[0]})"
+        if op is scalar.DIVIDE and isinstance(by := value.operands[1], Literal) and 2**-30 < by.number < 2**30:
+            return f"{helper('by_constant')}({', '.join(operands)})"
         plain = _ON_NVIDIA[op].format(*operands) if op in _ON_NVIDIA else plain
     if (target.cuda_capability or target.has.slow_builtins) and op in (scalar.GELU, scalar.GELU_SLOPE):
         return f"{helper(op.name)}({operands[0]})"

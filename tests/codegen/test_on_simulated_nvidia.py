@@ -53,3 +53,18 @@ def test_activations_of_every_half_are_within_one_last_place(h100, dtype):
             apart = np.abs(got.view("int16").astype(int) - wanted.view("int16"))
             tiny = np.abs(got.astype("float32") - wanted.astype("float32")) < 1e-24
             assert np.all((apart <= 1) | tiny | (np.isnan(got) & np.isnan(wanted)))
+
+
+@pytest.mark.parametrize("divisor", [6, 255, 0.1, 1 - 2**-24, 3e-9])
+def test_a_division_by_a_constant_is_rounded_correctly(h100, divisor):
+    device = af.device() if af.device().target.cuda_capability else h100
+    data = np.arange(0, 2**32, 65521).astype("uint32").view("float32")
+    data = np.concatenate([np.float32([1, 0.0, -0.0, 3, np.inf, -np.inf, 3 * 2**-149, 9 * 2**-149]), data])
+    for length in (len(data) // 4 * 4, 3):  # in vectors, and one by one
+        x = af.placeholder({"A": length})
+        f = af.executor(x / divisor, x, device=device)
+        with np.errstate(all="ignore"):
+            found, wanted = f(data[:length]), data[:length] / np.float32(divisor)
+        assert "by_constant" in f.plan.kernels[0].source
+        np.testing.assert_array_equal(found, wanted)
+        np.testing.assert_array_equal(np.signbit(found[wanted == 0]), np.signbit(wanted[wanted == 0]))
