@@ -117,7 +117,8 @@ class CpuRelay(RelayKind):
         return 1
 
     def _source(self, functions: Sequence[Kernel], tables: Sequence[str], **parts: str) -> str:
-        calls = enumerate((f"{each.name}_MARK(item{arguments_of(each)})" for each in functions), len(BUILT_IN))
+        given = [", ".join(["item", *arguments_of(each)]) for each in functions]
+        calls = enumerate((f"{each.name}_MARK({own})" for each, own in zip(functions, given)), len(BUILT_IN))
         stages = "\n".join(f"case {number}: {call}; break;" for number, call in calls)
         return _SOURCE.substitute(
             parts,

@@ -3,6 +3,8 @@
 A stage has up to one piece for each unit. A work-group draws a ticket for the next piece, and waits until the pieces of
 all earlier stages are done. Only work-groups that run hold tickets, so none waits for one that has not started, however
 little of the GPU the launch gets.
+
+The last warp, which most often has no work, draws and waits. Meanwhile the others fetch the stage's code and arguments.
 """
 
 from __future__ import annotations
@@ -14,11 +16,11 @@ from functools import lru_cache
 from string import Template
 from typing import NamedTuple
 
-from axfuse.codegen.program import RELAY_FLOATS, RELAY_GROUP, RELAY_TABLE_BYTES, Kernel, Launch
+from axfuse.codegen.program import READ, RELAY_FLOATS, RELAY_GROUP, RELAY_TABLE_BYTES, WRITTEN, Kernel, Launch
 from axfuse.runtime.build.hidden_ptx import HIDDEN
 from axfuse.runtime.build.relay_kernel import BUILT_IN, OWN, RelayKind, arguments_of
 
-_NAMED_BARRIERS = 15
+_SEAT_BARRIERS = 14  # of 16. The first is the work-group's, and the last opens a stage.
 _WITH_TENSOR_CORES = 384
 _FEWEST_WITH_TILES = 4  # launches
 _SMALLEST_TILE = 4 * 4  # floats of one work-item
@@ -55,6 +57,7 @@ static inline void await_pieces(global long *counters, const long awaited) {
         if (tries == 0x4000000) asm volatile("trap;");
     }
 }
+#define AWAIT_OPENING if (!leads) MEET(15, whole)
 #define BESIDE needed = needed_before
 #define HAS_STOPPED (await_pieces(counters, awaited), *(volatile global long *)STOPPED_AT == awaited)
 // Work-items that are left over take no part. `call` may use its local memory again once all have left it.
@@ -83,6 +86,8 @@ kernel void relay_MARK($parameters) {
     const uint me = get_local_id(0);
     uint warp;
     asm volatile("shfl.sync.idx.b32 %0, %1, 0, 31, -1;" : "=r"(warp) : "r"(me >> 5));
+    const uint whole = $size;
+    const bool leads = warp == whole / 32 - 1;
     $tables
     constant $word *first = script_MARK + start;
     for (; first[1] == $round; first += first[0] + first[2]) {
@@ -97,7 +102,7 @@ kernel void relay_MARK($parameters) {
     if (me == 0) turn[0] = first - script_MARK, pieces_before[0] = pieces_before[$overlaps] = 0;
     barrier(CLK_LOCAL_MEM_FENCE);
     for (;;) {
-        if (me == 0) {
+        if (me == whole - 32) {
             // Of the pieces before a stage, it needs those before the stages that it runs beside.
             long ticket, awaited = pieces_before[0], needed = pieces_before[$overlaps], needed_before = 0;
             asm volatile("atom.relaxed.gpu.global.add.u64 %0, [%1], 1;" : "=l"(ticket) : "l"(CLAIMS(0)) : "memory");
@@ -120,18 +125,23 @@ kernel void relay_MARK($parameters) {
                 needed_before = needed, needed = awaited += pieces;
             }
             turn[0] = line - script_MARK, pieces_before[0] = awaited, pieces_before[$overlaps] = needed;
-            if (line < script_MARK + end && !shapes_MARK[line[1]][1]) await_pieces(counters, needed);
         }
         barrier(CLK_LOCAL_MEM_FENCE);
         if (turn[0] >= end) break;
         constant $word *line = script_MARK + turn[0];
         const uint piece = turn[1], pieces = turn[2], groups = turn[3];
+        if (leads) {
+            if (me == whole - 32 && !shapes_MARK[line[1]][1]) await_pieces(counters, pieces_before[$overlaps]);
+            asm volatile("bar.warp.sync 0xffffffff; bar.arrive 15, $size;" ::: "memory");
+        }
         switch ((int)line[1]) {
             case 0:
+                AWAIT_OPENING;
                 for (long at = me; at < NUMBER(5); at += $size)
                     ((global char *)POINTER(3))[at] = ((global char *)POINTER(4))[at];
                 break;
             case 1:
+                AWAIT_OPENING;
                 if (me == 0 && !*(global char *)POINTER(3)) *STOPPED_AT = pieces_before[0] + 1;
                 break;
             $stages
@@ -189,14 +199,15 @@ class GpuRelay(RelayKind):
         shapes, stages, memory = ["{1, 0, 1}"] * len(BUILT_IN), [], 16
         for number, kernel in enumerate(functions, len(BUILT_IN)):
             (source, own, starts_late), size = _function(kernel), kernel.group_size
-            seats = 1 if starts_late else min(whole // size, _NAMED_BARRIERS, self._room // max(own, 1))
+            seats = 1 if starts_late else min(whole // size, _SEAT_BARRIERS, self._room // max(own, 1))
             memory = max(memory, seats * own)
             texts += [f"#define GROUP_SIZE {size}", source, "#undef GROUP_SIZE"]
             together = 1 if "mma" in source else min(max(_FEWEST_IN_PIECE // size, 1), seats)
             shapes.append(f"{{{size}, {starts_late:d}, {together}}}")
             hidden = f"local_id, group, seat, (local char *)memory + seat * {own}, counters, {awaited}"
-            call = f"{kernel.name}_MARK({hidden}{arguments_of(kernel)})"
-            stages.append(f"case {number}: STAGE({size}, {seats}, {own > 0:d}, {call}); break;")
+            fetched, names = _fetched(kernel)
+            stage = f"STAGE({size}, {seats}, {own > 0:d}, {kernel.name}_MARK({', '.join([hidden, *names])}))"
+            stages.append(f"case {number}: {{ {fetched} AWAIT_OPENING; {stage}; break; }}")
         texts += [f"#undef {macro.partition('(')[0]}" for macro in _AS_FUNCTIONS]
         each = -(-len(tables) * 32 // whole)  # the warps share out the filling of the tables
         shares = enumerate(" ".join(tables[at : at + each]) for at in range(0, len(tables), each or 1))
@@ -210,6 +221,13 @@ class GpuRelay(RelayKind):
             size=whole,
             round=OWN["round"],
         )
+
+
+def _fetched(kernel: Kernel) -> tuple[str, list[str]]:
+    """Statements that put a stage's arguments into variables, and their names."""
+    names = [f"given{number}" for number in range(len(kernel.parameters))]
+    types = ["global void *" if kind in (READ, WRITTEN) else "long " for kind in kernel.parameters]
+    return " ".join(map("{}{} = {};".format, types, names, arguments_of(kernel))), names
 
 
 @lru_cache(1024)

@@ -141,10 +141,10 @@ def _cases(statements: Mapping[str, str], used: set[int]) -> str:
     return "\n".join(f"case {OWN[name]}: {text}; break;" for name, text in statements.items() if OWN[name] in used)
 
 
-def arguments_of(function: Kernel) -> str:
-    """As a stage's line has them, each after a comma."""
+def arguments_of(function: Kernel) -> list[str]:
+    """As a stage's line has them."""
     macros = ["POINTER" if kind in (READ, WRITTEN) else "NUMBER" for kind in function.parameters]
-    return "".join(f", {macro}({place})" for place, macro in enumerate(macros, 3))
+    return [f"{macro}({place})" for place, macro in enumerate(macros, 3)]
 
 
 def constant_bytes(kernel: Kernel) -> int:

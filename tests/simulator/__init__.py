@@ -58,7 +58,7 @@ def simulated_device():
 
     def program_text(kernels, device):
         text = plain(kernels, device)
-        return simulated(text) if device.is_cpu and device.target.cuda_capability else text
+        return simulated(text) if isinstance(device, _Simulated) and device.target.cuda_capability else text
 
     builder.program_text = program_text
     return _Simulated(hosts[0].cl_device)

@@ -15,6 +15,7 @@ _IDLE = re.compile(r"fence|setmaxnreg|createpolicy|prefetch|(wgmma|cp\.async(\.b
 _CALLS = {
     "trap": ("trap", 0),
     "bar.sync": ("barrier", 0),
+    "bar.arrive": ("pass_barrier", 0),
     "bar.warp.sync": ("warp_barrier", 0),
     "shfl.sync.idx": ("shuffle_index", 1),
     "shfl.sync.bfly": ("shuffle_butterfly", 1),

@@ -99,6 +99,11 @@ void barrier(u64 *r) {
     else await_change(&meeting->phase);
 }
 
+void pass_barrier(u64 *r) {
+    require(r[0] < 16 && r[1] % 32 == 0, "no such barrier");
+    if (++barriers[r[0]].arrived == r[1]) release(barriers + r[0]);
+}
+
 // The last of a warp to arrive gets the operands of all, and works for them.
 static u64 **whole_warp(u64 *r) {
     Meeting *meeting = warps + unit->local_id / 32;
