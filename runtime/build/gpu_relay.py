@@ -63,7 +63,7 @@ static inline void await_pieces(global long *counters, const long awaited) {
 // Work-items that are left over take no part. `call` may use its local memory again once all have left it.
 // `local_id` seems to change with `group`. Otherwise what all the functions derive from it is kept, and spills.
 #define STAGE(size, seats, has_local_memory, call) { \
-    const uint seat = seats > 1 ? warp / (size / 32) : 0; \
+    const uint seat = seats > 1 ? warp / (size / 32) : 0, groups = items / size; \
     if (warp < seats * size / 32) { \
         _Pragma("unroll 1") \
         for (uint group = piece + seat * pieces; group < groups; group += seats * pieces) { \
@@ -115,11 +115,11 @@ kernel void relay_MARK($parameters) {
                     }
                     continue;
                 }
-                const uint groups = (uint)max(NUMBER(2), 0L) / shapes_MARK[line[1]][0];
-                const uint together = shapes_MARK[line[1]][2];
-                const uint pieces = min((groups + together - 1) / together, (uint)members);
+                constant uint *shape = shapes_MARK[line[1]];
+                const uint items = (uint)max(NUMBER(2), 0L);
+                const uint pieces = min((uint)(((ulong)items + shape[0] - 1) * shape[1] >> 31), (uint)members);
                 if (ticket < awaited + pieces) {
-                    turn[1] = ticket - awaited, turn[2] = pieces, turn[3] = groups;
+                    turn[1] = ticket - awaited, turn[2] = pieces, turn[3] = items;
                     break;
                 }
                 needed_before = needed, needed = awaited += pieces;
@@ -129,9 +129,9 @@ kernel void relay_MARK($parameters) {
         barrier(CLK_LOCAL_MEM_FENCE);
         if (turn[0] >= end) break;
         constant $word *line = script_MARK + turn[0];
-        const uint piece = turn[1], pieces = turn[2], groups = turn[3];
+        const uint piece = turn[1], pieces = turn[2], items = turn[3];
         if (leads) {
-            if (me == whole - 32 && !shapes_MARK[line[1]][1]) await_pieces(counters, pieces_before[$overlaps]);
+            if (me == whole - 32 && !shapes_MARK[line[1]][2]) await_pieces(counters, pieces_before[$overlaps]);
             asm volatile("bar.warp.sync 0xffffffff; bar.arrive 15, $size;" ::: "memory");
         }
         switch ((int)line[1]) {
@@ -196,14 +196,14 @@ class GpuRelay(RelayKind):
         whole = self._group_size(functions)
         texts = [f"#define {macro} {text}" for macro, text in _AS_FUNCTIONS.items()]
         awaited = f"pieces_before[{parts['overlaps']}]"
-        shapes, stages, memory = ["{1, 0, 1}"] * len(BUILT_IN), [], 16
+        shapes, stages, memory = [_shape(1, starts_late=False)] * len(BUILT_IN), [], 16
         for number, kernel in enumerate(functions, len(BUILT_IN)):
             (source, own, starts_late), size = _function(kernel), kernel.group_size
             seats = 1 if starts_late else min(whole // size, _SEAT_BARRIERS, self._room // max(own, 1))
             memory = max(memory, seats * own)
             texts += [f"#define GROUP_SIZE {size}", source, "#undef GROUP_SIZE"]
             together = 1 if "mma" in source else min(max(_FEWEST_IN_PIECE // size, 1), seats)
-            shapes.append(f"{{{size}, {starts_late:d}, {together}}}")
+            shapes.append(_shape(size * together, starts_late))
             hidden = f"local_id, group, seat, (local char *)memory + seat * {own}, counters, {awaited}"
             fetched, names = _fetched(kernel)
             stage = f"STAGE({size}, {seats}, {own > 0:d}, {kernel.name}_MARK({', '.join([hidden, *names])}))"
@@ -221,6 +221,11 @@ class GpuRelay(RelayKind):
             size=whole,
             round=OWN["round"],
         )
+
+
+def _shape(in_piece: int, starts_late: bool) -> str:
+    """The fewest work-items of a piece come with their reciprocal, since every stage would wait for a division."""
+    return f"{{{in_piece}, {-(-(2**31) // in_piece)}u, {starts_late:d}}}"
 
 
 def _fetched(kernel: Kernel) -> tuple[str, list[str]]:
