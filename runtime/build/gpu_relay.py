@@ -57,6 +57,7 @@ static inline void await_pieces(global long *counters, const long awaited) {
         if (tries == 0x4000000) asm volatile("trap;");
     }
 }
+#define DRAW(to) asm volatile("atom.relaxed.gpu.global.add.u64 %0, [%1], 1;" : "=l"(to) : "l"(CLAIMS(0)) : "memory")
 #define AWAIT_OPENING if (!leads) MEET(15, whole)
 #define BESIDE needed = needed_before
 #define HAS_STOPPED (await_pieces(counters, awaited), *(volatile global long *)STOPPED_AT == awaited)
@@ -101,11 +102,11 @@ kernel void relay_MARK($parameters) {
     }
     if (me == 0) turn[0] = first - script_MARK, pieces_before[0] = pieces_before[$overlaps] = 0;
     barrier(CLK_LOCAL_MEM_FENCE);
-    for (;;) {
+    for (long ticket = -1;;) {
         if (me == whole - 32) {
+            if (ticket < 0) DRAW(ticket);
             // Of the pieces before a stage, it needs those before the stages that it runs beside.
-            long ticket, awaited = pieces_before[0], needed = pieces_before[$overlaps], needed_before = 0;
-            asm volatile("atom.relaxed.gpu.global.add.u64 %0, [%1], 1;" : "=l"(ticket) : "l"(CLAIMS(0)) : "memory");
+            long awaited = pieces_before[0], needed = pieces_before[$overlaps], needed_before = 0;
             constant $word *line = script_MARK + turn[0], *next;
             for (; line < script_MARK + end; line = next) {
                 next = line + line[0];
@@ -130,9 +131,13 @@ kernel void relay_MARK($parameters) {
         if (turn[0] >= end) break;
         constant $word *line = script_MARK + turn[0];
         const uint piece = turn[1], pieces = turn[2], items = turn[3];
+        ticket = -1;
         if (leads) {
-            if (me == whole - 32 && !shapes_MARK[line[1]][2]) await_pieces(counters, pieces_before[$overlaps]);
+            const bool waits = me == whole - 32 && !shapes_MARK[line[1]][2];
+            if (waits) await_pieces(counters, pieces_before[$overlaps]);
             asm volatile("bar.warp.sync 0xffffffff; bar.arrive 15, $size;" ::: "memory");
+            // By now others hold the rest of this stage's tickets, so the next is not for work that could start.
+            if (waits && !$overlaps && pieces_before[0]) DRAW(ticket);
         }
         switch ((int)line[1]) {
             case 0:
