@@ -10,7 +10,7 @@ from axfuse.graph.axes import Axes, Axis, Requirement, suggestion
 from axfuse.graph.dtypes import Scalar
 from axfuse.graph.errors import AxisError
 from axfuse.graph.index import Index
-from axfuse.graph.lengths import Size, least
+from axfuse.graph.lengths import Length, Size, least
 from axfuse.graph.primitives.views import as_pair, positions, view_by_name
 from axfuse.graph.tensor import Tensor
 
@@ -26,8 +26,8 @@ class Window:
     taps: Size
     stride: int
     dilation: int
-    before: int
-    after: int
+    before: Size
+    after: Size
 
     @property
     def span(self) -> Size:
@@ -58,10 +58,15 @@ def make_windows(taps: Mapping[str, Size], stride: PerAxis, pad: Padding, dilati
             count,
             positive(strides[name], f'the stride on "{name}"'),
             positive(dilations[name], f'the dilation on "{name}"'),
-            *as_pair(pads[name], name),
+            *_sides(pads[name], name),
         )
         for name, count in taps.items()
     ]
+
+
+def _sides(pad: Any, name: str) -> tuple[Size, Size]:
+    """An importer may work them out from an open length."""
+    return pad if isinstance(pad, tuple) and any(isinstance(side, Length) for side in pad) else as_pair(pad, name)
 
 
 def per_axis(value: Any, names: Mapping[str, object], what: str, default: Any) -> dict[str, Any]:

@@ -11,7 +11,13 @@ ROWS, OR_NONE = (5, 2, 1, 7, 12, 3), (5, 2, 0, 1, 7, 12, 3)
 RANDOM = np.random.default_rng(0)
 CONSTANTS = {
     **{name: np.array([n]) for name, n in {"zero": 0, "one": 1, "two": 2, "back": -2, "far": 2**62}.items()},
-    **{"start": np.array(0), "stride": np.array(2), "limit": np.array(500), "half": np.array(0.5, "float32")},
+    **{
+        "start": np.array(0),
+        "first": np.array(1),
+        "stride": np.array(2),
+        "limit": np.array(500),
+        "half": np.array(0.5, "float32"),
+    },
     **{"pads": np.array([2, 0, 1, 1]), "scales": np.array([1.5, 2], "float32"), "yes": np.array(True)},
     **{name: RANDOM.standard_normal((1, 12, n)).astype("float32") for name, n in {"w": 4, "r": 3}.items()},
 }
@@ -30,6 +36,21 @@ GRAPHS = {
         (5, 2, 7, 12, 3),
     ),
     "Split": ("y, z = Split <num_outputs = 2> (x)", (5, 2, 7, 12, 3)),
+    "SplitToSequence": (
+        """s = Shape (x)  n = Gather (s, start)  up = Add (n, first)  each = Div (up, stride)
+        halves = SplitToSequence (x, each)  y = SequenceAt (halves, start)  z = SequenceAt (halves, first)""",
+        (5, 2, 7, 12, 3),
+    ),
+    "ScatterElements into a part": (
+        """rest = Slice (x, one, far, zero)  best = ArgMax <axis = 1> (rest)  z = ReduceMin (rest, one)
+        y = ScatterElements <axis = 1> (x, best, z)""",
+        (5, 2, 7, 12, 3),
+    ),
+    "Col2Im": (
+        """t = Transpose (x)  z = Unsqueeze (t, zero)  s = Shape <end = 1> (x)  rows = Add (s, one)
+        image = Concat <axis = 0> (rows, two)  block = Concat <axis = 0> (two, two)  y = Col2Im (z, image, block)""",
+        ROWS,
+    ),
     "Slice": ("y = Slice (x, one, far, zero, two)  z = Slice (x, far, zero, zero, back)", ROWS),
     "Slice back from the start": (
         "n = Neg (far)  y = Slice (x, n, n, zero, back)  z = Slice (x, back, n, zero, back)",
@@ -67,6 +88,15 @@ def test_two_programs_serve_all_lengths(name, model, agrees, normal):
     nodes, lengths = GRAPHS[name]
     proto = model(f"g (float[n, 4] x) => (y, z) {{ {nodes} }}", **CONSTANTS)
     assert agrees(proto, *({"x": normal(n, 4)} for n in lengths)).compilations <= 2
+
+
+@pytest.mark.parametrize("side", ["UPPER", slow("LOWER")])
+def test_one_program_pads_images_of_any_size_as_tensorflow_does(side, model, agrees, normal):
+    same = f'auto_pad = "SAME_{side}", strides = [2, 3]'
+    nodes = f"""a = Conv <{same}> (x, w)  y = MaxPool <{same}, kernel_shape = [2, 3], ceil_mode = 1> (a)
+        z = AveragePool <{same}, kernel_shape = [3, 4], count_include_pad = 1> (a)  u = ConvTranspose <{same}> (a, w)"""
+    proto = model(f"g (float[1, 2, h, v] x) => (y, z, u) {{ {nodes} }}", w=normal(4, 2, 3, 5))
+    assert agrees(proto, *({"x": normal(1, 2, 2 + n, 12 - n)} for n in range(10))).compilations == 1
 
 
 @pytest.mark.parametrize(

@@ -5,7 +5,7 @@ from __future__ import annotations
 import numpy as np
 
 import axfuse as af
-from axfuse._assumptions import fixed
+from axfuse._assumptions import fixed, smaller
 from axfuse._positional import along, axis_at, make_axes, named, position, stretch
 from axfuse.graph.axes import Axes, Axis
 from axfuse.graph.dtypes import BOOL, INT32, INT64, is_float
@@ -110,12 +110,14 @@ def _scatter_elements(
     rows, indices, updates = axis_at(x, axis), named(indices, x.axes.names), named(updates, x.axes.names)
     corner = x
     for other in x.axes.without(rows.name):
-        corner = stretch(corner, other, 0, least(indices.axes[other.name].extent, other.extent))
+        corner = stretch(corner, other, 0, smaller(indices.axes[other.name].extent, other.extent))
     result = _scatter(corner, _wrapped(indices, rows), updates, rows.name, reduction)
     for other in x.axes.without(rows.name):
         if (done := result.axes[other.name].extent) != other.extent:
-            rest = x[{a.name: slice(0, fixed(a.extent)) for a in result.axes.without(other.name)}]
-            result = af.concat([result, rest[{other.name: slice(fixed(done), None)}]], other.name)
+            rest = stretch(x, other, done, other.extent - done)
+            for kept in result.axes.without(other.name):
+                rest = stretch(rest, kept, 0, kept.extent)
+            result = af.concat([result, rest], other.name)
     return result
 
 

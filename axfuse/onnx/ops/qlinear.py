@@ -19,7 +19,13 @@ from axfuse.onnx.ops.quantization import (
     spread,
 )
 from axfuse.onnx.ops.shapes import concat
-from axfuse.onnx.ops.windows import WINDOW_ATTRIBUTES, average_pool, channels_first, channels_last_again
+from axfuse.onnx.ops.windows import (
+    POOL_ATTRIBUTES,
+    WINDOW_ATTRIBUTES,
+    average_pool,
+    channels_first,
+    channels_last_again,
+)
 from axfuse.onnx.registry import Call, converts
 
 
@@ -80,7 +86,7 @@ def _global_average_pool(call: Call, x: Tensor, *parameters: Any, channels_last:
     return _through_floats(lambda values: with_units(af.mean(values, over), x.axes), x, *parameters)
 
 
-@converts("com.microsoft.QLinearAveragePool", also=(*WINDOW_ATTRIBUTES, "ceil_mode"))
+@converts("com.microsoft.QLinearAveragePool", also=POOL_ATTRIBUTES)
 def _average_pool(
     call: Call, x: Tensor, *parameters: Any, channels_last: int = 0, count_include_pad: int = 0, **window: Any
 ) -> Tensor:

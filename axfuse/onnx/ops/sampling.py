@@ -122,7 +122,8 @@ def _deform_conv(
     shifts = af.split(widen(named(offset, ["N", "C", *steps.names])), "C", {**parts, "axis": rank})
     taps = []
     for number, (each, step, tap) in enumerate(zip(windows, steps, kernel)):
-        regular = af.iota([step, tap], step.name) * each.stride + af.iota([tap], tap.name) * each.dilation - each.before
+        start = af.iota([step, tap], step.name) * each.stride - fixed(each.before)
+        regular = start + af.iota([tap], tap.name) * each.dilation
         taps.append(_taps(shifts[{"axis": number}] + regular, 2))
     patches = _interpolate(image, spatial, taps)
     if mask is not None:

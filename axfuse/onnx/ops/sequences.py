@@ -6,8 +6,9 @@ from collections.abc import Sized
 from typing import TypeVar
 
 import axfuse as af
-from axfuse._assumptions import fixed
+from axfuse._assumptions import fixed, is_at_least
 from axfuse._positional import axis_at
+from axfuse.graph.lengths import ceil_div
 from axfuse.graph.tensor import Tensor
 from axfuse.onnx.ops.shapes import concat, pieces
 from axfuse.onnx.ops.stacks import Stacked, stack
@@ -62,13 +63,13 @@ def _split(call: Call, x: Tensor, split: Tensor | None = None, *, axis: int, kee
     along = axis_at(x, axis)
     if split is not None and split.axes:
         return pieces(x, along, call.extents(split))
-    whole, each = fixed(along.extent), 1 if split is None else call.integer(split)
-    if each < 1:
-        raise af.Error(f"cannot split into pieces of length {each}.")
-    call.reserve(whole // each)
+    (each,) = [1] if split is None else call.numbers(split)
+    if not is_at_least(each, 1):
+        raise af.Error(f"cannot split into pieces of length {fixed(each)}.")
+    call.reserve(count := fixed(ceil_div(along.extent, each)))
     if split is None and not keepdims:
-        return [x[{along.name: place}] for place in range(whole)]
-    return pieces(x, along, [min(each, whole - start) for start in range(0, whole, each)])
+        return [x[{along.name: place}] for place in range(count)]
+    return pieces(x, along, [each] * (count - 1) + [along.extent - each * (count - 1)] * (count > 0))
 
 
 @converts("ConcatFromSequence")

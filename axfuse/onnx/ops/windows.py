@@ -11,7 +11,7 @@ from axfuse._assumptions import fixed
 from axfuse._positional import along, make_axes, named, reshape, transpose, with_units
 from axfuse.graph.dtypes import INT64
 from axfuse.graph.index import counters, flatten
-from axfuse.graph.lengths import Size, product
+from axfuse.graph.lengths import Size, greatest, product
 from axfuse.graph.ops.windows import make_windows, slide, tap_axes, windowed
 from axfuse.graph.primitives.elementwise import narrow
 from axfuse.graph.primitives.leaves import formula
@@ -21,6 +21,7 @@ from axfuse.graph.tensor import Tensor
 from axfuse.onnx.registry import Call, choose, converts
 
 WINDOW_ATTRIBUTES = ("auto_pad", "dilations", "kernel_shape", "pads", "strides")
+POOL_ATTRIBUTES = (*WINDOW_ATTRIBUTES, "ceil_mode")
 _PADDINGS = dict.fromkeys(("NOTSET", "VALID", "SAME_UPPER", "SAME_LOWER"))
 
 
@@ -31,8 +32,9 @@ class Geometry:
     taps: dict[str, int]
     stride: dict[str, int]
     dilation: dict[str, int]
-    pad: dict[str, tuple[int, int]]
+    pad: dict[str, tuple[Size, Size]]
     automatic: str | None  # "SAME_UPPER" or "SAME_LOWER"
+    ceil: bool
 
     @staticmethod
     def of(
@@ -42,6 +44,7 @@ class Geometry:
         dilations: Sequence[int] = (),
         pads: Sequence[int] = (),
         strides: Sequence[int] = (),
+        ceil_mode: int = 0,
     ) -> Geometry:
         auto_pad = auto_pad or "NOTSET"  # some exporters write an empty string
         choose(_PADDINGS, auto_pad, "the padding")
@@ -51,16 +54,25 @@ class Geometry:
         if any(len(column) != rank for column in columns):
             raise af.AxisError(f"its kernel, strides, dilations and pads need an entry for each of {sliding}.")
         taps, stride, dilation, pad = (dict[str, Any](zip(sliding.names, column)) for column in columns)
-        self = Geometry(taps, stride, dilation, pad, auto_pad if auto_pad.startswith("SAME") else None)
-        for axis in sliding if self.automatic else ():
-            last = fixed((axis.extent - 1) % stride[axis.name])  # so a program serves the lengths of one remainder
-            pad[axis.name] = self.halves(max(self.span(axis.name) - 1 - last, 0))
+        automatic = auto_pad if auto_pad.startswith("SAME") else None
+        self = Geometry(taps, stride, dilation, pad, automatic, ceil=bool(ceil_mode) and not automatic)
+        for axis in sliding if automatic else ():
+            pad[axis.name] = self._pad_for_same(axis)
         return self
+
+    def _pad_for_same(self, axis: af.Axis) -> tuple[Size, Size]:
+        spare, stride = self.span(axis.name) - 1, self.stride[axis.name]
+        before, after = self.halves(greatest(spare - (axis.extent - 1) % stride, 0))
+        if isinstance(after, int) and isinstance(before, int):
+            return before, after
+        if (most := self.halves(spare)[0]) == self.halves(max(spare - stride + 1, 0))[0]:
+            before = most
+        return before, spare - before  # no window reaches what this adds, and their count stays a plain formula
 
     def span(self, name: str) -> int:
         return (self.taps[name] - 1) * self.dilation[name] + 1
 
-    def halves(self, total: int) -> tuple[int, int]:
+    def halves(self, total: Size) -> tuple[Size, Size]:
         before = total // 2 if self.automatic == "SAME_UPPER" else total - total // 2
         return before, total - before
 
@@ -125,12 +137,10 @@ def _conv_transpose(
     )
 
 
-@converts("MaxPool", also=WINDOW_ATTRIBUTES)
-def _max_pool(
-    call: Call, x: Tensor, *, ceil_mode: int = 0, storage_order: int = 0, **window: Any
-) -> tuple[Tensor, ...]:
+@converts("MaxPool", also=POOL_ATTRIBUTES)
+def _max_pool(call: Call, x: Tensor, *, storage_order: int = 0, **window: Any) -> tuple[Tensor, ...]:
     geometry = Geometry.of(x.axes[2:], **window)
-    options = {"ceil": bool(ceil_mode), **geometry.arguments}
+    options = {"ceil": geometry.ceil, **geometry.arguments}
     if not call.wants(1):
         return (af.max_pool(x, geometry.taps, **options),)
     taps = dict(reversed(geometry.taps.items())) if storage_order else geometry.taps
@@ -140,21 +150,21 @@ def _max_pool(
     return values, indices + formula(first, planes, INT64)
 
 
-@converts("com.microsoft.NhwcMaxPool", also=(*WINDOW_ATTRIBUTES, "ceil_mode"))
+@converts("com.microsoft.NhwcMaxPool", also=POOL_ATTRIBUTES)
 def _channels_last_max_pool(call: Call, x: Tensor, **window: Any) -> Tensor:
     return channels_last_again(_max_pool(call, channels_first(x), **window)[0])
 
 
-@converts("AveragePool", also=WINDOW_ATTRIBUTES)
-def average_pool(call: Call, x: Tensor, *, count_include_pad: int, ceil_mode: int = 0, **window: Any) -> Tensor:
+@converts("AveragePool", also=POOL_ATTRIBUTES)
+def average_pool(call: Call, x: Tensor, *, count_include_pad: int, **window: Any) -> Tensor:
     geometry = Geometry.of(x.axes[2:], **window)
-    return af.avg_pool(x, geometry.taps, ceil=bool(ceil_mode), count_pad=bool(count_include_pad), **geometry.arguments)
+    return af.avg_pool(x, geometry.taps, ceil=geometry.ceil, count_pad=bool(count_include_pad), **geometry.arguments)
 
 
-@converts("LpPool", also=WINDOW_ATTRIBUTES)
-def _lp_pool(call: Call, x: Tensor, *, p: int, ceil_mode: int = 0, **window: Any) -> Tensor:
+@converts("LpPool", also=POOL_ATTRIBUTES)
+def _lp_pool(call: Call, x: Tensor, *, p: int, **window: Any) -> Tensor:
     geometry = Geometry.of(x.axes[2:], **window)
-    patches, taps = windowed(x, make_windows(geometry.taps, **geometry.arguments), 0, bool(ceil_mode))
+    patches, taps = windowed(x, make_windows(geometry.taps, **geometry.arguments), 0, geometry.ceil)
     return narrow(norm(patches, taps, p), x)
 
 
@@ -183,7 +193,7 @@ def _max_unpool(call: Call, x: Tensor, indices: Tensor, shape: Tensor | None = N
 
 @converts("Col2Im", also=WINDOW_ATTRIBUTES)
 def _col2im(call: Call, x: Tensor, image_shape: Tensor, block_shape: Tensor, **window: Any) -> Tensor:
-    lengths = call.ints(image_shape)
+    lengths = call.extents(image_shape)
     image = make_axes("S" * len(lengths), lengths)
     geometry = Geometry.of(image, call.ints(block_shape), **window)
     windows = make_windows(geometry.taps, **geometry.arguments)
