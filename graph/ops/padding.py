@@ -8,8 +8,11 @@ from numbers import Integral
 from axfuse.graph.axes import Axes, Axis, Requirement
 from axfuse.graph.dtypes import Scalar
 from axfuse.graph.errors import AxisError, Error
+from axfuse.graph.lengths import Size
 from axfuse.graph.primitives import views
+from axfuse.graph.primitives.elementwise import clip, maximum
 from axfuse.graph.primitives.joining import concat
+from axfuse.graph.primitives.leaves import formula, iota
 from axfuse.graph.primitives.views import align, as_pair, positions, view_by_name
 from axfuse.graph.tensor import Tensor, check_tensors
 
@@ -32,6 +35,15 @@ def pad(x: Tensor, amounts: Mapping[str, int | Sequence[int]], value: Scalar = 0
             filled = Requirement(x.axes[name].extent, 1, message, at_least=True)
             x = _MODES[mode](view_by_name(x, x.axes, {}, requirements=[filled]), name, before, after)
     return x
+
+
+def padded_positions(name: str, length: Size, before: Size, padded: Size, mode: str) -> Tensor:
+    """Where in `length` elements each of `padded` reads, for amounts that need not be fixed."""
+    at = iota({name: padded}, name) - formula(before)
+    last = formula(length - 1, (), at.dtype)
+    if mode == "reflect":
+        at = last - abs(at % maximum(2 * last, 1) - last)
+    return at % (last + 1) if mode == "wrap" else clip(at, 0, last)
 
 
 def roll(x: Tensor, shifts: Mapping[str, int]) -> Tensor:

@@ -331,3 +331,15 @@ def test_a_wide_softmax_saves_its_narrow_scores(softmax):
         actual = compiled(loss)(x)
     assert {each.dtype for each in saved if each.numel() == 256} == {torch.bfloat16}
     close(*(torch.autograd.grad(y, x) for y in (actual, loss(x))), 0.1)
+
+
+@pytest.mark.parametrize("mode", ["reflect", "replicate"])
+def test_padding_up_to_whole_windows_takes_any_length(mode):
+    def function(x):
+        return functional.pad(x, (1, -x.shape[-1] % 4), mode)
+
+    ours = compiled(function, dynamic=True)
+    for length in (5, 7, 8):
+        x = torch.randn(2, 3, length, requires_grad=True)
+        close(found := ours(x), wanted := function(x))
+        close(*(torch.autograd.grad(y.square().sum(), x) for y in (found, wanted)))

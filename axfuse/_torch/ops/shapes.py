@@ -16,6 +16,7 @@ from axfuse.graph.axes import Axes, Axis
 from axfuse.graph.dtypes import BOOL, INT64
 from axfuse.graph.index import Guard, Index, as_index, counters
 from axfuse.graph.lengths import Size, greatest, least, product, surely_at_least
+from axfuse.graph.ops.padding import padded_positions
 from axfuse.graph.primitives.leaves import formula
 from axfuse.graph.primitives.views import positions, view, view_by_name
 from axfuse.graph.tensor import Operand, Tensor
@@ -95,9 +96,13 @@ def _pad(call: Call, x: Tensor, amounts: Sequence[Size], value: Operand) -> Tens
 
 def _extended(mode: str, call: Call, x: Tensor, amounts: Sequence[Size]) -> Tensor:
     """A negative amount cuts, after the other end has been padded."""
-    for name, before, after in zip(reversed(x.axes.names), map(fixed, amounts[::2]), map(fixed, amounts[1::2])):
-        padded = af.pad(x, {name: (max(before, 0), max(after, 0))}, mode=mode)
-        x = stretch(padded, padded.axes[name], max(-before, 0), x.axes[name].extent + before + after)
+    for name, before, after in zip(reversed(x.axes.names), amounts[::2], amounts[1::2]):
+        length = x.axes[name].extent
+        if isinstance(before, int) and isinstance(after, int):
+            padded = af.pad(x, {name: (max(before, 0), max(after, 0))}, mode=mode)
+            x = stretch(padded, padded.axes[name], max(-before, 0), length + before + after)
+        else:
+            x = af.take(x, padded_positions(name, length, before, length + before + after, mode), name)
     return x
 
 

@@ -25,6 +25,7 @@ from axfuse.graph.axes import Axis, Requirement, require
 from axfuse.graph.index import counters
 from axfuse.graph.lengths import Size, ceil_div, product
 from axfuse.graph.measured import Measured
+from axfuse.graph.ops.padding import padded_positions
 from axfuse.graph.primitives.leaves import formula
 from axfuse.graph.primitives.views import positions, view, view_by_name
 from axfuse.graph.tensor import Tensor
@@ -178,12 +179,8 @@ def _pad_from_itself(x: Tensor, axis: Axis, before: Size, after: Size, mode: str
     start, length = ahead - before, axis.extent + before - ahead + smaller(after, 0)
     if is_known(length) and not is_at_least(length, 1):
         raise af.AxisError(f'nothing is left of {axis} to fill the padding with in the mode "{mode}".')
-    at = af.iota({axis.name: axis.extent + before + after}, axis.name) - formula(ahead)
-    last = formula(length - 1, (), at.dtype)
-    if mode == "reflect":
-        at = last - af.abs(at % af.maximum(2 * last, 1) - last)
-    at = at % (last + 1) if mode == "wrap" else af.clip(at, 0, last)
-    return af.take(x, at + formula(start), axis.name)
+    sources = padded_positions(axis.name, length, ahead, axis.extent + before + after, mode)
+    return af.take(x, sources + formula(start), axis.name)
 
 
 @converts("DepthToSpace")
