@@ -17,9 +17,10 @@ import axfuse as af
 from axfuse._assumptions import NeedsShapes
 from axfuse._positional import expand, leaf, make_axes, scalar
 from axfuse._torch import ops  # noqa: F401  (it fills the table of converters)
+from axfuse._torch.complex_numbers import Complex, from_stored, is_complex, stored_values
 from axfuse._torch.control import CONTROL_FLOW
 from axfuse._torch.numbers import Numbers
-from axfuse._torch.registry import Call, converter_for
+from axfuse._torch.registry import CONVERTERS, ON_COMPLEX, Call, converter_for
 from axfuse._torch.symbols import SYMBOLIC, Lengths
 from axfuse._torch.tensors import Unsupported, graph_dtype, shared_array
 from axfuse.graph.dtypes import FLOAT32, FLOAT64
@@ -38,6 +39,11 @@ _FRAME = re.compile(r'File "(.+)", line (\d+)')
 def example(node: Any) -> Any:
     """What PyTorch's tracing saw as the value of a node, or of each node in a list."""
     return torch.fx.node.map_arg(node, lambda each: each.meta.get("val"))
+
+
+def examples_around(node: Node) -> list[Any]:
+    """Those of its results and of its arguments."""
+    return list(torch.utils._pytree.tree_leaves(example([node, node.args, node.kwargs])))
 
 
 def is_formula(node: Node) -> bool:
@@ -84,12 +90,14 @@ class Conversion:
         if node.target is operator.getitem:
             return self.value(node.args[0])[node.args[1]]
         if node.target is aten._local_scalar_dense.default:
-            return self.numbers.bound(scalar(self.value(node.args[0])), example(node))
+            return self.numbers.bound(scalar(self._argument(node.args[0])), example(node))
         if isinstance(node.target, torch._ops.HigherOrderOperator) and node.target.name() in CONTROL_FLOW:
             return self._control_flow(node)
-        converter = converter_for(node.target) or converter_for(_view_copied_by(node.target))
+        on_complex = any(map(is_complex, examples_around(node)))
+        table = ON_COMPLEX if on_complex else CONVERTERS
+        converter = converter_for(node.target, table) or converter_for(_view_copied_by(node.target), table)
         if converter is None:
-            raise Unsupported("axfuse has no such op")
+            raise Unsupported("axfuse has no such op" + " for complex numbers" * on_complex)
         several = isinstance(example(node), list | tuple)
         results = list(example(node)) if several else [example(node)]
         positional, named = arguments(node)
@@ -122,7 +130,8 @@ class Conversion:
             found = operator.attrgetter(node.target)(node.graph.owning_module)
             if isinstance(found, GraphModule):
                 return partial(self._inner, found)
-        like = example(node)
+        if is_complex(like := example(node)):
+            raise Unsupported("axfuse cannot pass a complex value there")
         return self.value(node) if isinstance(like, torch.Tensor) else self.numbers.operand(like, FLOAT64)
 
     def _inner(self, module: GraphModule, given: Sequence[Any]) -> list[Any]:
@@ -131,7 +140,8 @@ class Conversion:
             self.values[node] = self.numbers.bound(x, example(node))
         for node in module.graph.nodes:
             if node.op == "get_attr" and isinstance(x := operator.attrgetter(node.target)(module), torch.Tensor):
-                self.values[node] = leaf(shared_array(x.detach().cpu().contiguous()).copy())
+                array = shared_array(stored_values(x.detach().cpu()).contiguous())
+                self.values[node] = from_stored(leaf(array.copy()), x)
             elif computes(node):
                 try:
                     self.values[node] = self.convert(node)
@@ -147,15 +157,13 @@ class Conversion:
     def _operands(self, node: Node, positional: list[Any], named: dict[str, Any]) -> tuple[list[Any], dict[str, Any]]:
         if named.pop("generator", None) is not None:
             raise Unsupported("axfuse cannot draw from a torch.Generator")
-        seen = torch.utils._pytree.tree_leaves(example([node, *node.all_input_nodes]))
-        double = any(isinstance(x, torch.Tensor) and x.dtype == torch.float64 for x in seen)
+        seen = examples_around(node)
+        double = any(isinstance(x, torch.Tensor) and x.dtype in (torch.float64, torch.complex128) for x in seen)
         kinds = {parameter.name: str(parameter.type) for parameter in node.target._schema.arguments}
 
         def operand(value: Any, kind: str) -> Any:
             if isinstance(value, list | tuple):
                 return [operand(item, kind) for item in value]
-            if isinstance(value, complex):
-                raise Unsupported("axfuse has no complex numbers")
             if not isinstance(value, Node):
                 return value
             number = example(value)
@@ -170,9 +178,11 @@ class Conversion:
         named = {name: operand(value, kinds[name]) for name, value in named.items() if name not in _SHOWN_BY_RESULT}
         return [operand(value, kind) for value, kind in zip(positional, kinds.values())], named
 
-    def _conform(self, x: Tensor | None, like: torch.Tensor | None) -> Tensor | None:
+    def _conform(self, x: Tensor | Complex | None, like: torch.Tensor | None) -> Any:
         if like is None:
             return None
+        if isinstance(x, Complex):
+            return x.each(lambda part: self._conform(part, like))
         dtype, extents = graph_dtype(like), [self.lengths.of(length) for length in like.shape]
         if x is None:  # a result that PyTorch leaves empty
             if math.prod(extents) != 0:

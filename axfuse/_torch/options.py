@@ -32,6 +32,10 @@ class Options:
         options = {**self.executor, "device": residence.device()} if resident else self.executor
         return af.executor(outputs, *inputs, **options)
 
+    def leaves_complex_to_pytorch(self) -> bool:
+        """On a CPU, its transforms stay in the cache, where ours make several passes over memory."""
+        return self.fallback and af.device(self.executor.get("device")).is_cpu
+
     def fall_back(self, op: Any, reason: object) -> None:
         if not self.fallback:
             raise af.Error(f"{op} cannot run on the device, and falling back to PyTorch is turned off: {reason}")

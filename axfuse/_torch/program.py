@@ -12,10 +12,13 @@ from torch.fx import GraphModule, Node
 
 import axfuse as af
 from axfuse._torch.aliasing import base_of, is_view
-from axfuse._torch.conversion import example, is_formula
+from axfuse._torch.complex_numbers import is_complex
+from axfuse._torch.conversion import example, examples_around, is_formula
 from axfuse._torch.options import Options
+from axfuse._torch.residence import is_resident
 from axfuse._torch.segment import Segment
 from axfuse._torch.symbols import Bindings, evaluate, expression, numbers, places
+from axfuse._torch.tensors import Unsupported
 from axfuse._torch.weights import Weight
 
 aten = torch.ops.aten
@@ -29,6 +32,11 @@ _BOOKKEEPING = (
     aten.sym_constrain_range.default,
     aten.sym_constrain_range_for_size.default,
 )
+
+
+def _is_complex_on_the_host(node: Node) -> bool:
+    seen = examples_around(node)
+    return any(map(is_complex, seen)) and not any(isinstance(x, torch.Tensor) and is_resident(x) for x in seen)
 
 
 class Program:
@@ -72,6 +80,8 @@ class Program:
             if not self._segment.can_take(view):  # PyTorch takes it from its stored base, which computes nothing
                 self._fetch([view])
         try:
+            if _is_complex_on_the_host(node) and self._options.leaves_complex_to_pytorch():
+                raise Unsupported("on a CPU, PyTorch is faster with complex numbers")
             self._segment.add(node)
             self._pending.add(node)
         except af.Error as reason:

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
+from functools import partial
 from typing import Any, TypeVar
 
 import torch
@@ -21,9 +22,10 @@ from axfuse.graph.tensor import Operand, Tensor
 Converter = TypeVar("Converter", bound=Callable[..., Any])
 
 CONVERTERS: dict[str, Callable[..., Any]] = {}
+ON_COMPLEX: dict[str, Callable[..., Any]] = {}  # for the calls in which an argument or a result is complex
 
 
-def converts(*names: str) -> Callable[[Converter], Converter]:
+def converts(*names: str, table: dict[str, Callable[..., Any]] = CONVERTERS) -> Callable[[Converter], Converter]:
     """Enter a converter under names such as "add", for every overload, "max.dim" or "prims::iota".
 
     It gets a `Call`, then the op's arguments with their defaults filled in. Its results are converted to the types
@@ -31,16 +33,19 @@ def converts(*names: str) -> Callable[[Converter], Converter]:
     """
 
     def enter(converter: Converter) -> Converter:
-        CONVERTERS.update({name if "::" in name else f"aten::{name}": converter for name in names})
+        table.update({name if "::" in name else f"aten::{name}": converter for name in names})
         return converter
 
     return enter
 
 
-def converter_for(op: Any) -> Callable[..., Any] | None:
+converts_complex = partial(converts, table=ON_COMPLEX)
+
+
+def converter_for(op: Any, table: dict[str, Callable[..., Any]] = CONVERTERS) -> Callable[..., Any] | None:
     if not isinstance(op, torch._ops.OpOverload) or op._schema.is_mutable:
         return None
-    return CONVERTERS.get(f"{op._schema.name}.{op._overloadname}") or CONVERTERS.get(op._schema.name)
+    return table.get(f"{op._schema.name}.{op._overloadname}") or table.get(op._schema.name)
 
 
 @dataclass(frozen=True)
@@ -54,7 +59,7 @@ class Call:
 
     @property
     def dtype(self) -> DType:
-        """The type of the first result."""
+        """The type of the first result, or of its parts if it is complex."""
         return graph_dtype(self.results[0])
 
     @property

@@ -15,6 +15,7 @@ import axfuse as af
 from axfuse._positional import make_axes, transpose, usual_names
 from axfuse._torch import residence
 from axfuse._torch.aliasing import base_of, is_view
+from axfuse._torch.complex_numbers import as_stored, from_stored, stored_shape, stored_values
 from axfuse._torch.conversion import Conversion, example
 from axfuse._torch.results import Results
 from axfuse._torch.symbols import SYMBOLIC, Bindings, evaluate, expression, is_dense
@@ -67,8 +68,10 @@ class Segment:
         return self._taken[view]
 
     def export(self, node: Node) -> None:
-        order = memory_order(example(node))
-        self.outputs.append(_Port(node, order, transpose(self._conversion.value(node), order)))
+        if (like := example(node)).is_complex() and residence.is_resident(like):
+            raise Unsupported(f"the device cannot hold a tensor of {like.dtype}")
+        order = _stored_order(like)
+        self.outputs.append(_Port(node, order, transpose(as_stored(self._conversion.value(node)), order)))
 
     def _enter(self, node: Node) -> Any:
         """A view of what is outside is taken here again, where it fuses, unless only PyTorch can take it."""
@@ -77,12 +80,12 @@ class Segment:
         like = example(node)
         if not isinstance(like, torch.Tensor):
             raise af.Error(f"axfuse cannot read a {type(like).__name__}")
-        dtype, order, names = graph_dtype(like), memory_order(like), usual_names(like.dim())
+        dtype, order = graph_dtype(like), _stored_order(like)
         if node in self._weights:
             return transpose(self._weights[node].variable, inverse(order))
-        axes = make_axes(names, [self._conversion.lengths.of(length) for length in like.shape])
+        axes = make_axes(usual_names(len(order)), [self._conversion.lengths.of(n) for n in stored_shape(like)])
         self.inputs.append(_Port(node, order, af.placeholder([axes[dim] for dim in order], dtype, node.name)))
-        return transpose(self.inputs[-1].tensor, inverse(order))
+        return from_stored(transpose(self.inputs[-1].tensor, inverse(order)), like)
 
     def finish(self, make_executor: MakeExecutor) -> None:
         conversion, roots = self._conversion, [port.tensor for port in self.outputs]
@@ -99,19 +102,22 @@ class Segment:
         self._orders = [None if x.order == sorted(x.order) else tuple(x.order) for x in self.inputs]
         self._turned = [(place, order) for place, order in enumerate(self._orders) if order]
         self._gapped = {port.node for port in self.outputs if not is_dense(example(port.node))}
+        self._complex = {port.node for port in (*self.inputs, *self.outputs) if example(port.node).is_complex()}
         placeholders = [*(port.tensor for port in self.inputs), *self._scalars.values(), *carriers]
         self.executor = make_executor(roots, placeholders, self._resident)
-        self._results = Results(self.executor, [(example(port.node).dtype, port.order) for port in self.outputs])
+        self._results = Results(self.executor, [(example(x.node).dtype.to_real(), x.order) for x in self.outputs])
         del self._conversion
 
     def run(self, values: dict[Node, Any], bindings: Bindings) -> None:
         tensors = [values[port.node] for port in self.inputs]
+        tensors = list(map(stored_values, tensors)) if self._complex else tensors
         numbers = [_as_array(evaluate(expr, bindings), dtype) for expr, dtype in self._scalars]
         numbers += [np.empty((evaluate(expr, bindings), 0), np.float32) for expr in self._lengths]
         if self._random is not None:  # from PyTorch's generator, so that `torch.manual_seed` repeats the draws
             self._random.state.assign(torch.randint(2**32, (2,), device="cpu").numpy())
         results = self._on_device(tensors, numbers) if self._resident else self._on_host(tensors, numbers)
         for (node, _, _), result in zip(self.outputs, results):
+            result = torch.view_as_complex(result).detach() if node in self._complex else result
             values[node] = _with_gaps(result, example(node), bindings) if node in self._gapped else result
 
     def _on_host(self, tensors: list[torch.Tensor], numbers: list[np.ndarray]) -> list[torch.Tensor]:
@@ -129,6 +135,10 @@ class Segment:
         for place in self._leaving:
             results[place] = residence.download(results[place])
         return results
+
+
+def _stored_order(like: torch.Tensor) -> list[int]:
+    return memory_order(like) + [like.dim()] * like.is_complex()
 
 
 @np.errstate(over="ignore")

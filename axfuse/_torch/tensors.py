@@ -14,6 +14,7 @@ from axfuse.graph.errors import Error
 
 DEVICE_TYPE = "axfuse"
 DTYPES: dict[torch.dtype, DType] = {getattr(torch, dtype.name): dtype for dtype in (BOOL, *INTEGERS, *FLOATS)}
+_PARTS = {torch.complex64: torch.float32, torch.complex128: torch.float64}
 
 
 class Unsupported(Error):
@@ -21,14 +22,14 @@ class Unsupported(Error):
 
 
 def graph_dtype(example: torch.Tensor) -> DType:
-    """The type of `example` in a graph, if a graph can hold such a tensor."""
-    if example.dtype not in DTYPES:
+    """The type of `example` in a graph, if a graph can hold such a tensor. For a complex one it is that of a part."""
+    if (dtype := _PARTS.get(example.dtype, example.dtype)) not in DTYPES:
         raise Unsupported(f"axfuse has no type for {example.dtype}")
     if example.layout != torch.strided or example.is_nested:
         raise Unsupported("axfuse has only dense tensors")
     if example.device.type not in ("cpu", DEVICE_TYPE):
         raise Unsupported(f"axfuse cannot read tensors on {example.device}")
-    return DTYPES[example.dtype]
+    return DTYPES[dtype]
 
 
 def hint(number: Any) -> Any:
@@ -69,6 +70,8 @@ def packed(tensor: torch.Tensor) -> torch.Tensor:
 
 
 def shared_tensor(array: np.ndarray) -> torch.Tensor:
+    if not array.size:  # NumPy gives it strides of 0, which some views refuse
+        return torch.empty(array.shape, dtype=getattr(torch, array.dtype.name), device="cpu")
     if array.dtype == BFLOAT16:
         return torch.from_numpy(array.view(np.int16)).view(torch.bfloat16)
     return torch.from_numpy(array)

@@ -14,6 +14,7 @@ from torch.fx import Node
 
 import axfuse as af
 from axfuse._positional import leaf, make_axes, named, usual_names
+from axfuse._torch.complex_numbers import as_stored, from_stored, stored_shape, stored_values
 from axfuse._torch.conversion import Conversion, computes, example
 from axfuse._torch.decompositions import decompositions
 from axfuse._torch.registry import as_tensor
@@ -28,7 +29,10 @@ _STORED = (InputKind.PARAMETER, InputKind.BUFFER, InputKind.CONSTANT_TENSOR)
 
 @dataclass(frozen=True)
 class Imported:
-    """The graph of an exported program. The axes of each tensor have PyTorch's order."""
+    """The graph of an exported program. The axes of each tensor have PyTorch's order.
+
+    A complex tensor has one more axis, for its two parts, as after `torch.view_as_real`.
+    """
 
     inputs: dict[str, Tensor]  # placeholders, under the names of the program's arguments
     outputs: list[Tensor]  # nested results are flattened
@@ -58,29 +62,30 @@ def load(program: ExportedProgram, *, trainable: bool | Collection[str] = False,
     weights: dict[str, Variable] = {}
     for spec, node in zip(signature.input_specs, program.graph.find_nodes(op="placeholder"), strict=True):
         if spec.kind in _STORED:
-            conversion.values[node] = weight = _weight(stored[spec.target], spec.target, spec.target in varying)
+            weight = _weight(stored[spec.target], spec.target, spec.target in varying)
+            conversion.values[node] = from_stored(weight, stored[spec.target])
             weights |= {spec.target: weight} if isinstance(weight, Variable) else {}
         elif isinstance(like := example(node), torch.Tensor):
-            axes = make_axes(usual_names(like.dim()), map(conversion.lengths.of, like.shape))
-            conversion.values[node] = inputs[node.name] = af.placeholder(axes, graph_dtype(like), node.name)
+            inputs[node.name] = af.placeholder(_axes(like, conversion), graph_dtype(like), node.name)
+            conversion.values[node] = from_stored(inputs[node.name], like)
     _convert_all(program, conversion)
     _check_numbers(conversion, inputs.values())
 
     outputs, updates = [], {}
     for spec, result in zip(signature.output_specs, program.graph.output_node().args[0], strict=True):
         if spec.kind == OutputKind.BUFFER_MUTATION:
-            updates[weights[spec.target]] = named(conversion.value(result), weights[spec.target].axes.names)
+            updates[weights[spec.target]] = named(as_stored(conversion.value(result)), weights[spec.target].axes.names)
         elif spec.kind != OutputKind.USER_OUTPUT:
             raise af.Error(f'the program changes "{spec.target}" in place, and only a buffer can be changed.')
         elif isinstance(like := example(result), int | torch.SymInt):
             outputs.append(as_tensor(conversion.numbers.operand(like, INT64), INT64))
         elif like is not None:
-            outputs.append(conversion.value(result) if isinstance(result, Node) else af.full((), like))
+            outputs.append(as_stored(conversion.value(result)) if isinstance(result, Node) else af.full((), like))
     return Imported(inputs, outputs, weights, updates)
 
 
 def _trainable_names(program: ExportedProgram, trainable: bool | Collection[str]) -> list[str]:
-    floats = [name for name, parameter in program.named_parameters() if parameter.is_floating_point()]
+    floats = [name for name, parameter in program.named_parameters() if parameter.dtype.to_real().is_floating_point]
     if isinstance(trainable, bool):
         return floats if trainable else []
     names = [trainable] if isinstance(trainable, str) else list(trainable)
@@ -90,7 +95,7 @@ def _trainable_names(program: ExportedProgram, trainable: bool | Collection[str]
 
 
 def _weight(tensor: torch.Tensor, name: str, varies: bool) -> Tensor:
-    tensor = tensor.detach().cpu()
+    tensor = stored_values(tensor.detach().cpu())
     dtype, array = graph_dtype(tensor), shared_array(tensor.contiguous())
     if varies:
         return af.variable(array, make_axes(usual_names(array.ndim), array.shape).names, name, dtype)
@@ -119,9 +124,13 @@ def _convert_all(program: ExportedProgram, conversion: Conversion) -> None:
         raise af.Error(f'cannot load the program. {listing}. torch.compile(backend="axfuse") runs such ops in PyTorch.')
 
 
-def _stand_in(like: torch.Tensor, conversion: Conversion) -> Tensor:
-    axes = make_axes(usual_names(like.dim()), map(conversion.lengths.of, like.shape))
-    return af.placeholder(axes, "float32" if like.is_complex() else graph_dtype(like))
+def _axes(like: torch.Tensor, conversion: Conversion) -> af.Axes:
+    return make_axes(usual_names(len(shape := stored_shape(like))), map(conversion.lengths.of, shape))
+
+
+def _stand_in(like: torch.Tensor, conversion: Conversion) -> Any:
+    dtype = "float32" if like.is_complex() else graph_dtype(like)
+    return from_stored(af.placeholder(_axes(like, conversion), dtype), like)
 
 
 def _check_numbers(conversion: Conversion, inputs: Collection[Tensor]) -> None:

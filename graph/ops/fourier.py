@@ -16,9 +16,9 @@ from axfuse.graph.errors import AxisError
 from axfuse.graph.lengths import Size
 from axfuse.graph.ops.open_fourier import open_transform, resized
 from axfuse.graph.primitives.contraction import dot
-from axfuse.graph.primitives.elementwise import cast
+from axfuse.graph.primitives.elementwise import cast, where
 from axfuse.graph.primitives.joining import concat, stack
-from axfuse.graph.primitives.leaves import constant, formula
+from axfuse.graph.primitives.leaves import constant, formula, iota
 from axfuse.graph.primitives.views import align, broadcast, flip, merge, order, split, view_by_name
 from axfuse.graph.tensor import Tensor, check_tensors
 
@@ -59,6 +59,14 @@ def spectrum(parts: list[Tensor], over: str, bins: Size, inverse: bool) -> tuple
     z = resized(z / formula(length, (), z.dtype) if inverse else z, over, bins)
     real, imag = (order(cast(z[{names.part: n}], dtype), axes.names) for n in (0, 1))
     return real, imag
+
+
+def real_signal(parts: list[Tensor], over: str, length: Size) -> Tensor:
+    """The inverse of `rfft`. Each term but the first and the middle one stands for its mirror image too."""
+    twice = iota([parts[0].axes[over]], over) * 2
+    points = formula(length, (), twice.dtype)
+    copies = where(twice > points, 0, where((twice == 0) | (twice == points), 1, 2))
+    return spectrum([resized(x * copies, over, length) for x in parts], over, length, inverse=True)[0]
 
 
 def _on_circle(turns: np.ndarray) -> np.ndarray:

@@ -32,6 +32,7 @@ GRAVEST_FIRST = ("dif", "fai", "fal", "PyT", "arb")
 class Watching(Options):
     """Notes each fallback, and may evaluate the converted graph with NumPy and not on the device."""
 
+    fallback: bool = False  # so that all that has a converter goes through it
     reference: bool = False
     missing: list = dataclasses.field(default_factory=list)
 

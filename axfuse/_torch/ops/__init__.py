@@ -6,6 +6,7 @@ from axfuse._torch.ops import (  # noqa: F401
     elementwise,
     indexing,
     normalization,
+    on_complex,
     ordering,
     products,
     recurrent,

@@ -35,7 +35,7 @@ def _is_negative(x: Tensor) -> Tensor:
     return (x < 0) | (1 / x < 0) if is_float(x.dtype) else x < 0
 
 
-def _hypot(a: Tensor, b: Tensor) -> Tensor:
+def hypot(a: Tensor, b: Tensor) -> Tensor:
     a, b = abs(a), abs(b)
     long, short = af.maximum(a, b), af.minimum(a, b)
     ratio = af.where(long == 0, 0, short / long)
@@ -68,7 +68,7 @@ _FORMULAS: dict[str, Callable[..., Tensor]] = {
     "fmin": lambda a, b: af.where(af.isnan(b) | (a < b), a, b),
     "lerp": lambda a, b, weight: af.where(abs(weight) < 0.5, a + weight * (b - a), b - (b - a) * (1 - weight)),
     "prims::fma": lambda a, b, c: a * b + c,
-    "hypot": _hypot,
+    "hypot": hypot,
     "copysign": lambda a, b: af.where(_is_negative(b), -abs(a), abs(a)),
     "ldexp": lambda a, b: a * 2.0**b,
     "leaky_relu": lambda x, slope: af.where(x > 0, x, x * slope),

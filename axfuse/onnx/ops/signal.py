@@ -8,12 +8,11 @@ import numpy as np
 
 import axfuse as af
 from axfuse._assumptions import fixed
-from axfuse._positional import axis_at, leaf, named, stretch
+from axfuse._positional import axis_at, leaf, named, stretch, with_units
 from axfuse.graph.lengths import Size, typical
-from axfuse.graph.ops.fourier import spectrum
+from axfuse.graph.ops.fourier import real_signal, spectrum
 from axfuse.graph.ops.windows import make_windows, windowed
 from axfuse.graph.primitives.elementwise import narrow, widen
-from axfuse.graph.primitives.leaves import formula
 from axfuse.graph.tensor import Tensor
 from axfuse.onnx.reading import element_type
 from axfuse.onnx.registry import Call, Numbers, converts
@@ -21,13 +20,17 @@ from axfuse.onnx.registry import Call, Numbers, converts
 _LONGEST = 2**24
 
 
-def _transform(x: Tensor, time: str, length: Size, bins: Size, inverse: bool = False) -> Tensor:
-    """The first `bins` terms of the transform of `length` points. The last axis holds the real and imaginary parts."""
+def _parts(x: Tensor, length: Size) -> list[Tensor]:
+    """Of a signal for a transform of `length` points. The last axis holds the real and imaginary parts."""
     if not 0 < typical(length) <= _LONGEST:
         raise af.Error(f"a transform has 1 to {_LONGEST:,} points, but this has {typical(length):,}.")
-    x, part = stretch(x, x.axes[time], 0, length), x.axes[-1]
-    parts = [x[{part.name: number}] for number in range(min(fixed(part.extent), 2))]
-    return af.stack(spectrum(parts, time, bins, inverse), part.name).order(x.axes.names)
+    return [x[{x.axes[-1].name: number}] for number in range(min(fixed(x.axes[-1].extent), 2))]
+
+
+def _transform(x: Tensor, time: str, length: Size, bins: Size, inverse: bool = False) -> Tensor:
+    """The first `bins` terms of the transform of `length` points."""
+    parts = [stretch(part, part.axes[time], 0, length) for part in _parts(x, length)]
+    return af.stack(spectrum(parts, time, bins, inverse), x.axes[-1].name).order(x.axes.names)
 
 
 @converts("DFT")
@@ -37,14 +40,10 @@ def _dft(
     time = axis_at(x, -2 if axis is None else call.integer(axis))
     given, to_real = time.extent, inverse and onesided
     length = call.integer(dft_length) if dft_length is not None else 2 * (given - 1) if to_real else given
-    wide = widen(x)
-    if to_real:  # each bin but the first and the middle one stands for its mirror image too
-        twice = af.iota([time], time.name) * 2
-        points = formula(length, (), twice.dtype)
-        wide = wide * af.where(twice > points, 0, af.where((twice == 0) | (twice == points), 1, 2))
-    y = _transform(wide, time.name, length, length // 2 + 1 if onesided and not inverse else length, bool(inverse))
-    y = y[{x.axes[-1].name: slice(1)}] if to_real else y
-    return narrow(y, x)
+    if to_real:
+        signal = real_signal(_parts(widen(x), length), time.name, length)
+        return narrow(with_units(signal, x.axes), x)
+    return narrow(_transform(widen(x), time.name, length, length // 2 + 1 if onesided else length, bool(inverse)), x)
 
 
 @converts("STFT")
