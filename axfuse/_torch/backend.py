@@ -49,7 +49,7 @@ def compilers(options: Options, pack_weights: bool = False) -> dict[str, Any]:
     def backward(graph: GraphModule, _: object) -> Callable[[list[Any]], Any]:
         """It may never run, so what it lacks is reported only if it does."""
         try:
-            return _boxed(Program(graph, Strict(executor=options.executor)).building())
+            return _boxed(Program(graph, Strict(options.fallback, options.executor)).building())
         except af.Error:
             later = functools.cache(lambda: Program(graph, options))
             return _boxed(lambda arguments: later()(arguments))

@@ -78,6 +78,8 @@ def check_feeds(model: Interface, feeds: Mapping[str, Any], resident: bool = Fal
 
 def _as_array(info: ValueInfo, data: Any, resident: bool) -> Any:
     """Python's numbers and lists take the input's type. An array must have it, as in ONNX Runtime."""
+    if type(data) is np.ndarray and data.dtype is info.dtype and data.flags.c_contiguous:
+        return data
     typed = isinstance(data, np.ndarray | np.generic | Resident)
     if (tiny := TINY_TENSORS.get(info.type)) is not None and not (typed and data.dtype == info.dtype):
         if not typed or data.dtype != tiny:
@@ -95,11 +97,12 @@ def check_shape(info: ValueInfo, shape: Sequence[int | None]) -> None:
     if not info.ranked:
         return
 
-    def error(cause: str) -> AxisError:
-        return AxisError(f'input "{info.name}" has the shape {info.shape}, but got {list(shape)}: {cause}.')
-
     if len(shape) != len(info.shape):
-        raise error(f"{len(shape)} axes, not {len(info.shape)}")
-    for number, (declared, length) in enumerate(zip(info.shape, shape)):
-        if isinstance(declared, int) and length not in (declared, None):
-            raise error(f"axis {number} must have length {declared}")
+        raise _wrong_shape(info, shape, f"{len(shape)} axes, not {len(info.shape)}")
+    for number, declared in enumerate(info.shape):
+        if shape[number] != declared and type(declared) is int and shape[number] is not None:
+            raise _wrong_shape(info, shape, f"axis {number} must have length {declared}")
+
+
+def _wrong_shape(info: ValueInfo, shape: Sequence[int | None], cause: str) -> AxisError:
+    return AxisError(f'input "{info.name}" has the shape {info.shape}, but got {list(shape)}: {cause}.')
