@@ -12,6 +12,8 @@ from axfuse._torch import options as choices
 
 pytestmark = pytest.mark.usefixtures("fresh_dynamo")
 
+WINDOW = torch.hann_window(12)
+
 
 def compiled(function, dynamic=False, fallback=False):
     return torch.compile(function, backend="axfuse", dynamic=dynamic, fullgraph=True, options={"fallback": fallback})
@@ -41,7 +43,7 @@ def rotary(x):
 
 
 def spectrogram(x):
-    return torch.stft(x.flatten(1), 12, 4, window=torch.hann_window(12), return_complex=True).abs()
+    return torch.stft(x.flatten(1), 12, 4, window=WINDOW, return_complex=True).abs()
 
 
 @pytest.mark.parametrize("function", [rotary, slow(spectrogram), slow(lambda x: torch.fft.fft2(x).real)])
