@@ -34,10 +34,6 @@ def is_complex(example: Any) -> bool:
     return isinstance(example, complex) or (isinstance(example, torch.Tensor) and example.is_complex())
 
 
-def stored_shape(example: torch.Tensor) -> list[Any]:
-    return [*example.shape, *[2] * example.is_complex()]
-
-
 def stored_values(tensor: torch.Tensor) -> torch.Tensor:
     return torch.view_as_real(tensor.resolve_conj()) if tensor.is_complex() else tensor
 

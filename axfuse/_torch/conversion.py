@@ -15,7 +15,7 @@ from torch.fx import GraphModule, Node
 
 import axfuse as af
 from axfuse._assumptions import NeedsShapes
-from axfuse._positional import expand, leaf, make_axes, scalar
+from axfuse._positional import expand, leaf, make_axes, scalar, usual_names
 from axfuse._torch import ops  # noqa: F401  (it fills the table of converters)
 from axfuse._torch.complex_numbers import Complex, from_stored, is_complex, stored_values
 from axfuse._torch.control import CONTROL_FLOW
@@ -85,6 +85,11 @@ class Conversion:
             self.values[node] = self._outside(node)
         return self.values[node]
 
+    def stored_axes(self, like: torch.Tensor) -> af.Axes:
+        """Those of an input that looks `like` this. A complex one has one more, for its parts."""
+        shape = [*like.shape, *[2] * like.is_complex()]
+        return make_axes(usual_names(len(shape)), map(self.lengths.of, shape))
+
     def convert(self, node: Node) -> Any:
         """The node's tensor, or its list of tensors. Raises `af.Error` if it cannot be converted."""
         if node.target is operator.getitem:
@@ -93,7 +98,8 @@ class Conversion:
             return self.numbers.bound(scalar(self._argument(node.args[0])), example(node))
         if isinstance(node.target, torch._ops.HigherOrderOperator) and node.target.name() in CONTROL_FLOW:
             return self._control_flow(node)
-        on_complex = any(map(is_complex, examples_around(node)))
+        seen = examples_around(node)
+        on_complex = any(map(is_complex, seen))
         table = ON_COMPLEX if on_complex else CONVERTERS
         converter = converter_for(node.target, table) or converter_for(_view_copied_by(node.target), table)
         if converter is None:
@@ -103,7 +109,7 @@ class Conversion:
         positional, named = arguments(node)
         call = Call(example(positional), results, self.lengths, self._random)
         with inheriting(_origin(node)):
-            positional, named = self._operands(node, positional, named)
+            positional, named = self._operands(node, seen, positional, named)
             try:
                 inspect.signature(converter).bind(call, *positional, **named)
             except TypeError:
@@ -154,10 +160,11 @@ class Conversion:
         self.random = self.random or af.RandomState(0)
         return self.random
 
-    def _operands(self, node: Node, positional: list[Any], named: dict[str, Any]) -> tuple[list[Any], dict[str, Any]]:
+    def _operands(
+        self, node: Node, seen: list[Any], positional: list[Any], named: dict[str, Any]
+    ) -> tuple[list[Any], dict[str, Any]]:
         if named.pop("generator", None) is not None:
             raise Unsupported("axfuse cannot draw from a torch.Generator")
-        seen = examples_around(node)
         double = any(isinstance(x, torch.Tensor) and x.dtype in (torch.float64, torch.complex128) for x in seen)
         kinds = {parameter.name: str(parameter.type) for parameter in node.target._schema.arguments}
 

@@ -25,6 +25,10 @@ CONVERTERS: dict[str, Callable[..., Any]] = {}
 ON_COMPLEX: dict[str, Callable[..., Any]] = {}  # for the calls in which an argument or a result is complex
 
 
+def _qualified(name: str) -> str:
+    return name if "::" in name else f"aten::{name}"
+
+
 def converts(*names: str, table: dict[str, Callable[..., Any]] = CONVERTERS) -> Callable[[Converter], Converter]:
     """Enter a converter under names such as "add", for every overload, "max.dim" or "prims::iota".
 
@@ -33,13 +37,18 @@ def converts(*names: str, table: dict[str, Callable[..., Any]] = CONVERTERS) -> 
     """
 
     def enter(converter: Converter) -> Converter:
-        table.update({name if "::" in name else f"aten::{name}": converter for name in names})
+        table.update(dict.fromkeys(map(_qualified, names), converter))
         return converter
 
     return enter
 
 
 converts_complex = partial(converts, table=ON_COMPLEX)
+
+
+def converter_named(name: str) -> Callable[..., Any]:
+    """The one for real tensors that was entered under this name."""
+    return CONVERTERS[_qualified(name)]
 
 
 def converter_for(op: Any, table: dict[str, Callable[..., Any]] = CONVERTERS) -> Callable[..., Any] | None:

@@ -12,10 +12,10 @@ import torch
 from torch.fx import Node
 
 import axfuse as af
-from axfuse._positional import make_axes, transpose, usual_names
+from axfuse._positional import make_axes, transpose
 from axfuse._torch import residence
 from axfuse._torch.aliasing import base_of, is_view
-from axfuse._torch.complex_numbers import as_stored, from_stored, stored_shape, stored_values
+from axfuse._torch.complex_numbers import as_stored, from_stored, stored_values
 from axfuse._torch.conversion import Conversion, example
 from axfuse._torch.results import Results
 from axfuse._torch.symbols import SYMBOLIC, Bindings, evaluate, expression, is_dense
@@ -83,7 +83,7 @@ class Segment:
         dtype, order = graph_dtype(like), _stored_order(like)
         if node in self._weights:
             return transpose(self._weights[node].variable, inverse(order))
-        axes = make_axes(usual_names(len(order)), [self._conversion.lengths.of(n) for n in stored_shape(like)])
+        axes = self._conversion.stored_axes(like)
         self.inputs.append(_Port(node, order, af.placeholder([axes[dim] for dim in order], dtype, node.name)))
         return from_stored(transpose(self.inputs[-1].tensor, inverse(order)), like)
 

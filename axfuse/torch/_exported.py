@@ -14,7 +14,7 @@ from torch.fx import Node
 
 import axfuse as af
 from axfuse._positional import leaf, make_axes, named, usual_names
-from axfuse._torch.complex_numbers import as_stored, from_stored, stored_shape, stored_values
+from axfuse._torch.complex_numbers import as_stored, from_stored, stored_values
 from axfuse._torch.conversion import Conversion, computes, example
 from axfuse._torch.decompositions import decompositions
 from axfuse._torch.registry import as_tensor
@@ -66,7 +66,7 @@ def load(program: ExportedProgram, *, trainable: bool | Collection[str] = False,
             conversion.values[node] = from_stored(weight, stored[spec.target])
             weights |= {spec.target: weight} if isinstance(weight, Variable) else {}
         elif isinstance(like := example(node), torch.Tensor):
-            inputs[node.name] = af.placeholder(_axes(like, conversion), graph_dtype(like), node.name)
+            inputs[node.name] = af.placeholder(conversion.stored_axes(like), graph_dtype(like), node.name)
             conversion.values[node] = from_stored(inputs[node.name], like)
     _convert_all(program, conversion)
     _check_numbers(conversion, inputs.values())
@@ -124,13 +124,9 @@ def _convert_all(program: ExportedProgram, conversion: Conversion) -> None:
         raise af.Error(f'cannot load the program. {listing}. torch.compile(backend="axfuse") runs such ops in PyTorch.')
 
 
-def _axes(like: torch.Tensor, conversion: Conversion) -> af.Axes:
-    return make_axes(usual_names(len(shape := stored_shape(like))), map(conversion.lengths.of, shape))
-
-
 def _stand_in(like: torch.Tensor, conversion: Conversion) -> Any:
     dtype = "float32" if like.is_complex() else graph_dtype(like)
-    return from_stored(af.placeholder(_axes(like, conversion), dtype), like)
+    return from_stored(af.placeholder(conversion.stored_axes(like), dtype), like)
 
 
 def _check_numbers(conversion: Conversion, inputs: Collection[Tensor]) -> None:

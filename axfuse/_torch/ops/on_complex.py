@@ -11,7 +11,7 @@ import axfuse as af
 from axfuse._positional import together
 from axfuse._torch.complex_numbers import Complex, is_complex
 from axfuse._torch.ops.elementwise import hypot
-from axfuse._torch.registry import CONVERTERS, Call, as_tensor, converts_complex, is_number, names_at
+from axfuse._torch.registry import Call, as_tensor, converter_named, converts_complex, is_number, names_at
 from axfuse._torch.tensors import Unsupported
 from axfuse.graph.dtypes import BOOL
 from axfuse.graph.lengths import product
@@ -44,7 +44,7 @@ def _part(value: Any, which: str) -> Any:
 def _by_parts(name: str, places: Sequence[int], call: Call, *given: Any, **named: Any) -> Any:
     def converted(which: str) -> Any:
         own = [_part(x, which if place in places else "real") for place, x in enumerate(given)]
-        return CONVERTERS[name if "::" in name else f"aten::{name}"](call, *own, **named)
+        return converter_named(name)(call, *own, **named)
 
     if call.dtype == BOOL:
         return converted("real").astype(BOOL) | converted("imag").astype(BOOL)
@@ -137,7 +137,7 @@ def _square(call: Call, z: Any, exponent: Any) -> Complex:
 
 @converts_complex("mm.default", "bmm.default")
 def _product(call: Call, x: Complex, y: Complex) -> Complex:
-    times = partial(CONVERTERS["aten::mm.default"], call)
+    times = partial(converter_named("mm.default"), call)
     return Complex(times(x.real, y.real) - times(x.imag, y.imag), times(x.real, y.imag) + times(x.imag, y.real))
 
 
