@@ -26,6 +26,9 @@ Shapes: TypeAlias = tuple[tuple[int, ...], ...]  # of the inputs
 class Values(dict[Quantity, int]):
     """The value of each quantity."""
 
+    checked = False  # whether they are known to suit the program and the device
+    complete = False  # whether they have the scalars that only launches take
+
     def __missing__(self, number: Quantity) -> int:
         if not isinstance(number, int):
             raise KeyError(number)

@@ -128,7 +128,9 @@ class Replay:
         """This waits until the call is enqueued, since a GPU then has the inputs to copy meanwhile."""
         if (values := self.values) is self._sized_for or values is None:
             return
-        values.compute(self._launch_scalars)
+        if not values.complete:
+            values.compute(self._launch_scalars)
+            values.complete = True
         self._set_scalars(values)
         self._brief = hasattr(os, "sched_yield") and all(each.work_items[0] <= 1 for each in self._launches)
         self._sized_for = values

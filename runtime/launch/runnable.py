@@ -5,7 +5,7 @@ from __future__ import annotations
 import threading
 import warnings
 from collections.abc import Callable, Mapping, Sequence
-from functools import cached_property, partial
+from functools import cached_property, lru_cache, partial
 from typing import Any, TypeVar
 
 import numpy as np
@@ -27,6 +27,7 @@ from axfuse.runtime.launch.transfer import Transfer
 T = TypeVar("T")
 MakeReplay = Callable[[Program, Sequence[Any], Mapping[str, cl.Program], Device], Replay]
 
+_KEPT_SHAPES = 32
 FAILURES = (cl.Error, MemoryError)
 _OUT_OF_MEMORY = (cl.status_code.MEM_OBJECT_ALLOCATION_FAILURE, cl.status_code.OUT_OF_HOST_MEMORY)
 
@@ -44,12 +45,10 @@ class Runnable:
     ) -> None:
         self.program, self.leaves, self.device, self._make_replay = program, leaves, device, replay
         self.footprint = Footprint(program)
-        self._scalars, _ = split_scalars(program)
+        self._values_for = lru_cache(_KEPT_SHAPES)(partial(values_for, program, scalars=split_scalars(program)[0]))
         self._binaries: Mapping[str, cl.Program] | None = None
         self._building = threading.Lock()
         self._transfer: Transfer | None = None
-        self._latest: tuple[Shapes | None, Values | None] = None, None
-        self._checked: Values | None = None
 
     @cached_property
     def launched(self) -> Program:
@@ -57,17 +56,14 @@ class Runnable:
 
     def values_for(self, shapes: Shapes) -> Values | None:
         """None if these shapes need another program. They lack the scalars that only launches take."""
-        latest = self._latest
-        if latest[0] != shapes:
-            latest = self._latest = shapes, values_for(self.program, shapes, self._scalars)
-        return latest[1]
+        return self._values_for(shapes)
 
     def build(self, values: Values) -> Mapping[str, cl.Program]:
         """Check a call's lengths, and build the kernels. That needs no turn on the device, so other calls go on."""
-        if values is not self._checked:
+        if not values.checked:
             values.require(self.program.checks)
             self.footprint.check(values, self.device)
-            self._checked = values
+            values.checked = True
         if self._binaries is None:
             check_process()
             with self._building:
