@@ -17,6 +17,7 @@ from axfuse.graph.arguments import arranged
 from axfuse.graph.dtypes import as_dtype, convert
 from axfuse.graph.errors import Error
 from axfuse.runtime.device.devices import Device, check_process
+from axfuse.runtime.launch.early_upload import with_early_upload
 from axfuse.runtime.launch.quantities import Shapes, Values
 from axfuse.runtime.launch.replay import Replay
 from axfuse.runtime.launch.runnable import Runnable
@@ -107,6 +108,7 @@ class LoadedProgram:
         return f"<loaded program {self._programs.label} of ({', '.join(self._labels)})>"
 
     def _call(self, arrays: Sequence[np.ndarray]) -> Any:
+        arrays = with_early_upload(arrays, self.device)
         variant, runnable, values = self._chosen(arrays, on_host=True)
         return self._packed(variant, runnable.call(arrays, values))
 

@@ -16,6 +16,7 @@ from axfuse.onnx.metadata import ModelMetadata
 from axfuse.onnx.saved_routes import SavedRoutes
 from axfuse.onnx.source import Source
 from axfuse.runtime.device.heap import return_freed_memory
+from axfuse.runtime.launch.early_upload import with_early_upload
 from axfuse.runtime.options import PRECISIONS
 
 
@@ -79,7 +80,7 @@ class Session(InferenceApi):
         if output_names:
             check_names(names, self._interface.outputs, "output")
         feeds = check_feeds(self._interface, input_feed, resident)
-        arrays = flatten(feeds.values())
+        arrays = flatten(feeds.values()) if resident else with_early_upload(flatten(feeds.values()), self._device)
         shapes = tuple([array.shape for array in arrays])
         call = arrays, shapes, self._routes.draws, self._seed, next(self._calls), resident
         return self._routes.answer(names, feeds, call)

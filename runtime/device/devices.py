@@ -41,6 +41,7 @@ class Device:
         # A binary goes with the last program that uses it, except that the latest few stay for the next executor.
         self.binaries: weakref.WeakValueDictionary[str, cl.Program] = weakref.WeakValueDictionary()
         self.latest_binaries: deque[cl.Program] = deque(maxlen=8)
+        self.spare_uploads: deque[cl.Buffer] = deque(maxlen=1)
 
     @cached_property
     def target(self) -> Target:

@@ -16,6 +16,7 @@ from axfuse.passes.target import HOST_ALIGNMENT
 from axfuse.runtime.device import memory
 from axfuse.runtime.device.host_memory import LEAST_SHARED, PAGE, aligned_bytes
 from axfuse.runtime.device.memory import ALIGNMENT, as_bytes
+from axfuse.runtime.launch.early_upload import Arriving
 from axfuse.runtime.launch.host_arrays import buffers_over
 from axfuse.runtime.launch.quantities import Values
 from axfuse.runtime.launch.replay import Replay
@@ -160,6 +161,9 @@ class Transfer:
             self.replay.arguments.bind(number, buffer, offset)
 
     def _upload(self, port: _Port, array: np.ndarray) -> list[cl.Event]:
+        if type(array) is Arriving and array.buffer is not None:
+            self.replay.arguments.bind(port.number, array.buffer)
+            return []
         buffer, data = self._keep(port), as_bytes(array)
         if staging := self._staging(port, _WORTH_PINNING):
             return staging.upload(data, buffer)
