@@ -5,8 +5,10 @@ from __future__ import annotations
 from axfuse.codegen.emit.kernel import GroupKernel
 from axfuse.codegen.program import RELAY_GROUP
 from axfuse.graph.lengths import typical
+from axfuse.graph.primitives.indexing import Gather
 from axfuse.graph.primitives.leaves import State
 from axfuse.graph.tensor import Tensor, typical_count
+from axfuse.passes.analysis.access import access
 from axfuse.passes.analysis.inverse import typical_extent
 from axfuse.passes.lowered.values import reads
 from axfuse.passes.lowered.work import flops
@@ -16,7 +18,7 @@ from axfuse.passes.target import Target
 
 _ON_A_CORE, _ON_A_GPU_UNIT = 2**31, 2**23  # operations, beside which a launch still counts
 _BYTES_FOR_A_GPU_UNIT = 2**16
-_MOST_TURNS = 4  # a unit could hold so many times more work-items than a relay has there
+_MOST_TURNS = 8  # that each work-item of a relay takes. With more, a launch is quicker, since a unit then holds more.
 
 
 def is_brief(kernel: GroupKernel, target: Target) -> bool:
@@ -34,9 +36,11 @@ def is_brief(kernel: GroupKernel, target: Target) -> bool:
 
 
 def _touched(x: Tensor, kernel: GroupKernel) -> int:
-    """Elements. A variable may be a cache, of which a call reads and writes only a part."""
+    """Elements. A call reads only some rows of a table, and reads and writes only a part of a cache."""
     if isinstance(x.op, ScatterInPlace):
         return typical_count(x.inputs[2])
+    if picks := [y for y in kernel.lookups if isinstance(y.op, Gather) and access(y.inputs[0]).base is x]:
+        return min(sum(map(typical_count, picks)), typical_count(x))
     if not isinstance(x.op, State):
         return typical_count(x)
     own = (read for group in kernel.groups for read in reads(group.values) if read.tensor is x)

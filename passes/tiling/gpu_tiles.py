@@ -110,7 +110,7 @@ _WGMMA_TILES = tuple(
         (64, 32, 16, 6),
     )
 )
-_NVIDIA_PATCH = 128
+_NVIDIA_PATCH, _WARP = 128, 32
 _MOST_PARTIAL_SUMS = 2**26
 _LAUNCH_CYCLES, _NVIDIA_LAUNCH_CYCLES = 14000, 7000
 
@@ -208,7 +208,9 @@ def _gpu_cycles(tile: GpuTile, extents: Extents, target: Target) -> float:
     fetching, joining = (900, 600) if tile.teams > 1 else (450, 0)
     stepping = tile.depth // tile.teams * (35 + 0.15 * patch)
     alone = waves * (slices * (fetching + stepping) + 700 + 90 * patch + joining)
-    return math.hypot(busy * tile.teams**0.25, alone) + _adding_cycles(tile.parts, extents, target)
+    breaks_relay = "no_command_buffers" in target.quirks and tile.threads < _WARP  # so it costs a further launch
+    launch = _NVIDIA_LAUNCH_CYCLES * breaks_relay
+    return math.hypot(busy * tile.teams**0.25, alone) + launch + _adding_cycles(tile.parts, extents, target)
 
 
 def tensor_cycles(tile: TensorTile, extents: Extents, target: Target) -> float:

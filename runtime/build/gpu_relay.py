@@ -171,7 +171,7 @@ class _Function(NamedTuple):
 
 class GpuRelay(RelayKind):
     most_source = 300_000
-    stages_at_once, table_length, worth_deriving = 2, 564, 32
+    stages_at_once, table_length, worth_deriving = 2, 564, 16
     most_pointers = 448  # with the others, they fit the driver's 4,352 bytes of parameters
 
     def can_call(self, kernel: Kernel) -> bool:

@@ -168,6 +168,14 @@ def test_a_gpu_joins_a_pair_of_launches_only_if_both_are_light():
         assert len(list(as_launched(program, NVIDIA).launches())) == launches
 
 
+def test_a_few_rows_of_a_large_table_and_a_narrow_product_stay_in_a_gpu_s_relay():
+    ids, w = af.placeholder({"T": 16384}, "int32"), af.placeholder({"C": 32, "K": 48})
+    rows = af.take(table := af.placeholder({"V": 2**20, "C": 32}), ids, "V")
+    y = af.cumsum(af.softmax(af.dot(af.gelu(af.softmax(rows, "C")), w, "C"), "K"), "K")
+    program = Compiler(BoundGraph([af.softmax(y, "K")], [ids, table, w]), Context(NVIDIA)).assembly.program
+    assert len(list(as_launched(program, NVIDIA).launches())) == 1
+
+
 def test_a_kernel_that_layers_share_does_not_end_each_run(monkeypatch):
     """As in a DenseNet, every other kernel is new, and they fill several relays."""
     monkeypatch.setattr(GpuRelay, "most_source", 20_000)
