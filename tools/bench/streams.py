@@ -8,7 +8,7 @@ import statistics
 import time
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import suppress
-from itertools import islice
+from itertools import count, islice
 from typing import Any
 from unittest import mock
 
@@ -25,6 +25,7 @@ Feeds = Mapping[str, np.ndarray]
 
 _ROUNDS = 3
 _SAMPLES = 5
+_LEAST_TURNS, _LEAST_SECONDS = 9, 3
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -42,22 +43,22 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(args: argparse.Namespace) -> int:
-    """From an empty cache. The first pass over the stream compiles, and another stream is then timed."""
+    """From an empty cache. The first pass over the stream compiles, and each timed round has new shapes."""
     if not args.model:
         raise af.Error("streams needs --model FILE.onnx, and --vary for each of its open lengths.")
-    units = af.device(args.device).target.units
+    device = af.device(args.device)
+    units = device.target.units if device.is_cpu else 0  # which leaves the choice to ONNX Runtime
     with empty_caches():
         ours, peer = _ours(args), _peer(args, units)
         stream = _stream(args, ours.get_inputs())
-        first, fresh, unseen = (list(islice(stream, args.stream_length)) for _ in range(3))
-        cold = _seconds(ours.run, first)
-        rounds = [[_seconds(each.run, fresh) for each in (ours, peer)] for _ in range(_ROUNDS)]
+        parts = (list(islice(stream, args.stream_length)) for _ in count())
+        cold = _seconds(ours.run, next(parts))
+        _seconds(peer.run, fresh := next(parts))
+        rounds = [[_seconds(each.run, part) for each in (ours, peer)] for part in islice(parts, _ROUNDS)]
+        host = statistics.median(_until_the_first_launch(ours.run, feeds) for feeds in next(parts))
         error = max(relative_error(ours.run(None, feeds)[0], peer.run(None, feeds)[0]) for feeds in fresh[:3])
-        host = statistics.median(_until_the_first_launch(ours.run, feeds) for feeds in unseen)
-        exact, few = _ours(args, specialize=True), fresh[:3]
-        _seconds(exact.run, few)
-        beside = [[_seconds(each.run, few) for each in (ours, exact)] for _ in range(3 * _ROUNDS)]
-    (own, theirs), (general, special) = ([statistics.median(x) for x in zip(*each)] for each in (rounds, beside))
+        general, special = _in_turns([ours.run, _ours(args, specialize=True).run], fresh[:3])
+    own, theirs = sorted(rounds, key=lambda pair: pair[1] / pair[0])[_ROUNDS // 2]
     print(
         f"{args.stream_length} shapes from an empty cache: {time_text(cold)}; {ours.compilations} compilations in all"
     )
@@ -87,7 +88,7 @@ def _peer(args: argparse.Namespace, threads: int) -> Any:
 
 def _megabytes(args: argparse.Namespace, inputs: Sequence[Any], peer_threads: int | None) -> list[int]:
     before, stream, sizes = resident_bytes(), _stream(args, inputs), []
-    session = _peer(args, peer_threads) if peer_threads else _ours(args)
+    session = _ours(args) if peer_threads is None else _peer(args, peer_threads)
     for _ in range(_SAMPLES):
         for feeds in islice(stream, -(-args.memory // _SAMPLES)):
             session.run(None, feeds)
@@ -129,6 +130,17 @@ def _until_the_first_launch(call: Callable[[None, Feeds], object], feeds: Feeds)
         with suppress(InterruptedError):
             call(None, feeds)
         return time.perf_counter() - start
+
+
+def _in_turns(calls: Sequence[Callable[[None, Feeds], object]], stream: Sequence[Feeds]) -> list[float]:
+    """The median seconds of each, once it has seen these shapes."""
+    for call in calls:
+        _seconds(call, stream)
+    turns: list[list[float]] = []
+    end = time.perf_counter() + _LEAST_SECONDS
+    while len(turns) < _LEAST_TURNS or time.perf_counter() < end:
+        turns.append([_seconds(call, stream) for call in calls])
+    return [statistics.median(own) for own in zip(*turns)]
 
 
 def _seconds(call: Callable[[None, Feeds], object], stream: Sequence[Feeds]) -> float:
