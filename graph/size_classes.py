@@ -7,13 +7,21 @@ values for which tiles and layouts are chosen. More classes would fit better, bu
 from __future__ import annotations
 
 import math
-from collections.abc import Iterable, Sequence
+from collections.abc import Collection, Iterable, Sequence
 from typing import NamedTuple
 
 _OF_ONE_LENGTH = ((16, 8), (1024, 64), (math.inf, 8192))  # below a limit, this typical value
-_OF_BATCHES, _OF_OTHERS = (4, 16), (128, 512)  # of several lengths, in a small call and in a large one
-_BETWEEN = [math.isqrt(small * large) for small, large in (_OF_BATCHES, _OF_OTHERS)]
-_LEAST_LARGE = 2048  # positions
+
+
+class _Size(NamedTuple):
+    """A class of calls with several open lengths. Each pair is for an input's first axis and for its others."""
+
+    typical: tuple[int, int]
+    between: tuple[int, int] = (0, 0)  # the next class begins where an input has as many positions as these give
+    least_of_next: int = 0
+
+
+_TINY, _SMALL, _LARGE = _Size((2, 64), (2, 90), 256), _Size((4, 128), (8, 256), 2048), _Size((16, 512))
 
 
 class Given(NamedTuple):
@@ -33,18 +41,20 @@ class Limit(NamedTuple):
     below: int
 
 
-def _typical_values(lengths: Sequence[Given]) -> list[int | None]:
+def _typical_values(lengths: Sequence[Given], wide: bool) -> list[int | None]:
     """For each length its typical value, or None if it is fixed at 1. Each new shape asks, so this is kept plain."""
     if len(lengths) == 1 and lengths[0].value != 1:
         return [next(usual for limit, usual in _OF_ONE_LENGTH if lengths[0].value < limit)]
-    large, several = False, False
-    for own in _open_by_input(lengths):
-        large, several = large or _is_large(own), several or len(own) > 1
-    usual = (_OF_BATCHES[large], _OF_OTHERS[large]) if several or not large else (_OF_ONE_LENGTH[-1][1],) * 2
+    inputs = _open_by_input(lengths)
+    several = len(inputs) < sum(map(len, inputs))
+    if not _are_within(_SMALL, inputs):
+        usual = _LARGE.typical if several else (_OF_ONE_LENGTH[-1][1],) * 2
+    else:
+        usual = (_TINY if wide and several and _are_within(_TINY, inputs) else _SMALL).typical
     return [None if length.value == 1 else usual[length.axis > 0] for length in lengths]
 
 
-def _open_by_input(lengths: Sequence[Given]) -> Iterable[list[Given]]:
+def _open_by_input(lengths: Sequence[Given]) -> Collection[list[Given]]:
     found: dict[int, list[Given]] = {}
     for length in lengths:
         if length.value != 1:
@@ -52,18 +62,18 @@ def _open_by_input(lengths: Sequence[Given]) -> Iterable[list[Given]]:
     return found.values()
 
 
-def _is_large(lengths: Sequence[Given]) -> bool:
-    positions = 1
-    for length in lengths:
-        positions *= length.value
-    return positions >= _least_large(lengths)
+def _are_within(size: _Size, inputs: Iterable[Sequence[Given]]) -> bool:
+    for lengths in inputs:
+        positions = 1
+        for length in lengths:
+            positions *= length.value
+        if positions >= size.least_of_next and positions >= _end_of(size, lengths):
+            return False
+    return True
 
 
-def _least_large(lengths: Sequence[Given]) -> int:
-    positions = 1
-    for length in lengths:
-        positions *= _BETWEEN[length.axis > 0]
-    return max(positions, _LEAST_LARGE)
+def _end_of(size: _Size, lengths: Sequence[Given]) -> int:
+    return max(math.prod(size.between[length.axis > 0] for length in lengths), size.least_of_next)
 
 
 def size_limits(lengths: Sequence[Given]) -> list[Limit]:
@@ -73,9 +83,12 @@ def size_limits(lengths: Sequence[Given]) -> list[Limit]:
         limits = [limit for limit, usual in _OF_ONE_LENGTH[:-1] if usual == opened[0].typical]
         return [Limit(opened[0].input, [opened[0].axis], int(limit)) for limit in limits]
     inputs = sorted(_open_by_input(opened), key=lambda own: own[0].input)
-    if any(map(_is_large, inputs)):
-        return []
-    return [Limit(own[0].input, [each.axis for each in own], _least_large(own)) for own in inputs]
+    return [
+        Limit(own[0].input, [each.axis for each in own], _end_of(size, own))
+        for size in (_TINY, _SMALL)
+        for own in inputs
+        if own[0].typical == size.typical[own[0].axis > 0]
+    ]
 
 
 def class_key(lengths: Iterable[Given]) -> tuple[int, ...]:
@@ -83,8 +96,9 @@ def class_key(lengths: Iterable[Given]) -> tuple[int, ...]:
     return tuple([given.typical or -given.value for given in lengths])
 
 
-def classed(lengths: Sequence[Given]) -> list[Given]:
-    """`lengths`, with typical values for those that stay open."""
+def classed(lengths: Sequence[Given], wide: bool = False) -> list[Given]:
+    """`lengths`, with typical values for those that stay open. A `wide` device has a class for tiny calls too."""
     return [
-        Given(given.value, given.input, given.axis, usual) for given, usual in zip(lengths, _typical_values(lengths))
+        Given(given.value, given.input, given.axis, usual)
+        for given, usual in zip(lengths, _typical_values(lengths, wide))
     ]

@@ -77,6 +77,11 @@ class Target:
         return traits._replace(host_arrays=traits.host_arrays or self.host_memory)
 
     @property
+    def is_wide(self) -> bool:
+        """The tiles for a few hundred rows would leave most of its units idle if there are fewer."""
+        return self.gpu and self.units >= 64
+
+    @property
     def multiplies_by_lane(self) -> bool:
         """As NEON does: a vector's factor is one lane of a register, so nothing is broadcast."""
         return not self.gpu and (self.vector_width, self.vector_registers) == (4, 32)

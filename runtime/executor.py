@@ -24,6 +24,7 @@ from axfuse.runtime.device.devices import Device, check_process
 from axfuse.runtime.device.heap import return_freed_memory
 from axfuse.runtime.diagnostics import debugging, profiling
 from axfuse.runtime.launch import device_arrays
+from axfuse.runtime.launch.early_upload import with_early_upload
 from axfuse.runtime.launch.quantities import Shapes
 from axfuse.runtime.launch.replay import Replay
 from axfuse.runtime.launch.runnable import Runnable
@@ -78,7 +79,7 @@ class Executor:
 
     def __call__(self, /, *arrays: Any, **named: Any) -> Any:
         """NumPy arrays in, by position or by name, and new NumPy arrays out."""
-        given = self._converted(arrays, named)
+        given = with_early_upload(self._converted(arrays, named), self.device)
         plan = self._plan_for(tuple([array.shape for array in given]))
         if self._unchecked:
             self._check_enqueued()
@@ -194,7 +195,10 @@ class Executor:
     def _class_of(self, shapes: Shapes) -> Lengths:
         """The call's lengths, with typical values for those that stay open."""
         lengths = self._computation.lengths(shapes)
-        return lengths if self._settings.specialize else dict(zip(lengths, classed(list(lengths.values()))))
+        return lengths if self._settings.specialize else self._classed(lengths)
+
+    def _classed(self, lengths: Lengths) -> Lengths:
+        return dict(zip(lengths, classed(list(lengths.values()), self.device.target.is_wide)))
 
     def _counted(self, lengths: Lengths, shapes: Shapes) -> Compiled:
         compiled = self._compile(lengths, shapes)

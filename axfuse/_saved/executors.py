@@ -12,7 +12,7 @@ from axfuse._saved.examples import checked_lengths, example_shapes, free_lengths
 from axfuse._saved.manifest import write_bundle
 from axfuse.graph.errors import Error
 from axfuse.graph.primitives.leaves import Variable
-from axfuse.graph.size_classes import Given, classed
+from axfuse.graph.size_classes import Given
 from axfuse.graph.tensor import METHODS, Tensor
 from axfuse.runtime.executor import Executor
 from axfuse.runtime.launch.quantities import Shapes
@@ -40,9 +40,9 @@ def bundle_of(executor: Executor, lengths: Lengths, binaries: bool) -> Bundle:
     chosen = checked_lengths(lengths, inputs)
     free = free_lengths(inputs, chosen)
 
-    def class_of(shapes: Shapes) -> dict[Any, Given]:
+    def class_of(shapes: Shapes) -> Mapping[Any, Given]:
         given = computation.lengths(shapes)
-        return given if settings.specialize and not free else dict(zip(given, classed(list(given.values()))))
+        return given if settings.specialize and not free else executor._classed(given)
 
     def compiled(shapes: Shapes) -> Found:
         runnable = executor._compiler(class_of(shapes), {}).cached_runnable(executor.device)

@@ -144,7 +144,7 @@ class CompiledRoutes:
                 spelt = declared[name].shape if declared[name].ranked else [None] * feed.ndim
                 lengths += [Given(n, number, axis) for axis, n in enumerate(feed.shape) if type(spelt[axis]) is not int]
             number += len(flatten([feed]))
-        return classed(lengths) if general and (part or not self._specialize) else lengths
+        return classed(lengths, self.device.target.is_wide) if general and (part or not self._specialize) else lengths
 
     def _setting(self) -> list[object]:
         """All that decides a program, beside the model and the call."""

@@ -51,7 +51,7 @@ class Setting:
             patches.enter_context(programs_not_cached())
             yield
 
-    def _typical_values(self, lengths):
+    def _typical_values(self, lengths, wide):
         return [self.typical] * len(lengths)
 
 

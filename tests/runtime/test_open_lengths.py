@@ -111,3 +111,12 @@ def test_an_open_length_with_a_small_bound_is_not_overrun():
     f, data = af.executor(joined * af.iota(joined.axes, "D"), x, n), np.arange(640).reshape(40, 16)
     for length in (0, 3, 40):
         assert np.array_equal(f(data, length), np.concatenate([data[:1], data[:length]]) * np.arange(16))
+
+
+def test_a_shape_that_returns_after_many_others_is_checked_and_sized_as_before(each_skeleton):
+    x, y = (af.placeholder({"T": None, "C": 3}) for _ in range(2))
+    f = af.executor(af.cumsum(x[{"T": slice(1, None)}] + y, "T"), x, y, device=each_skeleton)
+    for length in [20, 21, 20, *range(22, 60), 20, 59]:
+        np.testing.assert_array_equal(f(np.ones((length + 1, 3)), np.ones((length, 3)))[-1], [2 * length] * 3)
+        with pytest.raises(af.AxisError):
+            f(np.ones((length, 3)), np.ones((length, 3)))
