@@ -2,10 +2,13 @@
 
 They take over each other's shares, so none waits for one that has not started. One that has waited long calls
 Linux's sched_yield, since the thread that it waits for may need its core. PoCL reaches that by assembly, Intel by name.
+
+A launch reports the address of the relay's code, and its arguments as words, so that the host can call it directly.
 """
 
 from __future__ import annotations
 
+import re
 from collections.abc import Sequence
 from string import Template
 
@@ -13,6 +16,7 @@ from axfuse.codegen.program import Kernel, Launch
 from axfuse.runtime.build.entry_points import as_functions
 from axfuse.runtime.build.relay_kernel import BUILT_IN, OWN, RelayKind, arguments_of
 
+_REPORT_WORDS = 144  # before the counters
 _SOURCE = Template("""$functions
 $shared
 #ifndef HAS_STOPPED
@@ -40,13 +44,12 @@ static inline void copy_bytes(global char *to, global const char *from, const lo
     for (; at < size; at++) to[at] = from[at];
 }
 #endif
-__attribute__((vec_type_hint(float4)))
-__attribute__((reqd_work_group_size(1, 1, 1)))
-kernel void relay_MARK($parameters) {
+__attribute__((noinline)) void follow_MARK(const long *given, const int me) {
+    $unpacking
+    counters += $report;
     global void *pointers[$table];
     long numbers[$table];
     $tables
-    const int me = get_global_id(0);
     long opened = 0, awaited = 0;
     for (constant $word *line = script_MARK + start, *next; line < script_MARK + end; line = next) {
         next = line + line[0];
@@ -98,6 +101,20 @@ kernel void relay_MARK($parameters) {
         for (global long *counter = counters; counter < CLAIMS(members); counter += APART) *counter = 0;
     }
 }
+// OpenCL C has no pointers to functions.
+extern constant char code_MARK __asm("follow_MARK");
+__attribute__((vec_type_hint(float4)))
+__attribute__((reqd_work_group_size(1, 1, 1)))
+kernel void relay_MARK($parameters) {
+    const long given[] = {$words};
+    #ifdef ON_LINUX
+    if (get_global_id(0) == 0) {
+        counters[0] = (long)&code_MARK;
+        for (int at = 0; at < sizeof given / 8; at++) counters[1 + at] = given[at];
+    }
+    #endif
+    follow_MARK(given, get_global_id(0));
+}
 """)
 
 
@@ -106,8 +123,16 @@ class CpuRelay(RelayKind):
     table_length = 448
     most_pointers = 76  # with the others, they fit the 128 parameters that every device takes
 
+    @property
+    def counter_bytes(self) -> int:
+        return 8 * _REPORT_WORDS + super().counter_bytes
+
     def can_call(self, kernel: Kernel) -> bool:
         return kernel.lone_items
+
+    def is_worth(self, functions: Sequence[Kernel]) -> bool:
+        """Even one, since the host can call a relay directly."""
+        return True
 
     def gains_beside(self, first: Launch, second: Launch) -> bool:
         """Their work-items are shared out as if of one stage, so they have to be alike."""
@@ -120,8 +145,12 @@ class CpuRelay(RelayKind):
         given = [", ".join(["item", *arguments_of(each)]) for each in functions]
         calls = enumerate((f"{each.name}_MARK({own})" for each, own in zip(functions, given)), len(BUILT_IN))
         stages = "\n".join(f"case {number}: {call}; break;" for number, call in calls)
+        parameters = re.findall(r"(\w[^,]*[ *])(\w+)", parts["parameters"])
         return _SOURCE.substitute(
             parts,
+            words=", ".join(f"(long){name}" for _, name in parameters),
+            unpacking=" ".join(f"{kind}{name} = ({kind})given[{at}];" for at, (kind, name) in enumerate(parameters)),
+            report=_REPORT_WORDS,
             functions=as_functions(functions, "_MARK"),
             tables=" ".join(tables),
             stages=stages,

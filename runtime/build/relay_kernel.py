@@ -86,14 +86,18 @@ class RelayKind(ABC):
         self.most = {WRITTEN: self.most_pointers, START: 16, LONG: 32}  # parameters, beside the four of every relay
         self.first = {WRITTEN: 0, START: 0, LONG: self.most[START]}  # the places of each kind in its table
         self.first_own = {kind: self.first[kind] + self.most[kind] for kind in (WRITTEN, LONG)}
-        self.counter_bytes = (target.units + 3) * _APART  # they start as zeros, and each launch leaves them so
+
+    @property
+    def counter_bytes(self) -> int:
+        """They start as zeros, and each launch leaves them so."""
+        return (self.target.units + 3) * _APART
 
     @abstractmethod
     def can_call(self, kernel: Kernel) -> bool: ...
 
+    @abstractmethod
     def is_worth(self, functions: Sequence[Kernel]) -> bool:
         """Whether launches of these, one after the other, are reason enough to build a relay."""
-        return len(functions) > 1
 
     @abstractmethod
     def gains_beside(self, first: Launch, second: Launch) -> bool:
@@ -145,6 +149,10 @@ def arguments_of(function: Kernel) -> list[str]:
     """As a stage's line has them."""
     macros = ["POINTER" if kind in (READ, WRITTEN) else "NUMBER" for kind in function.parameters]
     return [f"{macro}({place})" for place, macro in enumerate(macros, 3)]
+
+
+def is_relay(kernel: Kernel) -> bool:
+    return f"script{kernel.name.removeprefix('relay')}[" in kernel.source
 
 
 def constant_bytes(kernel: Kernel) -> int:

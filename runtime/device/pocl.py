@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import ctypes
 import os
 import weakref
 from collections.abc import Iterator
@@ -11,6 +12,14 @@ from contextlib import contextmanager, suppress
 def build_kernels_once() -> None:
     """PoCL would build each kernel again for its launch size, which is no gain where work-groups have one item."""
     os.environ.setdefault("POCL_WORK_GROUP_SPECIALIZATION", "0")
+
+
+def keep_loaded(code: int, user: object) -> None:
+    """While `user` lives. PoCL loads each kernel as a library, and unloads those that it launched longest ago."""
+    system, found = ctypes.CDLL(None), (ctypes.c_char_p * 4)()  # the first is the library's path
+    if system.dladdr(ctypes.c_void_p(code), found):
+        library = ctypes.CDLL(os.fsdecode(found[0] or b""), os.RTLD_NOLOAD)
+        weakref.finalize(user, system.dlclose, ctypes.c_void_p(library._handle)).atexit = False
 
 
 def _running_threads() -> set[int]:

@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections import defaultdict
 from collections.abc import Callable, Collection, Mapping, Sequence
 from dataclasses import dataclass, field
-from functools import cache
+from functools import cache, partial
 from itertools import compress, repeat
 from operator import call, is_not, ne
 from struct import Struct
@@ -50,6 +50,7 @@ class Arguments:
         self._resized: list[BoundLaunch] = []  # those whose number of work-items is a scalar
         self._bound: dict[int, cl.Buffer] = {}
         self._offsets: dict[int, int] = {}
+        self.changes = 0  # goes up before any argument changes
 
     def add(self, launch: Launch) -> BoundLaunch:
         code = self._program.kernels[launch.kernel]
@@ -81,6 +82,7 @@ class Arguments:
 
     def bind(self, buffer: int, memory: cl.Buffer, offset: int = 0) -> None:
         if self._offsets.get(buffer) != offset:
+            self.changes += 1
             self._offsets.pop(buffer, None)  # in case Ctrl-C arrives halfway
             if buffer in self._starts:
                 start = _AS_BYTES[kinds.LONG](offset // _item_size(self._program.buffers[buffer].dtype))
@@ -88,6 +90,7 @@ class Arguments:
                     _set_bytes(kernel, position, start)
             self._offsets[buffer] = offset
         if self._bound.get(buffer) is not memory:
+            self.changes += 1
             self._bound.pop(buffer, None)
             for kernel, position in self._pointers.get(buffer, ()):
                 kernel.set_arg(position, memory)
@@ -105,13 +108,29 @@ class Arguments:
 
     def set_scalars(self, values: Values) -> None:
         """Those that `values` has."""
-        self._scalars.set(values)
+        self._set(self._scalars, values)
         for bound in self._resized:
             bound.work_items = (values.get(bound.launch.work_items, 0),)
 
     def setter_of(self, names: Collection[Quantity]) -> Callable[[Values], None]:
         """For a few scalars that change often."""
-        return self._scalars.only(names).set
+        return partial(self._set, self._scalars.only(names))
+
+    def _set(self, scalars: _Scalars, values: Values) -> None:
+        self.changes += 1
+        scalars.set(values)
+
+    def of(self, launch: Launch) -> list[Any]:
+        """Its present arguments, each a buffer or a number. A null pointer is 0."""
+        found: list[Any] = []
+        for kind, argument in zip(self._program.kernels[launch.kernel].parameters, launch.arguments):
+            if kind == kinds.START:
+                found.append(self._offsets[argument] // _item_size(self._program.buffers[argument].dtype))
+            elif kind in (kinds.READ, kinds.WRITTEN):
+                found.append(self._bound.get(argument, 0))
+            else:
+                found.append(self._scalars.current.get(argument, argument))
+        return found
 
 
 @dataclass

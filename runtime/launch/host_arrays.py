@@ -34,6 +34,7 @@ def buffers_over(arrays: Mapping[int, np.ndarray], access: int, device: Device) 
             continue
         block = (ctypes.c_char * (stretch.stop - stretch.start)).from_address(stretch.start)
         buffer = cl.Buffer(device.context, access | cl.mem_flags.USE_HOST_PTR, hostbuf=block)
+        buffer.address = stretch.start  # for direct calls
         for key, address in stretch.addresses.items():
             yield key, buffer, address - stretch.start
 

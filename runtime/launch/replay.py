@@ -28,6 +28,7 @@ from axfuse.graph.errors import DeviceError, Error
 from axfuse.runtime.device import group_limit, memory, pocl
 from axfuse.runtime.device.devices import Device
 from axfuse.runtime.launch.arguments import Arguments, BoundLaunch
+from axfuse.runtime.launch.direct import direct_launches
 from axfuse.runtime.launch.eventless import EventlessLauncher
 from axfuse.runtime.launch.footprint import Footprint
 from axfuse.runtime.launch.interrupts import uninterrupted
@@ -86,7 +87,8 @@ class Replay:
         self.results = ResultPool(program, device)
         self._leases = Leases(program, arguments, self.results)
         self._latest: cl.Event | None = None
-        self._brief = False
+        self._brief = self._idle = False
+        self.direct_launches, self.is_direct = direct_launches(program, self._launches, arguments, device), False
         self._pacer = Pacer(program, device) if device.target.watchdog else None
         self._eventless = EventlessLauncher(device.queue) if "costly_events" in device.target.quirks else None
         if "crowded_threads" in device.target.quirks:
@@ -105,8 +107,8 @@ class Replay:
         self._no_faults = np.zeros((len(self.program.lookups), 2), np.int64)
         for number, buffer in enumerate(self.program.buffers):
             if buffer.role in (ZEROS, FAULTS):
-                allocate, size = memory.allocate if buffer.role == ZEROS else memory.allocate_watched, int(buffer.size)
-                zeros = memory.upload(self.device, np.zeros(size, np.uint8), allocate(self.device, size))
+                size = int(buffer.size)
+                zeros = memory.upload(self.device, np.zeros(size, np.uint8), memory.allocate_watched(self.device, size))
                 self.arguments.bind(number, zeros)
             elif buffer.role == CONSTANT and number not in self._prepared.passing:
                 self.arguments.bind(number, memory.constant_buffer(self.leaves[buffer.place], self.device))
@@ -161,6 +163,7 @@ class Replay:
 
     def enqueue(self) -> None:
         """Launch everything. The inputs and outputs are bound already."""
+        self._idle = False
         self._size_launches()
         if "crowded_threads" in self.device.target.quirks:
             pocl.WORKERS.keep_apart(not self._brief)
@@ -203,6 +206,12 @@ class Replay:
                 self.exchanges.receive(step)
 
     def launch(self, step: BoundLaunch) -> None:
+        if self.is_direct and (direct := self.direct_launches.get(step)):
+            self.wait()
+            direct.run()
+            self._idle = True
+            return
+        self._idle = False
         if self._pacer:
             self._latest = self._pacer.launch(step)
         elif self._eventless:
@@ -227,6 +236,8 @@ class Replay:
 
     def wait(self) -> None:
         """Waking a thread that slept takes as long as a brief program does, so that is polled for at first."""
+        if self._idle:
+            return
         latest, self._latest = self._latest, None
         if self._brief and latest is not None:
             self.device.queue.flush()

@@ -4,6 +4,8 @@ from __future__ import annotations
 
 import math
 import sys
+import time
+from collections import defaultdict
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 
@@ -16,6 +18,7 @@ from axfuse.passes.target import HOST_ALIGNMENT
 from axfuse.runtime.device import memory
 from axfuse.runtime.device.host_memory import LEAST_SHARED, PAGE, aligned_bytes
 from axfuse.runtime.device.memory import ALIGNMENT, as_bytes
+from axfuse.runtime.launch.direct import Account
 from axfuse.runtime.launch.early_upload import Arriving
 from axfuse.runtime.launch.host_arrays import buffers_over
 from axfuse.runtime.launch.quantities import Values
@@ -64,11 +67,25 @@ class Transfer:
         self._block = ALIGNMENT if in_place else PAGE
         self._sees_buffers = in_place and self.device.shares_memory
         self._values: Values | None = None
+        self._accounts: dict[int, Account] = defaultdict(Account)  # by the bits of a call's size
+        self._account = Account()
 
     def call(self, arrays: Sequence[np.ndarray]) -> list[np.ndarray]:
-        replay, queue, bind = self.replay, self.device.queue, self.replay.arguments.bind
+        replay = self.replay
         if replay.values is not self._values:
             self._resize()
+        if not replay.direct_launches:
+            return self._call(arrays)
+        direct, start = self._account.favours_direct(), time.perf_counter()
+        try:
+            replay.is_direct = direct
+            return self._call(arrays)
+        finally:
+            replay.is_direct = False
+            self._account.enter(time.perf_counter() - start, direct)
+
+    def _call(self, arrays: Sequence[np.ndarray]) -> list[np.ndarray]:
+        replay, queue, bind = self.replay, self.device.queue, self.replay.arguments.bind
         pending, results, reads, staged = [], [], [], []  # pyopencl waits for a copy when its event is dropped
         shared: dict[int, np.ndarray] = {}
         looks_up = bool(replay.program.lookups)
@@ -102,7 +119,8 @@ class Transfer:
                         staged.append((staging, as_bytes(results[-1]), buffer))
                         continue
                 # Reading a shared buffer into its own memory copies nothing, but makes that memory current.
-                reads += [(as_bytes(results[-1]), replay.arguments.memory(port.number)[0])] if port.size else []
+                if port.size and not replay.is_direct:
+                    reads.append((as_bytes(results[-1]), replay.arguments.memory(port.number)[0]))
             replay.enqueue()
             for staging, data, buffer in staged:
                 staging.download(data, buffer)
@@ -127,7 +145,8 @@ class Transfer:
     def _resize(self) -> None:
         values, self._values = self.replay.values, None
         assert values is not None
-        for port in (*(port for _, port in self._inputs), *self._outputs):
+        ports = [*(port for _, port in self._inputs), *self._outputs]
+        for port in ports:
             buffer = self.replay.program.buffers[port.number]
             port.shape, port.size, port.visible = values.shape(buffer), values[buffer.size], None
             if self._sees_buffers and port.size < _WORTH_SHARING:
@@ -136,6 +155,7 @@ class Transfer:
                     kept = memory.allocate_visible(self.device, capacity)
                     port.kept, port.host, port.capacity = kept, kept.host, capacity
                 port.visible = port.host[: port.size].view(port.dtype).reshape(port.shape)
+        self._account = self._accounts[sum([port.size for port in ports]).bit_length()]
         self._values = values
 
     def _result_bytes(self, port: _Port) -> np.ndarray:
