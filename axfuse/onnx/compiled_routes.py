@@ -12,7 +12,7 @@ from axfuse.graph.errors import AxisError, DeviceError, Error
 from axfuse.graph.size_classes import Given, class_key, classed
 from axfuse.onnx.interface import Feed, flatten
 from axfuse.onnx.metadata import ModelMetadata, remembered_metadata
-from axfuse.onnx.route import Request, Route
+from axfuse.onnx.route import Answered, Request, Route
 from axfuse.onnx.source import ModelFiles, Source
 from axfuse.onnx.stored import Store
 from axfuse.runtime.build import cache
@@ -58,13 +58,15 @@ class CompiledRoutes:
     def metadata(self) -> ModelMetadata:
         return remembered_metadata(self._files, lambda: self._model().metadata)
 
-    def answer(self, names: Sequence[str], feeds: Mapping[str, Feed], call: tuple[Any, ...]) -> list[Any]:
+    def answer(self, names: Sequence[str], feeds: Mapping[str, Feed], call: tuple[Any, ...]) -> Answered:
         """`call` has the arguments of a `Request`."""
         while True:
             tried = self._concessions
             try:
                 route, outputs = self._answer(names, feeds, call)
-                return outputs if route.stepped is None else self._step(names, feeds, Request(*call), route.stepped)
+                if route.stepped is not None:
+                    return self._step(names, feeds, Request(*call), route.stepped), None
+                return outputs, route.sole
             except RECOVERABLE as error:
                 self._concessions = tried.after(error)
                 self.close()

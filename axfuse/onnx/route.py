@@ -4,7 +4,8 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 from dataclasses import dataclass, field
-from typing import Any, NamedTuple
+from functools import cached_property
+from typing import Any, NamedTuple, TypeAlias
 
 import numpy as np
 
@@ -13,6 +14,8 @@ from axfuse.graph.errors import AxisError
 from axfuse.onnx.resident import call_resident
 from axfuse.runtime.launch.quantities import Shapes, Values
 from axfuse.runtime.launch.runnable import Runnable
+
+Answered: TypeAlias = tuple[list[Any], Runnable | None]  # the outputs, and the program if it gave them by itself
 
 
 @dataclass(eq=False)
@@ -86,6 +89,12 @@ class Route:
     def own_bytes(self) -> int:
         buffers = (buffer for each in self.runnables for buffer in each.program.buffers)
         return sum(each.size for each in buffers if each.role in (PREPARED, RESULT) and isinstance(each.size, int))
+
+    @cached_property
+    def sole(self) -> Runnable | None:
+        """Its program, if a call needs no more than that: no probe, no random state, and only plain outputs."""
+        plain = not self.probes and all(kind is True for kind in self.layout)
+        return self.last if plain and self.last and not any(type(x) is Draws for x in self.last.leaves) else None
 
     def serving(self, request: Request) -> Route | None:
         """Itself, if it serves the call."""

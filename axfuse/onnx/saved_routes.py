@@ -11,7 +11,7 @@ from axfuse._saved.programs import Programs
 from axfuse.graph.dtypes import BY_NAME
 from axfuse.onnx.interface import Feed, Interface, ValueInfo
 from axfuse.onnx.metadata import ModelMetadata
-from axfuse.onnx.route import Draws, Request, Route
+from axfuse.onnx.route import Answered, Draws, Request, Route
 
 _ONNX_NAMES = {"float32": "float", "float64": "double"}
 
@@ -34,11 +34,13 @@ class SavedRoutes:
             **{field.name: saved[field.name] for field in fields(ModelMetadata) if field.name in saved}
         )
 
-    def answer(self, names: Sequence[str], feeds: Mapping[str, Feed], call: tuple[Any, ...]) -> list[Any]:
+    def answer(self, names: Sequence[str], feeds: Mapping[str, Feed], call: tuple[Any, ...]) -> Answered:
         request = Request(*call)
         variant, runnable = self._programs.choose(request.shapes, request.probe)
         results = Route((), runnable, variant.layout).outputs(request)
-        return [results[self._positions[name]] for name in names]
+        plain = not variant.conditions and all(kind is True for kind in variant.layout)
+        alone = plain and self._programs.bundle.draws is None and [*names] == [*self._positions]
+        return [results[self._positions[name]] for name in names], runnable if alone else None
 
     def close(self) -> None:
         self._programs.close()

@@ -13,6 +13,7 @@ from axfuse.onnx.compiled_routes import CompiledRoutes
 from axfuse.onnx.inference_api import InferenceApi
 from axfuse.onnx.interface import check_feeds, check_names, flatten
 from axfuse.onnx.metadata import ModelMetadata
+from axfuse.onnx.repeats import Repeat, kind_of
 from axfuse.onnx.saved_routes import SavedRoutes
 from axfuse.onnx.source import Source
 from axfuse.runtime.device.heap import return_freed_memory
@@ -63,6 +64,7 @@ class Session(InferenceApi):
             self._routes = SavedRoutes(source, device)
         self._interface, self._device = self._routes.interface, self._routes.device
         self._seed, self._calls = int(seed), itertools.count()
+        self._repeat: Repeat | None = None
 
     @property
     def compilations(self) -> int:
@@ -74,6 +76,14 @@ class Session(InferenceApi):
         return self._routes.metadata()
 
     def _run(self, output_names: Sequence[str] | None, input_feed: Mapping[str, Any], resident: bool) -> list[Any]:
+        kind = None if resident else kind_of(output_names, input_feed)
+        if (repeat := self._repeat) and repeat.kind == kind:
+            try:
+                outputs = repeat.outputs(input_feed)
+                next(self._calls)
+                return outputs
+            except Error:  # another program may serve it
+                self._repeat = None
         if isinstance(output_names, str | Mapping):
             raise Error('run takes a list of output names or None, then the feeds: run(None, {"x": array}).')
         names = tuple(output_names or [info.name for info in self._interface.outputs])
@@ -83,10 +93,14 @@ class Session(InferenceApi):
         arrays = flatten(feeds.values()) if resident else with_early_upload(flatten(feeds.values()), self._device)
         shapes = tuple([array.shape for array in arrays])
         call = arrays, shapes, self._routes.draws, self._seed, next(self._calls), resident
-        return self._routes.answer(names, feeds, call)
+        outputs, sole = self._routes.answer(names, feeds, call)
+        if kind and sole and all(array is input_feed.get(name, False) for name, array in feeds.items()):
+            self._repeat = Repeat(kind, list(feeds), shapes, sole)
+        return outputs
 
     def close(self) -> None:
         """Free the compiled programs and their device memory. A later `run` compiles again."""
+        self._repeat = None
         self._routes.close()
         return_freed_memory()
 

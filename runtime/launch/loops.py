@@ -7,7 +7,6 @@ from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
 from axfuse.codegen.program import Loop, Program
-from axfuse.graph.dtypes import BOOL
 from axfuse.runtime.device.devices import Device
 from axfuse.runtime.launch.arguments import Arguments
 from axfuse.runtime.launch.quantities import Values
@@ -27,7 +26,7 @@ class BoundLoop(NamedTuple):
         arguments: Arguments,
         device: Device,
         run: Callable[[Sequence[Any]], None],
-        download: Callable[..., Any],
+        is_true: Callable[[Any, int], bool],
     ) -> None:
         loop, bind, buffers = self.loop, arguments.bind, program.buffers
         limit = None if loop.limit is None else values[loop.limit]
@@ -39,7 +38,7 @@ class BoundLoop(NamedTuple):
             for carry, place in zip(loop.carries, places):
                 for alias in carry.current:
                     bind(alias, *place)
-            if position is None or (loop.guarded and not download(places[0][0], (), BOOL, places[0][1])):
+            if position is None or (loop.guarded and not is_true(*places[0])):
                 return
             values[loop.trip] = position
             values.compute(loop.scalars)

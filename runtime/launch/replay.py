@@ -23,7 +23,7 @@ from axfuse.codegen.program import (
     Send,
     Step,
 )
-from axfuse.graph.dtypes import DType
+from axfuse.graph.dtypes import BOOL
 from axfuse.graph.errors import DeviceError, Error
 from axfuse.runtime.device import group_limit, memory, pocl
 from axfuse.runtime.device.devices import Device
@@ -36,6 +36,7 @@ from axfuse.runtime.launch.leases import Lease, Leases
 from axfuse.runtime.launch.loops import BoundLoop
 from axfuse.runtime.launch.prepared import Prepared
 from axfuse.runtime.launch.quantities import Values, split_scalars
+from axfuse.runtime.launch.readback import Readback
 from axfuse.runtime.launch.result_pool import Layout, ResultPool
 from axfuse.runtime.launch.slots import Slots
 from axfuse.runtime.launch.watchdog import Pacer
@@ -72,7 +73,7 @@ class Replay:
         self._commit = list(map(self._bound, program.commit))
         self._prepared = Prepared(program, leaves, arguments, device)
         self._bind_fixed_buffers()
-        self._footprint = Footprint(program)
+        self._footprint, self._readback = Footprint(program), Readback(program, arguments, device)
         _, self._launch_scalars = split_scalars(program)
 
         each_call = {number for launch in program.launches() for number in program.buffers_of(launch)}
@@ -104,7 +105,6 @@ class Replay:
         return BoundLoop(step, steps, self.arguments.setter_of(changing))
 
     def _bind_fixed_buffers(self) -> None:
-        self._no_faults = np.zeros((len(self.program.lookups), 2), np.int64)
         for number, buffer in enumerate(self.program.buffers):
             if buffer.role in (ZEROS, FAULTS):
                 size = int(buffer.size)
@@ -143,7 +143,7 @@ class Replay:
             self._pacer.resize(values)
 
     def _measure(self, step: Measure) -> None:
-        lengths = [int(self.read(buffer)) for buffer in step.lengths.values()]
+        lengths = [int(self._readback.buffer(number, self.known, self.wait)) for number in step.lengths.values()]
         latest = self._measured.pop(id(step), None)
         if latest and latest[0] is self.known and latest[1] == lengths:  # so the later launches are still ready
             self._measured[id(step)], self.known = latest, latest[2]
@@ -197,7 +197,7 @@ class Replay:
                 if step.work_items[0]:
                     self.launch(step)
             elif type(step) is BoundLoop:
-                step.run(self.program, self.known, self.arguments, self.device, self.run, self._download)
+                step.run(self.program, self.known, self.arguments, self.device, self.run, self._is_true)
             elif type(step) is Measure:
                 self._measure(step)
             elif type(step) is Send:
@@ -250,38 +250,23 @@ class Replay:
 
     def read(self, number: int) -> np.ndarray:
         """A copy of one of the program's buffers."""
-        buffer = self.program.buffers[number]
-        shape, dtype = self.known.shape(buffer), np.dtype(buffer.dtype)
-        if 0 in shape:
-            return np.empty(shape, dtype)
-        source, offset = self.arguments.memory(number)
-        return self._download(source, shape, dtype, offset)
+        array = self._readback.buffer(number, self.known, self.wait)
+        return array if array.base is None else array.copy()
 
-    def _download(self, source: cl.Buffer, shape: tuple[int, ...], dtype: DType, offset: int) -> np.ndarray:
-        if not isinstance(source, memory.Visible):
-            return memory.download(self.device, source, shape, dtype, offset)
-        self.wait()
-        return np.ndarray(shape, dtype, source.host, offset).copy()
+    def _is_true(self, source: cl.Buffer, offset: int) -> bool:
+        return bool(self._readback.memory(source, offset, (), BOOL, self.wait))
 
     def check_indices(self) -> None:
         """Raise if a kernel met an index out of range. Waits for the queue, if any kernel looks indices up."""
         if self.device.loop_flag:
             self.device.loop_flag.check()
-        if not self.program.lookups:
-            return
-        flags = self._download(self.arguments.memory(0)[0], self._no_faults.shape, self._no_faults.dtype, 0)
-        if flags.tobytes() != self._no_faults.tobytes():
-            slot = int(flags[:, 0].argmax())
-            lookup, position = self.program.lookups[slot], flags[slot, 1]
+        if self.program.lookups and (fault := self._readback.fault(self.known, self.wait)):
             self.forget_faults()
-            raise Error(
-                f'index {position} is out of range on "{lookup.axis}", which has length {self.known[lookup.length]}. '
-                f"The op was made at {self.program.origins[lookup.origin]}."
-            )
+            raise fault
 
     def forget_faults(self) -> None:
         if self.program.lookups:
-            memory.upload(self.device, self._no_faults, self.arguments.memory(0)[0])
+            self._readback.forget_faults()
         self.forget_prepared()
 
     def forget_prepared(self) -> None:

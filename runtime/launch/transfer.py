@@ -26,6 +26,7 @@ from axfuse.runtime.launch.replay import Replay
 from axfuse.runtime.launch.staging import MOST_BYTES, WORTH_THREADS, Staging
 
 _WORTH_SHARING = 2**16  # bytes, below which a copy is cheaper than a new buffer
+_IN_CACHE = 2**18  # the same for all arrays together, of a call so small that they are probably in a cache
 _WORTH_KEEPING = 2**20
 _WORTH_PINNING = 2**18
 
@@ -146,17 +147,18 @@ class Transfer:
         values, self._values = self.replay.values, None
         assert values is not None
         ports = [*(port for _, port in self._inputs), *self._outputs]
+        buffers = self.replay.program.buffers
+        total = sum([values[buffers[port.number].size] for port in ports])
         for port in ports:
-            buffer = self.replay.program.buffers[port.number]
+            buffer = buffers[port.number]
             port.shape, port.size, port.visible = values.shape(buffer), values[buffer.size], None
-            if self._sees_buffers and port.size < _WORTH_SHARING:
+            if self._sees_buffers and (port.size < _WORTH_SHARING or total < _IN_CACHE):
                 if port.host is None or port.capacity < port.size:
-                    capacity = buffer.size if isinstance(buffer.size, int) else _WORTH_SHARING
+                    capacity = buffer.size if isinstance(buffer.size, int) else _IN_CACHE
                     kept = memory.allocate_visible(self.device, capacity)
                     port.kept, port.host, port.capacity = kept, kept.host, capacity
                 port.visible = port.host[: port.size].view(port.dtype).reshape(port.shape)
-        self._account = self._accounts[sum([port.size for port in ports]).bit_length()]
-        self._values = values
+        self._account, self._values = self._accounts[total.bit_length()], values
 
     def _result_bytes(self, port: _Port) -> np.ndarray:
         """New pages are slow. So a large result gets those of an earlier one to which nothing refers any more."""
