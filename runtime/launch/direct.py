@@ -6,7 +6,6 @@ Either way gives the same bits, so the clock decides.
 from __future__ import annotations
 
 import ctypes
-import math
 import sys
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass
@@ -17,16 +16,15 @@ import pyopencl as cl
 
 from axfuse.codegen.program import Program
 from axfuse.runtime.build.relay_kernel import is_relay
+from axfuse.runtime.device.calling_thread import can_run_kernels
 from axfuse.runtime.device.devices import Device
 from axfuse.runtime.device.pocl import keep_loaded
 from axfuse.runtime.launch.arguments import Arguments, BoundLaunch
 
 _LONGEST = 2e-4  # seconds of a launched call. One that takes longer has little to gain.
-_FEWEST_SAMPLES = 8  # since the first calls are slow
+_SAMPLES, _STEP = 32, 1.1  # launched calls, each of which moves the estimate of their median by at most this factor
 _FOR_TRIALS = 2e-6  # seconds that each launched call grants
-_MOST_CREDIT = 2e-2  # then a call is launched again, in case that has become quicker
-_RISE = 1.02  # of the estimate in one call, since a slow call is more often chance than a change
-_SUBNORMAL = 5e-324
+_MOST_CREDIT = 0.05  # then launches are timed again, in case they have become quicker
 _FUNCTION = ctypes.CFUNCTYPE(None, ctypes.c_void_p, ctypes.c_int)
 
 
@@ -34,20 +32,21 @@ _FUNCTION = ctypes.CFUNCTYPE(None, ctypes.c_void_p, ctypes.c_int)
 class Account:
     """For calls of about one size. They are direct as long as that has saved more time than it has cost."""
 
-    launched: float = math.inf  # the seconds that such a call takes
+    launched: float = _LONGEST  # the seconds that such a call takes
     samples: int = 0  # of that
     credit: float = 1e-3  # enough to learn the addresses
 
     def favours_direct(self) -> bool:
-        """The driver keeps subnormal numbers, even if the caller's thread has been told to flush them."""
-        return self.samples >= _FEWEST_SAMPLES and 0 < self.credit < _MOST_CREDIT and _SUBNORMAL + _SUBNORMAL != 0
+        return self.samples >= _SAMPLES and self.credit > 0 and can_run_kernels()
 
     def enter(self, seconds: float, direct: bool) -> None:
         if direct:
             self.credit += self.launched - seconds
-        elif seconds < _LONGEST or self.credit >= _MOST_CREDIT:
-            self.launched, self.samples = min(self.launched * _RISE, seconds), self.samples + 1
-            self.credit = min(self.credit + _FOR_TRIALS, _MOST_CREDIT / 2)
+            if self.credit > _MOST_CREDIT:
+                self.samples, self.credit = 0, _MOST_CREDIT / 2
+        elif seconds < _LONGEST:
+            self.launched = min(max(seconds, self.launched / _STEP), self.launched * _STEP)
+            self.samples, self.credit = self.samples + 1, min(self.credit + _FOR_TRIALS, _MOST_CREDIT / 2)
 
 
 class DirectLaunch:

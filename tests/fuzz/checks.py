@@ -1,5 +1,6 @@
 """Checking a graph after each pass, with no device, and many graphs at once on a device."""
 
+import itertools
 import random
 import sys
 from contextlib import ExitStack, contextmanager
@@ -21,6 +22,7 @@ from axfuse.passes.pipeline import OPTIONAL
 from axfuse.passes.tiling import choice as tiling
 from axfuse.runtime.compiler import Compiler
 from axfuse.runtime.device import memory
+from axfuse.runtime.launch.direct import Account
 from axfuse.runtime.reference import evaluate
 
 _THRESHOLDS = {"WORTH_A_COPY", "_WORTH_A_LAUNCH", "_FEWEST_KEYS", "_WORTH_REUSING", "_WORTH_SPARING"}
@@ -48,6 +50,8 @@ class Setting:
                 patches.enter_context(mock.patch.object(tiling, "candidates", _shuffled(tiling.candidates)))
             if self.typical:
                 patches.enter_context(mock.patch.object(size_classes, "_typical_values", self._typical_values))
+            direct = itertools.cycle([True, True, False]).__next__
+            patches.enter_context(mock.patch.object(Account, "favours_direct", staticmethod(direct)))
             patches.enter_context(programs_not_cached())
             yield
 
