@@ -130,10 +130,6 @@ class CpuRelay(RelayKind):
     def can_call(self, kernel: Kernel) -> bool:
         return kernel.lone_items
 
-    def is_worth(self, functions: Sequence[Kernel]) -> bool:
-        """Even one, since the host can call a relay directly."""
-        return True
-
     def gains_beside(self, first: Launch, second: Launch) -> bool:
         """Their work-items are shared out as if of one stage, so they have to be alike."""
         return (first.kernel, first.work_items) == (second.kernel, second.work_items)

@@ -95,9 +95,9 @@ class RelayKind(ABC):
     @abstractmethod
     def can_call(self, kernel: Kernel) -> bool: ...
 
-    @abstractmethod
     def is_worth(self, functions: Sequence[Kernel]) -> bool:
         """Whether launches of these, one after the other, are reason enough to build a relay."""
+        return len(functions) > 1
 
     @abstractmethod
     def gains_beside(self, first: Launch, second: Launch) -> bool:
