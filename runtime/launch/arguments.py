@@ -57,7 +57,7 @@ class Arguments:
         kernel = kernel_in(self._binaries[code.name], code, self._device)
         for position, (kind, argument) in enumerate(zip(code.parameters, launch.arguments)):
             if kind == kinds.WRITTEN and self._program.buffers[argument].role == kinds.UNUSED:
-                kernel.set_arg(position, None)
+                kernel._set_arg_null(position)  # pyopencl 2024 takes no None
             elif kind in (kinds.READ, kinds.WRITTEN):
                 self._pointers[argument].append((kernel, position))
             elif kind == kinds.START:
