@@ -101,8 +101,9 @@ __attribute__((noinline)) void follow_MARK(const long *given, const int me) {
         for (global long *counter = counters; counter < CLAIMS(members); counter += APART) *counter = 0;
     }
 }
-// OpenCL C has no pointers to functions.
-extern constant char code_MARK __asm("follow_MARK");
+#ifdef ON_LINUX
+extern constant char code_MARK __asm("follow_MARK");  // OpenCL C has no pointers to functions
+#endif
 __attribute__((vec_type_hint(float4)))
 __attribute__((reqd_work_group_size(1, 1, 1)))
 kernel void relay_MARK($parameters) {
