@@ -63,11 +63,11 @@ def test_changing_lengths_and_arrays_that_are_used_in_place(both_ways):
 def test_variables_that_take_turns_in_two_buffers(both_ways):
     def make(device):
         x, total, rows = (
-            af.placeholder({"C": 5}),
-            af.variable(np.ones(5), "C"),
-            af.variable(np.zeros((9, 5)), ("R", "C")),
+            af.placeholder({"N": 5}),
+            af.variable(np.ones(5), "N"),
+            af.variable(np.zeros((9, 5)), ("R", "N")),
         )
-        updates = {total: total * 0.5 + x, rows: af.set_slice(rows, {"R": 3}, total)}
+        updates = {total: total * 0.5 + twice(x), rows: af.set_slice(rows, {"R": 3}, total)}
         return af.executor([total + af.sum(rows, "R")], x, updates=updates, device=device)
 
     launched, direct = both_ways(make, [[values((5,), seed=seed)] for seed in range(20)])
