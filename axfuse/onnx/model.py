@@ -145,7 +145,7 @@ def parse_function(proto: onnx.FunctionProto, opsets: Mapping[str, int], files: 
 def find_schema(op: str, domain: str, opset: int | None) -> Any:
     try:
         return onnx.defs.get_schema(op, opset, domain) if opset else None
-    except (onnx.defs.SchemaError, TypeError):
+    except (onnx.defs.SchemaError, TypeError, UnicodeDecodeError):
         return None
 
 

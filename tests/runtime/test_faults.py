@@ -50,6 +50,7 @@ def test_failed_calls_leave_variables_alone(device, monkeypatch, rows):
         trainer.run.close()
         with monkeypatch.context() as patch:
             patch.setattr(memory, "allocate", refuse)
+            patch.setattr(memory, "allocate_visible", refuse)
             trainer.step()
 
     failures = {
