@@ -4,10 +4,9 @@ from __future__ import annotations
 
 from collections import defaultdict
 from collections.abc import Callable, Collection, Mapping, Sequence
-from dataclasses import dataclass, field
 from functools import cache, partial
-from itertools import compress, repeat
-from operator import call, is_not, ne
+from itertools import compress
+from operator import is_not
 from struct import Struct
 from typing import Any
 
@@ -24,6 +23,7 @@ _AS_BYTES = {kinds.INT: Struct("i").pack, kinds.UNSIGNED: Struct("I").pack, kind
 _set_bytes = cl.Kernel._set_arg_buf  # pyopencl's set_arg first tries other types, which takes 20 µs
 
 _Uses = list[tuple[cl.Kernel, int]]  # kernels, each with the position of a parameter
+_ScalarUse = tuple[cl.Kernel, int, Callable[[int], bytes]]
 
 
 @cache
@@ -46,7 +46,8 @@ class Arguments:
         self._program, self._binaries, self._device = program, binaries, device
         self._pointers: dict[int, _Uses] = defaultdict(list)
         self._starts: dict[int, _Uses] = defaultdict(list)
-        self._scalars = _Scalars()
+        self._scalars: dict[Quantity, list[_ScalarUse]] = defaultdict(list)
+        self._numbers: dict[Quantity, int | None] = {}  # that those are set to
         self._resized: list[BoundLaunch] = []  # those whose number of work-items is a scalar
         self._bound: dict[int, cl.Buffer] = {}
         self._offsets: dict[int, int] = {}
@@ -63,7 +64,7 @@ class Arguments:
             elif kind == kinds.START:
                 self._starts[argument].append((kernel, position))
             elif isinstance(argument, str):
-                self._scalars.add(argument, kind, kernel, position)
+                self._scalars[argument].append((kernel, position, _AS_BYTES[kind]))
             else:
                 _set_bytes(kernel, position, _AS_BYTES[kind](argument))
         bound = BoundLaunch(launch, kernel, code.group_size)
@@ -114,11 +115,17 @@ class Arguments:
 
     def setter_of(self, names: Collection[Quantity]) -> Callable[[Values], None]:
         """For a few scalars that change often."""
-        return partial(self._set, self._scalars.only(names))
+        return partial(self._set, {name: uses for name, uses in self._scalars.items() if name in names})
 
-    def _set(self, scalars: _Scalars, values: Values) -> None:
+    def _set(self, scalars: Mapping[Quantity, Sequence[_ScalarUse]], values: Values) -> None:
         self.changes += 1
-        scalars.set(values)
+        numbers = self._numbers
+        for name, uses in scalars.items():
+            if (number := values.get(name)) is not None and number != numbers.get(name):
+                numbers[name] = None  # in case Ctrl-C arrives halfway
+                for kernel, position, as_bytes in uses:
+                    _set_bytes(kernel, position, as_bytes(number))
+                numbers[name] = number
 
     def of(self, launch: Launch) -> list[Any]:
         """Its present arguments, each a buffer or a number. A null pointer is 0."""
@@ -129,36 +136,5 @@ class Arguments:
             elif kind in (kinds.READ, kinds.WRITTEN):
                 found.append(self._bound.get(argument, 0))
             else:
-                found.append(self._scalars.current.get(argument, argument))
+                found.append(self._numbers.get(argument, argument))
         return found
-
-
-@dataclass
-class _Scalars:
-    """The parameters that take scalars, as columns. A new shape sets hundreds, so no Python runs between them."""
-
-    current: dict[Quantity, int | None] = field(default_factory=dict)
-    names: list[Quantity] = field(default_factory=list)
-    packers: list[Callable[[int], bytes]] = field(default_factory=list)
-    kernels: list[cl.Kernel] = field(default_factory=list)
-    positions: list[int] = field(default_factory=list)
-
-    def add(self, name: str, kind: str, kernel: cl.Kernel, position: int) -> None:
-        self.names.append(name)
-        self.packers.append(_AS_BYTES[kind])
-        self.kernels.append(kernel)
-        self.positions.append(position)
-
-    def only(self, names: Collection[Quantity]) -> _Scalars:
-        return _Scalars(self.current, *self._rows(list(map(names.__contains__, self.names))))
-
-    def set(self, values: Values) -> None:
-        old = list(map(self.current.get, self.names))
-        names, packers, kernels, positions = self._rows(list(map(ne, map(values.get, self.names, old), old)))
-        new = list(map(values.__getitem__, names))
-        self.current.update(zip(names, repeat(None)))  # in case Ctrl-C arrives halfway
-        list(map(_set_bytes, kernels, positions, map(call, packers, new)))
-        self.current.update(zip(names, new))
-
-    def _rows(self, chosen: list[bool]) -> list[list[Any]]:
-        return [list(compress(x, chosen)) for x in (self.names, self.packers, self.kernels, self.positions)]
