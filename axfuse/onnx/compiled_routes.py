@@ -18,6 +18,8 @@ from axfuse.onnx.stored import Store
 from axfuse.runtime.build import cache
 from axfuse.runtime.device.devices import device as find_device
 from axfuse.runtime.fallbacks import RECOVERABLE, Concessions
+from axfuse.runtime.launch.quantities import Shapes
+from axfuse.runtime.launch.runnable import KEPT_SHAPES
 from axfuse.runtime.progress import Progress
 from axfuse.runtime.recent import Recent
 
@@ -53,6 +55,7 @@ class CompiledRoutes:
 
         self._routes, self._of_parts = at_most(cache_size), at_most(_MOST_PARTS)
         self._latest: tuple[Hashable, Route] | None = None
+        self._classes: dict[Hashable, tuple[Sequence[Given], Hashable]] = {}  # of the latest calls
         self._stages: dict[Hashable, Any] = {}
 
     def metadata(self) -> ModelMetadata:
@@ -113,13 +116,14 @@ class CompiledRoutes:
         self, names: Sequence[str], feeds: Mapping[str, Feed], request: Request, general: bool, part: FedPart | None
     ) -> Route:
         signature = (names, general, part and part.key, *[(name, _signature(feed)) for name, feed in feeds.items()])
-        if (latest := self._latest) and latest[0] == (signature, request.shapes) and latest[1].serving(request):
+        call = signature, request.shapes
+        if (latest := self._latest) and latest[0] == call and latest[1].serving(request):
             return latest[1]
-        lengths = self.lengths(feeds, general, part)
-        shapes = [list(shape) for shape in request.shapes]
-        for given in lengths:
-            shapes[given.input][given.axis] = -1
-        key = signature, tuple(map(tuple, shapes)), class_key(lengths)
+        if (known := self._classes.get(call)) is None:
+            if len(self._classes) >= KEPT_SHAPES:
+                self._classes.clear()
+            known = self._classes[call] = _with_key(self.lengths(feeds, general, part), *call)
+        lengths, key = known
 
         def make() -> Route:
             entry = key, self._setting()
@@ -135,7 +139,7 @@ class CompiledRoutes:
             return route
 
         found = (self._of_parts if part else self._routes).find(key, lambda route: route.serving(request), make)
-        self._latest = (signature, request.shapes), found
+        self._latest = call, found
         return found
 
     def lengths(self, feeds: Mapping[str, Feed], general: bool, part: FedPart | None = None) -> list[Given]:
@@ -176,6 +180,13 @@ class CompiledRoutes:
             if not general or isinstance(error, AxisError | DeviceError):
                 raise
             return Route()  # some op cannot take an open length
+
+
+def _with_key(lengths: Sequence[Given], signature: Hashable, shapes: Shapes) -> tuple[Sequence[Given], Hashable]:
+    fixed = list(map(list, shapes))
+    for given in lengths:
+        fixed[given.input][given.axis] = -1
+    return lengths, (signature, tuple(map(tuple, fixed)), class_key(lengths))
 
 
 def _signature(feed: Feed) -> Hashable:

@@ -27,7 +27,7 @@ from axfuse.runtime.launch.transfer import Transfer
 T = TypeVar("T")
 MakeReplay = Callable[[Program, Sequence[Any], Mapping[str, cl.Program], Device], Replay]
 
-_KEPT_SHAPES = 32
+KEPT_SHAPES = 32
 FAILURES = (cl.Error, MemoryError)
 _OUT_OF_MEMORY = (cl.status_code.MEM_OBJECT_ALLOCATION_FAILURE, cl.status_code.OUT_OF_HOST_MEMORY)
 
@@ -45,7 +45,7 @@ class Runnable:
     ) -> None:
         self.program, self.leaves, self.device, self._make_replay = program, leaves, device, replay
         self.footprint = Footprint(program)
-        self._values_for = lru_cache(_KEPT_SHAPES)(partial(values_for, program, scalars=split_scalars(program)[0]))
+        self._values_for = lru_cache(KEPT_SHAPES)(partial(values_for, program, scalars=split_scalars(program)[0]))
         self._binaries: Mapping[str, cl.Program] | None = None
         self._building = threading.Lock()
         self._transfer: Transfer | None = None
