@@ -15,7 +15,7 @@ from axfuse.graph.dtypes import as_scalar
 from axfuse.graph.index import Guard, Var, assign, counter, needed
 from axfuse.graph.lengths import ceil_div
 from axfuse.graph.tensor import sizes
-from axfuse.passes.analysis.inverse import typical_extent, variables
+from axfuse.passes.analysis.inverse import extent, typical_extent, variables
 from axfuse.passes.fusion.groups import Group
 from axfuse.passes.lowered.values import (
     Blend,
@@ -44,7 +44,8 @@ def arrange_stencil(group: Group, writer: Writer) -> Arrangement:
     loops = in_memory_order(group.outer, offsets_of([*streams, *stores], largest_first=False))
     longest = min(8, _MOST_VALUES // len(walk(values)))
     if target.has.work_groups:
-        filling = _FILLS_A_UNIT // 2 if is_wide(group) else _FILLS_A_UNIT
+        # A wide window gains more from a long strip, but loses much in a call that is smaller than the typical one.
+        filling = _FILLS_A_UNIT // 2 if is_wide(group) and isinstance(extent(loops), int) else _FILLS_A_UNIT
         longest = min(longest, typical_extent(loops) // (filling * target.units))
     unrolled: list[Var] = []
     overlap = None
