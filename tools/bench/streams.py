@@ -125,11 +125,16 @@ def _drawn(rule: str, earlier: Mapping[str, int], random: np.random.Generator) -
 
 def _until_the_first_launch(call: Callable[[None, Feeds], object], feeds: Feeds) -> float:
     """The call ends once its program has been found, and has got its lengths and its memory."""
-    with mock.patch.object(Transfer, "call", side_effect=InterruptedError):
+    ends = []
+
+    def end(*_: object) -> None:
+        ends.append(time.perf_counter())
+        raise InterruptedError
+
+    with mock.patch.object(Transfer, "call", end), suppress(InterruptedError):
         start = time.perf_counter()
-        with suppress(InterruptedError):
-            call(None, feeds)
-        return time.perf_counter() - start
+        call(None, feeds)
+    return ends[0] - start
 
 
 def _in_turns(calls: Sequence[Callable[[None, Feeds], object]], stream: Sequence[Feeds]) -> list[float]:
