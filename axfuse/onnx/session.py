@@ -80,10 +80,12 @@ class Session(InferenceApi):
         if (repeat := self._repeat) and repeat.kind == kind:
             try:
                 outputs = repeat.outputs(input_feed)
+            except Error:
+                pass  # another program may serve it, or else the long way says what is wrong
+            else:
                 next(self._calls)
                 return outputs
-            except Error:  # another program may serve it
-                self._repeat = None
+        self._repeat = repeat = None  # its program may have to make room
         if isinstance(output_names, str | Mapping):
             raise Error('run takes a list of output names or None, then the feeds: run(None, {"x": array}).')
         names = tuple(output_names or [info.name for info in self._interface.outputs])
