@@ -56,7 +56,7 @@ def run(args: argparse.Namespace) -> int:
         # First, so that the screen and the file both name a case that crashes the driver.
         results.append(result := {"name": case.name, "status": "did not end", "reason": ""})
         save()
-        say(f"{case.name:<26}", end="")
+        say(f"{case.name:<25} ", end="")
         result |= check(case, device, timed=bool(args.report))
         say(" ".join(filter(None, [result["status"], result["reason"]])))
     statuses, seconds = [result["status"] for result in results], time.perf_counter() - start
