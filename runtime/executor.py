@@ -198,7 +198,8 @@ class Executor:
         return lengths if self._settings.specialize else self._classed(lengths)
 
     def _classed(self, lengths: Lengths) -> Lengths:
-        return dict(zip(lengths, classed(list(lengths.values()), self.device.target.is_wide)))
+        wide = self.device.target.is_wide and self.shard is None  # ranks compile together, whatever their devices
+        return dict(zip(lengths, classed(list(lengths.values()), wide)))
 
     def _counted(self, lengths: Lengths, shapes: Shapes) -> Compiled:
         compiled = self._compile(lengths, shapes)

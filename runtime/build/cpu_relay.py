@@ -8,8 +8,7 @@ A launch reports the address of the relay's code, and its arguments as words, so
 
 from __future__ import annotations
 
-import re
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from string import Template
 
 from axfuse.codegen.program import Kernel, Launch
@@ -138,15 +137,16 @@ class CpuRelay(RelayKind):
     def _group_size(self, functions: Sequence[Kernel]) -> int:
         return 1
 
-    def _source(self, functions: Sequence[Kernel], tables: Sequence[str], **parts: str) -> str:
+    def _source(
+        self, functions: Sequence[Kernel], types: Mapping[str, str], tables: Sequence[str], **parts: str
+    ) -> str:
         given = [", ".join(["item", *arguments_of(each)]) for each in functions]
         calls = enumerate((f"{each.name}_MARK({own})" for each, own in zip(functions, given)), len(BUILT_IN))
         stages = "\n".join(f"case {number}: {call}; break;" for number, call in calls)
-        parameters = re.findall(r"(\w[^,]*[ *])(\w+)", parts["parameters"])
         return _SOURCE.substitute(
             parts,
-            words=", ".join(f"(long){name}" for _, name in parameters),
-            unpacking=" ".join(f"{kind}{name} = ({kind})given[{at}];" for at, (kind, name) in enumerate(parameters)),
+            words=", ".join(f"(long){name}" for name in types),
+            unpacking=" ".join(f"{kind}{name} = ({kind})given[{at}];" for at, (name, kind) in enumerate(types.items())),
             report=_REPORT_WORDS,
             functions=as_functions(functions, "_MARK"),
             tables=" ".join(tables),

@@ -11,7 +11,7 @@ from __future__ import annotations
 
 import math
 import re
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from functools import lru_cache
 from string import Template
 from typing import NamedTuple
@@ -197,7 +197,9 @@ class GpuRelay(RelayKind):
         wanted = _WITH_TENSOR_CORES if any("mma" in kernel.source for kernel in functions) else RELAY_GROUP
         return max(wanted, *(kernel.group_size for kernel in functions))
 
-    def _source(self, functions: Sequence[Kernel], tables: Sequence[str], **parts: str) -> str:
+    def _source(
+        self, functions: Sequence[Kernel], types: Mapping[str, str], tables: Sequence[str], **parts: str
+    ) -> str:
         whole = self._group_size(functions)
         texts = [f"#define {macro} {text}" for macro, text in _AS_FUNCTIONS.items()]
         awaited = f"pieces_before[{parts['overlaps']}]"

@@ -107,22 +107,25 @@ class RelayKind(ABC):
     def _group_size(self, functions: Sequence[Kernel]) -> int: ...
 
     @abstractmethod
-    def _source(self, functions: Sequence[Kernel], tables: Sequence[str], **parts: str) -> str:
-        """Its names end in MARK."""
+    def _source(
+        self, functions: Sequence[Kernel], types: Mapping[str, str], tables: Sequence[str], **parts: str
+    ) -> str:
+        """Its names end in MARK. `types` has the type of each parameter, by its name."""
 
     def kernel(self, functions: Sequence[Kernel], script: Sequence[int], counts: Mapping[str, int]) -> Kernel:
         """After so many parameters of each kind, it takes the counters, a range of the script, and its members."""
         given = [(kind, f"{kind}{n}", self.first[kind] + n) for kind, count in counts.items() for n in range(count)]
-        parameters = [f"{'global void *' if kind == WRITTEN else 'long '}{name}" for kind, name, _ in given]
-        parameters += ["global long *counters", "const int start", "const int end", "const int members"]
+        parameters = {name: "global void *" if kind == WRITTEN else "long " for kind, name, _ in given}
+        parameters |= {"counters": "global long *", **dict.fromkeys(["start", "end", "members"], "const int ")}
         word = "int" if max(map(abs, script)) < 2**31 else "long"
         used = _operations(script)  # on a GPU, even the cases that never run slow every stage
         text = self._source(
             functions,
+            parameters,
             [f"{'pointers' if kind == WRITTEN else 'numbers'}[{at}] = {name};" for kind, name, at in given],
             shared=f"{_SHARED}\nconstant {word} script_MARK[{len(script)}] = {{{', '.join(map(str, script))}}};",
             word=word,
-            parameters=", ".join(parameters),
+            parameters=", ".join(kind + name for name, kind in parameters.items()),
             table=str(self.table_length),
             own=_cases(_OWN, used),
             arithmetic=_cases(_ARITHMETIC, used),

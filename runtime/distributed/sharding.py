@@ -18,7 +18,7 @@ from axfuse.graph.binding import bind_graph, refuse_measures
 from axfuse.graph.computation import Computation, Shape
 from axfuse.graph.errors import AxisError, Error
 from axfuse.graph.primitives.leaves import Variable
-from axfuse.graph.size_classes import class_key, classed
+from axfuse.graph.size_classes import class_key
 from axfuse.graph.walk import in_order
 from axfuse.passes.sharding.collectives import Tangled
 from axfuse.passes.sharding.shard import shard
@@ -184,10 +184,6 @@ class ShardedExecutor(Executor):
             except _NeedsExactLengths:
                 self._only_exact.add(key)
         return self._found_under(shapes, self._computation.lengths(whole), shapes)
-
-    def _classed(self, lengths: Lengths) -> Lengths:
-        """The ranks compile together, so their classes cannot depend on their devices."""
-        return dict(zip(lengths, classed(list(lengths.values()))))
 
     def _found_under(self, key: Hashable, lengths: Lengths, shapes: Shapes) -> Plan:
         return self._compiled.find(key, lambda each: each.plan_for(shapes), partial(self._counted, lengths, shapes))
