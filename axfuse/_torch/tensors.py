@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import ctypes
 from collections.abc import Sequence
 from typing import Any
 
@@ -11,6 +10,7 @@ import torch
 
 from axfuse.graph.dtypes import BFLOAT16, BOOL, FLOATS, INTEGERS, DType
 from axfuse.graph.errors import Error
+from axfuse.runtime.device.host_memory import bytes_at
 
 DEVICE_TYPE = "axfuse"
 DTYPES: dict[torch.dtype, DType] = {getattr(torch, dtype.name): dtype for dtype in (BOOL, *INTEGERS, *FLOATS)}
@@ -59,9 +59,7 @@ def shared_array(tensor: torch.Tensor) -> np.ndarray:
     start, offset = torch._C._data_address(tensor), tensor.storage_offset() * tensor.itemsize
     if not start or tensor.untyped_storage().nbytes() < offset + tensor.nbytes:
         raise Error(f"a tensor of shape {tuple(tensor.shape)} has no memory for its values. Was its storage freed?")
-    memory: Any = (ctypes.c_char * tensor.nbytes).from_address(start + offset)
-    memory.owner = tensor
-    return np.ndarray(tensor.shape, DTYPES[tensor.dtype], memory)
+    return np.ndarray(tensor.shape, DTYPES[tensor.dtype], bytes_at(start + offset, tensor.nbytes, tensor))
 
 
 def packed(tensor: torch.Tensor) -> torch.Tensor:

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import ctypes
 import math
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
@@ -15,6 +14,7 @@ from axfuse.onnx.element_types import DTYPES
 from axfuse.onnx.interface import Interface, check_names
 from axfuse.onnx.values import OrtValue, check_alike, unwrapped
 from axfuse.runtime.device.devices import Device
+from axfuse.runtime.device.host_memory import bytes_at
 
 
 class IOBinding:
@@ -113,5 +113,4 @@ def _array_at(address: int, device_type: str, element_type: Any, shape: Sequence
     size = math.prod(shape) * dtype.itemsize
     if size and not address:
         raise Error("the address is null.")
-    block: Any = (ctypes.c_char * size).from_address(address) if size else bytearray()
-    return np.frombuffer(block, dtype).reshape(shape)
+    return np.frombuffer(bytes_at(address, size) if size else bytearray(), dtype).reshape(shape)

@@ -86,6 +86,12 @@ class Device:
             return False
         return bool(self.cl_device.svm_capabilities & cl.device_svm_capabilities.FINE_GRAIN_BUFFER)
 
+    @cached_property
+    def takes_addresses(self) -> bool:
+        """Whether its kernels can even be given any of the host's arrays, with no buffer around it."""
+        device = self.cl_device
+        return self.shares_memory and bool(device.svm_capabilities & cl.device_svm_capabilities.FINE_GRAIN_SYSTEM)
+
     def imitating(self, **limits: Any) -> Device:
         """This device, described to the compiler with other `Target` fields: another skeleton, or weaker limits."""
         other = Device(self.cl_device)

@@ -6,9 +6,12 @@ device and driver.
 
 from __future__ import annotations
 
+import ctypes
 import mmap
+import sys
 import timeit
 from collections.abc import Callable
+from typing import Any
 
 import numpy as np
 import pyopencl as cl
@@ -21,6 +24,7 @@ from axfuse.runtime.device.building import built
 PAGE = max(mmap.PAGESIZE, 4096)  # a GPU's driver shares only whole ones
 LEAST_SHARED = 2**20  # bytes. The trial has this size, and says nothing of smaller arrays.
 _TRIES = 7
+_ANY_LENGTH = ctypes.c_char * sys.maxsize  # ctypes would make a new class for each length
 
 _SOURCE = """
 kernel void doubled(global const int4 *in, global int4 *out) { out[get_global_id(0)] = 2 * in[get_global_id(0) + 1]; }
@@ -44,6 +48,13 @@ def aligned_bytes(size: int, alignment: int) -> np.ndarray:
     raw = np.empty(size + 2 * alignment, np.uint8)
     start = -raw.ctypes.data % alignment
     return raw[start : start + size]
+
+
+def bytes_at(address: int, size: int, owner: object = None) -> memoryview:
+    """They keep their `owner` alive."""
+    block: Any = _ANY_LENGTH.from_address(address)
+    block.owner = owner
+    return memoryview(block)[:size]
 
 
 def trial(context: cl.Context) -> tuple[bool, float]:

@@ -8,7 +8,7 @@ from functools import cache, partial
 from itertools import compress
 from operator import is_not
 from struct import Struct
-from typing import Any
+from typing import Any, TypeAlias
 
 import numpy as np
 import pyopencl as cl
@@ -22,6 +22,7 @@ from axfuse.runtime.launch.quantities import Values
 _AS_BYTES = {kinds.INT: Struct("i").pack, kinds.UNSIGNED: Struct("I").pack, kinds.LONG: Struct("q").pack}
 _set_bytes = cl.Kernel._set_arg_buf  # pyopencl's set_arg first tries other types, which takes 20 µs
 
+Memory: TypeAlias = "cl.Buffer | cl.SVM[Any]"  # the latter is an array of the host's, by its address
 _Uses = list[tuple[cl.Kernel, int]]  # kernels, each with the position of a parameter
 _ScalarUse = tuple[cl.Kernel, int, Callable[[int], bytes]]
 
@@ -49,7 +50,7 @@ class Arguments:
         self._scalars: dict[Quantity, list[_ScalarUse]] = defaultdict(list)
         self._numbers: dict[Quantity, int | None] = {}  # that those are set to
         self._resized: list[BoundLaunch] = []  # those whose number of work-items is a scalar
-        self._bound: dict[int, cl.Buffer] = {}
+        self._bound: dict[int, Any] = {}
         self._offsets: dict[int, int] = {}
         self.changes = 0  # goes up before any argument changes
 
@@ -81,7 +82,7 @@ class Arguments:
         """Where a buffer of the program is: in which of the device's, and from which byte."""
         return self._bound[buffer], self._offsets[buffer]
 
-    def bind(self, buffer: int, memory: cl.Buffer, offset: int = 0) -> None:
+    def bind(self, buffer: int, memory: Memory, offset: int = 0) -> None:
         if self._offsets.get(buffer) != offset:
             self.changes += 1
             self._offsets.pop(buffer, None)  # in case Ctrl-C arrives halfway
@@ -128,13 +129,14 @@ class Arguments:
                 numbers[name] = number
 
     def of(self, launch: Launch) -> list[Any]:
-        """Its present arguments, each a buffer or a number. A null pointer is 0."""
+        """Its present arguments, each a buffer or a number. So is an address, and a null pointer is 0."""
         found: list[Any] = []
         for kind, argument in zip(self._program.kernels[launch.kernel].parameters, launch.arguments):
             if kind == kinds.START:
                 found.append(self._offsets[argument] // _item_size(self._program.buffers[argument].dtype))
             elif kind in (kinds.READ, kinds.WRITTEN):
-                found.append(self._bound.get(argument, 0))
+                memory = self._bound.get(argument, 0)
+                found.append(getattr(memory, "svm_ptr", memory))
             else:
                 found.append(self._numbers.get(argument, argument))
         return found

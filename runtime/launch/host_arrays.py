@@ -1,17 +1,17 @@
-"""Buffers over the caller's own arrays. OpenCL does not define what two of them do if they overlap."""
+"""How kernels reach the caller's own arrays: by their addresses, or else through buffers over them."""
 
 from __future__ import annotations
 
-import ctypes
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
+from typing import Any
 
 import numpy as np
 import pyopencl as cl
 
 from axfuse.runtime.device import memory
 from axfuse.runtime.device.devices import Device
-from axfuse.runtime.device.host_memory import PAGE
+from axfuse.runtime.device.host_memory import PAGE, bytes_at
 from axfuse.runtime.device.memory import ALIGNMENT
 
 
@@ -24,15 +24,20 @@ class _Stretch:
     addresses: dict[int, int]  # of the arrays, by their keys
 
 
+def by_address(array: np.ndarray) -> cl.SVM[Any]:
+    """pyopencl takes only memory that may be written."""
+    return cl.SVM(array if array.flags.writeable else bytes_at(array.ctypes.data, array.nbytes))
+
+
 def buffers_over(arrays: Mapping[int, np.ndarray], access: int, device: Device) -> Iterator[tuple[int, cl.Buffer, int]]:
-    """For each key, a buffer and the array's offset in it. Arrays that overlap get the same buffer."""
+    """For each key, a buffer and the array's offset in it. Two buffers must not overlap, so arrays that do get one."""
     for stretch in _stretches(arrays, PAGE if device.target.gpu else ALIGNMENT):
         if device.target.gpu:
             stretch.stop += -stretch.stop % PAGE
         if stretch.stop - stretch.start > device.largest_buffer:
             yield from ((key, memory.upload(device, arrays[key]), 0) for key in stretch.addresses)
             continue
-        block = (ctypes.c_char * (stretch.stop - stretch.start)).from_address(stretch.start)
+        block = bytes_at(stretch.start, stretch.stop - stretch.start)
         buffer = cl.Buffer(device.context, access | cl.mem_flags.USE_HOST_PTR, hostbuf=block)
         buffer.address = stretch.start  # for direct calls
         for key, address in stretch.addresses.items():

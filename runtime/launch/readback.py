@@ -12,7 +12,7 @@ from axfuse.graph.dtypes import DType
 from axfuse.graph.errors import Error
 from axfuse.runtime.device import memory
 from axfuse.runtime.device.devices import Device
-from axfuse.runtime.launch.arguments import Arguments
+from axfuse.runtime.launch.arguments import Arguments, Memory
 from axfuse.runtime.launch.quantities import Values
 
 
@@ -39,12 +39,12 @@ class Readback:
         return array
 
     def memory(
-        self, source: cl.Buffer, offset: int, shape: tuple[int, ...], dtype: DType, wait: Callable[[], None]
+        self, source: Memory, offset: int, shape: tuple[int, ...], dtype: DType, wait: Callable[[], None]
     ) -> np.ndarray:
-        if not isinstance(source, memory.Visible):
+        if isinstance(source, cl.Buffer) and not isinstance(source, memory.Visible):
             return memory.download(self._device, source, shape, dtype, offset)
         wait()
-        return np.ndarray(shape, dtype, source.host, offset)
+        return np.ndarray(shape, dtype, source.host if isinstance(source, memory.Visible) else source.mem, offset)
 
     def fault(self, values: Values, wait: Callable[[], None]) -> Error | None:
         """The first index that was out of range, in a program that looks any up."""

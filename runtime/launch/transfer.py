@@ -20,7 +20,7 @@ from axfuse.runtime.device.host_memory import LEAST_SHARED, PAGE, aligned_bytes
 from axfuse.runtime.device.memory import ALIGNMENT, as_bytes
 from axfuse.runtime.launch.direct import Account
 from axfuse.runtime.launch.early_upload import Arriving
-from axfuse.runtime.launch.host_arrays import buffers_over
+from axfuse.runtime.launch.host_arrays import buffers_over, by_address
 from axfuse.runtime.launch.quantities import Values
 from axfuse.runtime.launch.replay import Replay
 from axfuse.runtime.launch.staging import MOST_BYTES, WORTH_THREADS, Staging
@@ -67,6 +67,7 @@ class Transfer:
         self._shared_from = _WORTH_SHARING if in_place else LEAST_SHARED if target.host_memory else math.inf
         self._block = ALIGNMENT if in_place else PAGE
         self._sees_buffers = in_place and self.device.shares_memory
+        self._takes_addresses = in_place and self.device.takes_addresses and not program.messages
         self._values: Values | None = None
         self._accounts: dict[int, Account] = defaultdict(Account)  # by the bits of a call's size
         self._account = Account()
@@ -114,6 +115,8 @@ class Transfer:
                 if port.size >= self._shared_from:
                     shared[port.number] = results[-1]
                     self._share({port.number: results[-1]}, cl.mem_flags.READ_WRITE)
+                    if self._takes_addresses:
+                        continue
                 else:
                     buffer = self._keep(port)
                     if staging := self._staging(port, WORTH_THREADS):
@@ -179,6 +182,10 @@ class Transfer:
         return array.ctypes.data % HOST_ALIGNMENT == 0 and self.replay.arguments.takes_start(port.number)
 
     def _share(self, arrays: Mapping[int, np.ndarray], access: int) -> None:
+        if self._takes_addresses:
+            for number, array in arrays.items():
+                self.replay.arguments.bind(number, by_address(array))
+            return
         for number, buffer, offset in buffers_over(arrays, access, self.device):
             self.replay.arguments.bind(number, buffer, offset)
 

@@ -102,6 +102,24 @@ def test_overlapping_arrays_lie_in_one_buffer(device, monkeypatch):
     assert distinct_buffers() == 5
 
 
+@pytest.mark.parametrize("debug", [None, "compare"])
+@pytest.mark.parametrize("by_address", [False, True])
+def test_large_arrays_are_used_where_they_lie_at_any_length(device, monkeypatch, by_address, debug):
+    if by_address and (device.target.gpu or not device.takes_addresses):
+        pytest.skip("this driver needs buffers")
+    monkeypatch.setattr(device, "takes_addresses", by_address)
+    if by_address:
+        monkeypatch.delattr(host_arrays, "_stretches")
+    x, y = af.placeholder({"N": None}), af.placeholder({"N": None}, dtype="bfloat16")
+    f = af.executor([x + 1, y.astype("float32") * x, -y], x, y, debug=debug)
+    whole, narrow = values((100_000,)), values((100_000,)).astype(y.dtype)
+    for start, stop, writeable in (0, 90_000, True), (1, 70_000, False), (3, 10, False), (5, 100_000, True):
+        a, b = whole[start:stop], narrow[start:stop]
+        a.flags.writeable = b.flags.writeable = writeable
+        for got, expected in zip(f(a, b), (a + 1, b.astype("float32") * a, -b)):
+            np.testing.assert_array_equal(got, expected)
+
+
 def test_winograd_is_given_up_where_its_workspace_does_not_fit(device):
     x, small = af.placeholder({"N": 4, "C": 16, "H": 16, "W": 16}), device.imitating()
     y, images = af.conv(x, Leaves().weight(K=16, C=16, R=3, S=3), "C", WINDOW, pad=1), values(x.shape)
