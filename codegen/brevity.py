@@ -16,8 +16,7 @@ from axfuse.passes.pipeline import operations
 from axfuse.passes.rewrites.sparse_updates import ScatterInPlace
 from axfuse.passes.target import Target
 
-_ON_A_CORE, _ON_A_GPU_UNIT = 2**31, 2**23  # operations, beside which a launch still counts
-_BYTES_FOR_A_GPU_UNIT = 2**16
+_ON_A_CORE = 2**31  # operations, beside which a launch still counts
 _MOST_TURNS = 8  # that each work-item of a relay takes. With more, a launch is quicker, since a unit then holds more.
 
 
@@ -32,7 +31,7 @@ def is_brief(kernel: GroupKernel, target: Target) -> bool:
         return True
     work += sum(_touched(x, kernel) for x in kernel.outputs)
     largest = max((min(_touched(x, kernel), work) * x.dtype.itemsize for x in kernel.arguments), default=0)
-    return typical(kernel.work_items) <= _MOST_TURNS * RELAY_GROUP * target.units and is_slight(work, largest, target)
+    return typical(kernel.work_items) <= _MOST_TURNS * RELAY_GROUP * target.units and target.finds_slight(work, largest)
 
 
 def _touched(x: Tensor, kernel: GroupKernel) -> int:
@@ -46,8 +45,3 @@ def _touched(x: Tensor, kernel: GroupKernel) -> int:
     own = (read for group in kernel.groups for read in reads(group.values) if read.tensor is x)
     extents = (typical_extent({loop for form in read.index for loop in form.variables}) for read in own)
     return min(sum(extents) or typical_count(x), typical_count(x))
-
-
-def is_slight(work: int, largest_bytes: int, target: Target) -> bool:
-    """For a GPU, by a kernel's operations and its largest buffer."""
-    return work <= _ON_A_GPU_UNIT * target.units and largest_bytes <= _BYTES_FOR_A_GPU_UNIT * target.units

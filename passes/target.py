@@ -81,6 +81,10 @@ class Target:
         """The tiles for a few hundred rows would leave most of its units idle if there are fewer."""
         return self.gpu and self.units >= 64
 
+    def finds_slight(self, operations: int, largest_bytes: int = 0) -> bool:
+        """Whether a GPU runs a kernel of this size so quickly that its launch counts."""
+        return operations <= 2**23 * self.units and largest_bytes <= 2**16 * self.units
+
     @property
     def multiplies_by_lane(self) -> bool:
         """As NEON does: a vector's factor is one lane of a register, so nothing is broadcast."""

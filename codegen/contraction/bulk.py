@@ -7,7 +7,6 @@ from collections.abc import Sequence
 from contextlib import suppress
 from dataclasses import replace
 
-from axfuse.codegen.brevity import is_slight
 from axfuse.codegen.contraction.boxes import LINE_BYTES, Cut, NoBox, TensorMap, fixed, is_guarded, plainest
 from axfuse.codegen.contraction.description import Contraction, Operand
 from axfuse.codegen.contraction.epilogue import Epilogue
@@ -131,7 +130,7 @@ class BulkContraction(Contraction):
         fits = tile.threads <= RELAY_GROUP and tile.sums <= RELAY_FLOATS
         fits &= tile.local_bytes + RELAY_TABLE_BYTES <= HOPPER_LOCAL_BYTES
         largest = max(typical_count(self.left.tensor), batch * m * n) * self.left.tensor.dtype.itemsize
-        return not fits and is_slight(2 * batch * m * n * k, largest, self.writer.target)
+        return not fits and self.writer.target.finds_slight(2 * batch * m * n * k, largest)
 
     def _column_sums(self) -> tuple[int, int]:
         """The warps that sum a bias's gradient, and the chunks of 8 columns that each takes."""

@@ -78,7 +78,12 @@ _GPU_TILES = (
     GpuTile(32, 64, 16, 4, 4),
     GpuTile(32, 32, 16, 4, 4),
     GpuTile(16, 16, 16, 4, 4),
+    # What the teams find has to fit in the two slices of the longer side.
+    GpuTile(64, 32, 32, 8, 4, teams=2),
+    GpuTile(32, 32, 32, 4, 4, teams=2),
+    GpuTile(32, 32, 64, 8, 4, teams=4),
     GpuTile(32, 32, 64, 4, 4, teams=4),
+    GpuTile(16, 32, 64, 4, 4, teams=8),
     GpuTile(16, 16, 64, 4, 4, teams=4),
     GpuTile(16, 16, 128, 4, 4, teams=16),
     GpuTile(4, 4, 4, 4, 4),
@@ -113,6 +118,8 @@ _WGMMA_TILES = tuple(
 _NVIDIA_PATCH, _WARP = 128, 32
 _MOST_PARTIAL_SUMS = 2**26
 _LAUNCH_CYCLES, _NVIDIA_LAUNCH_CYCLES = 14000, 7000
+_STAGE_CYCLES = 3500  # in place of a launch, in a relay
+_STAGE_PATCH = 32  # a larger one is short of registers there
 
 
 def gpu_tiles(extents: Extents, target: Target) -> list[GpuTile]:
@@ -122,7 +129,8 @@ def gpu_tiles(extents: Extents, target: Target) -> list[GpuTile]:
     most = _NVIDIA_PATCH if target.cuda_capability >= 70 and is_large else target.hardware.patch
     fitting = [tile for tile in fitting if tile.patch_rows * tile.patch_columns <= most]
     fitting = [tile for tile in fitting if tile.threads >= target.hardware.least_group] or fitting
-    return sorted(_with_parts(fitting, extents, target), key=lambda tile: _gpu_cycles(tile, extents, target))
+    in_relay = "no_command_buffers" in target.quirks and target.finds_slight(2 * math.prod(extents))
+    return sorted(_with_parts(fitting, extents, target), key=lambda tile: _gpu_cycles(tile, extents, target, in_relay))
 
 
 def tensor_tiles(extents: Extents, itemsize: int, target: Target, may_be_boxes: bool = True) -> list[TensorTile]:
@@ -186,9 +194,9 @@ def _load(tile: GpuTile | TensorTile, extents: Extents, target: Target) -> tuple
     return ceil_div(groups, target.units), ceil_div(ceil_div(k, tile.depth), tile.parts)
 
 
-def _adding_cycles(parts: int, extents: Extents, target: Target) -> float:
+def _adding_cycles(parts: int, extents: Extents, target: Target, in_relay: bool = False) -> float:
     """For the kernel that adds up the parts."""
-    launch = _NVIDIA_LAUNCH_CYCLES if target.cuda_capability else _LAUNCH_CYCLES
+    launch = _STAGE_CYCLES if in_relay else _NVIDIA_LAUNCH_CYCLES if target.cuda_capability else _LAUNCH_CYCLES
     return launch + math.prod(extents[:3]) * parts / (3 * target.units) if parts > 1 else 0
 
 
@@ -197,20 +205,21 @@ def _adding_cycles(parts: int, extents: Extents, target: Target) -> float:
 # within 10% of the fastest one tried. Other GPUs differ only by their row of passes/gpu_families.py.
 
 
-def _gpu_cycles(tile: GpuTile, extents: Extents, target: Target) -> float:
+def _gpu_cycles(tile: GpuTile, extents: Extents, target: Target, in_relay: bool) -> float:
     turns, slices = _load(tile, extents, target)
     patch, unit = tile.patch_rows * tile.patch_columns, target.hardware
-    waves = ceil_div(turns, min(unit.unit_registers // (tile.threads * (patch + 64)), unit.unit_groups))
+    most = target.most_local_bytes // tile.local_bytes if tile.teams > 1 else unit.unit_groups  # their slices are deep
+    waves = ceil_div(turns, min(unit.unit_registers // (tile.threads * (patch + 64)), most))
     loads = 0.15 * (tile.patch_rows + tile.patch_columns) / patch + 8 / tile.rows + 14 / tile.columns
     busy = (
         turns * tile.rows * tile.columns * (slices * tile.depth * (1 + loads) + tile.threads / 8) / unit.unit_products
     )
-    fetching, joining = (900, 600) if tile.teams > 1 else (450, 0)
     stepping = tile.depth // tile.teams * (35 + 0.15 * patch)
-    alone = waves * (slices * (fetching + stepping) + 700 + 90 * patch + joining)
+    alone = waves * (slices * (450 + stepping) + 700 + 90 * patch / tile.teams)
     breaks_relay = "no_command_buffers" in target.quirks and tile.threads < _WARP  # so it costs a further launch
     launch = _NVIDIA_LAUNCH_CYCLES * breaks_relay
-    return math.hypot(busy * tile.teams**0.25, alone) + launch + _adding_cycles(tile.parts, extents, target)
+    cycles = math.hypot(busy * tile.teams**0.17, alone) * (1.35 if in_relay and patch > _STAGE_PATCH else 1)
+    return cycles + launch + _adding_cycles(tile.parts, extents, target, in_relay)
 
 
 def tensor_cycles(tile: TensorTile, extents: Extents, target: Target) -> float:

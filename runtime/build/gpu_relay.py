@@ -182,8 +182,7 @@ class GpuRelay(RelayKind):
 
     def is_worth(self, functions: Sequence[Kernel]) -> bool:
         """A kernel that keeps a tile of sums is slower as a stage, which only several spared launches make up for."""
-        has_tiles = any(_floats_held(kernel) >= _SMALLEST_TILE or "mma" in kernel.source for kernel in functions)
-        return len(functions) >= (_FEWEST_WITH_TILES if has_tiles else 2)
+        return len(functions) >= (_FEWEST_WITH_TILES if any(map(_has_tile, functions)) else 2)
 
     def gains_beside(self, first: Launch, second: Launch) -> bool:
         return True
@@ -209,7 +208,7 @@ class GpuRelay(RelayKind):
             seats = 1 if starts_late else min(whole // size, _SEAT_BARRIERS, self._room // max(own, 1))
             memory = max(memory, seats * own)
             texts += [f"#define GROUP_SIZE {size}", source, "#undef GROUP_SIZE"]
-            together = 1 if "mma" in source else min(max(_FEWEST_IN_PIECE // size, 1), seats)
+            together = 1 if _has_tile(kernel) else min(max(_FEWEST_IN_PIECE // size, 1), seats)
             shapes.append(_shape(size * together, starts_late))
             hidden = f"local_id, group, seat, (local char *)memory + seat * {own}, counters, {awaited}"
             fetched, names = _fetched(kernel)
@@ -264,6 +263,10 @@ def _function(kernel: Kernel) -> _Function:
         wait = f"if (local_id == 0) {{ await_pieces(counters, awaited); {fence} }}"
         source = source.replace(_LATE_START, wait).replace("*restrict ", "*")
     return _Function(source, used, starts_late)
+
+
+def _has_tile(kernel: Kernel) -> bool:
+    return _floats_held(kernel) >= _SMALLEST_TILE or "mma" in kernel.source
 
 
 def _floats_held(kernel: Kernel) -> int:
