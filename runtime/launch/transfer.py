@@ -3,11 +3,10 @@
 from __future__ import annotations
 
 import math
-import sys
 import time
 from collections import defaultdict
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 
 import numpy as np
 import pyopencl as cl
@@ -16,18 +15,18 @@ from axfuse.codegen.program import TEMPORARY
 from axfuse.graph.dtypes import DType
 from axfuse.passes.target import HOST_ALIGNMENT
 from axfuse.runtime.device import memory
-from axfuse.runtime.device.host_memory import LEAST_SHARED, PAGE, aligned_bytes
+from axfuse.runtime.device.host_memory import LEAST_SHARED, PAGE
 from axfuse.runtime.device.memory import ALIGNMENT, as_bytes
 from axfuse.runtime.launch.direct import Account
 from axfuse.runtime.launch.early_upload import Arriving
 from axfuse.runtime.launch.host_arrays import buffers_over, by_address
 from axfuse.runtime.launch.quantities import Values
 from axfuse.runtime.launch.replay import Replay
+from axfuse.runtime.launch.result_memory import ResultMemory
 from axfuse.runtime.launch.staging import MOST_BYTES, WORTH_THREADS, Staging
 
 _WORTH_SHARING = 2**16  # bytes, below which a copy is cheaper than a new buffer
 _IN_CACHE = 2**18  # the same for all arrays together, of a call so small that they are probably in a cache
-_WORTH_KEEPING = 2**20
 _WORTH_PINNING = 2**18
 
 
@@ -37,6 +36,7 @@ class _Port:
 
     number: int  # of its buffer
     dtype: DType
+    results: ResultMemory
     shape: tuple[int, ...] = ()
     size: int = 0
     kept: cl.Buffer | None = None
@@ -44,7 +44,6 @@ class _Port:
     host: np.ndarray | None = None  # the kept bytes themselves if the device shares them
     visible: np.ndarray | None = None  # those of them that this call reads or writes directly
     staging: Staging | None = None
-    lent: list[np.ndarray] = field(default_factory=list)  # the memory of the latest results
 
 
 class Transfer:
@@ -59,13 +58,12 @@ class Transfer:
         in_place = replay.device.is_cpu and not target.gpu
 
         def port(number: int) -> _Port:
-            return _Port(number, np.dtype(program.buffers[number].dtype))
+            return _Port(number, np.dtype(program.buffers[number].dtype), ResultMemory(ALIGNMENT if in_place else PAGE))
 
         self._inputs = [(turn, port(n)) for turn, n in enumerate(program.inputs) if replay.arguments.uses(n)]
         self._late = [(turn, n) for turn, n in enumerate(program.outputs) if program.buffers[n].role == TEMPORARY]
         self._outputs = [port(n) for n in program.outputs if program.buffers[n].role != TEMPORARY]
         self._shared_from = _WORTH_SHARING if in_place else LEAST_SHARED if target.host_memory else math.inf
-        self._block = ALIGNMENT if in_place else PAGE
         self._sees_buffers = in_place and self.device.shares_memory
         self._takes_addresses = in_place and self.device.takes_addresses and not program.messages
         self._values: Values | None = None
@@ -108,10 +106,10 @@ class Transfer:
                     bind(port.number, port.kept)
                     results.append(port.visible)
                     continue
-                if port.size < min(self._shared_from, _WORTH_KEEPING):
+                if port.size < _WORTH_SHARING:
                     results.append(np.empty(port.shape, port.dtype))
                 else:
-                    results.append(self._result_bytes(port).view(port.dtype).reshape(port.shape))
+                    results.append(np.ndarray(port.shape, port.dtype, port.results.take(port.size)))
                 if port.size >= self._shared_from:
                     shared[port.number] = results[-1]
                     self._share({port.number: results[-1]}, cl.mem_flags.READ_WRITE)
@@ -162,18 +160,6 @@ class Transfer:
                     port.kept, port.host, port.capacity = kept, kept.host, capacity
                 port.visible = port.host[: port.size].view(port.dtype).reshape(port.shape)
         self._account, self._values = self._accounts[total.bit_length()], values
-
-    def _result_bytes(self, port: _Port) -> np.ndarray:
-        """New pages are slow. So a large result gets those of an earlier one to which nothing refers any more."""
-        fresh = aligned_bytes(port.size, self._block)
-        if port.size < _WORTH_KEEPING:
-            return fresh
-        unshared, *references = (sys.getrefcount(each.base) for each in (fresh, *port.lent))
-        for earlier, count in zip(port.lent, references):
-            if count == unshared and port.size <= earlier.size <= 2 * port.size:
-                return earlier[: port.size]
-        port.lent[:] = [*port.lent[-1:], fresh]
-        return fresh[:]
 
     def _can_share(self, port: _Port, array: np.ndarray) -> bool:
         if not self.device.target.gpu:

@@ -1,4 +1,5 @@
 import threading
+import weakref
 from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
@@ -181,6 +182,16 @@ def test_threads_share_executors():
     with ThreadPoolExecutor(6) as threads:
         list(threads.map(work, range(6)))
     assert calls.numpy() == 240
+
+
+def test_a_result_that_grows_from_the_last_one_seldom_takes_new_memory(device):
+    x = af.placeholder({"T": None, "C": 256})
+    f, cache, blocks = af.executor(af.pad(x + 1, {"T": (0, 1)}), x), np.zeros((200, 256), "float32"), []
+    for _ in range(20):
+        cache = f(cache)
+        blocks += [] if any(block() is cache.base for block in blocks) else [weakref.ref(cache.base)]
+    np.testing.assert_array_equal(cache[:, 0], [20] * 200 + [*range(19, -1, -1)])
+    assert len(blocks) <= 4
 
 
 def test_a_large_result_s_memory_is_used_again_only_when_nothing_refers_to_it(device):

@@ -1,0 +1,36 @@
+"""The host's memory for one output's NumPy results. New pages are slow, so those of earlier results are used again."""
+
+from __future__ import annotations
+
+import sys
+
+import numpy as np
+
+from axfuse.runtime.device.host_memory import aligned_bytes
+
+
+def _references(block: np.ndarray) -> int:
+    """Every view of a result refers to the same base."""
+    return sys.getrefcount(block.base)
+
+
+_UNSHARED = _references(aligned_bytes(1, 1))
+
+
+class ResultMemory:
+    """It keeps two blocks, since the last result is often an input of the next call."""
+
+    def __init__(self, alignment: int) -> None:
+        self._alignment = alignment
+        self._blocks: list[np.ndarray] = []
+
+    def take(self, size: int) -> np.ndarray:
+        """Bytes to which nothing else refers. A result that grows, as a decoder's cache does, gets room for that."""
+        room = 0
+        for block in self._blocks:
+            if _references(block) == _UNSHARED:
+                if size <= block.size <= 2 * size:
+                    return block[:size]
+                room = max(room, size // 4 * (block.size < size))
+        self._blocks = [*self._blocks[-1:], aligned_bytes(size + room, self._alignment)]
+        return self._blocks[-1][:size]
