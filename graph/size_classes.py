@@ -7,7 +7,7 @@ values for which tiles and layouts are chosen. More classes would fit better, bu
 from __future__ import annotations
 
 import math
-from collections.abc import Collection, Iterable, Sequence
+from collections.abc import Collection, Hashable, Iterable, Sequence
 from typing import NamedTuple
 
 _OF_ONE_LENGTH = ((16, 8), (1024, 64), (math.inf, 8192))  # below a limit, this typical value
@@ -102,3 +102,36 @@ def classed(lengths: Sequence[Given], wide: bool = False) -> list[Given]:
         Given(given.value, given.input, given.axis, usual)
         for given, usual in zip(lengths, _typical_values(lengths, wide))
     ]
+
+
+class SizeClass:
+    """The class of a call with these `shapes` and `classed` lengths, for asking quickly about the next one.
+
+    A decoder has dozens of inputs of one shape. Two of those stand for all, as long as they stay alike.
+    """
+
+    def __init__(self, lengths: Sequence[Given], shapes: Sequence[Sequence[int]], wide: bool) -> None:
+        patterns: list[list[int | None]] = [[*shape] for shape in shapes]
+        givens: list[list[Given]] = [[] for _ in shapes]
+        for given in lengths:
+            givens[given.input].append(given)
+            patterns[given.input][given.axis] = None
+        alike: dict[Hashable, list[int]] = {}
+        self._firsts = []
+        for number, (shape, own) in enumerate(zip(shapes, givens)):
+            alike.setdefault(key := (*shape, *[(given.axis, given.typical) for given in own]), []).append(number)
+            self._firsts.append(alike[key][0])
+        self._patterns = {numbers[0]: patterns[numbers[0]] for numbers in alike.values()}
+        self._lengths = [given for numbers in alike.values() for number in numbers[:2] for given in givens[number]]
+        self._typicals, self._wide = [given.typical for given in self._lengths], wide
+
+    def has(self, shapes: tuple[tuple[int, ...], ...]) -> bool:
+        """If so, they surely are of this class."""
+        if tuple(map(shapes.__getitem__, self._firsts)) != shapes:
+            return False
+        for number, pattern in self._patterns.items():
+            shape = shapes[number]
+            if len(shape) != len(pattern) or any(fixed not in (None, n) for fixed, n in zip(pattern, shape)):
+                return False
+        lengths = [Given(shapes[number][axis], number, axis) for _, number, axis, _ in self._lengths]
+        return _typical_values(lengths, self._wide) == self._typicals

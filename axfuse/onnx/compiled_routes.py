@@ -68,8 +68,8 @@ class CompiledRoutes:
             try:
                 route, outputs = self._answer(names, feeds, call)
                 if route.stepped is not None:
-                    return self._step(names, feeds, Request(*call), route.stepped), None
-                return outputs, route.sole
+                    return Answered(self._step(names, feeds, Request(*call), route.stepped))
+                return Answered(outputs, route.sole, route.lengths)
             except RECOVERABLE as error:
                 self._concessions = tried.after(error)
                 self.close()
@@ -136,6 +136,7 @@ class CompiledRoutes:
                         progress.stage = f"building {len(route.last.program.kernels)} kernels"
                         request.build(route.last)
             self.compilations += len(route.runnables)
+            route.lengths = lengths if any(given.typical for given in lengths) else ()
             return route
 
         found = (self._of_parts if part else self._routes).find(key, lambda route: route.serving(request), make)

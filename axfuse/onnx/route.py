@@ -5,17 +5,22 @@ from __future__ import annotations
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 from functools import cached_property
-from typing import Any, NamedTuple, TypeAlias
+from typing import Any, NamedTuple
 
 import numpy as np
 
 from axfuse.codegen.program import PREPARED, RESULT
 from axfuse.graph.errors import AxisError
+from axfuse.graph.size_classes import Given
 from axfuse.onnx.resident import call_resident
 from axfuse.runtime.launch.quantities import Shapes, Values
 from axfuse.runtime.launch.runnable import Runnable
 
-Answered: TypeAlias = tuple[list[Any], Runnable | None]  # the outputs, and the program if it gave them by itself
+
+class Answered(NamedTuple):
+    outputs: list[Any]
+    sole: Runnable | None = None  # the program, if it gave them by itself
+    lengths: Sequence[Given] = ()  # that it was made for, if other shapes may share it
 
 
 @dataclass(eq=False)
@@ -80,6 +85,7 @@ class Route:
     last: Runnable | None = None  # without it or `stepped`, these calls need programs for their exact shapes
     layout: Sequence[int | bool | str] = ()  # for each output: a sequence's length, whether it is there, or a tiny type
     stepped: int | None = None  # the number of a node at which the host has to take over
+    lengths: Sequence[Given] = ()  # of its class, if it is general
 
     @property
     def runnables(self) -> list[Runnable]:

@@ -40,7 +40,7 @@ class SavedRoutes:
         results = Route((), runnable, variant.layout).outputs(request)
         plain = not variant.conditions and all(kind is True for kind in variant.layout)
         alone = plain and self._programs.bundle.draws is None and [*names] == [*self._positions]
-        return [results[self._positions[name]] for name in names], runnable if alone else None
+        return Answered([results[self._positions[name]] for name in names], runnable if alone else None)
 
     def close(self) -> None:
         self._programs.close()

@@ -81,8 +81,8 @@ class Session(InferenceApi):
             try:
                 outputs = repeat.outputs(input_feed)
             except Error:
-                pass  # another program may serve it, or else the long way says what is wrong
-            else:
+                outputs = None  # another program may serve it, or else the long way says what is wrong
+            if outputs is not None:
                 next(self._calls)
                 return outputs
         self._repeat = repeat = None  # its program may have to make room
@@ -95,9 +95,9 @@ class Session(InferenceApi):
         arrays = flatten(feeds.values()) if resident else with_early_upload(flatten(feeds.values()), self._device)
         shapes = tuple([array.shape for array in arrays])
         call = arrays, shapes, self._routes.draws, self._seed, next(self._calls), resident
-        outputs, sole = self._routes.answer(names, feeds, call)
+        outputs, sole, lengths = self._routes.answer(names, feeds, call)
         if kind and sole and all(array is input_feed.get(name, False) for name, array in feeds.items()):
-            self._repeat = Repeat(kind, list(feeds), shapes, sole)
+            self._repeat = Repeat(kind, list(feeds), shapes, lengths, sole)
         return outputs
 
     def close(self) -> None:

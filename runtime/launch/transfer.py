@@ -5,7 +5,7 @@ from __future__ import annotations
 import math
 import time
 from collections import defaultdict
-from collections.abc import Mapping, Sequence
+from collections.abc import Hashable, Mapping, Sequence
 from dataclasses import dataclass
 
 import numpy as np
@@ -26,6 +26,7 @@ from axfuse.runtime.launch.result_memory import ResultMemory
 from axfuse.runtime.launch.staging import MOST_BYTES, WORTH_THREADS, Staging
 
 _WORTH_SHARING = 2**16  # bytes, below which a copy is cheaper than a new buffer
+_WORTH_AN_ADDRESS = 2**12  # the same where no buffer is needed
 _IN_CACHE = 2**18  # the same for all arrays together, of a call so small that they are probably in a cache
 _WORTH_PINNING = 2**18
 
@@ -35,6 +36,7 @@ class _Port:
     """An input or an output at the present lengths, and the memory that is kept for it."""
 
     number: int  # of its buffer
+    kind: int  # ports of one kind have the same shape and size
     dtype: DType
     results: ResultMemory
     shape: tuple[int, ...] = ()
@@ -57,15 +59,22 @@ class Transfer:
         program, target = replay.program, replay.device.target
         in_place = replay.device.is_cpu and not target.gpu
 
+        kinds: dict[Hashable, int] = {}
+
         def port(number: int) -> _Port:
-            return _Port(number, np.dtype(program.buffers[number].dtype), ResultMemory(ALIGNMENT if in_place else PAGE))
+            buffer = program.buffers[number]
+            kind = kinds.setdefault((buffer.size, *buffer.shape), len(kinds))
+            return _Port(number, kind, np.dtype(buffer.dtype), ResultMemory(ALIGNMENT if in_place else PAGE))
 
         self._inputs = [(turn, port(n)) for turn, n in enumerate(program.inputs) if replay.arguments.uses(n)]
         self._late = [(turn, n) for turn, n in enumerate(program.outputs) if program.buffers[n].role == TEMPORARY]
         self._outputs = [port(n) for n in program.outputs if program.buffers[n].role != TEMPORARY]
-        self._shared_from = _WORTH_SHARING if in_place else LEAST_SHARED if target.host_memory else math.inf
-        self._sees_buffers = in_place and self.device.shares_memory
+        self._ports = [*(port for _, port in self._inputs), *self._outputs]
+        self._kinds = [*{port.kind: program.buffers[port.number] for port in self._ports}.values()]
         self._takes_addresses = in_place and self.device.takes_addresses and not program.messages
+        on_a_cpu = _WORTH_AN_ADDRESS if self._takes_addresses else _WORTH_SHARING
+        self._shared_from = on_a_cpu if in_place else LEAST_SHARED if target.host_memory else math.inf
+        self._sees_buffers = in_place and self.device.shares_memory
         self._values: Values | None = None
         self._accounts: dict[int, Account] = defaultdict(Account)  # by the bits of a call's size
         self._account = Account()
@@ -106,7 +115,7 @@ class Transfer:
                     bind(port.number, port.kept)
                     results.append(port.visible)
                     continue
-                if port.size < _WORTH_SHARING:
+                if port.size < min(self._shared_from, _WORTH_SHARING):
                     results.append(np.empty(port.shape, port.dtype))
                 else:
                     results.append(np.ndarray(port.shape, port.dtype, port.results.take(port.size)))
@@ -147,18 +156,18 @@ class Transfer:
     def _resize(self) -> None:
         values, self._values = self.replay.values, None
         assert values is not None
-        ports = [*(port for _, port in self._inputs), *self._outputs]
-        buffers = self.replay.program.buffers
-        total = sum([values[buffers[port.number].size] for port in ports])
-        for port in ports:
-            buffer = buffers[port.number]
-            port.shape, port.size, port.visible = values.shape(buffer), values[buffer.size], None
-            if self._sees_buffers and (port.size < _WORTH_SHARING or total < _IN_CACHE):
+        layouts = [(values.shape(buffer), values[buffer.size]) for buffer in self._kinds]
+        total = sum([layouts[port.kind][1] for port in self._ports])
+        for port in self._ports:
+            (port.shape, port.size), port.visible = layouts[port.kind], None
+            if self._sees_buffers and (port.size < self._shared_from or total < _IN_CACHE):
                 if port.host is None or port.capacity < port.size:
-                    capacity = buffer.size if isinstance(buffer.size, int) else _IN_CACHE
-                    kept = memory.allocate_visible(self.device, capacity)
+                    size = self._kinds[port.kind].size
+                    kept = memory.allocate_visible(
+                        self.device, capacity := size if isinstance(size, int) else _IN_CACHE
+                    )
                     port.kept, port.host, port.capacity = kept, kept.host, capacity
-                port.visible = port.host[: port.size].view(port.dtype).reshape(port.shape)
+                port.visible = np.ndarray(port.shape, port.dtype, port.host)
         self._account, self._values = self._accounts[total.bit_length()], values
 
     def _can_share(self, port: _Port, array: np.ndarray) -> bool:

@@ -5,7 +5,7 @@ import numpy as np
 import pytest
 
 import axfuse as af
-from axfuse.graph.size_classes import Given, class_key, classed, size_limits
+from axfuse.graph.size_classes import Given, SizeClass, class_key, classed, size_limits
 
 
 def lengths_of(shape, wide):
@@ -37,3 +37,21 @@ def test_a_wide_gpu_has_a_program_for_tiny_calls(units, programs, gpu_skeleton, 
         for shape in (4, 20), (4, 100), (2, 9):
             np.testing.assert_array_equal(call(np.ones(shape)), np.full(shape[0], shape[1]))
     assert f.compilations == programs
+
+
+@pytest.mark.parametrize("wide", [False, True])
+@pytest.mark.parametrize("declared", [["n"], ["n", "n"], ["nt", "ns", "n3p", "n3p", "n3p"], ["t", "3t", "33"]])
+def test_the_quick_question_about_a_class_never_says_yes_wrongly(declared, wide):
+    random, answers = np.random.default_rng(0), set()
+
+    def call():
+        values = {name: int(random.choice([0, 1, 2, 3, 20, 100, 1500, 3000])) for name in "ntsp"}
+        shapes = tuple(tuple(values.get(name, 3 + (random.random() < 0.02)) for name in own) for own in declared)
+        opened = [(number, axis) for number, own in enumerate(declared) for axis, name in enumerate(own) if name != "3"]
+        fixed = [n for own, shape in zip(declared, shapes) for name, n in zip(own, shape) if name == "3"]
+        lengths = classed([Given(shapes[number][axis], number, axis) for number, axis in opened], wide)
+        return shapes, lengths, (class_key(lengths), fixed)
+
+    for (shapes, lengths, key), (others, _, other_key) in itertools.product([call() for _ in range(40)], repeat=2):
+        answers.add((SizeClass(lengths, shapes, wide).has(others), key == other_key, shapes == others))
+    assert answers - {(False, True, False)} == {(True, True, True), (True, True, False), (False, False, False)}

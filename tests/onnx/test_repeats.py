@@ -1,4 +1,4 @@
-"""A call that is like the last one skips the checks, and so has to be exactly like it."""
+"""A call that is like the last one skips most checks, and so has to be like it in all that those look at."""
 
 import numpy as np
 import pytest
@@ -54,3 +54,23 @@ def test_values_that_decide_a_shape_or_are_out_of_range(model):
 def test_random_draws_stay_new(model):
     session = Session(model("g (float[2, 2] a) => (float[2, 2] y) { y = RandomUniformLike (a) }"))
     assert len({session.run(None, {"a": A})[0].tobytes() for _ in range(4)}) == 4
+
+
+def test_other_lengths_of_one_class_need_no_search_for_the_program(warm, monkeypatch):
+    monkeypatch.delattr(type(warm._routes), "answer")
+    for n in (5, 100, 0, 2):
+        a = np.arange(2 * n, dtype="float32").reshape(n, 2)
+        np.testing.assert_array_equal(warm.run(None, {"a": a, "b": 3 * a}), [-2 * a, 4 * a])
+
+
+def test_another_class_gets_its_own_program(warm):
+    for n, programs in (1, 2), (7, 2), (5000, 3), (1, 3):
+        ones = np.ones((n, 2), "float32")
+        np.testing.assert_array_equal(warm.run(None, {"a": ones, "b": ones}), [0 * ones, 2 * ones])
+        assert warm.compilations == programs
+
+
+@pytest.mark.parametrize("shapes", [[(4, 3), (4, 3)], [(4, 2), (4, 3)], [(4,), (4,)], [(4, 2), (5, 2)]])
+def test_wrong_shapes_are_still_refused(warm, shapes):
+    with pytest.raises(af.AxisError):
+        warm.run(None, {name: np.ones(shape, "float32") for name, shape in zip("ab", shapes)})
