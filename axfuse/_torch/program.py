@@ -55,7 +55,8 @@ class Program:
             self._place(node)
             self._ahead.remove(node)
         self._symbols = {node: found for node in self._ready if (found := places(example(node)))}
-        self._symbolic_inputs = [node for node in self._inputs if node in self._symbols]
+        first_with = {symbol: node for node in self._inputs[::-1] for symbol, _ in self._symbols.get(node, ())}
+        self._symbolic_inputs = [*dict.fromkeys(first_with.values())]
         self._dead = self._last_uses()
         self._lock = threading.RLock()
 

@@ -29,11 +29,11 @@ _serial = itertools.count()
 def stamp(tensor: torch.Tensor) -> int | None:
     """A number that changes with the tensor's storage or its contents, or None if a write could go unseen."""
     storage = tensor.untyped_storage()
-    if torch._C._is_cow_tensor(tensor) and storage in _stamps:
-        return _stamps[storage]
+    if torch._C._is_cow_tensor(tensor):
+        return _stamps.get(storage)
     # NumPy, DLPack, a mapped file or another process may hold the address already, and write without asking.
     lent = torch._C._storage_Use_Count(storage._cdata) > _SOLE_HOLDERS
-    if lent or not storage.resizable() or storage.is_shared() or torch._C._is_cow_tensor(tensor):
+    if lent or not storage.resizable() or storage.is_shared():
         return None
     torch._lazy_clone(tensor.detach())
     _stamps[storage] = next(_serial)
