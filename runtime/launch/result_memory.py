@@ -8,6 +8,8 @@ import numpy as np
 
 from axfuse.runtime.device.host_memory import aligned_bytes
 
+_MOST_EXCESS = 8  # times its own size, that a result may hold on to
+
 
 def _references(block: np.ndarray) -> int:
     """Every view of a result refers to the same base."""
@@ -22,15 +24,19 @@ class ResultMemory:
 
     def __init__(self, alignment: int) -> None:
         self._alignment = alignment
-        self._blocks: list[np.ndarray] = []
+        self._blocks: list[np.ndarray] = []  # the one that was taken last comes last
 
     def take(self, size: int) -> np.ndarray:
         """Bytes to which nothing else refers. A result that grows, as a decoder's cache does, gets room for that."""
-        room = 0
-        for block in self._blocks:
-            if _references(block) == _UNSHARED:
-                if size <= block.size <= 2 * size:
-                    return block[:size]
-                room = max(room, size // 4 * (block.size < size))
-        self._blocks = [*self._blocks[-1:], aligned_bytes(size + room, self._alignment)]
-        return self._blocks[-1][:size]
+        blocks, room = self._blocks, 0
+        for block in blocks:
+            if _references(block) != _UNSHARED:
+                continue
+            if block.size < size:
+                room = size // 4
+            elif block.size <= _MOST_EXCESS * size:
+                if block is blocks[0]:
+                    blocks.reverse()
+                return block[:size]
+        blocks[:] = [*blocks[-1:], aligned_bytes(size + room, self._alignment)]
+        return blocks[-1][:size]
