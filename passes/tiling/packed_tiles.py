@@ -13,6 +13,7 @@ _LEFT_BYTES = 300_000  # of a work-item's own copy of its rows, which should sta
 LONGEST_SUM = 2**16  # so that one row of that copy fits, and no sum of bytes overflows
 FEW_ROWS = 8  # up to which a GPU streams the weights past its rows, and needs no tiles of them
 _MOST_ROWS = 64
+_LOADS_AS_ROWS = 0.5
 _MOST_STREAMS = 4
 _MOST_THREADS = 512
 _WARPS = 16  # for which a unit has registers, on tensor cores
@@ -74,18 +75,32 @@ def packed_tile(op: PackedProduct, rows: Size, columns: int, terms: int, target:
     tile_rows = ceil_div(usual, ceil_div(usual, in_registers))
     if method == "tiles":  # three for sums, three for rows, and two that take turns for the weights
         tile_rows = TILE_ROWS * max(min(ceil_div(usual, TILE_ROWS), fitting // TILE_ROWS, 3), 1)
-    tiles, most_tiles = greatest(ceil_div(rows, tile_rows), 1), max(min(fitting, _MOST_ROWS) // tile_rows, 1)
-    most_tiles = min(most_tiles, tiles) if isinstance(tiles, int) else most_tiles
 
     # Each block of columns prepares its rows again, so a core gets several only if they are wide.
     wanted = target.units * min(max(columns // (_WIDE * target.units), 1), 4)
     wanted = min(wanted, max(usual * columns * terms // _LEAST_WORK, 1))
-    strips, least_row_blocks = ceil_div(columns, panels * PANEL), ceil_div(tiles, most_tiles)
-    column_blocks = least(greatest(wanted // least_row_blocks, 1), strips)
-    side_by_side = greatest(least(wanted, target.units) // column_blocks, 1)
-    row_blocks = least(ceil_div(least_row_blocks, side_by_side) * side_by_side, tiles)
-    block_strips = ceil_div(strips, column_blocks)
-    return PackedTile(method, tile_rows, panels, most_tiles * tile_rows, tiles, row_blocks, block_strips, streams)
+    strips = ceil_div(columns, panels * PANEL)
+
+    def with_rows(count: int) -> PackedTile:
+        tiles, most_tiles = greatest(ceil_div(rows, count), 1), max(min(fitting, _MOST_ROWS) // count, 1)
+        most_tiles = min(most_tiles, tiles) if isinstance(tiles, int) else most_tiles
+        least_row_blocks = ceil_div(tiles, most_tiles)
+        column_blocks = least(greatest(wanted // least_row_blocks, 1), strips)
+        side_by_side = greatest(least(wanted, target.units) // column_blocks, 1)
+        row_blocks = least(ceil_div(least_row_blocks, side_by_side) * side_by_side, tiles)
+        block_strips = ceil_div(strips, column_blocks)
+        return PackedTile(method, count, panels, most_tiles * count, tiles, row_blocks, block_strips, streams)
+
+    def longest_share(tile: PackedTile) -> float:
+        """The time of the busiest core. A tile's loads of the weights cost about a part of a row."""
+        side_by_side = min(typical(tile.row_blocks), target.units)
+        return ceil_div(typical(tile.tiles), side_by_side) * (tile.rows + _LOADS_AS_ROWS)
+
+    usual_tile = with_rows(tile_rows)
+    if method == "tiles" or not isinstance(rows, int) or tile_rows < 4:
+        return usual_tile
+    lower = with_rows(tile_rows - 1)  # which may leave fewer rows over
+    return min(usual_tile, lower, key=longest_share) if lower.block_strips == usual_tile.block_strips else usual_tile
 
 
 def _streams(columns: int, target: Target) -> int:
