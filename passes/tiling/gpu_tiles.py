@@ -201,7 +201,7 @@ def _adding_cycles(parts: int, extents: Extents, target: Target, in_relay: bool 
 
 
 # Both models set the time that a compute unit is busy against the time that its work-groups would take if nothing
-# hid their waits. Their constants are fitted to `axfuse tune` on an H200, where the best-ranked tile was on average
+# hid their waits. Their constants are fitted to timings on an H200, where the best-ranked tile was on average
 # within 10% of the fastest one tried. Other GPUs differ only by their row of passes/gpu_families.py.
 
 
