@@ -12,14 +12,19 @@ from axfuse.codegen.emit.kernel import Writer, render
 from axfuse.codegen.emit.lookahead import large_accesses, prefetch
 from axfuse.codegen.emit.loops import Reshaper, all_forms, declare
 from axfuse.graph.index import Index, Var, as_index, assign, counter, counters
-from axfuse.graph.lengths import ceil_div, least, typical
+from axfuse.graph.lengths import Size, bind, ceil_div, least, typical, unknowns_in
 from axfuse.passes.fusion.groups import Group
 from axfuse.passes.lowered.packed import GROUP, PANEL, PackedProduct
 from axfuse.passes.lowered.values import substituted
-from axfuse.passes.tiling.packed_tiles import LEFT_TYPES, fits_staged, packed_tile
+from axfuse.passes.tiling.packed_tiles import FEW_ROWS, LEFT_TYPES, fits_staged, packed_tile
 
 _LINES_AHEAD = 32  # about what arrives while one request is on its way
 _SHORT_SUM, _LONG_EPILOGUE = 1024, 10  # terms and steps, at which an epilogue's time counts
+
+
+def _may_be_few(rows: Size) -> bool:
+    """As a count of tokens or sequences may, unlike that of an image's positions."""
+    return not isinstance(rows, int) and bind(rows, dict.fromkeys(unknowns_in(rows), 1)) == 1
 
 
 class CpuPacked(PackedKernel):
@@ -28,7 +33,12 @@ class CpuPacked(PackedKernel):
     def __init__(self, group: Group, writer: Writer, op: PackedProduct) -> None:
         super().__init__(group, writer, op)
         self.width = writer.target.vector_width
-        self.tile = packed_tile(op, self.m, self.n, self.k, writer.target)
+        usual, few = max(typical(self.m), 1), False
+        if op.bits and (op.bits < 8 or op.left == "float") and _may_be_few(self.m):
+            # Staging decoded weights would take a few rows up to three times as long, so they get the second body.
+            few = not writer.assume(self.m, FEW_ROWS + 1, even_if_unusual=True)
+            usual = min(usual, FEW_ROWS) if few else max(usual, 2 * FEW_ROWS)
+        self.tile = packed_tile(op, self.m, usual, self.n, self.k, writer.target)
         self.left_type = LEFT_TYPES[self.tile.method][0]
         self.strips = ceil_div(self.panels, self.tile.panels)
         self._items = {
@@ -36,10 +46,10 @@ class CpuPacked(PackedKernel):
             "column_block": ceil_div(self.strips, self.tile.block_strips),
         }
         self.work_items = self._items["row_block"] * self._items["column_block"]
-        self.row_tiles = max(typical(self.tile.tiles) // typical(self.tile.row_blocks), 1)
+        self.row_tiles = max(ceil_div(usual, self.tile.rows) // typical(self.tile.row_blocks), 1)
         # Several tiles of rows share the work of decoding a panel, unless the instructions take the codes as they lie.
         shared = self.tile.most_rows > self.tile.rows and op.bits and (op.bits < 8 or "quads" not in self.tile.method)
-        self.stages = shared and fits_staged(self.k, self.tile.panels)
+        self.stages = shared and not few and fits_staged(self.k, self.tile.panels)
         self.far_accesses = large_accesses(self._stores) if self.n >= PANEL and self.tile.rows > 1 else []
         streams = self.tile.panels if self.tile.streams else 1
         self.lines_ahead = 0 if streams > 1 and writer.target.streams_unaided else _LINES_AHEAD // streams

@@ -118,11 +118,11 @@ class Writer:
         names = [self._scalars.setdefault((x, True), f"by{len(self._scalars)}") for x in (factor, shift)]
         return f"(uint)((ulong){numerator} * {names[0]} >> {names[1]})"
 
-    def assume(self, size: Size, least: int) -> bool:
+    def assume(self, size: Size, least: int, even_if_unusual: bool = False) -> bool:
         """Whether the code may count on `size >= least`. For other calls the kernel then gets a second body."""
         if surely_at_least(size, least):
             return True
-        if granted := self.may_assume and typical(size) >= least:
+        if granted := self.may_assume and (even_if_unusual or typical(size) >= least):
             self.assumed[size - least] = None
         return granted
 

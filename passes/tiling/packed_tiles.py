@@ -60,8 +60,9 @@ class PackedTile(NamedTuple):
     streams: bool  # there is one row, and a strip's panels lie far apart, each just after one of the strip before
 
 
-def packed_tile(op: PackedProduct, rows: Size, columns: int, terms: int, target: Target) -> PackedTile:
-    method, usual = _method(op, target), max(typical(rows), 1)
+def packed_tile(op: PackedProduct, rows: Size, usual: int, columns: int, terms: int, target: Target) -> PackedTile:
+    """It serves any number of `rows`, and suits the `usual` one."""
+    method = _method(op, target)
     fitting = max(_LEFT_BYTES // (terms * LEFT_TYPES[method][1]), 1)
     spare = 8 if op.left == "rounded" or method == "chained_quads" else 4  # for the codes, and the factors of a block
     most = 8 if op.left == "rounded" else 12

@@ -84,6 +84,18 @@ def test_float_products_round_nothing(format, each_skeleton):
     check([af.relu(af.dot(make.data(M=m, K=512), w, "K") + make.weight(N=37)) for m in (1, 23)], each_skeleton)
 
 
+@pytest.mark.parametrize("precision", ["fp32", "int8"])
+@pytest.mark.parametrize("format", one_in(2, ["q4_0", "q6_k", "q8_0", "q4_k"]))
+def test_one_program_serves_few_rows_and_many(format, precision, device):
+    x, w = af.placeholder({"N": None, "T": None, "K": 512}), weight(format, rows=70).rename(N="O")
+    y = af.relu(af.dot(x, w, "K"))
+    f = af.executor(y, x, precision=precision, device=device)
+    for shape in (2, 2), (2, 4), (3, 3), (2, 0), (2, 35), (3, 2):
+        data = values((*shape, 512))
+        np.testing.assert_allclose(f(data), af.reference(y, x)(data), atol=1e-4 if precision == "fp32" else 0.3)
+    assert f.compilations == 1
+
+
 @pytest.mark.parametrize("format", one_in(4, ["q4_0", "q6_k", "q5_1", "q8_0", "q4_k", "q4_1", "q5_0", "q5_k"]))
 def test_int8_rounds_the_other_operand_in_blocks(format, each_method):
     x, w = af.placeholder({"M": None, "K": 512}), weight(format)
