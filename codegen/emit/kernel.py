@@ -119,7 +119,10 @@ class Writer:
         return f"(uint)((ulong){numerator} * {names[0]} >> {names[1]})"
 
     def assume(self, size: Size, least: int, even_if_unusual: bool = False) -> bool:
-        """Whether the code may count on `size >= least`. For other calls the kernel then gets a second body."""
+        """Whether the code may count on `size >= least`. For other calls the kernel then gets a second body.
+
+        By default it may not if the typical call is one of those.
+        """
         if surely_at_least(size, least):
             return True
         if granted := self.may_assume and (even_if_unusual or typical(size) >= least):

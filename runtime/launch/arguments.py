@@ -129,7 +129,7 @@ class Arguments:
                 numbers[name] = number
 
     def of(self, launch: Launch) -> list[Any]:
-        """Its present arguments, each a buffer or a number. So is an address, and a null pointer is 0."""
+        """Its present arguments, each a buffer or a number. An address is a number, and a null pointer is 0."""
         found: list[Any] = []
         for kind, argument in zip(self._program.kernels[launch.kernel].parameters, launch.arguments):
             if kind == kinds.START:

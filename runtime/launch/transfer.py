@@ -26,8 +26,8 @@ from axfuse.runtime.launch.result_memory import ResultMemory
 from axfuse.runtime.launch.staging import MOST_BYTES, WORTH_THREADS, Staging
 
 _WORTH_SHARING = 2**16  # bytes, below which a copy is cheaper than a new buffer
-_WORTH_AN_ADDRESS = 2**12  # the same where no buffer is needed
 _IN_CACHE = 2**18  # the same for all arrays together, of a call so small that they are probably in a cache
+_WORTH_AN_ADDRESS = 2**12  # bytes, below which a copy is cheaper than a new argument
 _WORTH_PINNING = 2**18
 
 
@@ -58,7 +58,6 @@ class Transfer:
         self.replay, self.device = replay, replay.device
         program, target = replay.program, replay.device.target
         in_place = replay.device.is_cpu and not target.gpu
-
         kinds: dict[Hashable, int] = {}
 
         def port(number: int) -> _Port:
@@ -163,9 +162,8 @@ class Transfer:
             if self._sees_buffers and (port.size < self._shared_from or total < _IN_CACHE):
                 if port.host is None or port.capacity < port.size:
                     size = self._kinds[port.kind].size
-                    kept = memory.allocate_visible(
-                        self.device, capacity := size if isinstance(size, int) else _IN_CACHE
-                    )
+                    capacity = size if isinstance(size, int) else _IN_CACHE
+                    kept = memory.allocate_visible(self.device, capacity)
                     port.kept, port.host, port.capacity = kept, kept.host, capacity
                 port.visible = np.ndarray(port.shape, port.dtype, port.host)
         self._account, self._values = self._accounts[total.bit_length()], values
