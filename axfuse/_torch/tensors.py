@@ -10,7 +10,7 @@ import torch
 
 from axfuse.graph.dtypes import BFLOAT16, BOOL, FLOATS, INTEGERS, DType
 from axfuse.graph.errors import Error
-from axfuse.runtime.device.host_memory import bytes_at
+from axfuse.runtime.device.host_bytes import bytes_at
 
 DEVICE_TYPE = "axfuse"
 DTYPES: dict[torch.dtype, DType] = {getattr(torch, dtype.name): dtype for dtype in (BOOL, *INTEGERS, *FLOATS)}

@@ -14,7 +14,7 @@ from axfuse.onnx.element_types import DTYPES
 from axfuse.onnx.interface import Interface, check_names
 from axfuse.onnx.values import OrtValue, check_alike, unwrapped
 from axfuse.runtime.device.devices import Device
-from axfuse.runtime.device.host_memory import bytes_at
+from axfuse.runtime.device.host_bytes import bytes_at
 
 
 class IOBinding:

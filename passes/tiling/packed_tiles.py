@@ -11,7 +11,7 @@ from axfuse.passes.tiling.cpu_tiles import rows_in_registers
 
 _LEFT_BYTES = 300_000  # of a work-item's own copy of its rows, which should stay in the second-level cache
 LONGEST_SUM = 2**16  # so that one row of that copy fits, and no sum of bytes overflows
-FEW_ROWS = 8  # up to which a GPU streams the weights past its rows, and needs no tiles of them
+FEW_ROWS = 8  # up to which the weights stream past the rows, and no large tile pays
 _MOST_ROWS = 64
 _LOADS_AS_ROWS = 0.5
 _MOST_STREAMS = 4

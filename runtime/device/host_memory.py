@@ -6,12 +6,9 @@ device and driver.
 
 from __future__ import annotations
 
-import ctypes
 import mmap
-import sys
 import timeit
 from collections.abc import Callable
-from typing import Any
 
 import numpy as np
 import pyopencl as cl
@@ -20,11 +17,11 @@ from axfuse.graph.digest import digest
 from axfuse.passes.target import HOST_ALIGNMENT
 from axfuse.runtime.build import cache
 from axfuse.runtime.device.building import built
+from axfuse.runtime.device.host_bytes import aligned_bytes
 
 PAGE = max(mmap.PAGESIZE, 4096)  # a GPU's driver shares only whole ones
 LEAST_SHARED = 2**20  # bytes. The trial has this size, and says nothing of smaller arrays.
 _TRIES = 7
-_ANY_LENGTH = ctypes.c_char * sys.maxsize  # ctypes would make a new class for each length
 
 _SOURCE = """
 kernel void doubled(global const int4 *in, global int4 *out) { out[get_global_id(0)] = 2 * in[get_global_id(0) + 1]; }
@@ -41,20 +38,6 @@ def is_worth_sharing(context: cl.Context, identity: str) -> bool:
             return False
         cache.save(entry, verdict := b"share" if right and share_of_time < 1 else b"copy")
     return verdict == b"share"
-
-
-def aligned_bytes(size: int, alignment: int) -> np.ndarray:
-    """They start a block of `alignment` bytes, and nothing else lies in their last one."""
-    raw = np.empty(size + 2 * alignment, np.uint8)
-    start = -raw.ctypes.data % alignment
-    return raw[start : start + size]
-
-
-def bytes_at(address: int, size: int, owner: object = None) -> memoryview:
-    """They keep their `owner` alive."""
-    block: Any = _ANY_LENGTH.from_address(address)
-    block.owner = owner
-    return memoryview(block)[:size]
 
 
 def trial(context: cl.Context) -> tuple[bool, float]:

@@ -11,7 +11,8 @@ import pyopencl as cl
 
 from axfuse.runtime.device import memory
 from axfuse.runtime.device.devices import Device
-from axfuse.runtime.device.host_memory import PAGE, bytes_at
+from axfuse.runtime.device.host_bytes import bytes_at
+from axfuse.runtime.device.host_memory import PAGE
 from axfuse.runtime.device.memory import ALIGNMENT
 
 

@@ -6,7 +6,7 @@ import sys
 
 import numpy as np
 
-from axfuse.runtime.device.host_memory import aligned_bytes
+from axfuse.runtime.device.host_bytes import aligned_bytes
 
 _MOST_EXCESS = 8  # times its own size, that a result may hold on to
 

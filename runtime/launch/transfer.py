@@ -36,7 +36,7 @@ class _Port:
     """An input or an output at the present lengths, and the memory that is kept for it."""
 
     number: int  # of its buffer
-    kind: int  # ports of one kind have the same shape and size
+    like: int  # the number of the first port's buffer that has the same shape and size
     dtype: DType
     results: ResultMemory
     shape: tuple[int, ...] = ()
@@ -58,18 +58,18 @@ class Transfer:
         self.replay, self.device = replay, replay.device
         program, target = replay.program, replay.device.target
         in_place = replay.device.is_cpu and not target.gpu
-        kinds: dict[Hashable, int] = {}
+        firsts: dict[Hashable, int] = {}
 
         def port(number: int) -> _Port:
             buffer = program.buffers[number]
-            kind = kinds.setdefault((buffer.size, *buffer.shape), len(kinds))
-            return _Port(number, kind, np.dtype(buffer.dtype), ResultMemory(ALIGNMENT if in_place else PAGE))
+            like = firsts.setdefault((buffer.size, *buffer.shape), number)
+            return _Port(number, like, np.dtype(buffer.dtype), ResultMemory(ALIGNMENT if in_place else PAGE))
 
         self._inputs = [(turn, port(n)) for turn, n in enumerate(program.inputs) if replay.arguments.uses(n)]
         self._late = [(turn, n) for turn, n in enumerate(program.outputs) if program.buffers[n].role == TEMPORARY]
         self._outputs = [port(n) for n in program.outputs if program.buffers[n].role != TEMPORARY]
         self._ports = [*(port for _, port in self._inputs), *self._outputs]
-        self._kinds = [*{port.kind: program.buffers[port.number] for port in self._ports}.values()]
+        self._distinct = {number: program.buffers[number] for number in firsts.values()}
         self._takes_addresses = in_place and self.device.takes_addresses and not program.messages
         on_a_cpu = _WORTH_AN_ADDRESS if self._takes_addresses else _WORTH_SHARING
         self._shared_from = on_a_cpu if in_place else LEAST_SHARED if target.host_memory else math.inf
@@ -155,13 +155,13 @@ class Transfer:
     def _resize(self) -> None:
         values, self._values = self.replay.values, None
         assert values is not None
-        layouts = [(values.shape(buffer), values[buffer.size]) for buffer in self._kinds]
-        total = sum([layouts[port.kind][1] for port in self._ports])
+        layouts = {number: (values.shape(buffer), values[buffer.size]) for number, buffer in self._distinct.items()}
+        total = sum([layouts[port.like][1] for port in self._ports])
         for port in self._ports:
-            (port.shape, port.size), port.visible = layouts[port.kind], None
+            (port.shape, port.size), port.visible = layouts[port.like], None
             if self._sees_buffers and (port.size < self._shared_from or total < _IN_CACHE):
                 if port.host is None or port.capacity < port.size:
-                    size = self._kinds[port.kind].size
+                    size = self._distinct[port.like].size
                     capacity = size if isinstance(size, int) else _IN_CACHE
                     kept = memory.allocate_visible(self.device, capacity)
                     port.kept, port.host, port.capacity = kept, kept.host, capacity

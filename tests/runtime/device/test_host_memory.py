@@ -6,7 +6,8 @@ from compiling import values
 
 import axfuse as af
 from axfuse.runtime.device import host_memory
-from axfuse.runtime.device.host_memory import PAGE, aligned_bytes
+from axfuse.runtime.device.host_bytes import aligned_bytes
+from axfuse.runtime.device.host_memory import PAGE
 from axfuse.runtime.launch import transfer
 
 SHAPE = (520, 516)
