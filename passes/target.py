@@ -81,6 +81,11 @@ class Target:
         """The tiles for a few hundred rows would leave most of its units idle if there are fewer."""
         return self.gpu and self.units >= 64
 
+    @property
+    def has_gpu_relays(self) -> bool:
+        """Brief launches are joined. Under a display's watchdog, launches have to be cut instead."""
+        return "no_command_buffers" in self.quirks and self.cuda_capability >= 70 and not self.watchdog
+
     def finds_slight(self, operations: int, largest_bytes: int = 0) -> bool:
         """Whether a GPU runs a kernel of this size so quickly that its launch counts."""
         return operations <= 2**23 * self.units and largest_bytes <= 2**16 * self.units

@@ -129,7 +129,7 @@ def gpu_tiles(extents: Extents, target: Target) -> list[GpuTile]:
     most = _NVIDIA_PATCH if target.cuda_capability >= 70 and is_large else target.hardware.patch
     fitting = [tile for tile in fitting if tile.patch_rows * tile.patch_columns <= most]
     fitting = [tile for tile in fitting if tile.threads >= target.hardware.least_group] or fitting
-    in_relay = "no_command_buffers" in target.quirks and target.finds_slight(2 * math.prod(extents))
+    in_relay = target.has_gpu_relays and target.finds_slight(2 * math.prod(extents))
     return sorted(_with_parts(fitting, extents, target), key=lambda tile: _gpu_cycles(tile, extents, target, in_relay))
 
 

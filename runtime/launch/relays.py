@@ -34,7 +34,7 @@ _LINE_WORDS = 6  # a script has at most about one line of its own for each place
 
 
 def with_relays(program: Program, target: Target) -> Program:
-    if "no_command_buffers" in target.quirks and target.cuda_capability >= 70 and not target.watchdog:
+    if target.has_gpu_relays:
         return _Relayer(program, GpuRelay(target)).relayed()
     return _Relayer(program, CpuRelay(target)).relayed() if "slow_launches" in target.quirks else program
 
